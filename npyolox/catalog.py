@@ -1,0 +1,67 @@
+"""Named conventions and their text form, such as ``megvii,channels=rgb``."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args, get_origin, get_type_hints
+
+from npyolox.errors import InputError
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+T = TypeVar("T", bound="DataclassInstance")
+_BOOLEANS = {"true": True, "false": False}
+
+
+class Catalog(dict[str, T]):
+    """The named instances of one frozen dataclass."""
+
+    def __init__(self, kind: str, named: dict[str, T]) -> None:
+        super().__init__(named)
+        self.kind = kind
+
+    def resolve(self, spec: str | T) -> T:
+        """Return the instance that ``name`` or ``name,field=value,...`` stands for."""
+        if isinstance(spec, type(next(iter(self.values())))):
+            return spec
+        name, *changes = str(spec).lower().replace(" ", "").split(",")
+        if name not in self:
+            raise InputError(f"unknown {self.kind} {spec!r}; choose from {', '.join(self)}")
+        chosen = self[name]
+        for change in changes:
+            field, _, text = change.partition("=")
+            if field not in vars(chosen):
+                raise InputError(
+                    f"a {self.kind} has no {field!r}; it has {', '.join(vars(chosen))}"
+                )
+            kind = type(getattr(chosen, field))
+            try:
+                value: Any = _BOOLEANS[text] if kind is bool else kind(text)
+            except (KeyError, ValueError):
+                raise InputError(f"{field} must be of type {kind.__name__}, got {text!r}") from None
+            chosen = replace(chosen, **{field: value})
+        return chosen
+
+    def spell(self, instance: T) -> str:
+        """Return the text that resolves to ``instance``: the nearest name, and what differs."""
+        spellings = []
+        for name, named in self.items():
+            changed = (item for item in vars(instance).items() if item not in vars(named).items())
+            spellings.append([name, *(f"{field}={value}".lower() for field, value in changed)])
+        return ",".join(min(spellings, key=len))
+
+
+@functools.cache
+def _choices(kind: type) -> dict[str, tuple[Any, ...]]:
+    hints = get_type_hints(kind)
+    return {name: get_args(hint) for name, hint in hints.items() if get_origin(hint) is Literal}
+
+
+def check_choices(instance: object) -> None:
+    """Refuse a dataclass in which a ``Literal`` field holds something else, such as a typo."""
+    kind: type = type(instance)
+    for name, choices in _choices(kind).items():
+        if (value := getattr(instance, name)) not in choices:
+            raise InputError(f"{name} must be one of {', '.join(choices)}, got {value!r}")

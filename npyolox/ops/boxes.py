@@ -1,0 +1,64 @@
+"""Box formats and intersection over union."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from npyolox.ops.checks import Array, as_boxes
+
+_BLOCK = 1 << 15  # IoUs at a time: the temporaries then stay in the CPU's cache
+
+
+def cxcywh_to_xyxy(boxes: Array) -> Array:
+    """Turn ``[N, 4]`` centres and sizes into corners."""
+    centre, half = boxes.T[:2], boxes.T[2:] / 2
+    return np.concatenate([centre - half, centre + half]).T
+
+
+def with_areas(boxes: Array) -> Array:
+    """Turn ``[N, 4]`` corners into the ``[5, N]`` rows x1, y1, x2, y2, area that `iou` reads.
+
+    An empty or inverted box gets the smallest positive area, so that its IoU is 0, not 0/0.
+    """
+    table = np.empty((5, len(boxes)), boxes.dtype)
+    table[:4] = boxes.T
+    sides = table[2:4] - table[:2]
+    np.maximum(sides[0] * sides[1], np.finfo(boxes.dtype).tiny, out=table[4])
+    return table
+
+
+def iou(first: Array, second: Array) -> Array:
+    """Return the IoU of two ``[5, ...]`` tables from `with_areas`, which broadcast."""
+    sides = np.minimum(first[2:4], second[2:4])
+    sides -= np.maximum(first[:2], second[:2])
+    np.maximum(sides, 0, out=sides)
+    shared: Array = sides[0] * sides[1]
+    union = first[4] + second[4]
+    union -= shared
+    shared /= union
+    return shared
+
+
+def box_iou(boxes1: ArrayLike, boxes2: ArrayLike) -> Array:
+    """Return the IoU of every pair of boxes.
+
+    Args:
+        boxes1: ``[N, 4]`` corners x1, y1, x2, y2, in any unit.
+        boxes2: ``[M, 4]`` corners in the same unit.
+
+    Returns:
+        ``[N, M]`` values from 0 to 1. An empty, inverted or non-finite box overlaps nothing.
+    """
+    pair = as_boxes("boxes1", boxes1), as_boxes("boxes2", boxes2)
+    dtype = np.result_type(*pair)
+    rows, columns = (
+        with_areas(np.where(np.isfinite(boxes).all(1, keepdims=True), boxes, 0).astype(dtype))
+        for boxes in pair
+    )
+    result = np.empty((rows.shape[1], columns.shape[1]), dtype)
+    step = _BLOCK // (columns.shape[1] + 1) + 1
+    for start in range(0, len(result), step):
+        block = slice(start, start + step)
+        result[block] = iou(rows[:, block, None], columns[:, None])
+    return result

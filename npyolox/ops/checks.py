@@ -1,0 +1,77 @@
+"""Argument checks shared by the stages."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from npyolox.errors import InputError
+
+Array = NDArray[Any]
+Shape = tuple[int, int]  # (height, width)
+ShapeLike = int | Sequence[int]
+
+
+def as_floats(name: str, values: ArrayLike) -> Array:
+    """Return ``values`` in the working precision: float32 stays, and float16 widens to it.
+
+    Anything else becomes float64. Half precision would overflow on the area of a 256 px box.
+    """
+    try:
+        array = np.asarray(values)
+    except ValueError as error:
+        raise InputError(f"{name} must be an array of numbers: {error}") from None
+    if array.dtype.kind not in "fiub":
+        raise InputError(f"{name} must hold numbers, got {array.dtype}")
+    single = array.dtype.kind == "f" and array.itemsize <= 4
+    return array.astype(np.float32 if single else np.float64, copy=False)
+
+
+def as_boxes(name: str, boxes: ArrayLike) -> Array:
+    """Return ``boxes`` as floats ``[N, 4]``. An empty list is no boxes."""
+    array = as_floats(name, boxes)
+    if array.shape == (0,):
+        return array.reshape(0, 4)
+    if array.ndim != 2 or array.shape[1] != 4:
+        raise InputError(f"{name} must have shape [N, 4], got {list(array.shape)}")
+    return array
+
+
+def one_per_box(name: str, values: Array, count: int) -> Array:
+    """Return ``values`` if its shape is ``[count]``."""
+    if values.shape != (count,):
+        raise InputError(f"{name} must have shape [{count}], one per box, got {list(values.shape)}")
+    return values
+
+
+def as_fraction(name: str, value: float) -> float:
+    """Return a threshold as a Python float, which NumPy rounds to the array's precision."""
+    try:
+        if 0 <= value <= 1:
+            return float(value)
+    except (TypeError, ValueError):
+        pass
+    raise InputError(f"{name} must be a number from 0 to 1, got {value!r}")
+
+
+def as_count(name: str, value: int, least: int = 1) -> int:
+    """Return ``value`` if it is a whole number, ``least`` or more."""
+    if not isinstance(value, int | np.integer) or value < least:
+        raise InputError(f"{name} must be a whole number, {least} or more, got {value!r}")
+    return int(value)
+
+
+def as_shape(name: str, shape: ShapeLike) -> Shape:
+    """Return ``(height, width)`` from such a pair, or from one side of a square."""
+    try:
+        sides = (shape, shape) if isinstance(shape, int | np.integer) else shape
+        height, width = map(operator.index, sides)
+        if height > 0 and width > 0:
+            return height, width
+    except (TypeError, ValueError):
+        pass
+    raise InputError(f"{name} must be (height, width) in whole pixels, got {shape!r}")

@@ -1,0 +1,75 @@
+"""Anchors: one per cell, row by row, finest level first."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import numpy as np
+
+from npyolox.errors import InputError
+from npyolox.ops.checks import Array, Shape
+
+_LEVEL_COUNTS = (3, 4, 5, 2, 1)  # the usual first
+
+
+def level_sizes(input_shape: Shape, strides: tuple[int, ...]) -> list[int]:
+    """Return the number of anchors at each stride."""
+    return [(input_shape[0] // stride) * (input_shape[1] // stride) for stride in strides]
+
+
+@functools.lru_cache(maxsize=32)
+def make_grid(input_shape: Shape, strides: tuple[int, ...]) -> Array:
+    """Return read-only float32 ``[3, A]``: each anchor's column, row and stride in pixels."""
+    levels = []
+    for stride in strides:
+        rows, columns = np.indices((input_shape[0] // stride, input_shape[1] // stride))
+        levels.append([columns.ravel(), rows.ravel(), np.full(rows.size, stride)])
+    grid = np.concatenate(levels, axis=1, dtype=np.float32)
+    grid.flags.writeable = False
+    return grid
+
+
+def round_up(shape: Shape, stride: int) -> Shape:
+    """Return the smallest ``(height, width)`` of whole cells that holds ``shape``."""
+    return -(-shape[0] // stride) * stride, -(-shape[1] // stride) * stride
+
+
+def check_input_shape(input_shape: Shape, largest_stride: int = 32) -> None:
+    """Refuse an input that the coarsest level cannot tile."""
+    fitting = round_up(input_shape, largest_stride)
+    if fitting != input_shape:
+        raise InputError(
+            f"the input size {input_shape} is not a multiple of the largest stride, "
+            f"{largest_stride}; use {fitting}"
+        )
+
+
+def strides_of_maps(input_shape: Shape, map_shapes: list[Shape]) -> tuple[int, ...]:
+    """Return each map's stride, ``height / h``, which must be whole and equal ``width / w``."""
+    strides = tuple(input_shape[0] // max(height, 1) for height, _ in map_shapes)
+    for (height, width), stride in zip(map_shapes, strides, strict=True):
+        if (height * stride, width * stride) != input_shape:
+            check_input_shape(input_shape)
+            height, width = max(map_shapes)
+            raise InputError(
+                f"maps of {map_shapes} cells do not tile an input of {input_shape}; "
+                f"(height, width) = {(height * 8, width * 8)} would fit from stride 8"
+            )
+    return strides
+
+
+def strides_of_rows(input_shape: Shape, anchors: int, finest: int = 8) -> tuple[int, ...]:
+    """Return the strides, doubling from ``finest``, that give this input that many anchors."""
+    choices = [tuple(finest << level for level in range(count)) for count in _LEVEL_COUNTS]
+    for strides in choices:
+        tiles = round_up(input_shape, strides[-1]) == input_shape
+        if tiles and sum(level_sizes(input_shape, strides)) == anchors:
+            return strides
+    check_input_shape(input_shape, choices[0][-1])
+    advice = "pass the (height, width) of the tensor that the model was given"
+    for strides in choices[:2]:
+        side = math.isqrt(anchors // sum(4**level for level in range(len(strides)))) * strides[-1]
+        if sum(level_sizes((side, side), strides)) == anchors:
+            advice = f"{(side, side)} would fit"
+    raise InputError(f"{anchors} anchors do not fit an input of {input_shape}; {advice}")

@@ -1,0 +1,37 @@
+"""Arrays of pixels, brought to 8-bit RGB."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from npyolox.errors import ImageError, InputError
+from npyolox.ops.checks import Array
+
+
+def as_rgb(image: Array, channels: str = "rgb") -> Array:
+    """Return uint8 RGB ``[H, W, 3]``, as a view where possible.
+
+    Args:
+        image: uint8 ``[H, W]`` or ``[H, W, K]``: grey, grey and alpha, colour, or colour and
+            alpha. Transparent pixels are laid over white.
+        channels: ``rgb``, or ``bgr`` as OpenCV has it.
+    """
+    if channels not in ("rgb", "bgr"):
+        raise InputError(f"channels must be 'rgb' or 'bgr', got {channels!r}")
+    if image.dtype != np.uint8:
+        raise ImageError(
+            f"an image array must be uint8, got {image.dtype}; scale it to 0..255 and convert it "
+            "with .astype('uint8')"
+        )
+    pixels = image[..., None] if image.ndim == 2 else image
+    if pixels.ndim != 3 or pixels.shape[2] > 4 or not pixels.size:
+        advice = "it should be [H, W] or [H, W, channels], and not empty"
+        if image.ndim == 3 and len(image) in (1, 3, 4) and image.size:
+            advice = "it seems to be channels-first (CHW), so pass image.transpose(1, 2, 0)"
+        raise ImageError(f"an image array of shape {list(image.shape)} cannot be used: {advice}")
+    if pixels.shape[2] in (2, 4):
+        darkness = np.multiply(255 - pixels[..., :-1], pixels[..., -1:], dtype=np.uint16)
+        pixels = 255 - ((darkness + 127) // 255).astype(np.uint8)
+    if pixels.shape[2] == 1:
+        return np.broadcast_to(pixels, (*pixels.shape[:2], 3))
+    return pixels[..., ::-1] if channels == "bgr" else pixels

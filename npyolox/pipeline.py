@@ -1,0 +1,223 @@
+"""From a model's outputs to detections: filter, decode, suppress, map back. Read this first."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from npyolox.detections import Detections
+from npyolox.errors import InputError, ModelError
+from npyolox.heads import Heads, Outputs, arrange, as_arrays
+from npyolox.labels import Classes, get_class_ids, get_names
+from npyolox.layouts import LAYOUTS, Layout
+from npyolox.ops.activation import logit_floor, sigmoid
+from npyolox.ops.boxes import cxcywh_to_xyxy
+from npyolox.ops.checks import Array, ShapeLike, as_count, as_floats, as_shape
+from npyolox.ops.decode import decode_boxes
+from npyolox.ops.greedy import find_leaders, merge_groups
+from npyolox.ops.letterbox import Letterbox
+from npyolox.ops.nms import best_first, warn_non_finite
+from npyolox.presets import Preset, get_preset
+from npyolox.recognition import recognise
+
+# Called with each stage's name and result; the pipeline goes on with what it returns. Profiling,
+# test vectors and diagnosis all work through this, so none of them needs a copy of the pipeline.
+Tap = Callable[[str, Any], Any]
+
+
+def untouched(stage: str, value: Any) -> Any:
+    """The tap that changes nothing."""
+    return value
+
+
+class Candidates(NamedTuple):
+    """The boxes that reach NMS, best first. The fields are those of `Detections`."""
+
+    xyxy: Array
+    confidence: Array
+    class_id: Array
+    objectness: Array
+    anchor_index: Array
+
+
+def postprocess(
+    outputs: Outputs,
+    input_shape: ShapeLike,
+    *,
+    preset: str | Preset = "default",
+    conf: float | None = None,
+    iou: float | None = None,
+    letterboxes: Letterbox | Sequence[Letterbox] | None = None,
+    classes: Classes | None = None,
+    max_det: int | None = None,
+    agnostic: bool | None = None,
+    names: Sequence[str] | None = None,
+    layout: str | Layout = "auto",
+    tap: Tap = untouched,
+) -> list[Detections]:
+    """Turn a model's outputs into one `Detections` for each batch item.
+
+    Args:
+        outputs: The list that ``InferenceSession.run`` returned. It is never written to.
+        input_shape: The input tensor's (height, width).
+        preset: The rules; ``conf``, ``iou`` and ``agnostic`` override parts of it.
+        letterboxes: From `preprocess`, one for each batch item. With them, boxes are in the
+            photo's pixels and clipped as the preset says; without, in input pixels, unclipped.
+        classes: Keep only these classes, by id or name. Applied before NMS.
+        max_det: Keep at most this many detections, the best.
+        names: One name for each class. By default COCO's, if there are 80 classes.
+        layout: How the outputs are arranged. ``auto`` reads it from their shapes and values.
+        tap: Sees ``heads``, then ``candidates``, ``nms-boxes``, ``leaders`` and ``detections``
+            for each batch item.
+    """
+    shape, arrays = as_shape("input_shape", input_shape), as_arrays(outputs)
+    rules = get_preset(preset, conf, iou, agnostic)
+    if layout == "auto":
+        heads = recognise(arrays, shape)
+    else:
+        heads = arrange(arrays, shape, LAYOUTS.resolve(layout))
+    heads = tap("heads", heads)
+    labels = get_names(names, heads.num_classes)
+    wanted = None if classes is None else get_class_ids(classes, labels, heads.num_classes)
+    limit = None if max_det is None else as_count("max_det", max_det, least=0)
+
+    results = []
+    for item, letterbox in enumerate(_one_per_item(letterboxes, heads)):
+        candidates = tap("candidates", select_candidates(heads, item, rules, wanted))
+        found = suppress(candidates, rules, letterbox, limit, tap)
+        found.names = labels
+        results.append(tap("detections", found))
+    return results
+
+
+def select_candidates(
+    heads: Heads, item: int, rules: Preset, wanted: list[int] | None = None
+) -> Candidates:
+    """Filter one batch item's anchors, and decode the few that pass into input pixels."""
+    # A class probability is at most 1, so no score can reach conf unless its objectness does.
+    floor = rules.conf if heads.layout.activated else logit_floor(rules.conf)
+    anchor, box, objectness, classes = _gather(heads, item, floor)
+    if not heads.layout.activated:
+        objectness, classes = sigmoid(objectness), sigmoid(classes, out=classes)
+
+    if rules.labels == "best":
+        class_id = classes.argmax(1)  # of equal probabilities, the lowest class
+        score = classes.take(class_id + np.arange(0, classes.size, classes.shape[1])) * objectness
+        row = _passes(rules, score, objectness).nonzero()[0]
+        class_id, score = class_id.take(row), score.take(row)
+    else:
+        score = classes * objectness[:, None]
+        passing = _passes(rules, score, np.broadcast_to(objectness[:, None], score.shape))
+        row, class_id = passing.nonzero()
+        score = score[passing]
+
+    order = best_first(score)
+    if wanted is not None:
+        order = order[np.isin(class_id[order], wanted)]
+    row = row.take(order)
+    anchor = anchor.take(row)
+    xyxy = _corners(heads, box.take(row, 0), anchor)
+    return Candidates(xyxy, score.take(order), class_id.take(order), objectness.take(row), anchor)
+
+
+def suppress(
+    candidates: Candidates,
+    rules: Preset,
+    letterbox: Letterbox | None = None,
+    max_det: int | None = None,
+    tap: Tap = untouched,
+) -> Detections:
+    """Run NMS on one image's candidates, and map what is left to the photo."""
+    xyxy, confidence, class_id, objectness, anchor = candidates
+    if letterbox and rules.nms_space == "photo":
+        xyxy = letterbox.to_image(xyxy)
+    measured = xyxy + np.array([0, 0, 1, 1], xyxy.dtype) if rules.plus_one else xyxy
+    leaders = find_leaders(
+        tap("nms-boxes", measured), rules.iou, None if rules.agnostic else class_id
+    )
+    leaders = tap("leaders", leaders)
+    kept = (leaders == np.arange(len(leaders))).nonzero()[0][:max_det]
+    weighted = rules.merge == "weighted"
+    xyxy = merge_groups(xyxy, leaders, objectness, kept) if weighted else xyxy.take(kept, 0)
+
+    if letterbox and rules.nms_space == "input":
+        xyxy = letterbox.to_image(xyxy)
+    if letterbox and rules.clip != "none":
+        limits = np.array(letterbox.image_shape[::-1] * 2, xyxy.dtype) - (
+            rules.clip == "last-pixel"
+        )
+        xyxy = np.minimum(np.maximum(xyxy, 0), limits)
+    return Detections(
+        xyxy,
+        confidence.take(kept),
+        class_id.take(kept),
+        objectness.take(kept),
+        anchor.take(kept),
+        image_shape=letterbox.image_shape if letterbox else None,
+    )
+
+
+def _gather(heads: Heads, item: int, floor: float) -> Sequence[Array]:
+    """Copy out the anchors whose raw objectness reaches ``floor``, from where they lie.
+
+    Returns:
+        Anchor indices ``[N]``, and their raw boxes ``[N, 4]``, objectness ``[N]`` and classes
+        ``[N, C]``.
+    """
+    pieces, anchors = [], 0
+    for box, objectness, classes in heads.blocks:
+        # "Not below" lets NaN through, to be reported.
+        cells = (~(objectness[item] < floor)).nonzero()[0]
+        pieces.append(
+            (cells + anchors, box[item][cells], objectness[item][cells], classes[item][cells])
+        )
+        anchors += objectness.shape[1]
+    anchor, *raw = pieces[0] if len(pieces) == 1 else map(np.concatenate, zip(*pieces, strict=True))
+    box, objectness, classes = (as_floats("outputs", part) for part in raw)
+
+    # Sums of squares are the quickest way to see that nothing is NaN or infinite.
+    if math.isfinite(sum([float(np.vdot(part, part)) for part in (box, objectness, classes)])):
+        return anchor, box, objectness, classes
+    good = np.isfinite(box).all(1) & (objectness < np.inf) & (classes < np.inf).all(1)
+    if len(good) == anchors and not good.any():
+        raise ModelError(
+            "the model returned only NaN or infinite values; check its input and, if it runs "
+            "in half precision, try float32"
+        )
+    if not good.all():
+        warn_non_finite(int((~good).sum()))
+    return anchor[good], box[good], objectness[good], classes[good]
+
+
+def _passes(rules: Preset, score: Array, objectness: Array) -> Array:
+    value = score if rules.filter == "score" else objectness
+    return value > rules.conf if rules.strict else value >= rules.conf
+
+
+def _corners(heads: Heads, box: Array, anchor: Array) -> Array:
+    """Turn ``[N, 4]`` boxes, coded as the layout says, into corners in input pixels."""
+    coding = heads.layout.boxes
+    if coding == "offsets":
+        box = decode_boxes(box, heads.grid.take(anchor, 1))
+    elif coding == "normalized":
+        box = box * np.array(heads.input_shape[::-1] * 2, box.dtype)
+    return box if coding == "xyxy" else cxcywh_to_xyxy(box)
+
+
+def _one_per_item(
+    letterboxes: Letterbox | Sequence[Letterbox] | None, heads: Heads
+) -> Sequence[Letterbox | None]:
+    if letterboxes is None:
+        return [None] * heads.batch_size
+    given = [letterboxes] if isinstance(letterboxes, Letterbox) else letterboxes
+    if len(given) != heads.batch_size:
+        raise InputError(f"got {len(given)} letterboxes for a batch of {heads.batch_size}")
+    for letterbox in given:
+        if not isinstance(letterbox, Letterbox) or letterbox.input_shape != heads.input_shape:
+            raise InputError(
+                f"letterboxes must come from preprocess at {heads.input_shape}, got {letterbox}"
+            )
+    return given

@@ -1,0 +1,72 @@
+"""From a photo to a model's input tensor."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from npyolox.ops.checks import Array, Shape, ShapeLike, as_shape
+from npyolox.ops.letterbox import Letterbox
+from npyolox.ops.pixels import as_rgb
+from npyolox.ops.resize import resize_linear, resize_nearest
+from npyolox.recipes import NORMALIZATIONS, RECIPES, Recipe
+
+if TYPE_CHECKING:
+    from npyolox.io.images import ImageLike
+
+
+def preprocess(
+    image: ImageLike,
+    input_shape: ShapeLike,
+    recipe: str | Recipe = "megvii",
+    *,
+    channels: str = "rgb",
+    pad_to: Shape | None = None,
+) -> tuple[Array, Letterbox]:
+    """Letterbox and normalise a photo.
+
+    Args:
+        image: A uint8 ``[H, W, 3]`` array, or anything else that `load_image` takes.
+        input_shape: The model input's (height, width).
+        recipe: How the model was trained to see a photo.
+        channels: The order of an array's channels: ``rgb``, or ``bgr`` if it came from OpenCV.
+        pad_to: Scale the photo for ``input_shape``, but pad it only to this (height, width).
+
+    Returns:
+        A float32 ``[1, 3, H, W]`` tensor, and the letterbox that maps boxes back to the photo.
+    """
+    if isinstance(image, np.ndarray):
+        pixels = as_rgb(image, channels)
+    else:
+        from npyolox.io.images import load_image  # arrays need no Pillow
+
+        pixels = load_image(image)
+    recipe, shape = RECIPES.resolve(recipe), as_shape("input_shape", input_shape)
+    letterbox = Letterbox.fit((pixels.shape[0], pixels.shape[1]), shape, recipe.placement, pad_to)
+    (height, width), (left, top) = letterbox.resized_shape, letterbox.offset
+
+    tensor = np.empty((1, 3, *letterbox.input_shape), np.float32)
+    rgb = tensor[0] if recipe.channels == "rgb" else tensor[0, ::-1]
+    band = rgb[:, top : top + height]
+    band[..., left : left + width] = _resize(pixels, (height, width), recipe.resize)
+    for margin in rgb[:, :top], rgb[:, top + height :], band[..., :left], band[..., left + width :]:
+        margin.fill(recipe.pad_value)
+    if recipe.normalization != "none":
+        mean, deviation = np.array(NORMALIZATIONS[recipe.normalization], np.float32)
+        rgb -= mean[:, None, None]
+        rgb /= deviation[:, None, None]
+    return tensor, letterbox
+
+
+def _resize(pixels: Array, shape: Shape, method: str) -> Array:
+    """Resize ``[H, W, 3]`` pixels into ``[3, height, width]`` planes."""
+    if pixels.shape[:2] != shape:
+        if method == "opencv-linear":
+            return resize_linear(pixels, shape)
+        if method == "opencv-nearest":
+            return resize_nearest(pixels, shape)
+        from npyolox.io.images import resize_with_pillow
+
+        pixels = resize_with_pillow(pixels, shape, method.removeprefix("pillow-"))
+    return pixels.transpose(2, 0, 1)
