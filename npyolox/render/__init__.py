@@ -1,0 +1,1 @@
+"""Pictures: boxes on a photo, the decoding grid, timings."""

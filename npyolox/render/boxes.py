@@ -1,0 +1,140 @@
+"""Boxes and labels on a photo."""
+
+from __future__ import annotations
+
+import colorsys
+import functools
+import io
+import os
+import unicodedata
+from collections.abc import Sequence
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from npyolox.detections import Detections
+from npyolox.errors import InputError
+from npyolox.io.files import PathLike, atomic
+from npyolox.io.images import ImageLike, load_image, to_pillow
+from npyolox.ops.checks import Array
+
+Colour = tuple[int, int, int]
+Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
+
+_SMALLEST_TEXT = 7  # pixels
+
+
+def draw_boxes(
+    image: ImageLike,
+    detections: Detections,
+    *,
+    font: PathLike | Font | None = None,
+    channels: str = "rgb",
+) -> Image.Image:
+    """Return a new, upright RGB picture with each detection boxed and labelled.
+
+    Args:
+        image: The photo, in any form that a `Detector` takes.
+        detections: Boxes in that photo's pixels.
+        font: A font file or a Pillow font. The built-in one has Latin letters only, and labels
+            a class in another script by its number.
+        channels: ``bgr`` for an array from OpenCV.
+    """
+    names, ids = detections.class_name.tolist(), detections.class_id.tolist()
+    if font is None:
+        names = [_latin(name) or str(i) for name, i in zip(names, ids, strict=True)]
+    labels = [
+        (name, f" {score:.2f}") for name, score in zip(names, detections.confidence, strict=True)
+    ]
+    picture = to_pillow(load_image(image, channels))
+    draw_labelled(picture, detections.xyxy, labels, list(map(class_colour, ids)), font)
+    return picture
+
+
+def draw_labelled(
+    picture: Image.Image,
+    boxes: Array,
+    labels: Sequence[Sequence[str]],
+    colours: Sequence[Colour],
+    font: PathLike | Font | None = None,
+) -> None:
+    """Draw ``[N, 4]`` corners in place, the first on top. A label's pieces are cached apart."""
+    width, height = picture.size
+    side = (width + height) / 2
+    line, size = max(round(side / 300), 1), max(round(side / 42), 11)
+    corners = np.rint(np.nan_to_num(boxes).clip(0, (width - 1, height - 1) * 2)).astype(int)
+    rows = list(zip(corners.tolist(), labels, colours, strict=True))[::-1]
+    pen = ImageDraw.Draw(picture)
+    for (left, top, right, bottom), _, colour in rows:
+        pen.rectangle((left, top, max(left, right), max(top, bottom)), None, colour, line)
+    for (left, top, _, _), label, colour in rows:  # afterwards, so that no line crosses a label
+        masks = [_lettering(piece, font, size) for piece in label]
+        if (length := sum(mask.width for mask in masks) + 2 * line) > width:
+            smaller = max((size - 1) * width // length, _SMALLEST_TEXT)
+            masks = [_lettering(piece, font, smaller) for piece in label]
+            length = sum(mask.width for mask in masks) + 2 * line
+        tall = max((mask.height for mask in masks), default=0)
+        x = max(min(left, width - length), 0)
+        y = top - tall if top >= tall else max(min(top, height - tall), 0)
+        pen.rectangle((x, y, x + length, y + tall), colour)
+        ink = "black" if 0.3 * colour[0] + 0.59 * colour[1] + 0.11 * colour[2] > 135 else "white"
+        x += line
+        for mask in masks:
+            pen.bitmap((x, y), mask, ink)
+            x += mask.width
+
+
+@functools.lru_cache(maxsize=4096)
+def class_colour(class_id: int) -> Colour:
+    """Return a class's colour. Steps of the golden ratio keep neighbouring ids far apart."""
+    hue = (0.08 + class_id * 0.618034) % 1
+    red, green, blue = colorsys.hsv_to_rgb(hue, 0.85, (1, 0.8)[class_id // 5 % 2])
+    return round(red * 255), round(green * 255), round(blue * 255)
+
+
+def encode_picture(picture: Image.Image, name: PathLike) -> bytes:
+    """Return the bytes of a picture in the format that a file's name asks for."""
+    suffix = os.path.splitext(name)[1].lower()
+    kind = {".jpg": "JPEG", ".jpeg": "JPEG", ".png": "PNG", ".webp": "WEBP"}.get(suffix)
+    if kind is None:
+        raise InputError(f"{name}: a picture's name must end in .png, .jpg or .webp")
+    buffer = io.BytesIO()
+    picture.save(buffer, kind, quality=92, compress_level=1)
+    return buffer.getvalue()
+
+
+def save_picture(picture: Image.Image, path: PathLike) -> None:
+    """Write a picture whole or not at all."""
+    data = encode_picture(picture, path)
+    with atomic(path) as draft:
+        draft.write_bytes(data)
+
+
+@functools.lru_cache(maxsize=32)
+def load_font(font: PathLike | Font | None, size: int) -> Font:
+    """Return a font file, or the built-in font, at ``size`` pixels. A Pillow font keeps its own."""
+    if font is None:
+        return ImageFont.load_default(size)
+    if not isinstance(font, str | os.PathLike):
+        return font
+    try:
+        return ImageFont.truetype(font, size)
+    except OSError as error:
+        raise InputError(
+            f"{font}: not a font that can be opened; give a .ttf or .otf file"
+        ) from error
+
+
+@functools.lru_cache(maxsize=1024)
+def _lettering(text: str, font: PathLike | Font | None, size: int) -> Image.Image:
+    """Render text as a mask. Doing so costs far more than drawing a box, hence the cache."""
+    face, text = load_font(font, size), text.replace("\n", " ")
+    mask = Image.new("L", (round(face.getlength(text)) + 1, round(face.getbbox("Agj|")[3]) + 1))
+    ImageDraw.Draw(mask).text((0, 0), text, 255, face)
+    return mask
+
+
+def _latin(name: str) -> str:
+    """Return the name without its accents, or nothing if it is in another script."""
+    plain = "".join(c for c in unicodedata.normalize("NFKD", name) if not unicodedata.combining(c))
+    return plain if plain.isascii() else ""
