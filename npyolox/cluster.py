@@ -40,6 +40,11 @@ def _model_on_worker(name: str) -> Model:
 @contextlib.contextmanager
 def cluster_workers(model: Model, address: str) -> Iterator[Workers]:
     """Connect to a scheduler. Dask itself runs a lost worker's tasks again elsewhere."""
+    if len(model.runtime.files()) > 1:
+        raise InputError(
+            f"{model.runtime.path}: its weights are in a separate file, which workers would "
+            "lack; join them with `npyolox prepare`"
+        )
     try:
         client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError) as error:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 import tempfile
 import threading
@@ -120,6 +121,13 @@ class Runtime:
                 times[event["args"]["op_name"]] += event["dur"] / 1000 / runs
         return Counter(times)
 
+    def files(self) -> list[Path]:
+        """Return the model's file, then any that hold its external weights."""
+        # In the protobuf, such a tensor has the key "location", then a name and its length.
+        entries = re.finditer(rb"\n\x08location\x12([\x01-\x7f])", data := self.path.read_bytes())
+        names = {os.fsdecode(data[entry.end() : entry.end() + entry[1][0]]) for entry in entries}
+        return [self.path, *(self.path.parent / name for name in sorted(names))]
+
     def __getstate__(self) -> dict[str, Any]:
         """Carry the model itself, so that another machine needs no shared file system."""
         model = self._model if isinstance(self._model, bytes) else self.path.read_bytes()
@@ -156,13 +164,7 @@ class Runtime:
             raise ModelError(f"{self.path}: {self._why_unloadable(error)}") from error
 
     def _why_unloadable(self, error: Exception) -> str:
-        if isinstance(self._model, bytes):
-            return (
-                "it cannot be loaded from its own bytes; if its weights are in a separate file, "
-                f"join them with `npyolox prepare` ({_gist(error)})"
-            )
-        with self.path.open("rb") as file:
-            head = file.read(256)
+        head = self._model if isinstance(self._model, bytes) else self.path.read_bytes()
         for pattern, what in _NOT_ONNX.items():
             if re.match(pattern, head, re.DOTALL):
                 return f"this seems to be {what}"

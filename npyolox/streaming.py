@@ -49,13 +49,15 @@ class Workers(NamedTuple):
     model: Callable[[], Model]  # called on the worker
     size: Callable[[], int]  # how many tasks can run at once just now
     shares_files: bool
+    threads: int = 1  # for each inference
 
 
 @contextlib.contextmanager
 def local_workers(model: Model, count: int) -> Iterator[Workers]:
-    """Threads that share one single-threaded session. Pillow and onnxruntime release the GIL."""
+    """Threads that share one session, and its CPUs. Pillow and onnxruntime release the GIL."""
+    threads = max(model.runtime.threads // count, 1)
     with ThreadPoolExecutor(count, "npyolox") as executor:
-        yield Workers(executor, lambda: model, lambda: count, shares_files=True)
+        yield Workers(executor, lambda: model, lambda: count, True, threads)
 
 
 def to_items(
@@ -89,7 +91,7 @@ def run(
     """Yield each item's outcome in order, reading only a few items ahead."""
     pending: deque[Future[list[Outcome | ImageError]]] = deque()
     queue = iter(items) if workers.shares_files else map(_with_contents, items)
-    task = functools.partial(process, workers.model, painter, 1)
+    task = functools.partial(process, workers.model, painter, workers.threads)
     try:
         while True:
             try:

@@ -91,3 +91,29 @@ def output_stems(paths: list[str]) -> dict[str, str]:
             taken.add(stem.casefold())
             stems[path] = stem
     return stems
+
+
+class NameIndex:
+    """Finds the name that another file or machine has for a photo: its folders may differ."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._by_file: dict[str, list[str]] = {}
+        for name in names:
+            self._by_file.setdefault(_parts(name)[0], []).append(name)
+
+    def find(self, path: str) -> str | None:
+        """Return the name with this file name, or else stem, that shares the most folders."""
+        file, *folders = _parts(path)
+        names = self._by_file.get(file) or self._by_file.get(os.path.splitext(file)[0], [])
+        shared = [len(os.path.commonprefix([_parts(name)[1:], folders])) for name in names]
+        best = [name for name, count in zip(names, shared, strict=True) if count == max(shared)]
+        if len(best) > 1:
+            best = [name for name in best if name.endswith(os.path.basename(path))] or best
+        if len(best) > 1:
+            raise InputError(f"{path} could be {best[0]} or {best[1]}; keep their folders apart")
+        return best[0] if best else None
+
+
+def _parts(path: str) -> list[str]:
+    """Return the file name, then its folders from the innermost, on any system."""
+    return path.replace("\\", "/").casefold().split("/")[::-1]

@@ -61,10 +61,14 @@ def read_frames(path: str) -> Iterator[Frame]:
 
 
 def write_video(path: PathLike, frames: Iterable[tuple[Frame, Array]]) -> None:
-    """Write H.264 in MP4, which browsers play, from RGB pixels and the frames that time them."""
+    """Write H.264 in MP4, which browsers play, from RGB pixels and the frames that time them.
+
+    With no frames, nothing is written.
+    """
     av = require("av", "video")
     frames = iter(frames)
-    first = next(frames)
+    if (first := next(frames, None)) is None:
+        return
     tick, durations = Fraction(1, 90_000), {}
     with (
         atomic(path) as draft,

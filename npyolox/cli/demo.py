@@ -1,0 +1,55 @@
+"""Check the installation: detect in a generated scene with the embedded model, offline."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+from collections.abc import Iterable
+from pathlib import Path
+
+from npyolox.cli.printing import print_table, printable
+from npyolox.errors import InputError
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-o", "--output", type=Path, metavar="FILE", help="default: npyolox-demo.png"
+    )
+    parser.add_argument("--seed", type=int, default=1, help="another number gives another scene")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from npyolox import Detector, box_iou, draw_boxes
+    from npyolox.render.boxes import save_picture
+    from npyolox.scenes import CLASS_NAMES, make_scene
+
+    if arguments.seed < 0:
+        raise InputError(f"--seed must be 0 or more, got {arguments.seed}")
+    scene = make_scene(arguments.seed)
+    found = Detector("shapes")(scene.image)
+    overlaps = box_iou(scene.xyxy, found.xyxy) * (scene.class_id[:, None] == found.class_id)
+
+    rows = [("shape", "true box", "detected box", "confidence", "IoU")]
+    matched = set()
+    for class_id, box, overlap in zip(scene.class_id, scene.xyxy, overlaps, strict=True):
+        result = "missed", "", ""
+        if overlap.max(initial=0) >= 0.5:
+            matched.add(best := int(overlap.argmax()))
+            result = _box(found.xyxy[best]), f"{found.confidence[best]:.2f}", f"{overlap[best]:.2f}"
+        rows.append((CLASS_NAMES[class_id], _box(box), *result))
+    for extra in sorted(set(range(len(found))) - matched):
+        result = _box(found.xyxy[extra]), f"{found.confidence[extra]:.2f}", ""
+        rows.append((found.class_name[extra], "not there", *result))
+    print_table(rows)
+
+    names = (Path(f"npyolox-demo{f'-{n}' * (n > 1)}.png") for n in itertools.count(1))
+    path = arguments.output or next(name for name in names if not name.exists())
+    save_picture(draw_boxes(scene.image, found), path)
+    print(printable(f"Found {len(matched)} of {len(scene.xyxy)} shapes. The picture is {path}"))
+    print("This model knows only shapes. For a real photo (downloads yolox-s, 36 MB, once):")
+    print("  npyolox detect photo.jpg --draw -o results")
+    return int(2 * len(matched) < len(scene.xyxy))
+
+
+def _box(corners: Iterable[float]) -> str:
+    return " ".join(f"{value:3.0f}" for value in corners)

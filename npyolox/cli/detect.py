@@ -1,0 +1,175 @@
+"""Find objects in photos, folders and videos.
+
+Exit status 1 means that some files could not be read; all other results are written.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from npyolox.cli.options import add_model_options, add_rule_options, make_detector
+from npyolox.cli.printing import printable, say
+from npyolox.errors import ImageError, InputError
+
+if TYPE_CHECKING:
+    from npyolox.job import Job
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "sources",
+        nargs="+",
+        metavar="SOURCE",
+        help="a photo, a video, a folder (with its subfolders), a glob, or - for paths on stdin",
+    )
+    add = parser.add_argument_group("output").add_argument
+    add("-o", "--output", type=Path, metavar="DIR", help="write here, not to standard output")
+    add("--format", choices=("jsonl", "coco", "yolo", "csv"), help="default with -o: jsonl")
+    add(
+        "--draw", action="store_true", help="also save pictures and videos with boxes, in DIR/drawn"
+    )
+    add("--font", metavar="FILE", help="a font for labels in other scripts")
+    add(
+        "--annotations", metavar="FILE", help="COCO annotations to take image and category ids from"
+    )
+    add("--resume", action="store_true", help="finish the run in DIR")
+    add("--overwrite", action="store_true", help="replace the run in DIR")
+    add_model_options(parser)
+    add_rule_options(parser)
+    add = parser.add_argument_group("scale").add_argument
+    add("--vid-stride", type=int, default=1, metavar="N", help="take every N-th frame")
+    add("--shard", type=_shard, default=(0, 1), metavar="I/N", help="do part I of N, from 0")
+    add("--scheduler", metavar="ADDRESS", help="run on this dask.distributed scheduler")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from npyolox.cpus import usable_cpus
+    from npyolox.io.sources import is_video
+    from npyolox.job import Job
+    from npyolox.ops.checks import as_count
+
+    failures = 0
+
+    def report(error: ImageError) -> None:
+        nonlocal failures
+        failures += 1
+        say(f"npyolox: error: {error}")
+
+    paths = _paths(arguments.sources)
+    many = len(paths) > 1 or is_video(paths[0])
+    _check_usage(arguments, many)
+    cpus = usable_cpus() if arguments.threads is None else as_count("--threads", arguments.threads)
+    # Many images go fastest one to a CPU; a single image gets them all.
+    workers = cpus if any(map(is_video, paths)) else min(cpus, len(paths))
+    job = Job(
+        make_detector(arguments, threads=cpus if workers < cpus else 1),
+        paths,
+        report,
+        format=arguments.format or "jsonl",
+        draw=arguments.draw,
+        font=arguments.font,
+        annotations=arguments.annotations,
+        vid_stride=as_count("--vid-stride", arguments.vid_stride),
+        shard=arguments.shard,
+        workers=workers,
+        scheduler=arguments.scheduler,
+    )
+    # A bar would be torn by results that are printed to the same terminal.
+    show_bar = many and sys.stderr.isatty() and bool(arguments.output or not sys.stdout.isatty())
+    with _progress(None if job.videos else len(job.own), show_bar) as job.on_progress:
+        if arguments.output:
+            mode = "resume" if arguments.resume else "overwrite" if arguments.overwrite else "new"
+            job.write(arguments.output, mode)  # type: ignore[arg-type]
+        else:
+            _print(job, arguments.format)
+    if failures and len(paths) == 1 and not job.count:
+        return 2
+    if arguments.output or failures:
+        where = f", in {arguments.output}" if arguments.output else ""
+        say(f"{job.count} result(s){where}" + f"; {failures} file(s) had errors" * bool(failures))
+    return int(failures > 0)
+
+
+def _paths(sources: list[str]) -> list[str]:
+    from npyolox.io.run_folder import is_run_output
+    from npyolox.io.sources import distinct, expand
+
+    paths = []
+    for source in sources:
+        if source != "-":
+            paths += expand(source, is_run_output)
+            continue
+        listing = sys.stdin.buffer.read().removeprefix(b"\xef\xbb\xbf")
+        for path in map(
+            os.fsdecode, listing.split(b"\0") if b"\0" in listing else listing.splitlines()
+        ):
+            # A listed file that is missing is reported in its turn, like any other bad file.
+            paths += (
+                expand(path, is_run_output) if os.path.isdir(path) else [path] * bool(path.strip())
+            )
+    if not paths:
+        raise InputError("standard input lists no files; give one path a line")
+    return distinct(paths)
+
+
+def _check_usage(arguments: argparse.Namespace, many: bool) -> None:
+    if arguments.resume and arguments.overwrite:
+        raise InputError("--resume and --overwrite exclude each other; choose one")
+    if arguments.annotations and arguments.format != "coco":
+        raise InputError("--annotations gives ids to COCO results; add --format coco")
+    if not arguments.output:
+        for flag in ("draw", "resume", "overwrite"):
+            if getattr(arguments, flag):
+                raise InputError(f"--{flag} needs a folder to write to; add -o DIR")
+        if arguments.format == "yolo" and many:
+            raise InputError("the yolo format is one file for each image; add -o DIR")
+
+
+def _print(job: Job, format: str | None) -> None:
+    from npyolox.io.writers import to_record
+
+    results = (outcome.found for outcome in job.outcomes())
+    if format:
+        lines = job.lines(map(to_record, results))
+    else:
+        lines = (
+            printable(
+                f"{found.source}{'' if found.frame is None else f' frame {found.frame}'}: "
+                f"{found.summary()}"
+            )
+            + "\n"
+            for found in results
+        )
+    for line in lines:
+        print(line, end="", flush=True)
+
+
+@contextlib.contextmanager
+def _progress(total: int | None, shown: bool) -> Iterator[Callable[[int], object]]:
+    if not shown:
+        yield lambda count: None
+        return
+    from tqdm import tqdm
+    from tqdm.contrib import DummyTqdmFile
+
+    with (
+        tqdm(total=total, unit="image") as bar,
+        contextlib.redirect_stderr(DummyTqdmFile(sys.stderr)),
+    ):
+        yield bar.update
+
+
+def _shard(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"(\d+)/(\d+)", text)
+    if not match or int(match[1]) >= int(match[2]):
+        raise argparse.ArgumentTypeError(
+            f"expected I/N with I from 0 to N-1, such as 0/4, got {text!r}"
+        )
+    return int(match[1]), int(match[2])

@@ -1,0 +1,28 @@
+"""Text for people."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Sequence
+
+
+def printable(text: str) -> str:
+    """Escape what would break a line or drive a terminal. File names may hold anything."""
+    return "".join(c if c.isprintable() or c == "\u3000" else ascii(c)[1:-1] for c in text)
+
+
+def say(message: str) -> None:
+    """Print one line to standard error."""
+    print(printable(message), file=sys.stderr)
+
+
+def print_table(rows: Iterable[Sequence[object]], left: int = 1) -> None:
+    """Print aligned columns: the first ``left`` of them to the left, the rest to the right."""
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        padded = (
+            cell.ljust(width) if index < left else cell.rjust(width)
+            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
+        )
+        print("  ".join(padded).rstrip())

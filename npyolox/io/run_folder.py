@@ -1,0 +1,155 @@
+"""The output folder of a run, which survives a crash at any moment.
+
+Every result is first appended to a journal, one whole line at a time. All other files get their
+final names only when complete. A hidden manifest holds the settings and every path that the run
+may write, so that another run can neither replace those files nor mix with them.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+from npyolox.errors import InputError
+from npyolox.io.files import parse_json, read_text, write_text
+from npyolox.io.writers import Record, jsonl_line
+
+FORMAT_VERSION = 1
+Mode = Literal["new", "resume", "overwrite"]
+_MANIFEST = ".npyolox-run"
+
+
+class RunFolder:
+    """One run's, or one shard's, claim on a folder.
+
+    Args:
+        path: The folder.
+        settings: All that decides the results. Shards of one job have equal settings.
+        tag: What sets this shard's files apart, or nothing.
+    """
+
+    def __init__(self, path: Path, settings: dict[str, Any], tag: str = "") -> None:
+        self.path, self._settings = path, json.loads(json.dumps(settings))
+        self._manifest = path / f"{_MANIFEST}{tag}"
+        self._lock = path / f".npyolox-lock{tag}"
+        self._journal = path / f"detections{tag}.partial.jsonl"
+        # Kept when the run is over, so that a resumed run can add images that failed or are new.
+        keep = settings["format"] == "jsonl"
+        self._finished = path / (f"detections{tag}.jsonl" if keep else f".npyolox-journal{tag}")
+
+    @contextlib.contextmanager
+    def claim(self, files: list[str], inputs: list[str], mode: Mode) -> Iterator[None]:
+        """Hold the folder for a run that will write ``files``, named relative to it."""
+        import filelock
+
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"{self.path} is a file; -o takes a folder")
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = filelock.FileLock(self._lock).acquire(timeout=0)
+        except filelock.Timeout:
+            raise InputError(f"another run is writing to {self.path}; wait for it") from None
+        with lock:
+            self._begin([self._journal.name, self._finished.name, *files], inputs, mode)
+            with self._journal.open("ab", buffering=0) as self._file:
+                yield
+            self._journal.replace(self._finished)
+
+    def append(self, record: Record) -> None:
+        """Add a result to the journal. If the disk is full, no part of its line stays."""
+        size, line = self._file.tell(), jsonl_line(record).encode()
+        try:
+            while line:
+                line = line[self._file.write(line) :]
+        except BaseException:
+            self._file.truncate(size)
+            raise
+
+    def records(self) -> Iterator[Record]:
+        """Yield the results so far."""
+        with self._journal.open("rb") as file:
+            for number, line in enumerate(file, 1):
+                yield parse_json(line.decode(errors="replace"), f"{self._journal}, line {number}")
+
+    def _begin(self, files: list[str], inputs: list[str], mode: Mode) -> None:
+        earlier = {path: _read_manifest(path) for path in self.path.glob(f"{_MANIFEST}*")}
+        replaced = {}
+        for path, manifest in earlier.items():
+            old = manifest["settings"]
+            changed = [key for key, value in self._settings.items() if old.get(key) != value]
+            if path != self._manifest and not changed:
+                continue  # another shard of the same job
+            if mode == "overwrite":
+                replaced[path] = manifest["files"]
+            elif mode == "new":
+                raise InputError(
+                    f"{self.path} holds an earlier run; pass --resume to finish it, --overwrite "
+                    "to replace it, or choose another folder"
+                )
+            elif changed:
+                raise InputError(
+                    f"cannot resume: {changed[0]} was {old.get(changed[0])} and is now "
+                    f"{self._settings[changed[0]]}; restore it, or pass --overwrite"
+                )
+
+        doomed = [name for names in replaced.values() for name in names]
+        resumed = (
+            earlier[self._manifest]["files"]
+            if mode == "resume" and self._manifest in earlier
+            else []
+        )
+        self._check_targets([*files, *doomed], {*resumed, *doomed}, inputs)
+        for name in doomed:
+            if name.endswith("/") and (self.path / name).is_dir():
+                shutil.rmtree(self.path / name)
+            (self.path / name).unlink(missing_ok=True)
+        for path in replaced:
+            path.unlink()
+        owned = list(dict.fromkeys([*resumed, *files]))
+        manifest = {"version": FORMAT_VERSION, "settings": self._settings, "files": owned}
+        write_text(self._manifest, [json.dumps(manifest)])
+
+        if self._finished.exists():
+            self._finished.replace(self._journal)
+        if self._journal.exists():  # a kill may have cut the last line short
+            with self._journal.open("r+b") as file:
+                file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
+
+    def _check_targets(self, targets: list[str], ours: set[str], inputs: list[str]) -> None:
+        present = [name for name in targets if os.path.lexists(self.path / name)]
+        protected = set(map(os.path.realpath, inputs)) if present else set()
+        protected |= {os.path.dirname(path) for path in protected}
+        for name in present:
+            if os.path.realpath(self.path / name) in protected:
+                raise InputError(f"{self.path / name} is an input; choose another folder")
+            if name not in ours:
+                raise InputError(
+                    f"{self.path / name} exists and no run wrote it; move it or choose another folder"
+                )
+
+
+def is_run_output(folder: str) -> bool:
+    """Whether a folder holds the pictures that a run drew. A search for photos skips it."""
+    path = Path(os.path.abspath(folder))
+    return any(
+        part.name == "drawn" and any(part.parent.glob(f"{_MANIFEST}*"))
+        for part in (path, *path.parents)
+    )
+
+
+def _read_manifest(path: Path) -> dict[str, Any]:
+    manifest = parse_json(read_text(path), path)
+    if not isinstance(manifest, dict) or manifest.get("version") != FORMAT_VERSION:
+        raise InputError(f"{path} is from a newer npyolox, or damaged; choose another folder")
+    # These names may be deleted, so one that leads out of the folder is never trusted.
+    if any(
+        Path(name).is_absolute() or ".." in Path(name).parts or not Path(name).parts
+        for name in manifest["files"]
+    ):
+        raise InputError(f"{path} names files outside its folder; choose another folder")
+    return manifest
