@@ -36,7 +36,7 @@ class Model:
         """Return the (height, width) of the tensor that this ``[H, W, 3]`` photo becomes."""
         if not self.rect:
             return self.info.input_shape
-        fitted = Letterbox.fit((pixels.shape[0], pixels.shape[1]), self.info.input_shape)
+        fitted = self.info.recipe.fit(pixels, self.info.input_shape)
         return round_up(fitted.resized_shape, max(self.info.strides, default=32))
 
     def prepare_input(self, pixels: Array) -> tuple[Array, Letterbox]:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from npyolox.ops.checks import Array, Shape, ShapeLike, as_shape
+from npyolox.ops.filters import area_taps, cubic_taps, resize_filtered
 from npyolox.ops.letterbox import Letterbox
 from npyolox.ops.pixels import as_rgb
 from npyolox.ops.resize import resize_linear, resize_nearest
@@ -14,6 +17,13 @@ from npyolox.recipes import NORMALIZATIONS, RECIPES, Recipe
 
 if TYPE_CHECKING:
     from npyolox.io.images import ImageLike
+
+_OPENCV: dict[str, Callable[[Array, Shape], Array]] = {
+    "opencv-linear": resize_linear,
+    "opencv-nearest": resize_nearest,
+    "opencv-cubic": partial(resize_filtered, taps=cubic_taps),
+    "opencv-area": partial(resize_filtered, taps=area_taps),
+}
 
 
 def preprocess(
@@ -43,7 +53,7 @@ def preprocess(
 
         pixels = load_image(image)
     recipe, shape = RECIPES.resolve(recipe), as_shape("input_shape", input_shape)
-    letterbox = Letterbox.fit((pixels.shape[0], pixels.shape[1]), shape, recipe.placement, pad_to)
+    letterbox = recipe.fit(pixels, shape, pad_to)
     (height, width), (left, top) = letterbox.resized_shape, letterbox.offset
 
     tensor = np.empty((1, 3, *letterbox.input_shape), np.float32)
@@ -62,10 +72,8 @@ def preprocess(
 def _resize(pixels: Array, shape: Shape, method: str) -> Array:
     """Resize ``[H, W, 3]`` pixels into ``[3, height, width]`` planes."""
     if pixels.shape[:2] != shape:
-        if method == "opencv-linear":
-            return resize_linear(pixels, shape)
-        if method == "opencv-nearest":
-            return resize_nearest(pixels, shape)
+        if method in _OPENCV:
+            return _OPENCV[method](pixels, shape)
         from npyolox.io.images import resize_with_pillow
 
         pixels = resize_with_pillow(pixels, shape, method.removeprefix("pillow-"))

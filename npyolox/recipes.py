@@ -7,11 +7,15 @@ from typing import Literal
 
 from npyolox.catalog import Catalog, check_choices
 from npyolox.errors import InputError
+from npyolox.ops.checks import Array, Shape
+from npyolox.ops.letterbox import Letterbox
 
 Normalization = Literal["none", "unit", "imagenet"]
 Resize = Literal[
     "opencv-linear",
     "opencv-nearest",
+    "opencv-cubic",
+    "opencv-area",
     "pillow-nearest",
     "pillow-box",
     "pillow-bilinear",
@@ -38,6 +42,7 @@ class Recipe:
         placement: Where the photo lies in the input. ``stretch`` fills it, with no padding.
         pad_value: The grey of the padding, 0..255. It is normalised like the photo.
         resize: The resampling filter.
+        rounding: How the resized photo's sides become whole pixels.
     """
 
     channels: Literal["rgb", "bgr"] = "bgr"
@@ -45,11 +50,17 @@ class Recipe:
     placement: Literal["top-left", "center", "stretch"] = "top-left"
     pad_value: int = 114
     resize: Resize = "opencv-linear"
+    rounding: Literal["down", "nearest"] = "down"
 
     def __post_init__(self) -> None:
         check_choices(self)
         if not 0 <= self.pad_value <= 255:
             raise InputError(f"pad_value must be from 0 to 255, got {self.pad_value}")
+
+    def fit(self, pixels: Array, input_shape: Shape, pad_to: Shape | None = None) -> Letterbox:
+        """Return where this recipe puts an ``[H, W, 3]`` photo."""
+        image_shape = pixels.shape[0], pixels.shape[1]
+        return Letterbox.fit(image_shape, input_shape, self.placement, pad_to, self.rounding)
 
 
 RECIPES = Catalog(

@@ -13,10 +13,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime
 
 from npyolox.errors import InputError, ModelError
 from npyolox.ops.checks import Array
+
+# onnxruntime's own builds report usage to Microsoft unless this is set before they load.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+import onnxruntime
 
 Providers = Sequence[str | tuple[str, dict[str, Any]]] | str | None
 
@@ -24,6 +28,7 @@ Providers = Sequence[str | tuple[str, dict[str, Any]]] | str | None
 # their class branch.
 FLOOR_INPUT = "npyolox_objectness_floor"
 
+_WARM_RUNS = 3  # the first runs spend their time on fresh memory
 _DTYPES = {
     "tensor(float)": "float32",
     "tensor(float16)": "float16",
@@ -109,10 +114,10 @@ class Runtime:
         """Return each operator type's milliseconds per run, by onnxruntime's own profiler."""
         with tempfile.TemporaryDirectory() as folder:
             session = self._open(self.threads, profile=Path(folder) / "profile")
-            for _ in range(runs + 1):
+            for _ in range(_WARM_RUNS + runs):
                 session.run(None, self._feed(tensor, floor))
             events = json.loads(Path(session.end_profiling()).read_bytes())
-        warm = min(e["ts"] + e["dur"] for e in events if e["name"] == "model_run")
+        warm = sorted(event["ts"] for event in events if event["name"] == "model_run")[_WARM_RUNS]
         times: Any = Counter()
         for event in events:
             # An If node's time is that of the nodes inside it, which are listed too.

@@ -65,6 +65,7 @@ def download(name: str, folder: PathLike | None = None) -> Path:
 
     import pooch  # slow to import, and seldom needed
 
+    pooch.get_logger().setLevel("INFO" if sys.stderr.isatty() else "WARNING")
     url = f"{(os.environ.get('NPYOLOX_MIRROR') or RELEASE_URL).rstrip('/')}/{path.name}"
     try:
         pooch.retrieve(

@@ -7,14 +7,13 @@ import itertools
 from collections.abc import Iterable
 from pathlib import Path
 
+from npyolox.cli.options import add_output_file, check_output_file
 from npyolox.cli.printing import print_table, printable
 from npyolox.errors import InputError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "-o", "--output", type=Path, metavar="FILE", help="default: npyolox-demo.png"
-    )
+    add_output_file(parser, "the picture (default: npyolox-demo.png)", "-o", "--output")
     parser.add_argument("--seed", type=int, default=1, help="another number gives another scene")
 
 
@@ -25,6 +24,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     if arguments.seed < 0:
         raise InputError(f"--seed must be 0 or more, got {arguments.seed}")
+    check_output_file(arguments)
     scene = make_scene(arguments.seed)
     found = Detector("shapes")(scene.image)
     overlaps = box_iou(scene.xyxy, found.xyxy) * (scene.class_id[:, None] == found.class_id)

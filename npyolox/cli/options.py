@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import os
 import re
 from typing import TYPE_CHECKING, Any
+
+from npyolox.cli.printing import say
+from npyolox.errors import InputError
 
 if TYPE_CHECKING:
     from npyolox.detector import Detector
@@ -61,7 +65,32 @@ def make_detector(arguments: argparse.Namespace, **settings: Any) -> Detector:
     """Load the model that the flags name."""
     from npyolox.detector import Detector
 
-    return Detector(**{**detector_options(arguments), **settings})
+    detector = Detector(**{**detector_options(arguments), **settings})
+    if detector.info.layout.arrangement == "scrambled" and not arguments.layout:
+        say(
+            "npyolox: note: this export is scrambled (its maps were reshaped to rows with no "
+            "transpose) and is read accordingly; `npyolox prepare` repairs it for other programs"
+        )
+    return detector
+
+
+def add_output_file(parser: argparse.ArgumentParser, what: str, *flags: str) -> None:
+    """Add ``-o FILE``, or an optional file under other flags, and ``--overwrite``."""
+    names = flags or ("-o", "--output")
+    parser.add_argument(*names, dest="output", required=not flags, metavar="FILE", help=what)
+    parser.add_argument("--overwrite", action="store_true", help="replace that file if it exists")
+
+
+def check_output_file(arguments: argparse.Namespace, *inputs: str | None) -> None:
+    """Refuse to replace an input ever, and any other file unless told to."""
+    from npyolox.io.files import refuse_overwriting
+
+    if arguments.output:
+        refuse_overwriting(arguments.output, *filter(None, inputs))
+        if os.path.isdir(arguments.output):
+            raise InputError(f"{arguments.output} is a folder; give a file's name")
+        if os.path.exists(arguments.output) and not arguments.overwrite:
+            raise InputError(f"{arguments.output} exists; pass --overwrite or choose another name")
 
 
 def _size(text: str) -> tuple[int, int]:

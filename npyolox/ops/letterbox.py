@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -36,6 +37,7 @@ class Letterbox:
         input_shape: Shape,
         placement: str = "top-left",
         pad_to: Shape | None = None,
+        rounding: str = "down",
     ) -> Letterbox:
         """Fit a photo into an input, at the ``top-left``, in the ``center`` or by ``stretch``.
 
@@ -45,8 +47,9 @@ class Letterbox:
         if placement == "stretch":
             return cls(image_shape, padded, padded, (padded[1] / width, padded[0] / height), (0, 0))
         scale = min(input_shape[1] / width, input_shape[0] / height)
-        # Truncated as in the original, so a long side can come out one pixel short.
-        resized = max(int(height * scale), 1), max(int(width * scale), 1)
+        # The original rounds down, so a long side can come out one pixel short.
+        whole = math.floor if rounding == "down" else round
+        resized = max(whole(height * scale), 1), max(whole(width * scale), 1)
         spare = padded[1] - resized[1], padded[0] - resized[0]
         if min(spare) < 0:
             raise InputError(f"pad_to={pad_to} cannot hold the resized photo, {resized}")

@@ -41,7 +41,7 @@ class Sweep(NamedTuple):
 
     def pairs(self) -> tuple[Array, Array]:
         """Return every pair, as two ``[P]`` arrays of boxes."""
-        entry, partner = _expand(np.arange(1, len(self.box) + 1), self.reach)
+        entry, partner = expand_ranges(np.arange(1, len(self.box) + 1), self.reach)
         return self.box.take(entry), self.box.take(partner)
 
     def pairs_between(self, these: Array, those: Array) -> Iterator[tuple[Array, Array]]:
@@ -53,7 +53,7 @@ class Sweep(NamedTuple):
             batch = (stops - starts).cumsum() // _PAIRS_AT_ONCE
             cuts = ((batch[1:] != batch[:-1]).nonzero()[0] + 1).tolist()
             for part in map(slice, [0, *cuts], [*cuts, None]):
-                entry, partner = _expand(starts[part], stops[part])
+                entry, partner = expand_ranges(starts[part], stops[part])
                 yield boxes[part].take(entry), partners.take(partner)
 
     def only(self, mask: Array) -> Sweep:
@@ -77,7 +77,7 @@ def make_sweep(corners: Array, threshold: float, class_ids: Array | None) -> Swe
     if len(box) >= _STRIPS_FROM:
         top, bottom = _to_unit(top, bottom)
         strips = int(1 / max(3 * float((bottom - top).mean()), 1 / _MOST_STRIPS))
-        entry, strip = _expand(
+        entry, strip = expand_ranges(
             (top * strips).astype(np.intp), (bottom * strips).astype(np.intp) + 1
         )
         box, left, right = box.take(entry), left.take(entry), right.take(entry)
@@ -100,7 +100,7 @@ def _to_unit(low: Array, high: Array) -> tuple[Array, Array]:
     return ends[0], ends[1]
 
 
-def _expand(starts: Array, stops: Array) -> tuple[Array, Array]:
+def expand_ranges(starts: Array, stops: Array) -> tuple[Array, Array]:
     """Return every ``(i, j)`` with ``starts[i] <= j < stops[i]``, as two arrays."""
     counts = stops - starts
     owner = np.arange(len(counts)).repeat(counts)

@@ -1,0 +1,36 @@
+"""Rewrite an export for deployment: dynamic batch and size, raw heads, exact speed-ups, and
+metadata that makes the probe needless. Each step is kept only if the detections stay the same.
+"""
+
+from __future__ import annotations
+
+import argparse
+
+from npyolox.cli.options import add_model_options, add_output_file, check_output_file, make_detector
+from npyolox.cli.printing import print_table, printable
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_model_options(parser, flag=False)
+    add_output_file(parser, "the model to write")
+    parser.add_argument(
+        "--check-image",
+        action="append",
+        default=[],
+        metavar="IMAGE",
+        help="also check on this photo",
+    )
+    parser.add_argument(
+        "--no-branches", action="store_true", help="add no If nodes, for other runtimes"
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from npyolox.graph.prepare import prepare
+
+    check_output_file(arguments, arguments.model, *arguments.check_image)
+    model = make_detector(arguments).model
+    outcomes = prepare(model, arguments.output, arguments.check_image, not arguments.no_branches)
+    print_table(outcomes.items(), left=2)
+    print(printable(f"Wrote {arguments.output}, which gives the original's detections."))
+    return 0

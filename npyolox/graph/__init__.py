@@ -1,0 +1,1 @@
+"""Editing ONNX graphs. Needs the ``onnx`` extra."""
