@@ -129,7 +129,8 @@ class RunFolder:
                 raise InputError(f"{self.path / name} is an input; choose another folder")
             if name not in ours:
                 raise InputError(
-                    f"{self.path / name} exists and no run wrote it; move it or choose another folder"
+                    f"{self.path / name} exists and no run wrote it; move it or choose "
+                    "another folder"
                 )
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import glob
 import os
 from collections.abc import Callable, Iterable, Iterator
+from itertools import takewhile
+from operator import eq
 
 from npyolox.errors import InputError
 
@@ -105,7 +107,7 @@ class NameIndex:
         """Return the name with this file name, or else stem, that shares the most folders."""
         file, *folders = _parts(path)
         names = self._by_file.get(file) or self._by_file.get(os.path.splitext(file)[0], [])
-        shared = [len(os.path.commonprefix([_parts(name)[1:], folders])) for name in names]
+        shared = [sum(takewhile(bool, map(eq, _parts(name)[1:], folders))) for name in names]
         best = [name for name, count in zip(names, shared, strict=True) if count == max(shared)]
         if len(best) > 1:
             best = [name for name in best if name.endswith(os.path.basename(path))] or best

@@ -52,7 +52,8 @@ def read_frames(path: str) -> Iterator[Frame]:
             end, turns = time + duration, round(frame.rotation / 90)
 
             def pixels(frame: Any = frame, turns: int = turns) -> Array:
-                return np.rot90(converter.reformat(frame, format="rgb24").to_ndarray(), turns)
+                stored: Array = converter.reformat(frame, format="rgb24").to_ndarray()
+                return np.rot90(stored, turns)
 
             yield Frame(count - 1, time, duration, 1 / aspect if turns % 2 else aspect, pixels)
     if damage or not count:
@@ -69,7 +70,8 @@ def write_video(path: PathLike, frames: Iterable[tuple[Frame, Array]]) -> None:
     frames = iter(frames)
     if (first := next(frames, None)) is None:
         return
-    tick, durations = Fraction(1, 90_000), {}
+    tick = Fraction(1, 90_000)
+    durations: dict[int, int] = {}
     with (
         atomic(path) as draft,
         av.open(os.path.abspath(draft), "w", "mp4", {"movflags": "+faststart"}) as container,

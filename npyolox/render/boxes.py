@@ -7,7 +7,7 @@ import functools
 import io
 import os
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
@@ -22,6 +22,12 @@ Colour = tuple[int, int, int]
 Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
 
 _SMALLEST_TEXT = 7  # pixels
+_VERDICTS = {
+    "matched": (0, 158, 115),
+    "flipped": (240, 228, 66),
+    "missing": (0, 114, 220),
+    "extra": (213, 60, 0),
+}
 
 
 def draw_boxes(
@@ -40,14 +46,20 @@ def draw_boxes(
             a class in another script by its number.
         channels: ``bgr`` for an array from OpenCV.
     """
-    names, ids = detections.class_name.tolist(), detections.class_id.tolist()
-    if font is None:
-        names = [_latin(name) or str(i) for name, i in zip(names, ids, strict=True)]
-    labels = [
-        (name, f" {score:.2f}") for name, score in zip(names, detections.confidence, strict=True)
-    ]
     picture = to_pillow(load_image(image, channels))
-    draw_labelled(picture, detections.xyxy, labels, list(map(class_colour, ids)), font)
+    face = os.fspath(font) if isinstance(font, os.PathLike) else font
+    colours = list(map(class_colour, detections.class_id.tolist()))
+    draw_labelled(picture, detections.xyxy, _labels(detections, font is None), colours, face)
+    return picture
+
+
+def draw_comparison(image: ImageLike, boxes: Mapping[str, Sequence[Detections]]) -> Image.Image:
+    """Return the photo with a report's ``boxes``, each labelled with its verdict."""
+    picture = to_pillow(load_image(image))
+    for verdict, colour in _VERDICTS.items():  # the errors last, so that they lie on top
+        for found in boxes[verdict]:
+            labels = [(f"{verdict}: ", *label) for label in _labels(found, latin=True)]
+            draw_labelled(picture, found.xyxy, labels, [colour] * len(found))
     return picture
 
 
@@ -56,7 +68,7 @@ def draw_labelled(
     boxes: Array,
     labels: Sequence[Sequence[str]],
     colours: Sequence[Colour],
-    font: PathLike | Font | None = None,
+    font: str | Font | None = None,
 ) -> None:
     """Draw ``[N, 4]`` corners in place, the first on top. A label's pieces are cached apart."""
     width, height = picture.size
@@ -111,11 +123,11 @@ def save_picture(picture: Image.Image, path: PathLike) -> None:
 
 
 @functools.lru_cache(maxsize=32)
-def load_font(font: PathLike | Font | None, size: int) -> Font:
+def load_font(font: str | Font | None, size: int) -> Font:
     """Return a font file, or the built-in font, at ``size`` pixels. A Pillow font keeps its own."""
     if font is None:
         return ImageFont.load_default(size)
-    if not isinstance(font, str | os.PathLike):
+    if not isinstance(font, str):
         return font
     try:
         return ImageFont.truetype(font, size)
@@ -126,7 +138,7 @@ def load_font(font: PathLike | Font | None, size: int) -> Font:
 
 
 @functools.lru_cache(maxsize=1024)
-def _lettering(text: str, font: PathLike | Font | None, size: int) -> Image.Image:
+def _lettering(text: str, font: str | Font | None, size: int) -> Image.Image:
     """Render text as a mask. Doing so costs far more than drawing a box, hence the cache."""
     face, text = load_font(font, size), text.replace("\n", " ")
     mask = Image.new("L", (round(face.getlength(text)) + 1, round(face.getbbox("Agj|")[3]) + 1))
@@ -134,6 +146,15 @@ def _lettering(text: str, font: PathLike | Font | None, size: int) -> Image.Imag
     return mask
 
 
+def _labels(found: Detections, latin: bool) -> list[tuple[str, str]]:
+    columns = found.class_name.tolist(), found.class_id.tolist(), found.confidence.tolist()
+    return [
+        ((_latin(name) if latin else name) or str(class_id), f" {confidence:.2f}")
+        for name, class_id, confidence in zip(*columns, strict=True)
+    ]
+
+
+@functools.lru_cache(maxsize=4096)
 def _latin(name: str) -> str:
     """Return the name without its accents, or nothing if it is in another script."""
     plain = "".join(c for c in unicodedata.normalize("NFKD", name) if not unicodedata.combining(c))

@@ -1,0 +1,46 @@
+"""Tensors as .npy, or as the raw little-endian .bin that a C program writes in one line."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from npyolox.errors import InputError
+from npyolox.ops.checks import Array
+
+SUFFIXES = (".npy", ".bin")
+
+
+def read_tensor(path: Path, dtype: DTypeLike = "<f4") -> Array:
+    """Return an .npy file's array, or a .bin file's values in one dimension."""
+    if path.suffix.lower() == ".bin":
+        size = np.dtype(dtype).itemsize
+        if path.stat().st_size % size:
+            raise InputError(
+                f"{path}: its size is not a multiple of {size} bytes; write {np.dtype(dtype)}"
+            )
+        return np.fromfile(path, dtype)
+    try:
+        with path.open("rb") as file:
+            array = np.lib.format.read_array(file, allow_pickle=False)
+    except (ValueError, MemoryError) as error:
+        raise InputError(
+            f"{path}: not a whole .npy array ({error}); name raw floats .bin"
+        ) from error
+    if array.dtype.kind not in "fiub":
+        raise InputError(f"{path}: it holds {array.dtype}, not numbers")
+    return array
+
+
+def as_shaped(array: Array, shape: tuple[int, ...], name: object) -> Array:
+    """Give an array the expected shape if it is flat, or lacks only axes of length 1."""
+    squeezed = tuple(side for side in shape if side != 1)
+    if array.size == math.prod(shape) and (array.ndim == 1 or array.squeeze().shape == squeezed):
+        return array.reshape(shape)
+    raise InputError(
+        f"{name}: expected shape {list(shape)}, that is {math.prod(shape)} values, got "
+        f"{list(array.shape)}; check the model, the input size and, for .bin, that it is float32"
+    )

@@ -1,0 +1,28 @@
+"""Matplotlib figures, made without pyplot so that no screen or global state is needed."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, Any
+
+from npyolox.errors import InputError
+from npyolox.extras import require
+from npyolox.io.files import PathLike, atomic
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+def new_figure(columns: int, size: tuple[float, float]) -> tuple[Figure, list[Any]]:
+    """Return a figure of that many inches, and its row of axes."""
+    figure: Figure = require("matplotlib.figure", "plot").Figure(size, layout="constrained")
+    return figure, list(figure.subplots(1, columns, squeeze=False)[0])
+
+
+def save_figure(figure: Figure, path: PathLike) -> None:
+    """Write a figure whole or not at all, in the format that its name asks for."""
+    kind = os.path.splitext(path)[1][1:].lower()
+    if kind not in ("png", "jpg", "jpeg", "webp", "svg", "pdf"):
+        raise InputError(f"{path}: a plot's name must end in .png, .jpg, .webp, .svg or .pdf")
+    with atomic(path) as draft:
+        figure.savefig(draft, format=kind, dpi=100)

@@ -1,0 +1,1 @@
+"""Hold another implementation against this one."""

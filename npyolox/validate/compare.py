@@ -1,0 +1,97 @@
+"""Find the first stage at which another implementation differs, and name the bug."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from npyolox.detections import Detections
+from npyolox.detector import Detector
+from npyolox.errors import InputError
+from npyolox.io.coco import CocoIds, read_annotations
+from npyolox.io.files import PathLike
+from npyolox.io.images import ImageLike
+from npyolox.io.readers import Results
+from npyolox.io.sources import expand, output_stems
+from npyolox.ops.checks import Shape
+from npyolox.presets import PRESETS, get_preset
+from npyolox.validate.dataset import compare_dataset
+from npyolox.validate.port import Theirs, read_port
+from npyolox.validate.report import DatasetReport, Report
+from npyolox.validate.stages import Comparison, Limits
+from npyolox.validate.trace import Trace
+from npyolox.zoo import DEFAULT_MODEL
+
+
+def compare(
+    image: ImageLike,
+    theirs: Theirs,
+    model: PathLike | Detector = DEFAULT_MODEL,
+    *,
+    box_tol: float | None = None,
+    score_tol: float | None = None,
+    input_tol: float | None = None,
+    output_tol: float | None = None,
+    annotations: PathLike | None = None,
+    channels: str = "rgb",
+    **options: Any,
+) -> Report | DatasetReport:
+    """Hold a port's results against the reference. The report is true if they agree.
+
+    Args:
+        image: A photo, or a folder of photos to compare with one results file.
+        theirs: A folder or file as docs/validating.md describes; a dict with any of ``input``,
+            ``outputs`` and ``detections``; or detections alone, as `Detections` or ``[N, 6]``
+            rows of x1, y1, x2, y2, confidence, class in the photo's pixels.
+        model: A name or path, or a `Detector`, whose preset is then the one to follow.
+        box_tol, score_tol, input_tol, output_tol: Replace the default tolerances.
+        annotations: COCO annotations, if COCO results took their ids from them.
+        channels: ``bgr`` if ``image`` is an array from OpenCV.
+        options: Those of `Detector`. Without ``preset``, the port may follow any named one.
+    """
+    limits, port = Limits(box_tol, score_tol, input_tol, output_tol), read_port(theirs)
+    if isinstance(model, Detector) and options:
+        raise InputError(f"a Detector is already set up; give {', '.join(options)} to it instead")
+    detector = model if isinstance(model, Detector) else Detector(model, **options)
+    if isinstance(model, Detector) or "preset" in options:
+        own = options.get("preset")
+        presets = {
+            own
+            if isinstance(own, str)
+            else PRESETS.spell(detector.model.preset): detector.model.preset
+        }
+    else:
+        settings = [options.get(name) for name in ("conf", "iou", "agnostic")]
+        presets = {name: get_preset(name, *settings) for name in PRESETS}
+
+    source = os.fspath(image) if isinstance(image, str | os.PathLike) else None
+    paths = expand(source) if source and os.path.isdir(source) else [source or "image"]
+    dataset = read_annotations(annotations) if annotations else None
+    ids = CocoIds.assign(
+        output_stems(paths), detector.info.num_classes, detector.info.names, dataset
+    )
+    if source and os.path.isdir(source):
+        if not isinstance(port.detections, Results) or port.input is not None or port.outputs:
+            raise InputError("a folder of photos is compared with a results file, and no tensors")
+        return compare_dataset(detector.model, paths, port.detections, ids, presets, limits)
+
+    trace = Trace(detector.model, image, channels)
+    comparison = Comparison(trace, limits)
+    found = port.detections
+    if isinstance(found, Results):
+        found = _of_one_photo(found, paths[0], trace.letterbox(trace.base).image_shape, ids)
+    if port.input is not None:
+        comparison.check_input(port.input)
+    if port.outputs is not None:
+        comparison.check_outputs(port.outputs)
+    if found is not None:
+        comparison.check_detections(found, presets)
+    return comparison.report
+
+
+def _of_one_photo(results: Results, path: str, shape: Shape, ids: CocoIds) -> Detections:
+    if len(results.rows) <= 1:  # whatever the port calls it
+        return results.detections(next(iter(results.rows), None), shape, ids)
+    if (key := results.key_of(path, ids)) is None:
+        raise InputError(f"{results.path}: none of its {len(results.rows)} images is {path}")
+    return results.detections(key, shape, ids)

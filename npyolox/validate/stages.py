@@ -1,0 +1,347 @@
+"""Judge each stage that a port gave, and look for the cause where it differs."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from npyolox.detections import Detections
+from npyolox.errors import InputError
+from npyolox.heads import arrange
+from npyolox.io.tensors import as_shaped
+from npyolox.io.writers import to_record
+from npyolox.ops.activation import sigmoid
+from npyolox.ops.checks import Array
+from npyolox.presets import Preset
+from npyolox.recipes import NORMALIZATIONS
+from npyolox.validate.diagnose import Explanation, Fit, diagnose, try_changes
+from npyolox.validate.flips import HAIR, Verdict, judge
+from npyolox.validate.matching import Tolerance, distance, least_tolerance, match, rounding_of
+from npyolox.validate.report import Cause, Report, Stage
+from npyolox.validate.suspects import CAUSES, HALF_OUTPUTS, Suspect, input_suspects, later_suspects
+from npyolox.validate.trace import Setup, Trace
+
+_GREY_LEVELS = 1.001  # OpenCV's own builds differ by one
+_OUTPUT_TOLERANCE = 1e-3  # of a value, or of 1 if it is smaller
+_INPUT_PIXELS, _SCORE_TOLERANCE = 0.25, 2 * HAIR
+_LISTED = 20  # boxes of each kind in a report
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The tolerances that a user set. ``None`` leaves one at its default."""
+
+    box: float | None = None
+    score: float | None = None
+    input: float | None = None
+    output: float | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if value is not None and not value >= 0:
+                raise InputError(f"the {name} tolerance must be 0 or more, got {value}")
+
+
+class DetectionCheck:
+    """Their detections in one photo, to hold setups against."""
+
+    def __init__(self, trace: Trace, theirs: Detections, limits: Limits) -> None:
+        self.trace, self.theirs, self._limits = trace, theirs, limits
+        self._rounding = rounding_of(theirs)
+        box = _INPUT_PIXELS / min(*trace.letterbox(trace.base).scale, 1)
+        self.tolerance = Tolerance(
+            box + self._rounding.box if limits.box is None else limits.box,
+            _SCORE_TOLERANCE + self._rounding.score if limits.score is None else limits.score,
+        )
+        self.suspects = functools.cache(self._suspects)
+
+    def verdict(self, setup: Setup) -> Verdict:
+        """Compare, excusing flips."""
+        hair = max(HAIR, (self._limits.score or 0) - self._rounding.score)
+        return judge(self.trace, setup, self.theirs, self.tolerance, hair)
+
+    def fit(self, setup: Setup) -> Fit:
+        """Compare strictly."""
+        ours = self.trace.detections(setup)
+        if (
+            len(ours) == len(self.theirs)
+            and (pairs := match(ours, self.theirs, self.tolerance)).complete
+        ):
+            shares = zip(pairs.worst, self._rounding, self.tolerance, strict=True)
+            return Fit(
+                True, 0, max((error - floor) / (limit or 1) for error, floor, limit in shares)
+            )
+        return Fit(False, distance(ours, self.theirs))
+
+    def diagnose(self, bases: list[Setup]) -> tuple[list[Explanation], Explanation]:
+        """Return what reproduces their result, and the nearest attempt."""
+        return diagnose(
+            bases, self.suspects, self.fit, lambda setup: not self.verdict(setup).errors
+        )
+
+    def half_precision(self, base: Setup) -> list[Explanation]:
+        """Find float16 behind a difference so small that it would pass for noise."""
+        plain = self.fit(base)
+        if self._limits != Limits() or (plain.reproduces and plain.residual < 0.03):
+            return []
+        halves = (suspect for suspect in self.suspects(base) if suspect.id == "float16")
+        tried = (try_changes(base, (suspect,), self.fit) for suspect in halves)
+        exact = [
+            attempt for attempt in tried if attempt.fit.reproduces and attempt.fit.residual < 0.003
+        ]
+        return exact[:1] if len(self.theirs) else []
+
+    def _suspects(self, base: Setup) -> list[Suspect]:
+        early = input_suspects(self.trace, base)
+        if self.trace.their_input is not None or self.trace.their_outputs is not None:
+            # Their own tensors stand in, so of the input only the way back can still be wrong.
+            early = [
+                s
+                for s in early
+                if self.trace.letterbox(s.change(base)) != self.trace.letterbox(base)
+            ]
+        return [*early, *later_suspects(self.trace, base, self.theirs)]
+
+
+class Comparison:
+    """Builds one photo's report, a stage at a time, in order."""
+
+    def __init__(self, trace: Trace, limits: Limits) -> None:
+        self.trace, self.limits, self.report = trace, limits, Report()
+        self._setup, self._basis = trace.base, "the photo"
+
+    def check_input(self, tensor: Array) -> None:
+        """Compare the tensor that they fed."""
+        trace, shape = self.trace, self.trace.input(self._setup).shape
+        interleaved = tensor.shape[-1:] == (3,) or (
+            tensor.ndim == 1 and trace.model.runtime.channels_last
+        )
+        if interleaved:
+            tensor = as_shaped(tensor, (1, *shape[2:], 3), "input").transpose(0, 3, 1, 2)
+        theirs = as_shaped(tensor, shape, "input").astype(np.float32)
+
+        def limit(setup: Setup) -> float:
+            level = _GREY_LEVELS / min(NORMALIZATIONS[setup.recipe.normalization][1])
+            return level if self.limits.input is None else self.limits.input
+
+        suspects = input_suspects(trace, self._setup)
+        self._check_tensors("input", [theirs], lambda s: [trace.input(s)], limit, suspects)
+        if np.isfinite(theirs).all():
+            trace.their_input, self._basis = theirs, "their input"
+
+    def check_outputs(self, outputs: list[Array]) -> None:
+        """Compare what their runtime returned."""
+        trace, ours = self.trace, self.trace.outputs(self._setup)
+        if len(outputs) != len(ours):
+            raise InputError(f"the model has {len(ours)} output(s), but {len(outputs)} were given")
+        # Runtimes list outputs in different orders, so pair them by size.
+        ranks = np.argsort(np.argsort([array.size for array in ours], kind="stable"))
+        by_size = sorted(range(len(outputs)), key=lambda index: outputs[index].size)
+        theirs = [
+            as_shaped(outputs[by_size[rank]], own.shape, f"output{by_size[rank]}").astype(
+                np.float32
+            )
+            for rank, own in zip(ranks, ours, strict=True)
+        ]
+        limit = _OUTPUT_TOLERANCE if self.limits.output is None else self.limits.output
+        suspects = [HALF_OUTPUTS, *self._sigmoid_suspects()]
+        if trace.their_input is None:
+            suspects += input_suspects(trace, self._setup)
+        halved = self.limits.output is None and _is_half(theirs) and not _is_half(ours)
+        self._check_tensors("outputs", theirs, trace.outputs, lambda s: limit, suspects, halved)
+        if all(np.isfinite(array).all() for array in theirs):
+            trace.their_outputs, self._basis = theirs, "their outputs"
+
+    def check_detections(self, theirs: Detections, presets: dict[str, Preset]) -> None:
+        """Compare their final boxes, under each preset that they may follow."""
+        check, report = DetectionCheck(self.trace, theirs, self.limits), self.report
+        bases = {name: replace(self._setup, preset=preset) for name, preset in presets.items()}
+        verdicts = {name: check.verdict(base) for name, base in bases.items()}
+        report.follows = [name for name, verdict in verdicts.items() if not verdict.errors]
+        name = min(bases, key=lambda n: (bool(verdicts[n].errors), check.fit(bases[n]).distance))
+
+        if report.follows:
+            found = check.half_precision(bases[name])
+            if not found:
+                self._note_untested(bases[name], check.suspects(bases[name]), check.fit)
+        else:
+            found, nearest = check.diagnose(list(bases.values()))
+            name = next(n for n, base in bases.items() if base == nearest.base) if found else name
+            if not found:
+                self._note_unexplained("detections", nearest, check.fit(bases[name]))
+        self._blame(found, "detections")
+        if len(presets) > 1:
+            which = " and ".join(report.follows)
+            cannot = "; this photo cannot tell them apart" * (len(report.follows) > 1)
+            nearest_preset = f"no named preset exactly; it is judged by {name}, the nearest"
+            report.notes.append(f"The port follows {which + cannot if which else nearest_preset}.")
+        report.preset = name
+        self._add_detections(check, verdicts[name], not (found or verdicts[name].errors))
+
+    def _check_tensors(
+        self,
+        name: str,
+        theirs: list[Array],
+        compute: Callable[[Setup], list[Array]],
+        limit: Callable[[Setup], float],
+        suspects: list[Suspect],
+        halved: bool = False,
+    ) -> None:
+        def errors(setup: Setup) -> Array:
+            ours = compute(setup)
+            if [own.shape for own in ours] != [array.shape for array in theirs]:
+                return np.array([np.inf])
+            scales = (np.maximum(abs(own), 1) if name == "outputs" else 1 for own in ours)
+            with np.errstate(invalid="ignore"):
+                gaps = [abs(a - b) / s for a, b, s in zip(ours, theirs, scales, strict=True)]
+            return np.concatenate([gap.ravel() for gap in gaps])
+
+        def fit(setup: Setup) -> Fit:
+            shares = errors(setup) / (limit(setup) or 1e-30)
+            mean = float(np.nan_to_num(np.log1p(shares[::7]).mean(), nan=np.inf))
+            return Fit(bool(shares.max() <= 1), mean, mean)
+
+        base, gaps = self._setup, errors(self._setup)
+        worst, allowed = float(gaps.max()), limit(base)
+        summary = (
+            f"largest error {worst:.3g}, {(~(gaps <= allowed)).mean():.2%} of values over "
+            f"{allowed:.3g}"
+        )
+        if not np.isfinite(worst):
+            summary = f"{(~np.isfinite(gaps)).sum()} values are NaN or infinite"
+        least = {name: worst} if np.isfinite(worst) else None
+        stage = Stage(
+            name, worst <= allowed and not halved, self._basis, summary, {name: allowed}, least
+        )
+        self.report.stages.append(stage)
+        if stage.match:
+            if name == "input":
+                self._note_untested(base, suspects, fit)
+            return
+        found, nearest = diagnose([base], lambda setup: suspects, fit)
+        found = [e for e in found if worst > allowed or e.ids == ("float16",)]
+        if halved and not found:
+            evidence = "Every one of their output values is a float16 number."
+            self.report.causes.append(Cause("float16", "outputs", evidence, CAUSES["float16"][1]))
+        elif found:
+            # Later stages are judged with their conventions, so that one fault is blamed once.
+            self._setup = replace(found[0].setup, edits=())
+        else:
+            self._note_unexplained(name, nearest, fit(base))
+        self._blame(found, name)
+
+    def _sigmoid_suspects(self) -> list[Suspect]:
+        """A runtime that was given another cut of the model returns scores in another form."""
+        layout, shape = self.trace.model.info.layout, self.trace.letterbox(self._setup).input_shape
+
+        def on_scores(function: Callable[[Array], Array]) -> dict[str, Any]:
+            def edit(outputs: list[Array], seen: dict[str, Any]) -> list[Array]:
+                copies = [output.copy() for output in outputs]
+                for _, objectness, classes in arrange(copies, shape, layout).blocks:
+                    objectness[:], classes[:] = function(objectness), function(classes)
+                return copies
+
+            return {"outputs": edit}
+
+        return [Suspect("double-sigmoid", "applies one more sigmoid", edits=on_scores(sigmoid))]
+
+    def _blame(self, explanations: list[Explanation], stage: str) -> None:
+        self.report.causes += to_causes(explanations, f"their {stage}")
+        if len(explanations) > 1:
+            rivals = " or ".join(" with ".join(explanation.ids) for explanation in explanations)
+            self.report.notes.append(f"This photo cannot tell {rivals} apart; try a busier one.")
+
+    def _note_untested(
+        self, base: Setup, suspects: list[Suspect], fit: Callable[[Setup], Fit]
+    ) -> None:
+        # A cause's first variant is its usual form. Thresholds always have some slack.
+        usual = {
+            s.id: s for s in reversed(suspects) if s.id not in ("conf-threshold", "iou-threshold")
+        }
+        blind = [
+            name
+            for name in CAUSES
+            if name in usual and try_changes(base, (usual[name],), fit).fit.reproduces
+        ]
+        blind = [name for name in blind if name not in ("float16", *self.report.cannot_tell)]
+        self.report.cannot_tell += blind
+        if blind:
+            self.report.notes.append(
+                f"This photo cannot tell, as it gives the same either way: {', '.join(blind)}."
+            )
+
+    def _note_unexplained(self, stage: str, nearest: Explanation, plain: Fit) -> None:
+        self.report.notes.append(f"No known cause, alone or in a pair, explains their {stage}.")
+        if nearest.fit.distance < plain.distance / 3:
+            self.report.notes.append(
+                "It comes much closer, but not within tolerance, if the port "
+                f"{nearest.changes[0].does}."
+            )
+
+    def _add_detections(self, check: DetectionCheck, verdict: Verdict, agrees: bool) -> None:
+        ours, theirs, pairs = (
+            verdict.ours,
+            replace(check.theirs, names=verdict.ours.names),
+            verdict.matching,
+        )
+        flips = verdict.flipped_missing, verdict.flipped_extra
+        missing, extra = (
+            found[[index for index in unpaired.tolist() if index not in flipped]]
+            for found, unpaired, flipped in zip((ours, theirs), pairs[2:4], flips, strict=True)
+        )
+        flipped = [ours[list(flips[0])], theirs[list(flips[1])]]
+        self.report.boxes = {
+            "matched": [ours[pairs.ours]],
+            "missing": [missing],
+            "extra": [extra],
+            "flipped": flipped,
+        }
+        reasons = [*flips[0].values(), *flips[1].values()]
+        rows = [row for found in flipped for row in to_record(found)["detections"]]
+        details = {
+            "ours": len(ours),
+            "theirs": len(theirs),
+            "matched": len(pairs.ours),
+            "missing": to_record(missing[:_LISTED])["detections"],
+            "extra": to_record(extra[:_LISTED])["detections"],
+            "flips": [row | {"reason": reason} for row, reason in zip(rows, reasons, strict=True)],
+        }
+        summary = f"{len(pairs.ours)} matched, {len(missing)} missing, {len(extra)} extra"
+        if reasons:
+            summary += f", {len(reasons)} flipped harmlessly ({'; '.join(dict.fromkeys(reasons))})"
+        if broken := int((~np.isfinite(np.c_[theirs.xyxy, theirs.confidence]).all(1)).sum()):
+            summary += f", {broken} with NaN or infinite values"
+        least = least_tolerance(ours, theirs) if verdict.errors else pairs.worst
+        stage = Stage(
+            "detections",
+            agrees,
+            self._basis,
+            summary,
+            check.tolerance._asdict(),
+            least and least._asdict(),
+            details,
+        )
+        self.report.stages.append(stage)
+
+
+def to_causes(explanations: list[Explanation], result: str) -> list[Cause]:
+    """Word explanations as causes, each id once. ``result`` says what they reproduce."""
+    causes: dict[str, Cause] = {}
+    for rank, explanation in enumerate(explanations):
+        changes = sorted(explanation.changes, key=lambda change: explanation.ids.index(change.id))
+        evidence = f"The reference gives {result} if it {' and '.join(c.does for c in changes)}."
+        for change in changes:
+            fix = CAUSES[change.id][1].format(
+                recipe=explanation.base.recipe, preset=explanation.base.preset
+            )
+            causes.setdefault(change.id, Cause(change.id, change.stage, evidence, fix, rank > 0))
+    return list(causes.values())
+
+
+def _is_half(arrays: list[Array]) -> bool:
+    with np.errstate(over="ignore"):
+        return all(np.array_equal(array, array.astype(np.float16)) for array in arrays)
