@@ -50,7 +50,8 @@ class Catalog(dict[str, T]):
         for name, named in self.items():
             changed = (item for item in vars(instance).items() if item not in vars(named).items())
             spellings.append([name, *(f"{field}={value}".lower() for field, value in changed)])
-        return ",".join(min(spellings, key=len))
+        shortest = min(spellings, key=len)
+        return ",".join(shortest)
 
 
 @functools.cache

@@ -25,7 +25,7 @@ _RECOUNT_SECONDS = 5
 
 
 class _ModelPlugin(distributed.WorkerPlugin):
-    """The scheduler keeps a plugin and gives it once to each worker, also to one that joins late."""
+    """The scheduler keeps a plugin and gives it once to each worker, even a late one."""
 
     def __init__(self, model: Model) -> None:
         self.model = model

@@ -7,6 +7,7 @@ import os
 import re
 import tempfile
 import threading
+import timeit
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -109,6 +110,12 @@ class Runtime:
         if not all(isinstance(output, np.ndarray) and output.ndim for output in outputs):
             raise ModelError(f"{self.path}: its outputs are not all arrays, so it is not YOLOX")
         return [output[: len(tensor)] if self.batch else output for output in outputs]
+
+    def median_time(self, tensor: Array, threads: int, runs: int, floor: float) -> float:
+        """Return the milliseconds of one inference, in a session that is closed afterwards."""
+        session, feed = self._open(threads), self._feed(tensor, floor)
+        times = timeit.repeat(lambda: session.run(None, feed), number=1, repeat=_WARM_RUNS + runs)
+        return 1000 * float(np.median(times[_WARM_RUNS:]))
 
     def operator_times(self, tensor: Array, runs: int, floor: float = -np.inf) -> Counter[str]:
         """Return each operator type's milliseconds per run, by onnxruntime's own profiler."""

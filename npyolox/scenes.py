@@ -59,7 +59,8 @@ def _place(rng: np.random.Generator, shape: Shape, count: int) -> Array:
     """Return ``[N, 4]`` whole-pixel boxes, largest first, that overlap but hide little."""
     limit = np.array(shape[::-1])
     boxes, hidden = np.empty((0, 4), int), np.empty(0)
-    for size in np.sort(np.exp(rng.uniform(*np.log(_SIZES), count)))[::-1] * max(shape):
+    smallest, largest = np.log(_SIZES)
+    for size in np.sort(np.exp(rng.uniform(smallest, largest, count)))[::-1] * max(shape):
         aspect = np.exp(rng.uniform(-0.3, 0.3) * np.array([1, -1]))
         sides = np.minimum((size * aspect).clip(3), limit).astype(int)
         for _ in range(5):

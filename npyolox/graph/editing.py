@@ -89,7 +89,7 @@ class Graph:
         edited.CopyFrom(self.model)
         graph = edited.graph
         for field in ("node", "initializer", "input", "value_info"):
-            graph.ClearField(field)  # type: ignore[arg-type]
+            graph.ClearField(field)
         graph.node.extend(nodes)
         graph.initializer.extend(tensor for tensor in self.proto.initializer if tensor.name in used)
         graph.input.extend(port for port in self.proto.input if port.name in used)

@@ -34,11 +34,13 @@ def area_taps(source: int, target: int) -> tuple[Array, Array]:
 
 def resize_filtered(image: Array, shape: Shape, taps: Taps) -> Array:
     """Resize uint8 ``[H, W, K]`` into uint8 planes ``[K, height, width]``."""
-    for target in shape:  # rows, then columns
+    for target in shape[::-1]:  # columns first, in float32, so that ties round as in OpenCV
+        image = image.swapaxes(0, 1)
         indices, weights = taps(len(image), target)
-        rows = indices.clip(0, len(image) - 1).astype(np.intp)
+        lines = indices.clip(0, len(image) - 1).astype(np.intp)
         shares = weights.astype(np.float32)[..., None, None]
-        image = np.swapaxes(
-            sum(image[row] * share for row, share in zip(rows, shares, strict=True)), 0, 1
+        image = np.asarray(
+            sum(image[line] * share for line, share in zip(lines, shares, strict=True))
         )
-    return np.floor(image + 0.5).clip(0, 255).astype(np.uint8).transpose(2, 0, 1)
+    planes: Array = np.rint(image).clip(0, 255).astype(np.uint8).transpose(2, 0, 1)
+    return planes

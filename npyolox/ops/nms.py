@@ -75,7 +75,8 @@ def best_first(scores: Array) -> Array:
     order = falling.argsort()
     ranked = falling.take(order)
     rank = np.concatenate([[0], (ranked[1:] != ranked[:-1]).cumsum()])
-    return np.sort(rank << 32 | order) & 0xFFFFFFFF
+    keys: Array = np.sort(rank << 32 | order)
+    return keys & 0xFFFFFFFF
 
 
 def warn_non_finite(count: int) -> None:

@@ -48,7 +48,8 @@ def resize_nearest(image: Array, shape: Shape) -> Array:
         np.minimum((np.arange(target) * _step(source, target)).astype(np.intp), source - 1)
         for source, target in zip(image.shape, shape, strict=False)
     )
-    return image[rows].take(columns, 1).transpose(2, 0, 1)
+    planes: Array = image[rows].take(columns, 1).transpose(2, 0, 1)
+    return planes
 
 
 def _step(source: int, target: int) -> float:

@@ -1,0 +1,83 @@
+"""Show where the time goes: each stage of the real pipeline, thread counts, and operators."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from dataclasses import asdict
+
+from npyolox.cli.options import (
+    add_model_options,
+    add_output_file,
+    add_rule_options,
+    check_output_file,
+    make_detector,
+)
+from npyolox.cli.printing import print_table
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "images", nargs="*", metavar="IMAGE", help="photos or folders (default: a generated scene)"
+    )
+    parser.add_argument("--runs", type=int, default=30, metavar="N", help="default: 30")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    add_output_file(parser, "also save a plot", "--plot")
+    add_model_options(parser)
+    add_rule_options(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from PIL import Image
+
+    from npyolox.io.sources import expand
+    from npyolox.profiling import profile
+    from npyolox.render.boxes import encode_picture
+    from npyolox.scenes import make_scene
+
+    paths = [path for source in arguments.images for path in expand(source)]
+    check_output_file(arguments, arguments.model, *paths)
+    # A large folder is sampled evenly, so that --runs bounds the time.
+    sample = paths[:: -(-len(paths) // max(arguments.runs, 1)) or 1]
+    scene = encode_picture(Image.fromarray(make_scene(1).image), "scene.jpg")
+    result = profile(make_detector(arguments), sample or [scene], arguments.runs)
+    if arguments.output:
+        from npyolox.render.figures import save_figure
+        from npyolox.render.timings import plot_profile
+
+        save_figure(plot_profile(result), arguments.output)
+    if arguments.json:
+        print(json.dumps(asdict(result), indent=2))
+        return 0
+
+    print(
+        f"{result.runs} runs at {result.input_shape}, {result.threads} thread(s), {result.provider}"
+    )
+    print(
+        f"{result.anchors} anchors, {result.candidates:.1f} candidates, "
+        f"{result.detections:.1f} detections an image\n"
+    )
+    stages = {**result.stages, "total": {**result.total, "share": 1}}
+    rows = [
+        (name, f"{t['p50']:.3f}", f"{t['p95']:.3f}", f"{t['share']:.1%}")
+        for name, t in stages.items()
+    ]
+    print_table([("stage", "p50 ms", "p95 ms", "share"), *rows])
+    print()
+    print_table(
+        [
+            ("operator", "ms", "share"),
+            *(
+                (name, f"{t['ms']:.3f}", f"{t['share']:.1%}")
+                for name, t in result.operators.items()
+            ),
+        ]
+    )
+    print()
+    print_table(
+        [("threads", "inference ms"), *((n, f"{ms:.3f}") for n, ms in result.sweep.items())]
+    )
+    print(f"Recommended for one image at a time: --threads {result.recommended_threads}")
+    for hint in result.hints:
+        print(f"Hint: {hint}")
+    return 0
