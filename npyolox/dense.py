@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from npyolox.errors import InputError
-from npyolox.heads import Block, Heads, Outputs, arrange, as_arrays
+from npyolox.heads import NO_GRID, Heads, Outputs, arrange, as_arrays, find_channels
 from npyolox.layouts import LAYOUTS
 from npyolox.ops.activation import sigmoid
 from npyolox.ops.checks import Array, ShapeLike, as_floats, as_fraction, as_shape
@@ -33,12 +33,12 @@ def decode_outputs(outputs: Outputs, input_shape: ShapeLike) -> Array:
     planes = np.empty((len(maps[0]), maps[0].shape[1], heads.grid.shape[1]), maps[0].dtype)
     decoded, start = planes.swapaxes(1, 2), 0
     size = np.array(shape[::-1] * 2, planes.dtype)
-    for box, objectness, classes in heads.blocks:
+    for box, objectness, classes in heads.views:
         level = slice(start, start := start + box.shape[1])
         for item, rows in enumerate(decoded[:, level]):
             rows[:, :4] = decode_boxes(box[item], heads.grid[:, level]) / size
-            rows[:, 4] = sigmoid(objectness[item])
-            rows[:, 5:] = sigmoid(classes[item])
+            sigmoid(objectness[item], out=rows[:, 4])
+            sigmoid(classes[item], out=rows[:, 5:])
     return decoded
 
 
@@ -61,12 +61,12 @@ def non_max_suppression(
         raise InputError(f"prediction must have shape [B, A, 5+C], got {list(rows.shape)}")
     thresholds = as_fraction("conf_thres", conf_thres), as_fraction("nms_thres", nms_thres)
     rules = get_preset("classic", *thresholds)
-    block = Block(rows[..., :4], rows[..., 4], rows[..., 5:])
-    heads = Heads([block], LAYOUTS["decoded"], (1, 1), (), np.empty((3, 0)))
+    layout = LAYOUTS["decoded"]
+    heads = Heads([[rows]], find_channels(layout.order, rows.shape[2]), layout, (1, 1), (), NO_GRID)
     results = []
     for item in range(len(rows)):
         found = suppress(select_candidates(heads, item, rules), rules)
-        class_conf = block.classes[item, found.anchor_index, found.class_id]
+        class_conf = rows[item, found.anchor_index, 5 + found.class_id]
         columns = found.xyxy, found.objectness, class_conf, found.class_id.astype(rows.dtype)
         results.append(np.column_stack(columns))
     return results

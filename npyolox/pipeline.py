@@ -99,28 +99,28 @@ def select_candidates(
     """Filter one batch item's anchors, and decode the few that pass into input pixels."""
     # A class probability is at most 1, so no score can reach conf unless its objectness does.
     floor = rules.conf if heads.layout.activated else logit_floor(rules.conf)
-    anchor, box, objectness, classes = _gather(heads, item, floor)
+    anchor, rows = _gather(heads, item, floor)
+    objectness, classes = rows[:, heads.channels.objectness], rows[:, heads.channels.classes]
     if not heads.layout.activated:
-        objectness, classes = sigmoid(objectness), sigmoid(classes, out=classes)
+        objectness, classes = sigmoid(objectness), sigmoid(classes)
 
     if rules.labels == "best":
         class_id = classes.argmax(1)  # of equal probabilities, the lowest class
-        score = classes.take(class_id + np.arange(0, classes.size, classes.shape[1])) * objectness
-        row = _passes(rules, score, objectness).nonzero()[0]
-        class_id, score = class_id.take(row), score.take(row)
+        row = np.arange(len(rows))
     else:
-        score = classes * objectness[:, None]
-        passing = _passes(rules, score, np.broadcast_to(objectness[:, None], score.shape))
-        row, class_id = passing.nonzero()
-        score = score[passing]
+        each = np.broadcast_to(objectness[:, None], classes.shape)
+        row, class_id = _passes(rules, classes * each, each).nonzero()
+        objectness = objectness[row]
+    score = classes[row, class_id] * objectness
 
-    order = best_first(score)
+    chosen = _passes(rules, score, objectness).nonzero()[0]
     if wanted is not None:
-        order = order[np.isin(class_id[order], wanted)]
-    row = row.take(order)
-    anchor = anchor.take(row)
-    xyxy = _corners(heads, box.take(row, 0), anchor)
-    return Candidates(xyxy, score.take(order), class_id.take(order), objectness.take(row), anchor)
+        chosen = chosen[np.isin(class_id[chosen], wanted)]
+    chosen = chosen[best_first(score[chosen])]
+    row = row[chosen]
+    anchor = anchor[row]
+    xyxy = _corners(heads, rows[:, heads.channels.box].take(row, 0), anchor)
+    return Candidates(xyxy, score[chosen], class_id[chosen], objectness[chosen], anchor)
 
 
 def suppress(
@@ -152,36 +152,33 @@ def suppress(
         xyxy = np.minimum(np.maximum(xyxy, 0), limits)
     return Detections(
         xyxy,
-        confidence.take(kept),
-        class_id.take(kept),
-        objectness.take(kept),
-        anchor.take(kept),
+        confidence[kept],
+        class_id[kept],
+        objectness[kept],
+        anchor[kept],
         image_shape=letterbox.image_shape if letterbox else None,
     )
 
 
-def _gather(heads: Heads, item: int, floor: float) -> Sequence[Array]:
+def _gather(heads: Heads, item: int, floor: float) -> tuple[Array, Array]:
     """Copy out the anchors whose raw objectness reaches ``floor``, from where they lie.
 
     Returns:
-        Anchor indices ``[N]``, and their raw boxes ``[N, 4]``, objectness ``[N]`` and classes
-        ``[N, C]``.
+        Their ``[N]`` indices, and their raw ``[N, 5+C]`` values.
     """
-    pieces, anchors = [], 0
-    for box, objectness, classes in heads.blocks:
-        # "Not below" lets NaN through, to be reported.
-        cells = (~(objectness[item] < floor)).nonzero()[0]
-        pieces.append(
-            (cells + anchors, box[item][cells], objectness[item][cells], classes[item][cells])
-        )
-        anchors += objectness.shape[1]
-    anchor, *raw = pieces[0] if len(pieces) == 1 else map(np.concatenate, zip(*pieces, strict=True))
-    box, objectness, classes = (as_floats("outputs", part) for part in raw)
+    indices, pieces, anchors = [], [], 0
+    for block in heads.blocks:
+        objectness = heads.objectness(block)[item].copy()  # gathered first, compared faster
+        cells = (~(objectness < floor)).nonzero()[0]  # "not below" lets NaN through, to be reported
+        indices.append(cells + anchors if anchors else cells)
+        pieces.append(_joined([part[item][cells] for part in block], 1))
+        anchors += len(objectness)
+    anchor, rows = _joined(indices, 0), as_floats("outputs", _joined(pieces, 0))
+    if math.isfinite(np.vdot(rows, rows)):  # the quickest way to see that all is finite
+        return anchor, rows
 
-    # Sums of squares are the quickest way to see that nothing is NaN or infinite.
-    if math.isfinite(sum([float(np.vdot(part, part)) for part in (box, objectness, classes)])):
-        return anchor, box, objectness, classes
-    good = np.isfinite(box).all(1) & (objectness < np.inf) & (classes < np.inf).all(1)
+    # A logit of minus infinity is a probability of 0. Anything else that is not finite is broken.
+    good = (rows < np.inf).all(1) & np.isfinite(rows[:, heads.channels.box]).all(1)
     if len(good) == anchors and not good.any():
         raise ModelError(
             "the model returned only NaN or infinite values; check its input and, if it runs "
@@ -189,7 +186,11 @@ def _gather(heads: Heads, item: int, floor: float) -> Sequence[Array]:
         )
     if not good.all():
         warn_non_finite(int((~good).sum()))
-    return anchor[good], box[good], objectness[good], classes[good]
+    return anchor[good], rows[good]
+
+
+def _joined(arrays: list[Array], axis: int) -> Array:
+    return arrays[0] if len(arrays) == 1 else np.concatenate(arrays, axis)
 
 
 def _passes(rules: Preset, score: Array, objectness: Array) -> Array:

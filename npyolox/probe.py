@@ -16,7 +16,7 @@ from npyolox.metadata import ModelInfo, from_metadata, names_from_metadata
 from npyolox.ops.checks import Array, Shape, ShapeLike, as_shape
 from npyolox.ops.grid import check_input_shape
 from npyolox.recipes import RECIPES, Recipe
-from npyolox.recognition import best_reading, suitable_layouts
+from npyolox.recognition import best_reading, suitable_plans
 from npyolox.runtime import Runtime
 
 DEFAULT_SIZE = 640
@@ -132,7 +132,7 @@ def _stimulus(runtime: Runtime, shape: Shape) -> Stimulus:
 
 def _probe_layout(show: Stimulus, shape: Shape) -> tuple[Layout, str]:
     blank = show(0, 0)
-    layout = suitable_layouts(tuple(output.shape for output in blank), shape)[0]
+    layout = suitable_plans(tuple(output.shape for output in blank), shape)[0].layout
     if layout.arrangement == "final":
         return layout, "the outputs are [B, N, 5] boxes with scores and [B, N] labels"
     if not any(np.isfinite(output).any() for output in blank):
@@ -167,7 +167,7 @@ def _probe_layout(show: Stimulus, shape: Shape) -> tuple[Layout, str]:
 
 def _has_three_anchors(heads: Heads) -> bool:
     """YOLOv5's raw maps pass for YOLOX with 3C + 10 classes, but hold two more boxes."""
-    box, _, classes = (part[0] for part in heads.blocks[0])
+    box, _, classes = (part[0] for part in heads.views[0])
     width, remainder = divmod(classes.shape[1] + 5, 3)
     if remainder or width < 6 or heads.layout.boxes != "offsets":
         return False
@@ -209,7 +209,7 @@ def _probe_detections(show: Stimulus, shape: Shape, layout: Layout) -> tuple[boo
 
     def best_score(grey: float, contrast: float) -> float:
         return float(
-            arrange(show(grey, contrast), shape, layout).blocks[0].objectness.max(initial=0)
+            arrange(show(grey, contrast), shape, layout).views[0].objectness.max(initial=0)
         )
 
     blank, faint, loud = best_score(0, 0), best_score(0, 1), best_score(128, 127)
@@ -223,7 +223,7 @@ def _probe_detections(show: Stimulus, shape: Shape, layout: Layout) -> tuple[boo
 
 def _offsets(heads: Heads) -> Array:
     """Return ``[A, 4]`` tx, ty, tw, th, encoding them again if the model decodes."""
-    box = np.concatenate([block.box[0] for block in heads.blocks], dtype=np.float64)
+    box = np.concatenate([view.box[0] for view in heads.views], dtype=np.float64)
     coding = heads.layout.boxes
     if coding == "offsets":
         return box

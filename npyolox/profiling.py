@@ -109,7 +109,7 @@ def _time_once(detector: Detector, image: ImageLike) -> tuple[Any, tuple[int, in
 
     found = detector(image, tap=tap)
     tap("picture", draw_boxes(seen["image"], found))
-    anchors = sum(block.objectness.shape[1] for block in seen["heads"].blocks)
+    anchors = sum(view.objectness.shape[1] for view in seen["heads"].views)
     return np.diff(marks) * 1000, (anchors, len(seen["candidates"].confidence), len(found))
 
 

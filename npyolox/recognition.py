@@ -14,7 +14,7 @@ from typing import NamedTuple, get_args
 import numpy as np
 
 from npyolox.errors import InputError, ModelError
-from npyolox.heads import Heads, Shapes, arrange, plan
+from npyolox.heads import Heads, Plan, Shapes, follow, make_plan
 from npyolox.layouts import LAYOUTS, BoxCoding, Layout, Order
 from npyolox.ops.checks import Array, Shape
 from npyolox.ops.grid import level_sizes
@@ -59,17 +59,16 @@ def recognise(arrays: list[Array], input_shape: Shape) -> Heads:
 
     Values that look like no trained head, as made-up ones may, are taken in the usual order.
     """
-    layout = suitable_layouts(tuple([array.shape for array in arrays]), input_shape)[0]
-    heads = arrange(arrays, input_shape, layout)
-    if layout.arrangement == "final" or not heads.batch_size or _is_plainly_usual(heads):
+    heads = follow(suitable_plans(tuple([array.shape for array in arrays]), input_shape)[0], arrays)
+    if heads.layout.arrangement == "final" or not heads.batch_size or _is_plainly_usual(heads):
         return heads
     return best_reading(arrays, input_shape).heads
 
 
 def best_reading(arrays: list[Array], input_shape: Shape) -> Reading:
     """Return the one plausible reading, or the first if none is. Refuse a close call."""
-    layouts = suitable_layouts(tuple(array.shape for array in arrays), input_shape)
-    readings = [_read(arrange(arrays, input_shape, layout)) for layout in layouts]
+    plans = suitable_plans(tuple(array.shape for array in arrays), input_shape)
+    readings = [_read(follow(plan, arrays)) for plan in plans]
     ranked = sorted((r for r in readings if r.plausible), key=lambda r: -r.contrast)
     if len(ranked) > 1 and ranked[0].contrast - ranked[1].contrast < _CLEAR_LEAD:
         one, other = (LAYOUTS.spell(reading.heads.layout) for reading in ranked[:2])
@@ -80,17 +79,16 @@ def best_reading(arrays: list[Array], input_shape: Shape) -> Reading:
 
 
 @functools.lru_cache(maxsize=64)
-def suitable_layouts(shapes: Shapes, input_shape: Shape) -> list[Layout]:
+def suitable_plans(shapes: Shapes, input_shape: Shape) -> list[Plan]:
     """Return the arrangements and orders that these shapes allow, the commonest first."""
-    layouts, complaints = [], []
+    plans, complaints = [], []
     for layout in _ARRANGED:
         try:
-            plan(shapes, input_shape, layout)
-            layouts.append(layout)
+            plans.append(make_plan(shapes, input_shape, layout))
         except InputError as error:
             complaints.append(str(error))
-    if layouts:
-        return layouts
+    if plans:
+        return plans
     about_size = [complaint for complaint in complaints if "layout" not in complaint]
     listed = ", ".join(str(list(shape)) for shape in shapes)
     if stranger := _other_family(shapes, input_shape):
@@ -119,10 +117,10 @@ def _is_plainly_usual(heads: Heads) -> bool:
     """Settle the two commonest layouts in microseconds, from two corners of the finest level."""
     if heads.layout is not _USUAL[0] and heads.layout is not _USUAL[1]:
         return False
-    box, objectness, classes = heads.blocks[0]
-    for cell in (0, level_sizes(heads.input_shape, heads.strides[:1])[0] - 1):
-        tx, ty, tw, th = box[0, cell].tolist()
-        own, last = objectness.item(0, cell), classes.item(0, cell, -1)
+    (height, width), stride = heads.input_shape, heads.strides[0]
+    for cell in (0, height * width // stride**2 - 1):
+        values = heads.blocks[0][0][0, cell]
+        (tx, ty, tw, th, own), last = values[:5].tolist(), values.item(-1)
         if heads.layout.activated:
             # Normalised boxes would put the last cell's centre near (1, 1) and be small.
             quiet = 0 <= own < 0.1 and 0 <= last <= 1 and not (cell and min(tx, ty) > 0.7 > tw)
@@ -137,8 +135,8 @@ def _read(heads: Heads) -> Reading:
     """Measure the finest level of the first image, and fill in what the values show."""
     count = level_sizes(heads.input_shape, heads.strides[:1])[0]
     cells = np.linspace(0, count - 1, min(count, _SAMPLES)).astype(np.intp)
-    box, objectness, classes = (part[0, cells].astype(np.float32) for part in heads.blocks[0])
-    scores = [classes, *(block.objectness for block in heads.blocks)]
+    box, objectness, classes = (part[0, cells].astype(np.float32) for part in heads.views[0])
+    scores = [classes, *(view.objectness for view in heads.views)]
     activated = not any((((part < 0) | (part > 1)) & (part < np.inf)).any() for part in scores)
     coding = _box_coding(box, heads.grid[:, cells], heads.input_shape)
 
@@ -147,7 +145,7 @@ def _read(heads: Heads) -> Reading:
         typical = math.log(max(typical, 1e-9) / max(1 - typical, 1e-9))
     offsets = _median(box).tolist() if coding == "offsets" else [0.0] * 4
     layout = replace(heads.layout, activated=activated, boxes=coding)
-    return Reading(heads._replace(layout=layout), typical, offsets)
+    return Reading(replace(heads, layout=layout), typical, offsets)
 
 
 def _box_coding(box: Array, grid: Array, input_shape: Shape) -> BoxCoding:

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 from npyolox.ops.checks import Array, as_boxes
 
 _BLOCK = 1 << 15  # IoUs at a time: the temporaries then stay in the CPU's cache
+_TINY = {info.bits // 8: info.tiny for info in map(np.finfo, ("f2", "f4", "f8"))}
 
 
 def cxcywh_to_xyxy(boxes: Array) -> Array:
@@ -24,7 +25,7 @@ def with_areas(boxes: Array) -> Array:
     table = np.empty((5, len(boxes)), boxes.dtype)
     table[:4] = boxes.T
     sides = table[2:4] - table[:2]
-    np.maximum(sides[0] * sides[1], np.finfo(boxes.dtype).tiny, out=table[4])
+    np.maximum(sides[0] * sides[1], _TINY[boxes.itemsize], out=table[4])
     return table
 
 

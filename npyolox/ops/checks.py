@@ -15,12 +15,17 @@ Array = NDArray[Any]
 Shape = tuple[int, int]  # (height, width)
 ShapeLike = int | Sequence[int]
 
+_SINGLE = np.dtype(np.float32)
+_WHOLE = (int, np.integer)
+
 
 def as_floats(name: str, values: ArrayLike) -> Array:
     """Return ``values`` in the working precision: float32 stays, and float16 widens to it.
 
     Anything else becomes float64. Half precision would overflow on the area of a 256 px box.
     """
+    if type(values) is np.ndarray and values.dtype is _SINGLE:
+        return values
     try:
         array = np.asarray(values)
     except ValueError as error:
@@ -60,7 +65,7 @@ def as_fraction(name: str, value: float) -> float:
 
 def as_count(name: str, value: int, least: int = 1) -> int:
     """Return ``value`` if it is a whole number, ``least`` or more."""
-    if not isinstance(value, int | np.integer) or value < least:
+    if not isinstance(value, _WHOLE) or value < least:
         raise InputError(f"{name} must be a whole number, {least} or more, got {value!r}")
     return int(value)
 
@@ -68,10 +73,9 @@ def as_count(name: str, value: int, least: int = 1) -> int:
 def as_shape(name: str, shape: ShapeLike) -> Shape:
     """Return ``(height, width)`` from such a pair, or from one side of a square."""
     try:
-        sides = (shape, shape) if isinstance(shape, int | np.integer) else shape
-        height, width = map(operator.index, sides)
+        height, width = (shape, shape) if isinstance(shape, _WHOLE) else shape
         if height > 0 and width > 0:
-            return height, width
+            return operator.index(height), operator.index(width)
     except (TypeError, ValueError):
         pass
     raise InputError(f"{name} must be (height, width) in whole pixels, got {shape!r}")

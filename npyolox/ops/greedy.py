@@ -4,6 +4,7 @@ The rule: walk the boxes by falling score. One that is still free becomes a lead
 every free box of its class whose IoU with it is above the threshold.
 
 Boxes arrive sorted, so a lower index is a better box. ``leaders[i] == i`` means "not claimed".
+Pairs of boxes are ``[2, P]`` arrays of indices.
 """
 
 from __future__ import annotations
@@ -17,9 +18,9 @@ from npyolox.ops.sweep import Sweep, make_sweep
 # These three change the time taken, never the answer.
 _FEW = 128  # boxes; trying every pair of so few is quicker than a sweep
 _PAIRS_PER_ENTRY = 3  # a sweep with more pairs than this is settled in parts...
-_SPARE_PAIRS = 8000  # ...unless it is small anyway
+_SPARE_PAIRS = 12_000  # ...unless it is small anyway
 
-_BETTER = np.triu(np.ones((_FEW, _FEW), bool), 1)  # [i, j]: box i is better than box j
+_ALL_PAIRS = np.array(np.tril_indices(_FEW, -1)[::-1])  # those of the first n boxes come first
 _CORNERS = np.arange(4)[:, None]
 
 
@@ -34,10 +35,11 @@ def find_leaders(boxes: Array, threshold: float, class_ids: Array | None = None)
     count = len(boxes)
     leaders, table = np.arange(count), with_areas(boxes)
     if count <= _FEW:
-        rivals = _BETTER[:count, :count]
+        pairs = _ALL_PAIRS[:, : count * (count - 1) // 2]
         if class_ids is not None:
-            rivals = rivals & (class_ids[:, None] == class_ids)
-        _walk(leaders, *_overlapping(table, threshold, *rivals.nonzero()))
+            classes = class_ids[pairs]
+            pairs = pairs.compress(classes[0] == classes[1], 1)
+        _walk(leaders, _overlapping(table, threshold, pairs))
     elif threshold < 1:
         _settle(leaders, table, threshold, make_sweep(table[:4], threshold, class_ids))
     return leaders
@@ -50,26 +52,41 @@ def merge_groups(boxes: Array, leaders: Array, weights: Array, kept: Array) -> A
     weighs nothing, keeps its box to the bit.
     """
     count, corners = len(boxes), boxes.T
-    pulls = (corners - corners.take(leaders, 1)) * weights
-    slots = leaders + count * _CORNERS
-    sums = np.bincount(slots.ravel(), pulls.ravel(), 4 * count).reshape(4, count).take(kept, 1)
-    totals = np.maximum(np.bincount(leaders, weights).take(kept), 1e-300)
-    merged: Array = (corners.take(kept, 1) + sums / totals).T.astype(boxes.dtype, order="C")
+    pulls = corners - corners.take(leaders, 1)
+    pulls *= weights
+    sums = np.bincount((leaders + count * _CORNERS).ravel(), pulls.ravel(), 4 * count)
+    totals = np.bincount(leaders, weights)[kept] + 1e-300
+    shifts = sums.reshape(4, count).take(kept, 1) / totals
+    merged: Array = (corners.take(kept, 1) + shifts).T.astype(boxes.dtype, order="C")
     return merged
 
 
-def _overlapping(table: Array, threshold: float, one: Array, other: Array) -> tuple[Array, Array]:
+def _overlapping(table: Array, threshold: float, pairs: Array) -> Array:
     """Keep the pairs whose IoU is above the threshold. No other line makes that decision."""
-    above = (iou(table.take(one, 1), table.take(other, 1)) > threshold).nonzero()[0]
-    return one.take(above), other.take(above)
+    return pairs.compress(iou(table.take(pairs[0], 1), table.take(pairs[1], 1)) > threshold, 1)
 
 
-def _walk(leaders: Array, better: Array, worse: Array) -> None:
-    """Apply the rule to overlapping pairs of free boxes, given in order of the better box."""
+def _claim(leaders: Array, pairs: Array) -> None:
+    """Give each worse box to the best of the better boxes that it is paired with."""
+    np.minimum.at(leaders, pairs[1], pairs[0])
+
+
+def _walk(leaders: Array, pairs: Array) -> None:
+    """Apply the rule to all the overlapping (better, worse) pairs of some free boxes."""
+    # A box that no better box overlaps is surely a leader, so its claims stand. In real scenes
+    # that settles nearly everything at once.
+    _claim(leaders, pairs)
+    claimant = leaders[pairs[1]]
+    pairs = pairs.compress(leaders[claimant] != claimant, 1)
+    if not pairs.size:
+        return
+    # The boxes left went to a box that was claimed too. Free them, and walk their pairs in order.
+    leaders[pairs[1]] = pairs[1]
+    pairs = pairs.compress(leaders[pairs[0]] == pairs[0], 1)
     claimed: dict[int, int] = {}
-    for leader, rival in zip(better.tolist(), worse.tolist(), strict=True):
-        if leader not in claimed and rival not in claimed:
-            claimed[rival] = leader
+    for better, worse in zip(*pairs.take(pairs[0].argsort(), 1).tolist(), strict=True):
+        if better not in claimed and worse not in claimed:
+            claimed[worse] = better
     leaders.put(list(claimed), list(claimed.values()))
 
 
@@ -81,13 +98,9 @@ def _settle(leaders: Array, table: Array, threshold: float, sweep: Sweep) -> Non
         best, worst = sweep.box.min(), sweep.box.max()
         early = sweep.box <= best + (worst - best) // 6
         _settle(leaders, table, threshold, sweep.only(early))
-        leading = early & (leaders.take(sweep.box) == sweep.box)
+        leading = early & (leaders[sweep.box] == sweep.box)
         for pairs in sweep.pairs_between(leading, ~early):
-            one, other = _overlapping(table, threshold, *pairs)
-            np.minimum.at(leaders, np.maximum(one, other), np.minimum(one, other))
-        sweep = sweep.only(~early & (leaders.take(sweep.box) == sweep.box))
-
-    one, other = _overlapping(table, threshold, *sweep.pairs())
-    better, worse = np.minimum(one, other), np.maximum(one, other)
-    order = better.argsort()
-    _walk(leaders, better.take(order), worse.take(order))
+            _claim(leaders, _overlapping(table, threshold, pairs))
+        sweep = sweep.only(~early & (leaders[sweep.box] == sweep.box))
+    batches = [_overlapping(table, threshold, pairs) for pairs in sweep.pairs()]
+    _walk(leaders, np.concatenate(batches, 1))

@@ -68,14 +68,13 @@ def weighted_nms(
 
 def best_first(scores: Array) -> Array:
     """Return the ``[N]`` order of falling score; among equals, of rising index."""
-    falling = -scores
-    if len(scores) < 500:
+    falling = 0 - scores  # unlike -scores, this makes one zero of 0.0 and -0.0
+    if len(scores) < 200 or scores.dtype != np.float32:
         return falling.argsort(kind="stable")
-    # The unstable sort is several times faster. Sorting (rank, index) then puts ties in order.
-    order = falling.argsort()
-    ranked = falling.take(order)
-    rank = np.concatenate([[0], (ranked[1:] != ranked[:-1]).cumsum()])
-    keys: Array = np.sort(rank << 32 | order)
+    # Several times faster: sort 64-bit keys made of the score's bits and the index.
+    bits = falling.view(np.int32).astype(np.int64)
+    keys: Array = np.where(bits < 0, bits ^ 0x7FFFFFFF, bits) << 32 | np.arange(len(scores))
+    keys.sort()
     return keys & 0xFFFFFFFF
 
 

@@ -18,7 +18,9 @@ import numpy as np
 
 from npyolox.ops.checks import Array
 
-_STRIPS_FROM = 2000  # boxes; with fewer, making strips takes longer than it saves
+_STRIPS_FROM = 2000  # boxes; with fewer, strips take longer to make than they save...
+_STRIPS_WORTH = 30_000  # ...unless there would be this many pairs without them
+_STRIP_HEIGHT = 2  # in mean core heights
 _MOST_STRIPS = 1 << 22  # leaves a float64 key enough bits for x
 _PAIRS_AT_ONCE = 1 << 15  # bounds memory
 
@@ -39,22 +41,16 @@ class Sweep(NamedTuple):
         entries = len(self.box)
         return int(self.reach.sum()) - entries * (entries + 1) // 2
 
-    def pairs(self) -> tuple[Array, Array]:
-        """Return every pair, as two ``[P]`` arrays of boxes."""
-        entry, partner = expand_ranges(np.arange(1, len(self.box) + 1), self.reach)
-        return self.box.take(entry), self.box.take(partner)
+    def pairs(self) -> Iterator[Array]:
+        """Yield every pair of boxes, in ``[2, P]`` batches with the lower index first."""
+        return _pair_up(self.box, self.box, np.arange(1, len(self.box) + 1), self.reach)
 
-    def pairs_between(self, these: Array, those: Array) -> Iterator[tuple[Array, Array]]:
-        """Yield, in batches, the pairs with one entry from each of two disjoint ``[E]`` masks."""
+    def pairs_between(self, these: Array, those: Array) -> Iterator[Array]:
+        """Like `pairs`, with one entry from each of two disjoint ``[E]`` masks."""
         for left, right in ((these, those), (those, these)):
             seen, entries = right.cumsum(), left.nonzero()[0]
-            starts, stops = seen.take(entries), seen.take(self.reach.take(entries) - 1)
-            boxes, partners = self.box.take(entries), self.box.compress(right)
-            batch = (stops - starts).cumsum() // _PAIRS_AT_ONCE
-            cuts = ((batch[1:] != batch[:-1]).nonzero()[0] + 1).tolist()
-            for part in map(slice, [0, *cuts], [*cuts, None]):
-                entry, partner = expand_ranges(starts[part], stops[part])
-                yield boxes[part].take(entry), partners.take(partner)
+            starts, stops = seen[entries], seen[self.reach[entries] - 1]
+            yield from _pair_up(self.box[entries], self.box.compress(right), starts, stops)
 
     def only(self, mask: Array) -> Sweep:
         """Return the sweep of the entries in an ``[E]`` mask."""
@@ -63,45 +59,64 @@ class Sweep(NamedTuple):
 
 def make_sweep(corners: Array, threshold: float, class_ids: Array | None) -> Sweep:
     """Index ``[4, N]`` finite corners. ``class_ids`` are ``[N]`` small whole numbers."""
-    loose = threshold - 1e-4  # so that an IoU which rounding lifts over the threshold is found
-    low, high = corners[:2].astype(np.float64), corners[2:].astype(np.float64)
-    sides = high - low
-    box = ((sides[0] > 0) & (sides[1] > 0)).nonzero()[0]  # the others overlap nothing
+    box = (np.minimum(*(corners[2:] - corners[:2])) > 0).nonzero()[0]  # the others overlap nothing
     if len(box) < 2:
         return Sweep(box[:0], box[:0])
-    margin = sides * (loose / (1 + loose))
-    (left, top), (right, bottom) = (low + margin).take(box, 1), (high - margin).take(box, 1)
+    if len(box) < corners.shape[1]:
+        corners, class_ids = corners.take(box, 1), None if class_ids is None else class_ids[box]
+    lane = np.zeros(len(box)) if class_ids is None else class_ids
+    across = _cores(corners[0::2], threshold)
+    if len(box) < _STRIPS_FROM:
+        sweep = _sorted(box, lane, across)
+        if sweep.count_pairs() < _STRIPS_WORTH:
+            return sweep
 
-    lane = np.zeros(len(box)) if class_ids is None else class_ids.take(box)
-    left, right = _to_unit(left, right)
-    if len(box) >= _STRIPS_FROM:
-        top, bottom = _to_unit(top, bottom)
-        strips = int(1 / max(3 * float((bottom - top).mean()), 1 / _MOST_STRIPS))
-        entry, strip = expand_ranges(
-            (top * strips).astype(np.intp), (bottom * strips).astype(np.intp) + 1
-        )
-        box, left, right = box.take(entry), left.take(entry), right.take(entry)
-        lane = lane.take(entry) * (strips + 1) + strip
-
-    lane = lane * 2.0  # x lies within 0..1, so lanes cannot meet
-    left, right = lane + left, lane + right
-    order = left.argsort()
-    return Sweep(box.take(order), left.take(order).searchsorted(right.take(order), "right"))
-
-
-def _to_unit(low: Array, high: Array) -> tuple[Array, Array]:
-    """Map intervals into 0..1 so that those which touch still do.
-
-    Ends beyond all other intervals are cut off, or one vast box would squash the rest together.
-    """
-    first, last = sorted((high.min(), low.max()))
-    span = last - first or 1.0
-    ends = (np.minimum(np.maximum((low, high), first), last) - first) / span
-    return ends[0], ends[1]
+    entry, strip = _strips(_cores(corners[1::2], threshold))
+    return _sorted(box[entry], lane[entry] * (strip.max() + 1) + strip, across.take(entry, 1))
 
 
 def expand_ranges(starts: Array, stops: Array) -> tuple[Array, Array]:
     """Return every ``(i, j)`` with ``starts[i] <= j < stops[i]``, as two arrays."""
     counts = stops - starts
     owner = np.arange(len(counts)).repeat(counts)
-    return owner, np.arange(len(owner)) + (stops - counts.cumsum()).take(owner)
+    return owner, np.arange(len(owner)) + (stops - counts.cumsum())[owner]
+
+
+def _sorted(box: Array, lane: Array, across: Array) -> Sweep:
+    keys = across + lane * 2.0  # x lies within 0..1, so lanes cannot meet
+    order = keys[0].argsort()
+    left, right = keys.take(order, 1)
+    return Sweep(box[order], left.searchsorted(right, "right"))
+
+
+def _pair_up(boxes: Array, partners: Array, starts: Array, stops: Array) -> Iterator[Array]:
+    """Pair each box with its run of partners, a batch at a time."""
+    totals, cuts = (stops - starts).cumsum(), []
+    if len(totals) and totals[-1] > _PAIRS_AT_ONCE:
+        cuts = totals.searchsorted(np.arange(_PAIRS_AT_ONCE, totals[-1], _PAIRS_AT_ONCE)).tolist()
+    for part in map(slice, [0, *cuts], [*cuts, None]):
+        entry, partner = expand_ranges(starts[part], stops[part])
+        one, other = boxes[part][entry], partners[partner]
+        yield np.array([np.minimum(one, other), np.maximum(one, other)])
+
+
+def _cores(edges: Array, threshold: float) -> Array:
+    """Shrink ``[2, N]`` intervals, and map them into 0..1 so that those which touch still do."""
+    loose = threshold - 1e-4  # so that an IoU which rounding lifts over the threshold is found
+    cores = edges.astype(np.float64)
+    margin = (cores[1] - cores[0]) * (loose / (1 + loose))
+    cores[0] += margin
+    cores[1] -= margin
+    # Ends beyond all other cores are cut off, or one vast box would squash the rest together.
+    first, last = sorted((float(cores[1].min()), float(cores[0].max())))
+    np.minimum(np.maximum(cores, first, out=cores), last, out=cores)
+    cores -= first
+    cores /= last - first or 1
+    return cores
+
+
+def _strips(down: Array) -> tuple[Array, Array]:
+    """Return every (core, strip that it crosses), from ``[2, N]`` tops and bottoms in 0..1."""
+    height = max(_STRIP_HEIGHT * float((down[1] - down[0]).mean()), 1 / _MOST_STRIPS)
+    first, last = (down / height).astype(np.intp)
+    return expand_ranges(first, last + 1)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from npyolox.detections import Detections
-from npyolox.heads import Block, Heads
+from npyolox.heads import Heads
 from npyolox.labels import COCO_IDS
 from npyolox.ops.activation import sigmoid
 from npyolox.ops.boxes import cxcywh_to_xyxy
@@ -44,10 +44,8 @@ def rescored(scores: Scores, activated: bool = True) -> Edit:
     """Replace each block's ``[B, n]`` objectness and ``[B, n, C]`` classes."""
 
     def edit(heads: Heads, seen: Seen) -> Heads:
-        blocks = [
-            Block(box, *scores(objectness, classes)) for box, objectness, classes in heads.blocks
-        ]
-        return heads._replace(blocks=blocks, layout=replace(heads.layout, activated=activated))
+        views = ((box, *scores(objectness, classes)) for box, objectness, classes in heads.views)
+        return heads.with_views(views, activated)
 
     return edit
 
@@ -74,21 +72,21 @@ def certain_objects(heads: Heads, seen: Seen) -> Heads:
 def true_weights(candidates: Candidates, seen: Seen) -> Candidates:
     """Bring back the objectness that an edit of the heads replaced, as merge weights."""
     heads = seen["plain heads"]
-    raw = np.concatenate([block.objectness[0] for block in heads.blocks])[candidates.anchor_index]
+    raw = np.concatenate([view.objectness[0] for view in heads.views])[candidates.anchor_index]
     return candidates._replace(objectness=raw if heads.layout.activated else sigmoid(raw))
 
 
 def regridded(change: Callable[[Array, Array], tuple[Array, Array]]) -> Edit:
     """Change the anchors' columns and rows."""
-    return lambda heads, seen: heads._replace(
-        grid=np.stack([*change(*heads.grid[:2]), heads.grid[2]])
+    return lambda heads, seen: replace(
+        heads, grid=np.stack([*change(*heads.grid[:2]), heads.grid[2]])
     )
 
 
 def column_major(heads: Heads, seen: Seen) -> Heads:
     columns, rows, strides = heads.grid
     height, width = (side // strides for side in heads.input_shape)
-    return heads._replace(grid=np.stack([*np.divmod(rows * width + columns, height), strides]))
+    return replace(heads, grid=np.stack([*np.divmod(rows * width + columns, height), strides]))
 
 
 def reranked(candidates: Candidates, confidence: Array) -> Candidates:
@@ -116,7 +114,7 @@ def half_boxes(candidates: Candidates, seen: Seen) -> Candidates:
 
 def half_decoding(candidates: Candidates, seen: Seen) -> Candidates:
     heads, anchors = seen["heads"], candidates.anchor_index
-    offsets = np.concatenate([block.box[0] for block in heads.blocks])[anchors]
+    offsets = np.concatenate([view.box[0] for view in heads.views])[anchors]
     boxes = decode_boxes(offsets.astype(np.float16), heads.grid[:, anchors].astype(np.float16))
     return half_boxes(candidates._replace(xyxy=cxcywh_to_xyxy(boxes)), seen)
 

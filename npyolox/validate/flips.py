@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from npyolox.detections import Detections
-from npyolox.heads import Block, Heads
+from npyolox.heads import Heads
 from npyolox.ops.activation import logit_floor, sigmoid
 from npyolox.validate.matching import Matching, Tolerance, match
 from npyolox.validate.trace import Edit, Setup, Trace
@@ -80,18 +80,17 @@ def _shake(seed: int, conf: float, hair: float) -> Edit:
         """Keep only the anchors that might pass, which is quick, and add noise to them."""
         rng, activated = np.random.default_rng(seed), heads.layout.activated
         floor = conf / 2 if activated else logit_floor(conf / 2)
-        masks = [block.objectness[0] >= floor for block in heads.blocks]
+        masks = [view.objectness[0] >= floor for view in heads.views]
         box, *scores = (
             np.concatenate([part[:, mask] for part, mask in zip(parts, masks, strict=True)], 1)
-            for parts in zip(*heads.blocks, strict=True)
+            for parts in zip(*heads.views, strict=True)
         )
-        shaken = [
+        objectness, classes = [
             (part if activated else sigmoid(part))
             + rng.uniform(-hair, hair, part.shape).astype(np.float32)
             for part in scores
         ]
         grid = heads.grid[:, np.concatenate(masks)] if heads.strides else heads.grid
-        layout = replace(heads.layout, activated=True)
-        return heads._replace(blocks=[Block(box, *shaken)], layout=layout, grid=grid)
+        return replace(heads.with_views([(box, objectness, classes)], activated=True), grid=grid)
 
     return edit

@@ -241,7 +241,7 @@ class Comparison:
         def on_scores(function: Callable[[Array], Array]) -> dict[str, Any]:
             def edit(outputs: list[Array], seen: dict[str, Any]) -> list[Array]:
                 copies = [output.copy() for output in outputs]
-                for _, objectness, classes in arrange(copies, shape, layout).blocks:
+                for _, objectness, classes in arrange(copies, shape, layout).views:
                     objectness[:], classes[:] = function(objectness), function(classes)
                 return copies
 

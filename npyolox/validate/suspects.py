@@ -146,9 +146,8 @@ def _scoring(trace: Trace) -> Iterator[Suspect]:
         )
 
     name, does = "score-without-objectness", "scores by the class probability alone"
-    yield Suspect(
-        name, does, edits={"heads": faults.certain_objects, "candidates": faults.true_weights}
-    )
+    edits: dict[str, Edit] = {"heads": faults.certain_objects, "candidates": faults.true_weights}
+    yield Suspect(name, does, edits=edits)
     for gate in ("score", "objectness"):
         edits = {"candidates": faults.class_as_score}
         yield Suspect(name, f"filters on {gate}, then {does}", preset={"filter": gate}, edits=edits)
