@@ -100,9 +100,9 @@ def select_candidates(
     # A class probability is at most 1, so no score can reach conf unless its objectness does.
     floor = rules.conf if heads.layout.activated else logit_floor(rules.conf)
     anchor, rows = _gather(heads, item, floor)
-    objectness, classes = rows[:, heads.channels.objectness], rows[:, heads.channels.classes]
-    if not heads.layout.activated:
-        objectness, classes = sigmoid(objectness), sigmoid(classes)
+    probability = rows if heads.layout.activated else sigmoid(rows)  # of the box too, and unused
+    objectness = probability[:, heads.channels.objectness]
+    classes = probability[:, heads.channels.classes]
 
     if rules.labels == "best":
         class_id = classes.argmax(1)  # of equal probabilities, the lowest class
@@ -168,7 +168,7 @@ def _gather(heads: Heads, item: int, floor: float) -> tuple[Array, Array]:
     """
     indices, pieces, anchors = [], [], 0
     for block in heads.blocks:
-        objectness = heads.objectness(block)[item].copy()  # gathered first, compared faster
+        objectness = np.ascontiguousarray(heads.objectness(block)[item])
         cells = (~(objectness < floor)).nonzero()[0]  # "not below" lets NaN through, to be reported
         indices.append(cells + anchors if anchors else cells)
         pieces.append(_joined([part[item][cells] for part in block], 1))

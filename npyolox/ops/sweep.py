@@ -4,13 +4,15 @@ This file only saves time. It may offer too many pairs, or one twice, but never 
 exact IoU in `nms` decides.
 
 Two boxes with IoU above t share more than t / (1 + t) of their summed widths, and so of their
-heights. Shrink each about its centre by (1 - t) / (1 + t), and these *cores* still touch. Cores
-are dealt into lanes, one for each class and horizontal strip, and sorted by left edge. The cores
-that one touches are then among the run that starts before its right edge.
+heights. Shrink each about its centre by (1 - t) / (1 + t), and these *cores* still touch. Their
+heights are also in a ratio above t. So cores are dealt into lanes, one for each class, band of
+height and horizontal strip, and sorted by left edge. The cores that one touches are then among
+the run that starts before its right edge.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -20,13 +22,15 @@ from npyolox.ops.checks import Array
 
 _STRIPS_FROM = 2000  # boxes; with fewer, strips take longer to make than they save...
 _STRIPS_WORTH = 30_000  # ...unless there would be this many pairs without them
-_STRIP_HEIGHT = 2  # in mean core heights
-_MOST_STRIPS = 1 << 22  # leaves a float64 key enough bits for x
+_STRIP_HEIGHT = 4  # in mean core heights
+_BAND_WIDTH = 4  # a band spans heights in a ratio of (1 / t) to this power
+_SLACK = 1e-4  # off the threshold, so that an IoU which rounding lifts over it is found
+_MOST_STRIPS = 1 << 20  # leaves a float64 key enough bits for x
 _PAIRS_AT_ONCE = 1 << 15  # bounds memory
 
 
 class Sweep(NamedTuple):
-    """Cores in order of lane, then left edge. A box has an entry in each strip that it crosses.
+    """Cores in order of lane, then left edge. A box has an entry in each lane that it is in.
 
     Attributes:
         box: ``[E]`` the box that each entry stands for.
@@ -71,7 +75,9 @@ def make_sweep(corners: Array, threshold: float, class_ids: Array | None) -> Swe
         if sweep.count_pairs() < _STRIPS_WORTH:
             return sweep
 
-    entry, strip = _strips(_cores(corners[1::2], threshold))
+    member, band = _bands(corners[3] - corners[1], threshold)
+    entry, strip = _strips(_cores(corners[1::2], threshold).take(member, 1), band)
+    entry = member[entry]
     return _sorted(box[entry], lane[entry] * (strip.max() + 1) + strip, across.take(entry, 1))
 
 
@@ -102,7 +108,7 @@ def _pair_up(boxes: Array, partners: Array, starts: Array, stops: Array) -> Iter
 
 def _cores(edges: Array, threshold: float) -> Array:
     """Shrink ``[2, N]`` intervals, and map them into 0..1 so that those which touch still do."""
-    loose = threshold - 1e-4  # so that an IoU which rounding lifts over the threshold is found
+    loose = threshold - _SLACK
     cores = edges.astype(np.float64)
     margin = (cores[1] - cores[0]) * (loose / (1 + loose))
     cores[0] += margin
@@ -115,8 +121,24 @@ def _cores(edges: Array, threshold: float) -> Array:
     return cores
 
 
-def _strips(down: Array) -> tuple[Array, Array]:
-    """Return every (core, strip that it crosses), from ``[2, N]`` tops and bottoms in 0..1."""
-    height = max(_STRIP_HEIGHT * float((down[1] - down[0]).mean()), 1 / _MOST_STRIPS)
-    first, last = (down / height).astype(np.intp)
+def _bands(heights: Array, threshold: float) -> tuple[Array, Array]:
+    """Return every (box, band of height), so that heights in a ratio above t share a band."""
+    reach = -math.log(threshold - _SLACK) if threshold > 0.01 else 1e3  # in log height
+    size = np.log(heights, dtype=np.float64)
+    size -= size.min()
+    width = max(_BAND_WIDTH * reach, 1)
+    return expand_ranges(
+        (size / width).astype(np.intp),
+        np.minimum((size + reach) / width, size.max() / width).astype(np.intp) + 1,
+    )
+
+
+def _strips(down: Array, band: Array) -> tuple[Array, Array]:
+    """Return every (core, strip that it crosses), from ``[2, N]`` tops and bottoms in 0..1.
+
+    Each band has strips of its own, as high as suits its cores.
+    """
+    mean = np.bincount(band, down[1] - down[0]) / np.maximum(np.bincount(band), 1)
+    counts = np.floor(1 / np.maximum(_STRIP_HEIGHT * mean, 1 / _MOST_STRIPS))
+    first, last = (down * counts[band] + (np.cumsum(counts + 1) - counts - 1)[band]).astype(np.intp)
     return expand_ranges(first, last + 1)
