@@ -52,7 +52,8 @@ class Detections:
     def summary(self) -> str:
         """Count the objects in one line, such as ``2 person, 1 dog``."""
         counts = Counter(self.class_name.tolist()).most_common()
-        return ", ".join(f"{count} {name}" for name, count in counts) or "no detections"
+        between = " " if self.names else " of class "
+        return ", ".join(f"{count}{between}{name}" for name, count in counts) or "no detections"
 
     def __len__(self) -> int:
         return len(self.confidence)

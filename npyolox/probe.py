@@ -41,7 +41,7 @@ def identify(
     names: Sequence[str] | None = None,
     official: bool = False,
 ) -> ModelInfo:
-    """Settle each question by an option, else by metadata, else from at most five inferences."""
+    """Settle each question by an option, else by metadata, else from at most six inferences."""
     stored, evidence = from_metadata(runtime.metadata), {}
     shape, evidence["input_shape"] = _input_shape(runtime, imgsz, stored)
     show = _stimulus(runtime, shape)
@@ -70,8 +70,8 @@ def identify(
     elif runtime.dtype == "uint8":
         recipe, evidence["recipe"] = _family_recipe(layout, False, "the input is uint8")
     else:
-        signal = _probe_detections if layout.arrangement == "final" else _probe_scale
-        recipe, evidence["recipe"] = _family_recipe(layout, *signal(show, shape, layout))
+        scale = _probe_scale(_box_outputs(runtime, show, shape, layout))
+        recipe, evidence["recipe"] = _family_recipe(layout, *scale)
     if runtime.dtype == "uint8" and recipe.normalization != "none":
         raise ModelError("its input is uint8, which cannot hold a normalised recipe; use 'megvii'")
 
@@ -178,7 +178,7 @@ def _has_three_anchors(heads: Heads) -> bool:
     return bool((abs(others[:, :2]) < 1).all() and (others[:, 4] < -2).all())
 
 
-def _probe_scale(show: Stimulus, shape: Shape, layout: Layout) -> tuple[bool, str]:
+def _probe_scale(boxes: Callable[[float, float], Array]) -> tuple[bool, str]:
     """Tell from the box outputs whether the model wants normalised input.
 
     Blocks of contrast 0.25 are a picture to a normalised model and nothing to a 0..255 one. And
@@ -186,7 +186,9 @@ def _probe_scale(show: Stimulus, shape: Shape, layout: Layout) -> tuple[bool, st
     """
 
     def response(grey: float, contrast: float) -> float:
-        plain, blocks = (_offsets(arrange(show(grey, c), shape, layout)) for c in (0, contrast))
+        plain, blocks = boxes(grey, 0), boxes(grey, contrast)
+        if plain.shape != blocks.shape:
+            raise _unsettled("its own NMS hides the evidence")
         with np.errstate(invalid="ignore"):  # far outside its range a model may overflow
             change = float(np.abs(blocks - plain).mean())
         return change if np.isfinite(change) else 0.0
@@ -204,21 +206,17 @@ def _probe_scale(show: Stimulus, shape: Shape, layout: Layout) -> tuple[bool, st
     return votes.pop(), measured
 
 
-def _probe_detections(show: Stimulus, shape: Shape, layout: Layout) -> tuple[bool, str]:
-    """With NMS inside only scores show, so see at which scale blocks stir them."""
-
-    def best_score(grey: float, contrast: float) -> float:
-        return float(
-            arrange(show(grey, contrast), shape, layout).views[0].objectness.max(initial=0)
-        )
-
-    blank, faint, loud = best_score(0, 0), best_score(0, 1), best_score(128, 127)
-    measured = f"its best score is {faint:.3f} on blocks of contrast 1 and {loud:.3f} on 0..255"
-    if loud > max(blank, 0.01) and faint - blank < loud / 20:
-        return False, measured
-    if faint - blank > 0.05:
-        return True, measured
-    raise _unsettled(measured)
+def _box_outputs(
+    runtime: Runtime, show: Stimulus, shape: Shape, layout: Layout
+) -> Callable[[float, float], Array]:
+    """Return a function from a stimulus to the raw box predictions."""
+    if layout.arrangement != "final":
+        return lambda grey, contrast: _offsets(arrange(show(grey, contrast), shape, layout))
+    # Its own NMS hides the anchors, but their size logits are what goes into its Exp node.
+    if (opened := runtime.with_input_of("Exp")) is None:
+        raise _unsettled("its own NMS hides the evidence")
+    show_inside = _stimulus(opened, shape)
+    return lambda grey, contrast: show_inside(grey, contrast)[-1].astype(np.float64)
 
 
 def _offsets(heads: Heads) -> Array:

@@ -69,8 +69,12 @@ def best_reading(arrays: list[Array], input_shape: Shape) -> Reading:
     """Return the one plausible reading, or the first if none is. Refuse a close call."""
     plans = suitable_plans(tuple(array.shape for array in arrays), input_shape)
     readings = [_read(follow(plan, arrays)) for plan in plans]
-    ranked = sorted((r for r in readings if r.plausible), key=lambda r: -r.contrast)
-    if len(ranked) > 1 and ranked[0].contrast - ranked[1].contrast < _CLEAR_LEAD:
+    if readings[0].heads.layout.arrangement == "flat" and readings[0].heads.layout.activated:
+        return readings[0]  # scrambled rows would have box values among their scores
+    plausible = [reading for reading in readings if reading.plausible]
+    best = max((reading.contrast for reading in plausible), default=0)
+    ranked = [reading for reading in plausible if best - reading.contrast < _CLEAR_LEAD]
+    if len(ranked) > 1 and ranked[0].heads.layout != LAYOUTS["heads"]:
         one, other = (LAYOUTS.spell(reading.heads.layout) for reading in ranked[:2])
         raise ModelError(
             f"the outputs fit two layouts; choose {one!r} or {other!r} with layout= (--layout)"
@@ -93,7 +97,7 @@ def suitable_plans(shapes: Shapes, input_shape: Shape) -> list[Plan]:
     listed = ", ".join(str(list(shape)) for shape in shapes)
     if stranger := _other_family(shapes, input_shape):
         raise ModelError(f"outputs of shape {listed} seem to be those of {stranger}")
-    if about_size:
+    if about_size and (len(shapes) > 1 or len(shapes[0]) == 3):
         raise InputError(about_size[0])
     raise ModelError(
         f"outputs of shape {listed} match no YOLOX layout; expected maps [B, 5+C, h, w] or rows "

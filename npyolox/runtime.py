@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import os
 import re
@@ -139,6 +140,25 @@ class Runtime:
         entries = re.finditer(rb"\n\x08location\x12([\x01-\x7f])", data := self.path.read_bytes())
         names = {os.fsdecode(data[entry.end() : entry.end() + entry[1][0]]) for entry in entries}
         return [self.path, *(self.path.parent / name for name in sorted(names))]
+
+    def with_input_of(self, op: str) -> Runtime | None:
+        """Return a copy whose last output is the input of the first ``op`` node, if it has one.
+
+        The core install has no ONNX library, and needs none: protobuf merges a message that is
+        appended to another. Each field below is a tag, a length under 128, and the content.
+        """
+        opened, text = copy.copy(self), rb"[\x00-\x7f][ -~]*"
+        assert isinstance(model := opened._model, bytes)
+        end = max(model.find(b'"' + bytes([len(op)]) + op.encode()), 0)  # NodeProto.op_type
+        fields = rb"\n([\x01-\x7b])([ -~]+)\x12%b(\x1a%b)?\Z" % (text, text)  # input, output, name
+        node = re.search(fields, model[max(end - 400, 0) : end])
+        if not node or node[1][0] != len(node[2]) or len(self.files()) > 1:
+            return None
+        message = node[2]
+        for tag in b"\x0a\x62\x3a":  # ValueInfoProto.name, GraphProto.output, ModelProto.graph
+            message = bytes([tag, len(message)]) + message
+        opened._model = model + message
+        return opened
 
     def __getstate__(self) -> dict[str, Any]:
         """Carry the model itself, so that another machine needs no shared file system."""

@@ -1,0 +1,172 @@
+import io
+import struct
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image, ImageOps
+
+from npyolox import Detector, ImageError, InputError, load_image
+from npyolox.io import images
+from npyolox.io.names import read_names
+from npyolox.scenes import make_scene
+
+PIXELS = make_scene(1, (48, 80)).image
+GREY = PIXELS[..., 1]
+
+
+def saved(picture, kind, **options):
+    picture = picture if isinstance(picture, Image.Image) else Image.fromarray(picture)
+    picture.save(buffer := io.BytesIO(), kind, **options)
+    return buffer.getvalue()
+
+
+def png_header(width, height):
+    def chunk(body):
+        return struct.pack(">I", len(body) - 4) + body + struct.pack(">I", zlib.crc32(body))
+
+    size = struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)
+    return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR" + size) + chunk(b"IDAT")
+
+
+@pytest.fixture(params=["whole", "in bands"])
+def banding(request, monkeypatch):
+    if request.param == "in bands":
+        monkeypatch.setattr(images, "_BAND_PIXELS", 500)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "AVIF", "TIFF"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_photos_come_upright(kind, orientation, here):
+    (exif := Image.Exif())[0x0112] = orientation
+    undo = {
+        2: "FLIP_LEFT_RIGHT",
+        3: "ROTATE_180",
+        4: "FLIP_TOP_BOTTOM",
+        5: "TRANSPOSE",
+        6: "ROTATE_90",
+        7: "TRANSVERSE",
+        8: "ROTATE_270",
+    }
+    stored = Image.fromarray(PIXELS)
+    stored = stored.transpose(Image.Transpose[undo[orientation]]) if orientation > 1 else stored
+    Path("a").write_bytes(
+        data := saved(stored, kind, exif=exif, **({} if kind == "TIFF" else {"quality": 95}))
+    )
+    for image in data, "a", Image.open("a"), ImageOps.exif_transpose(Image.open("a")):
+        assert abs(load_image(image).astype(int) - PIXELS).mean() < 6
+
+
+@pytest.mark.parametrize(
+    ("kind", "deep"),
+    [
+        ("PNG", GREY.astype("u2") * 257),
+        ("TIFF", GREY.astype("u2") * 257),
+        ("TIFF", (GREY.astype("u2") * 257).astype(">u2")),
+        ("PNG", np.rint(GREY / 255 * 4095).astype("u2")),
+        ("TIFF", GREY.astype("i4")),
+        ("TIFF", GREY / np.float32(255)),
+        ("TIFF", GREY.astype("f4")),
+        ("PNG", GREY),
+    ],
+)
+def test_deep_grey_equals_its_8_bit_twin(kind, deep, banding):
+    np.testing.assert_array_equal(load_image(saved(deep, kind)), np.dstack([GREY] * 3))
+
+
+def test_transparency_lies_over_white(banding):
+    rgba = np.uint8([[[10, 20, 30, 0], [10, 20, 30, 255], [0, 100, 255, 128]]]).repeat(200, 0)
+    for image in rgba, saved(rgba, "PNG"):
+        assert load_image(image)[-1].tolist() == [[255, 255, 255], [10, 20, 30], [127, 177, 255]]
+    assert load_image(saved(rgba[..., [0, 3]], "PNG"))[-1, :, 2].tolist() == [255, 10, 127]
+    palette = Image.fromarray(np.uint8([[0, 1]] * 300)).convert("P")
+    palette.putpalette([200, 0, 0, 0, 0, 200])
+    for kind in "PNG", "GIF":
+        assert load_image(saved(palette, kind, transparency=0))[-1].tolist() == [
+            [255] * 3,
+            [0, 0, 200],
+        ]
+
+
+@pytest.mark.parametrize(
+    ("name", "mode", "kind", "options"),
+    [
+        ("a.jpg", "CMYK", "JPEG", {"quality": 95}),
+        ("a.JPG", "RGB", "JPEG", {"progressive": True, "quality": 95}),
+        ("a.webp", "RGB", "WEBP", {"lossless": True}),
+        ("a.avif", "RGB", "AVIF", {"quality": 95}),
+        ("a.bmp", "RGB", "BMP", {}),
+        ("really-png.jpg", "RGB", "PNG", {}),
+    ],
+)
+def test_formats_equal_the_plain_twin(name, mode, kind, options, here):
+    Path(name).write_bytes(saved(Image.fromarray(PIXELS).convert(mode), kind, **options))
+    assert abs(load_image(name).astype(int) - PIXELS).mean() < 6
+
+
+@pytest.mark.parametrize("recipe", ["megvii", "centered"])
+@pytest.mark.parametrize("shape", [(1, 5000), (5000, 1), (1, 1)])
+def test_slivers_run(shape, recipe):
+    assert Detector("shapes", recipe=recipe)(np.zeros((*shape, 3), np.uint8)).image_shape == shape
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (saved(PIXELS, "JPEG")[:-300], "truncated"),
+        (saved(PIXELS, "PNG")[:-300], "truncated"),
+        (b"", "empty"),
+        (b"hello", "not an image"),
+        (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", "HEIC"),
+        (png_header(100_000, 100_000), "100000x100000 is over the limit of 300 megapixels"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_files_are_named(content, words, here):
+    Path("bad.jpg").write_bytes(content)
+    with pytest.raises(ImageError, match=rf"bad\.jpg: .*{words}"):
+        load_image("bad.jpg")
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_200_megapixel_photo_works_and_leaves_pillows_limit_alone(shapes, scene):
+    limit = Image.MAX_IMAGE_PIXELS
+    data = saved(
+        Image.fromarray(scene.image).resize((16320, 12240), Image.Resampling.NEAREST), "JPEG"
+    )
+    assert sorted(shapes(data).class_id) == sorted(scene.class_id)
+    assert limit == Image.MAX_IMAGE_PIXELS
+
+
+def test_arrays(shapes, scene):
+    grey = scene.image[..., 1]
+    expected = shapes(np.dstack([grey] * 3)).xyxy
+    for same in grey, grey[..., None], np.dstack([grey] * 3 + [np.full_like(grey, 255)]):
+        np.testing.assert_array_equal(shapes(same).xyxy, expected)
+    for bad, words in (
+        (PIXELS / 255, "float64"),
+        (PIXELS.astype("u2"), "uint16"),
+        (PIXELS.transpose(2, 0, 1), "CHW"),
+        (PIXELS[:0], "empty"),
+        (PIXELS[None], r"\[1, 48, 80, 3\]"),
+    ):
+        with pytest.raises(ImageError, match=words):
+            shapes(bad)
+
+
+@pytest.mark.parametrize(
+    "text", ["a b\n猫\n", "\ufeffa b\r\n猫\r\n\r\n\r\n", "\n a b \n\n猫", "a b\r猫\r"]
+)
+def test_class_names_as_people_save_them(text, here):
+    Path("names.txt").write_bytes(text.encode())
+    assert read_names("names.txt") == ("a b", "猫")
+    with pytest.raises(InputError, match="2 class names for a model with 9 classes"):
+        Detector("shapes", names="names.txt")
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "gbk"])
+def test_class_names_in_another_encoding_are_refused(encoding, here):
+    Path("names.txt").write_bytes("cat\n狗\n".encode(encoding))
+    with pytest.raises(InputError, match="save it as UTF-8"):
+        read_names("names.txt")
