@@ -4,7 +4,7 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 venv=${1:-.venv-peers}
 python3 -m venv "$venv"
-"$venv/bin/pip" install -e ".[test]" torch torchvision powerboxes supervision \
+"$venv/bin/pip" install -e ".[test]" torch torchvision powerboxes \
     loguru ninja psutil setuptools tabulate thop wheel
 # Its pinned requirements no longer install, and its build imports torch.
 "$venv/bin/pip" install --no-deps --no-build-isolation yolox==0.3.0

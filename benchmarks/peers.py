@@ -11,6 +11,8 @@ import numpy as np
 
 try:
     import cv2
+    import megvii_demo
+    import onnxruntime
     import powerboxes
     import torch
     import torchvision
@@ -136,6 +138,19 @@ def torch_dense(outputs: Outputs, size: int, conf: float, iou: float) -> np.ndar
 def megvii_preprocess(bgr: np.ndarray, size: int) -> np.ndarray:
     """Megvii's ``preproc``, on OpenCV."""
     return preproc(bgr, (size, size))[0]
+
+
+def megvii_loop(model: str) -> Callable[[list[str]], list[np.ndarray]]:
+    """Megvii's demo over many files, with a default session and OpenCV's default threads."""
+    session = onnxruntime.InferenceSession(model)
+
+    def loop(paths: list[str]) -> list[np.ndarray]:
+        cv2.setNumThreads(-1)
+        results = [megvii_demo.detect(session, cv2.imread(path)) for path in paths]
+        cv2.setNumThreads(1)
+        return results
+
+    return loop
 
 
 def nms_functions() -> dict[str, Callable[..., Any]]:

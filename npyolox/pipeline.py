@@ -179,7 +179,7 @@ def _gather(heads: Heads, item: int, floor: float) -> tuple[Array, Array]:
 
     # A logit of minus infinity is a probability of 0. Anything else that is not finite is broken.
     good = (rows < np.inf).all(1) & np.isfinite(rows[:, heads.channels.box]).all(1)
-    if len(good) == anchors and not good.any():
+    if len(rows) == anchors and not good.any():
         raise ModelError(
             "the model returned only NaN or infinite values; check its input and, if it runs "
             "in half precision, try float32"

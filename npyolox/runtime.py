@@ -148,7 +148,8 @@ class Runtime:
         appended to another. Each field below is a tag, a length under 128, and the content.
         """
         opened, text = copy.copy(self), rb"[\x00-\x7f][ -~]*"
-        assert isinstance(model := opened._model, bytes)
+        model = opened._model
+        assert isinstance(model, bytes)  # a copy carries its model, like a pickle
         end = max(model.find(b'"' + bytes([len(op)]) + op.encode()), 0)  # NodeProto.op_type
         fields = rb"\n([\x01-\x7b])([ -~]+)\x12%b(\x1a%b)?\Z" % (text, text)  # input, output, name
         node = re.search(fields, model[max(end - 400, 0) : end])

@@ -34,7 +34,10 @@ class Export:
         bias = next(tensor for tensor in graph.initializer if tensor.name == layers[0][2].input[2])
         self.classes = classes or bias.dims[0]
         for level in self.levels if classes else ():
-            level[2] = self.op("Gather", level[2], np.arange(classes), axis=1)
+            # The model's own classes, cut short or followed by some that never occur.
+            own = np.arange(classes) < bias.dims[0]
+            picked = self.op("Gather", level[2], np.arange(classes) * own, axis=1)
+            level[2] = picked if own.all() else self.op("Sub", picked, 30.0 * ~own[:, None, None])
         self.strides = [8, 16, 32]
 
     def op(self, kind, *inputs, **attributes):

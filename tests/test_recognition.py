@@ -95,7 +95,7 @@ def test_class_counts_that_make_shapes_ambiguous(source, name, classes, tmp_path
 
 @pytest.mark.parametrize("kind", ["float16", "int8-static", "int8-dynamic"])
 def test_low_precision_models(source, kind, tmp_path):
-    path, recipe, photo = source
+    path, _, photo = source
     original, target = Detector(path, threads=1), tmp_path / "model.onnx"
     if kind == "float16":
         onnx.save(convert_float_to_float16(onnx.load(path)), target)

@@ -86,11 +86,14 @@ class CocoIds:
 def match_categories(
     categories: list[dict[str, Any]], count: int | None, names: Sequence[str] | None
 ) -> list[int | None]:
-    """Map classes to categories by name or, failing that, by rising id, as YOLOX trains."""
+    """Map classes to categories by name or, failing that, by rising id, as YOLOX trains.
+
+    An empty name is that of a class which never occurs.
+    """
     by_name = {str(row["name"]).strip().casefold(): row["id"] for row in categories}
     named = [by_name.get(name.casefold()) for name in names or ()]
     matched = {category for category in named if category is not None}
-    if matched and len(matched) == min(len(named), len(categories)):
+    if matched and len(matched) == min(sum(map(bool, names or ())), len(categories)):
         return named
     by_id = sorted(row["id"] for row in categories)
     agrees = all(own in (None, rank) for own, rank in zip(named, by_id, strict=False))

@@ -34,11 +34,13 @@ class Results:
         rows: Six numbers a detection: box, confidence, class. The key is ``None`` if the file
             names no image. For ``yolo`` the box is normalised cxcywh, and for ``coco`` the
             class is a category id.
+        names: The class names that the file gives, by class id.
     """
 
     path: str
     kind: Kind
     rows: Rows
+    names: dict[int, str]
 
     def __post_init__(self) -> None:
         self._index = NameIndex(name for name in self.rows if name is not None)
@@ -94,8 +96,9 @@ def read_results(path: PathLike) -> Results:
     if not parts:
         raise InputError(f"{path}: no detections.csv, .json, .jsonl or labels/ in this folder")
     rows: Rows = {}
+    names: dict[int, str] = {}
     for part in parts:
-        kind, entries = _read(part)
+        kind, entries = _read(part, names)
         try:
             for key, more in entries:
                 rows.setdefault(key, []).extend(more)
@@ -104,13 +107,14 @@ def read_results(path: PathLike) -> Results:
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             what = f"an entry has no {error}" if isinstance(error, KeyError) else error
             raise InputError(f"{part}: not {kind} results ({what}); see docs/formats.md") from error
-    return Results(os.fspath(path), kind, rows)
+    return Results(os.fspath(path), kind, rows, names)
 
 
 Entries = Iterator[tuple[str | None, list[list[float]]]]
 
 
-def _read(path: Path) -> tuple[Kind, Entries]:
+def _read(path: Path, names: dict[int, str]) -> tuple[Kind, Entries]:
+    """Return a file's format and entries. Reading those adds to ``names``."""
     if path.is_dir():
         files = (file for file in sorted(path.rglob("*.txt")) if not file.name.startswith("."))
         return "yolo", (
@@ -126,11 +130,18 @@ def _read(path: Path) -> tuple[Kind, Entries]:
             item for value in values for item in (value if isinstance(value, list) else [value])
         ]
         if items and isinstance(items[0], dict) and "detections" in items[0]:
-            return "jsonl", (_jsonl_entry(item, path) for item in items)
+            return "jsonl", (_jsonl_entry(item, path, names) for item in items)
         return "coco", map(_coco_entry, items)
     if path.suffix.lower() == ".txt" and _looks_like_yolo(text):
         return "yolo", iter([(path.stem, _yolo_rows(text, path))])
-    return "csv", ((source, [row]) for source, row in read_table(text, path))
+    return "csv", _table_entries(text, path, names)
+
+
+def _table_entries(text: str, path: Path, names: dict[int, str]) -> Entries:
+    for source, row, name in read_table(text, path):
+        if name and row[5].is_integer():
+            names[int(row[5])] = name
+        yield source, [row]
 
 
 def _json_values(text: str, path: Path) -> Iterator[Any]:
@@ -151,11 +162,15 @@ def _record_rows(record: Record) -> list[list[float]]:
     return [_six(*row["box"], row["confidence"], row["class_id"]) for row in record["detections"]]
 
 
-def _jsonl_entry(record: Record, path: Path) -> tuple[str | None, list[list[float]]]:
+def _jsonl_entry(
+    record: Record, path: Path, names: dict[int, str]
+) -> tuple[str | None, list[list[float]]]:
     if int(record.get("version", FORMAT_VERSION)) > FORMAT_VERSION:
         raise InputError(f"{path}: it has format version {record['version']}; upgrade npyolox")
     if record.get("frame") is not None:
         raise InputError(f"{path}: it holds video frames; give the results of still images")
+    named = (row for row in record["detections"] if row.get("class_name"))
+    names.update((int(row["class_id"]), str(row["class_name"])) for row in named)
     return record.get("source"), _record_rows(record)
 
 

@@ -19,14 +19,15 @@ _SPELLINGS = {
     "y2": "y2 ymax bottom",
     "confidence": "confidence conf score prob probability",
     "class_id": "classid clsid classindex class cls label",
+    "class_name": "classname name",
     "frame": "frame",
 }
 _DELIMITERS = ";\t|, "  # in order of preference: a file with semicolons may hold decimal commas
 _NUMBER = re.compile(r"[-+\u2212]?([\d.,' \xa0\u202f]*\d[.]?(e[-+]?\d+)?%?|nan|inf)", re.IGNORECASE)
 
 
-def read_table(text: str, path: object) -> Iterator[tuple[str | None, list[float]]]:
-    """Yield each row's source, if there is such a column, and its six `NUMBERS`."""
+def read_table(text: str, path: object) -> Iterator[tuple[str | None, list[float], str | None]]:
+    """Yield each row's source, six `NUMBERS` and class name. An absent column gives ``None``."""
     rows = max((_split(text, delimiter) for delimiter in _DELIMITERS), key=_wide_rows)
     start = next((i for i, (_, cells) in enumerate(rows) if _is_table_row(cells)), None)
     if start is None:
@@ -38,11 +39,11 @@ def read_table(text: str, path: object) -> Iterator[tuple[str | None, list[float
         columns, body = _positional(first, f"{path}, line {line}"), rows[start:]
     else:
         columns, body = _named(first, f"{path}, line {line}"), [r for r in rest if r[1] != first]
-    if "frame" in columns and any(any(cells[columns["frame"] :][:1]) for _, cells in body):
+    if "frame" in columns and any(_text(cells, columns["frame"]) for _, cells in body):
         raise InputError(f"{path}: it holds video frames; give the results of still images")
 
     # A confidence always has decimals and never thousands, so it shows the decimal mark.
-    comma = any("," in "".join(cells[columns["confidence"] :][:1]) for _, cells in body)
+    comma = any("," in (_text(cells, columns["confidence"]) or "") for _, cells in body)
     last = max(columns[name] for name in NUMBERS)
     for line, cells in body:
         if len(cells) <= last or any(cells[len(first) :]):
@@ -56,10 +57,14 @@ def read_table(text: str, path: object) -> Iterator[tuple[str | None, list[float
                     f"{path}, line {line}: {name} is {cells[columns[name]]!r}; write a plain "
                     "number, such as 12.5"
                 ) from None
-        source = "".join(cells[columns["source"] :][:1]) if "source" in columns else None
-        if source and source.startswith("'") and FORMULA.match(source):
-            source = source[1:]
-        yield source, values
+        yield _text(cells, columns.get("source")), values, _text(cells, columns.get("class_name"))
+
+
+def _text(cells: list[str], index: int | None) -> str | None:
+    """Return a cell, without the quote that kept a spreadsheet from running it."""
+    if index is None or index >= len(cells):
+        return None
+    return cells[index].removeprefix("'") if FORMULA.match(cells[index]) else cells[index]
 
 
 def _split(text: str, delimiter: str) -> list[tuple[int, list[str]]]:

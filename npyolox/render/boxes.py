@@ -59,7 +59,10 @@ def draw_comparison(image: ImageLike, boxes: Mapping[str, Sequence[Detections]])
     for verdict, colour in _VERDICTS.items():  # the errors last, so that they lie on top
         for found in boxes[verdict]:
             labels = [(f"{verdict}: ", *label) for label in _labels(found, latin=True)]
-            draw_labelled(picture, found.xyxy, labels, [colour] * len(found))
+            # A box that moved is both missing and extra, so their labels go to opposite edges.
+            draw_labelled(
+                picture, found.xyxy, labels, [colour] * len(found), below=verdict == "missing"
+            )
     return picture
 
 
@@ -69,6 +72,7 @@ def draw_labelled(
     labels: Sequence[Sequence[str]],
     colours: Sequence[Colour],
     font: str | Font | None = None,
+    below: bool = False,
 ) -> None:
     """Draw ``[N, 4]`` corners in place, the first on top. A label's pieces are cached apart."""
     width, height = picture.size
@@ -79,7 +83,7 @@ def draw_labelled(
     pen = ImageDraw.Draw(picture)
     for (left, top, right, bottom), _, colour in rows:
         pen.rectangle((left, top, max(left, right), max(top, bottom)), None, colour, line)
-    for (left, top, _, _), label, colour in rows:  # afterwards, so that no line crosses a label
+    for (left, top, _, bottom), label, colour in rows:  # last, so that no line crosses a label
         masks = [_lettering(piece, font, size) for piece in label]
         if (length := sum(mask.width for mask in masks) + 2 * line) > width:
             smaller = max((size - 1) * width // length, _SMALLEST_TEXT)
@@ -87,7 +91,8 @@ def draw_labelled(
             length = sum(mask.width for mask in masks) + 2 * line
         tall = max((mask.height for mask in masks), default=0)
         x = max(min(left, width - length), 0)
-        y = top - tall if top >= tall else max(min(top, height - tall), 0)
+        y = bottom if below else top - tall if top >= tall else top
+        y = max(min(y, height - tall), 0)
         pen.rectangle((x, y, x + length, y + tall), colour)
         ink = "black" if 0.3 * colour[0] + 0.59 * colour[1] + 0.11 * colour[2] > 135 else "white"
         x += line

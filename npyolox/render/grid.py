@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from npyolox.errors import InputError
-from npyolox.io.images import ImageLike
+from npyolox.io.images import ImageLike, resize_with_pillow
 from npyolox.ops.boxes import cxcywh_to_xyxy
 from npyolox.ops.checks import Array, Shape, as_floats
 from npyolox.ops.decode import decode_boxes
 from npyolox.ops.grid import make_grid
+from npyolox.pipeline import select_candidates
+from npyolox.presets import Preset
 from npyolox.render.boxes import class_colour
 from npyolox.render.figures import new_figure
 
@@ -23,13 +26,16 @@ if TYPE_CHECKING:
 
 Cells = Sequence[tuple[int, int]]
 
+_LISTED = 6  # detections under each panel
+_LEGEND = "square: grid point    dot: centre    line: box    dashed: merged    (input pixels)"
+
 
 class _Mark(NamedTuple):
     """A chosen cell. All positions are in the plot's unit."""
 
     point: Array  # x, y
     box: Array  # x1, y1, x2, y2
-    label: str
+    label: str = ""
 
 
 def plot_grid(
@@ -96,10 +102,6 @@ def _is_channels_last(head: Array) -> bool:
 def _plot_photo(
     image: ImageLike, detector: Detector, level: int | None, cells: Cells | None
 ) -> Figure:
-    from npyolox.pipeline import select_candidates
-    from npyolox.preprocessing import preprocess
-    from npyolox.presets import Preset
-
     strides, seen = detector.info.strides, dict[str, Any]()
     if not strides:
         raise InputError("this model has its own NMS and shows no grid; export it without")
@@ -117,7 +119,7 @@ def _plot_photo(
     went = {anchor: number[leader] for anchor, leader in groups if leader in number}
     if cells is not None and level is not None:
         own = np.flatnonzero(heads.grid[2] == strides[level])
-        shape = heads.input_shape[0] // strides[level], heads.input_shape[1] // strides[level]
+        shape = _cells(heads.input_shape, strides[level])
         anchors = own[_indices(cells, shape)].tolist()
         candidates = select_candidates(heads, 0, Preset(conf=0))
     else:
@@ -127,53 +129,40 @@ def _plot_photo(
     busy = sorted({int(heads.grid[2, anchor]) for anchor in anchors}) or [strides[0]]
     shown = busy if level is None else [strides[level]]
     (height, width), (left, top) = letterbox.resized_shape, letterbox.offset
-    backdrop = preprocess(seen["image"], (height, width), "megvii,channels=rgb,placement=stretch")[
-        0
-    ]
-    figure, panels = new_figure(len(shown), (5.6 * len(shown), 1 + 5.2 * min(height / width, 1.6)))
+    backdrop = resize_with_pillow(seen["image"], (2 * height, 2 * width), "bilinear")
+    figure, panels = new_figure(len(shown), (5 * len(shown), 1.7 + 4.6 * min(height / width, 1.6)))
     for axes, stride in zip(panels, shown, strict=True):
-        axes.imshow(
-            backdrop[0].transpose(1, 2, 0) / 255,
-            extent=(left, left + width, top + height, top),
-            alpha=0.4,
+        axes.imshow(backdrop, extent=(left, left + width, top + height, top), alpha=0.4)
+        here = [anchor for anchor in anchors if heads.grid[2, anchor] == stride and anchor in boxes]
+        marks = [_Mark(heads.grid[:2, anchor] * stride, boxes[anchor]) for anchor in here]
+        _draw_level(axes, _cells(heads.input_shape, stride), stride, marks)
+        shares = Counter(went[anchor] for anchor in here if anchor in went)
+        _draw_detections(
+            axes, letterbox.to_input(found.xyxy), found.class_name, shares, Counter(went.values())
         )
-        own_anchors = [
-            anchor for anchor in anchors if heads.grid[2, anchor] == stride and anchor in boxes
-        ]
-        marks = [
-            _Mark(heads.grid[:2, a] * stride, boxes[a], f"{went[a] + 1}" if a in went else "")
-            for a in own_anchors
-        ]
-        _draw_level(
-            axes, (heads.input_shape[0] // stride, heads.input_shape[1] // stride), stride, marks
-        )
-        for index in sorted({went[anchor] for anchor in own_anchors if anchor in went}):
-            count = sum(target == index for target in went.values())
-            text = f"{index + 1}: {found.class_name[index]}, from {count} cell{'s' * (count > 1)}"
-            box = letterbox.to_input(found.xyxy[index : index + 1])[0]
-            _outline(axes, box, color="black", linewidth=1.4, linestyle="--")
-            axes.annotate(
-                text,
-                box[:2],
-                (0, 3),
-                textcoords="offset points",
-                fontsize=8,
-                parse_math=False,
-                annotation_clip=False,
-                bbox={"color": "white", "alpha": 0.8, "pad": 0.5},
-            )
         margin = strides[-1] / 3
-        axes.set(
-            title=f"stride {stride}",
-            xlim=(left - margin, left + width + margin),
-            ylim=(top + height + margin, top - margin),
-        )
-    figure.supxlabel(
-        "square: grid point   dot: predicted centre   line: its box   dashed: the "
-        "detection (input pixels)",
-        fontsize=8,
-    )
+        axes.set_xlim(left - margin, left + width + margin)
+        axes.set_ylim(top + height + margin, top - margin)
+        axes.set_title(f"stride {stride}")
+    figure.supxlabel(_LEGEND, fontsize=9)
     return figure
+
+
+def _draw_detections(
+    axes: Any, boxes: Array, names: Array, here: Counter[int], in_all: Counter[int]
+) -> None:
+    """Number each detection that cells of this level went into, and list them underneath."""
+    badge = {"boxstyle": "circle,pad=0.15", "color": "black"}
+    for index in here:
+        _outline(axes, boxes[index], color="black", linewidth=1.4, linestyle="--")
+        axes.annotate(index + 1, boxes[index, 2:], color="white", fontsize=8, bbox=badge)
+    lines = [f"{i + 1}: {names[i]}, {here[i]} of its {in_all[i]} cell(s)" for i in sorted(here)]
+    more = [f"and {len(lines) - _LISTED} more"] * (len(lines) > _LISTED)
+    axes.set_xlabel("\n".join(lines[:_LISTED] + more), loc="left", fontsize=9, parse_math=False)
+
+
+def _cells(input_shape: Shape, stride: int) -> Shape:
+    return input_shape[0] // stride, input_shape[1] // stride
 
 
 def _indices(cells: Cells, shape: Shape) -> Array:
@@ -201,7 +190,7 @@ def _draw_level(axes: Any, shape: Shape, stride: int, marks: list[_Mark]) -> Non
         for mark, centre, colour in zip(marks, centres, colours, strict=True):
             axes.plot(*np.transpose([mark.point, centre]), color=colour, linewidth=0.8)
             _outline(axes, mark.box, color=colour, linewidth=0.9)
-            if stride == 1:
+            if mark.label:
                 axes.annotate(
                     mark.label, mark.point, (4, 4), textcoords="offset points", color=colour
                 )

@@ -54,13 +54,17 @@ def nms_departures(function: Nms, *, batched: bool = False, examples: int = 200)
     """
     hypothesis = require("hypothesis", "testing")
     settings = hypothesis.settings(
-        max_examples=examples, derandomize=True, database=None, deadline=None
+        max_examples=examples,
+        phases=("generate", "shrink"),
+        derandomize=True,
+        database=None,
+        deadline=None,
     )
     classes = 3 if batched else 1
     searches = {
-        "greedy": nms_inputs(boxes(1), _CLEAR, ties=False, classes=classes),
-        "ties": nms_inputs(boxes(1), _CLEAR, classes=classes),
-        "classes": nms_inputs(boxes(1, lowest=-12), _CLEAR, ties=False, classes=classes),
+        "greedy": nms_inputs(boxes(1, 8), _CLEAR, ties=False, classes=classes),
+        "ties": nms_inputs(boxes(1, 8), _CLEAR, classes=classes),
+        "classes": nms_inputs(boxes(1, 8, lowest=-12), _CLEAR, ties=False, classes=classes),
     }
 
     def problem(given: NmsInput) -> str | None:

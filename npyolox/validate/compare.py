@@ -16,9 +16,10 @@ from npyolox.io.sources import expand, output_stems
 from npyolox.ops.checks import Shape
 from npyolox.presets import PRESETS, get_preset
 from npyolox.validate.dataset import compare_dataset
+from npyolox.validate.detection_check import Limits
 from npyolox.validate.port import Theirs, read_port
 from npyolox.validate.report import DatasetReport, Report
-from npyolox.validate.stages import Comparison, Limits
+from npyolox.validate.stages import Comparison
 from npyolox.validate.trace import Trace
 from npyolox.zoo import DEFAULT_MODEL
 
@@ -62,7 +63,8 @@ def compare(
         }
     else:
         settings = [options.get(name) for name in ("conf", "iou", "agnostic")]
-        presets = {name: get_preset(name, *settings) for name in PRESETS}
+        likeliest = sorted(PRESETS, key=lambda name: name == "classic")
+        presets = {name: get_preset(name, *settings) for name in likeliest}
 
     source = os.fspath(image) if isinstance(image, str | os.PathLike) else None
     paths = expand(source) if source and os.path.isdir(source) else [source or "image"]

@@ -10,9 +10,9 @@ from npyolox.io.coco import CocoIds
 from npyolox.io.readers import Results
 from npyolox.model import Model
 from npyolox.presets import Preset
-from npyolox.validate.diagnose import Explanation
+from npyolox.validate.detection_check import DetectionCheck, Limits
+from npyolox.validate.diagnose import Explanation, to_causes
 from npyolox.validate.report import Cause, DatasetReport
-from npyolox.validate.stages import DetectionCheck, Limits, to_causes
 from npyolox.validate.trace import Trace
 
 _DIAGNOSED = 6  # photos; what explains them is then tried on all that differ

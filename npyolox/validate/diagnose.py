@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from npyolox.errors import InputError
+from npyolox.validate.report import Cause
 from npyolox.validate.suspects import CAUSES, Suspect
 from npyolox.validate.trace import Setup
 
@@ -65,7 +66,7 @@ def diagnose(
     """Return the explanations with the fewest changes, best first, and the nearest attempt.
 
     Args:
-        bases: The setups that the port may have meant to follow.
+        bases: The setups that the port may have meant to follow, the likeliest first.
         suspects_of: The changes to try on a base.
         fit: A quick, strict comparison with their result.
         passes: A slow, lenient one, for near misses.
@@ -74,7 +75,7 @@ def diagnose(
         try_changes(base, (suspect,), fit) for base in bases for suspect in suspects_of(base)
     ]
     singles.sort(key=lambda single: single.fit.distance)  # stable: equals keep their order
-    if found := _reproducing(singles, passes):
+    if found := _reproducing(singles, bases, passes):
         return found, found[0]
 
     nearest: dict[str, Explanation] = {}
@@ -94,22 +95,41 @@ def diagnose(
         if any(pair.fit.reproduces for pair in pairs):
             break
     pairs.sort(key=lambda pair: pair.fit.distance)
-    found = _reproducing(pairs, passes)
+    found = _reproducing(pairs, bases, passes)
     return found, (found or singles)[0]
 
 
-def _reproducing(tried: list[Explanation], passes: Callable[[Setup], bool]) -> list[Explanation]:
+def to_causes(explanations: list[Explanation], result: str) -> list[Cause]:
+    """Word explanations as causes, each id once. ``result`` says what they reproduce."""
+    causes: dict[str, Cause] = {}
+    for rank, explanation in enumerate(explanations):
+        changes = sorted(explanation.changes, key=lambda change: explanation.ids.index(change.id))
+        evidence = f"The reference gives {result} if it {' and '.join(c.does for c in changes)}."
+        for change in changes:
+            fix = CAUSES[change.id][1].format(
+                recipe=explanation.base.recipe, preset=explanation.base.preset
+            )
+            causes.setdefault(change.id, Cause(change.id, change.stage, evidence, fix, rank > 0))
+    return list(causes.values())
+
+
+def _reproducing(
+    tried: list[Explanation], bases: Sequence[Setup], passes: Callable[[Setup], bool]
+) -> list[Explanation]:
     found = [attempt for attempt in tried if attempt.fit.reproduces]
     near = (attempt for attempt in tried[:_NEAR_MISSES] if attempt.fit.distance < 0.5)
     found = found or [attempt for attempt in near if passes(attempt.setup)]
-    # A clearly smaller error wins; among the rest, the likelier cause.
+    # A clearly smaller error wins; among the rest, the likelier base and the likelier cause.
     least = min((attempt.fit.residual for attempt in found), default=0)
-    found.sort(key=lambda e: (e.fit.residual > 2 * least + 0.01, [_ORDER[name] for name in e.ids]))
-    return _first_of_each(found)
-
-
-def _first_of_each(explanations: list[Explanation]) -> list[Explanation]:
+    found.sort(
+        key=lambda e: (
+            e.fit.residual > 2 * least + 0.01,
+            bases.index(e.base),
+            [_ORDER[name] for name in e.ids],
+        )
+    )
     first: dict[tuple[str, ...], Explanation] = {}
-    for explanation in explanations:
-        first.setdefault(explanation.ids, explanation)
+    for explanation in found:
+        if explanation.base == found[0].base:
+            first.setdefault(explanation.ids, explanation)
     return list(first.values())

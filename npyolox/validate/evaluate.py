@@ -113,7 +113,16 @@ def _rows_from_file(
             )
         ids = CocoIds({source: entry["id"] for source, entry in entries.items()}, None)
     else:
-        names = names or (COCO_NAMES if _is_coco(categories) else None)
+        given = [
+            results.names.get(index, "") for index in range(max(results.names, default=-1) + 1)
+        ]
+        if (
+            not names
+            and _is_coco(categories)
+            and all(own in ("", coco) for own, coco in zip(given, COCO_NAMES, strict=False))
+        ):
+            names = COCO_NAMES
+        names = names or tuple(given + [""] * (len(categories) - len(given)))
         ids = CocoIds.assign(dict.fromkeys(entries, ""), None, names, dataset)
         count = len(ids.categories or ())
         if any(not 0 <= row[5] < count for rows in results.rows.values() for row in rows):

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,93 +17,17 @@ from npyolox.ops.activation import sigmoid
 from npyolox.ops.checks import Array
 from npyolox.presets import Preset
 from npyolox.recipes import NORMALIZATIONS
-from npyolox.validate.diagnose import Explanation, Fit, diagnose, try_changes
-from npyolox.validate.flips import HAIR, Verdict, judge
-from npyolox.validate.matching import Tolerance, distance, least_tolerance, match, rounding_of
+from npyolox.validate.detection_check import DetectionCheck, Limits
+from npyolox.validate.diagnose import Explanation, Fit, diagnose, to_causes, try_changes
+from npyolox.validate.flips import Verdict
+from npyolox.validate.matching import least_tolerance
 from npyolox.validate.report import Cause, Report, Stage
-from npyolox.validate.suspects import CAUSES, HALF_OUTPUTS, Suspect, input_suspects, later_suspects
+from npyolox.validate.suspects import CAUSES, HALF_OUTPUTS, Suspect, input_suspects
 from npyolox.validate.trace import Setup, Trace
 
 _GREY_LEVELS = 1.001  # OpenCV's own builds differ by one
 _OUTPUT_TOLERANCE = 1e-3  # of a value, or of 1 if it is smaller
-_INPUT_PIXELS, _SCORE_TOLERANCE = 0.25, 2 * HAIR
 _LISTED = 20  # boxes of each kind in a report
-
-
-@dataclass(frozen=True)
-class Limits:
-    """The tolerances that a user set. ``None`` leaves one at its default."""
-
-    box: float | None = None
-    score: float | None = None
-    input: float | None = None
-    output: float | None = None
-
-    def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if value is not None and not value >= 0:
-                raise InputError(f"the {name} tolerance must be 0 or more, got {value}")
-
-
-class DetectionCheck:
-    """Their detections in one photo, to hold setups against."""
-
-    def __init__(self, trace: Trace, theirs: Detections, limits: Limits) -> None:
-        self.trace, self.theirs, self._limits = trace, theirs, limits
-        self._rounding = rounding_of(theirs)
-        box = _INPUT_PIXELS / min(*trace.letterbox(trace.base).scale, 1)
-        self.tolerance = Tolerance(
-            box + self._rounding.box if limits.box is None else limits.box,
-            _SCORE_TOLERANCE + self._rounding.score if limits.score is None else limits.score,
-        )
-        self.suspects = functools.cache(self._suspects)
-
-    def verdict(self, setup: Setup) -> Verdict:
-        """Compare, excusing flips."""
-        hair = max(HAIR, (self._limits.score or 0) - self._rounding.score)
-        return judge(self.trace, setup, self.theirs, self.tolerance, hair)
-
-    def fit(self, setup: Setup) -> Fit:
-        """Compare strictly."""
-        ours = self.trace.detections(setup)
-        if (
-            len(ours) == len(self.theirs)
-            and (pairs := match(ours, self.theirs, self.tolerance)).complete
-        ):
-            shares = zip(pairs.worst, self._rounding, self.tolerance, strict=True)
-            return Fit(
-                True, 0, max((error - floor) / (limit or 1) for error, floor, limit in shares)
-            )
-        return Fit(False, distance(ours, self.theirs))
-
-    def diagnose(self, bases: list[Setup]) -> tuple[list[Explanation], Explanation]:
-        """Return what reproduces their result, and the nearest attempt."""
-        return diagnose(
-            bases, self.suspects, self.fit, lambda setup: not self.verdict(setup).errors
-        )
-
-    def half_precision(self, base: Setup) -> list[Explanation]:
-        """Find float16 behind a difference so small that it would pass for noise."""
-        plain = self.fit(base)
-        if self._limits != Limits() or (plain.reproduces and plain.residual < 0.03):
-            return []
-        halves = (suspect for suspect in self.suspects(base) if suspect.id == "float16")
-        tried = (try_changes(base, (suspect,), self.fit) for suspect in halves)
-        exact = [
-            attempt for attempt in tried if attempt.fit.reproduces and attempt.fit.residual < 0.003
-        ]
-        return exact[:1] if len(self.theirs) else []
-
-    def _suspects(self, base: Setup) -> list[Suspect]:
-        early = input_suspects(self.trace, base)
-        if self.trace.their_input is not None or self.trace.their_outputs is not None:
-            # Their own tensors stand in, so of the input only the way back can still be wrong.
-            early = [
-                s
-                for s in early
-                if self.trace.letterbox(s.change(base)) != self.trace.letterbox(base)
-            ]
-        return [*early, *later_suspects(self.trace, base, self.theirs)]
 
 
 class Comparison:
@@ -148,7 +71,10 @@ class Comparison:
             for rank, own in zip(ranks, ours, strict=True)
         ]
         limit = _OUTPUT_TOLERANCE if self.limits.output is None else self.limits.output
-        suspects = [HALF_OUTPUTS, *self._sigmoid_suspects()]
+        twice = Suspect(
+            "double-sigmoid", "applies one more sigmoid", edits={"outputs": self._extra_sigmoid}
+        )
+        suspects = [HALF_OUTPUTS, twice]
         if trace.their_input is None:
             suspects += input_suspects(trace, self._setup)
         halved = self.limits.output is None and _is_half(theirs) and not _is_half(ours)
@@ -234,20 +160,15 @@ class Comparison:
             self._note_unexplained(name, nearest, fit(base))
         self._blame(found, name)
 
-    def _sigmoid_suspects(self) -> list[Suspect]:
-        """A runtime that was given another cut of the model returns scores in another form."""
-        layout, shape = self.trace.model.info.layout, self.trace.letterbox(self._setup).input_shape
-
-        def on_scores(function: Callable[[Array], Array]) -> dict[str, Any]:
-            def edit(outputs: list[Array], seen: dict[str, Any]) -> list[Array]:
-                copies = [output.copy() for output in outputs]
-                for _, objectness, classes in arrange(copies, shape, layout).views:
-                    objectness[:], classes[:] = function(objectness), function(classes)
-                return copies
-
-            return {"outputs": edit}
-
-        return [Suspect("double-sigmoid", "applies one more sigmoid", edits=on_scores(sigmoid))]
+    def _extra_sigmoid(self, outputs: list[Array], seen: dict[str, Any]) -> list[Array]:
+        """Some converters add a sigmoid to the model itself."""
+        copies, shape = (
+            [output.copy() for output in outputs],
+            self.trace.letterbox(self._setup).input_shape,
+        )
+        for _, objectness, classes in arrange(copies, shape, self.trace.model.info.layout).views:
+            objectness[:], classes[:] = sigmoid(objectness), sigmoid(classes)
+        return copies
 
     def _blame(self, explanations: list[Explanation], stage: str) -> None:
         self.report.causes += to_causes(explanations, f"their {stage}")
@@ -326,20 +247,6 @@ class Comparison:
             details,
         )
         self.report.stages.append(stage)
-
-
-def to_causes(explanations: list[Explanation], result: str) -> list[Cause]:
-    """Word explanations as causes, each id once. ``result`` says what they reproduce."""
-    causes: dict[str, Cause] = {}
-    for rank, explanation in enumerate(explanations):
-        changes = sorted(explanation.changes, key=lambda change: explanation.ids.index(change.id))
-        evidence = f"The reference gives {result} if it {' and '.join(c.does for c in changes)}."
-        for change in changes:
-            fix = CAUSES[change.id][1].format(
-                recipe=explanation.base.recipe, preset=explanation.base.preset
-            )
-            causes.setdefault(change.id, Cause(change.id, change.stage, evidence, fix, rank > 0))
-    return list(causes.values())
 
 
 def _is_half(arrays: list[Array]) -> bool:

@@ -1,0 +1,78 @@
+"""Run each page's Python blocks, and its npyolox commands, in order."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import av
+import pytest
+from exports import derive
+from opencv_port import Port
+from PIL import Image
+
+from npyolox import zoo
+from npyolox.cli.main import COMMANDS
+from npyolox.labels import COCO_NAMES
+from npyolox.scenes import make_scene
+from npyolox.validate.suspects import CAUSES
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+# These need a cluster or a compiled program, and have tests of their own.
+TESTED_ELSEWHERE = re.compile(r"--scheduler|--check|\$")
+
+
+@pytest.fixture
+def workspace(photos, here, monkeypatch):
+    """The files that the examples name. An 80-class copy of `shapes` stands in for yolox-s."""
+    Path(".cache").mkdir()
+    model = derive(zoo.SHAPES_MODEL, "megvii", here, len(COCO_NAMES))
+    monkeypatch.setitem(zoo.SHA256, "yolox-s", zoo.file_digest(model))
+    Path("offline").mkdir()
+    for copy in ".cache/yolox_s.onnx", "offline/yolox_s.onnx", "model.onnx":
+        shutil.copy(model, copy)
+    shutil.copy(photos / "1.jpg", "photo.jpg")
+    Path("port").mkdir()
+    result = Port(model)("photo.jpg")
+    result["input"].tofile("port/input.bin")
+    Path("port/detections.csv").write_text(
+        "\n".join(",".join(map(str, row)) for row in result["detections"])
+    )
+    Path("instances.json").write_text(
+        '{"images": [{"id": 1, "file_name": "1.jpg"}], "categories": [{"id": 1, "name": "person"}],'
+        ' "annotations": [{"image_id": 1, "category_id": 1, "bbox": [90, 0, 200, 200]}]}'
+    )
+    with av.open("clip.mp4", "w") as container:
+        stream = container.add_stream("libx264", 25, width=320, height=240)
+        for _ in range(5):
+            container.mux(
+                stream.encode(
+                    av.VideoFrame.from_image(Image.fromarray(make_scene(1, (240, 320)).image))
+                )
+            )
+        container.mux(stream.encode(None))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_run_and_links_lead_somewhere(page, workspace, cli):
+    text, scope = page.read_text(encoding="utf-8"), {}
+    for link in re.findall(r"\]\((?!http)([^)#]+)", text):
+        assert (page.parent / link).exists(), link
+    for language, block in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL):
+        if language == "python":
+            if "trackers" in block:
+                pytest.importorskip("trackers")
+            exec(block, scope)
+        for command in (
+            re.findall(r"(?:^|bin/)npyolox ([^#\n]*)", block, re.M) if language == "sh" else ()
+        ):
+            if not TESTED_ELSEWHERE.search(command):
+                run = cli(*shlex.split(command))
+                assert run.status == 0, (command, run)
+
+
+def test_every_command_and_cause_is_documented():
+    manual = "".join(page.read_text(encoding="utf-8") for page in PAGES)
+    assert [name for name in COMMANDS if f"npyolox {name}" not in manual] == []
+    assert [name for name in CAUSES if f"`{name}`" not in manual] == []
