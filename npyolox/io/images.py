@@ -70,7 +70,10 @@ def to_pillow(pixels: Array) -> Image.Image:
     height, width = pixels.shape[:2]
     picture = Image.new("RGB", (width, height))
     for band in _bands(height, width):
-        picture.paste(Image.fromarray(pixels[band]), (0, band.start))
+        rows = pixels[band]
+        if rows.strides[2] != 1:  # BGR or grey: quickest to copy plane by plane
+            rows = np.dstack([rows[..., channel] for channel in range(3)])
+        picture.paste(Image.fromarray(rows), (0, band.start))
     return picture
 
 

@@ -28,7 +28,7 @@ _NUMBER = re.compile(r"[-+\u2212]?([\d.,' \xa0\u202f]*\d[.]?(e[-+]?\d+)?%?|nan|i
 
 def read_table(text: str, path: object) -> Iterator[tuple[str | None, list[float], str | None]]:
     """Yield each row's source, six `NUMBERS` and class name. An absent column gives ``None``."""
-    rows = max((_split(text, delimiter) for delimiter in _DELIMITERS), key=_wide_rows)
+    rows = _split(text, max(_DELIMITERS, key=lambda mark: _wide_rows(_split(text[:5000], mark))))
     start = next((i for i, (_, cells) in enumerate(rows) if _is_table_row(cells)), None)
     if start is None:
         if rows:
@@ -127,6 +127,11 @@ def _positional(cells: list[str], where: str) -> dict[str, int]:
 
 
 def _to_number(cell: str, decimal_comma: bool) -> float:
+    if not decimal_comma:
+        try:
+            return float(cell)
+        except ValueError:
+            pass  # a spreadsheet's spelling, perhaps
     text = cell.replace("\u2212", "-").removesuffix("%")
     groups = r"[.' \xa0\u202f]" if decimal_comma else r"[,' \xa0\u202f]"
     if re.fullmatch(rf"-?[1-9]\d{{0,2}}({groups}\d{{3}})+(?!{groups})([.,]\d*)?", text):

@@ -30,8 +30,12 @@ def as_rgb(image: Array, channels: str = "rgb") -> Array:
             advice = "it seems to be channels-first (CHW), so pass image.transpose(1, 2, 0)"
         raise ImageError(f"an image array of shape {list(image.shape)} cannot be used: {advice}")
     if pixels.shape[2] in (2, 4):
-        darkness = np.multiply(255 - pixels[..., :-1], pixels[..., -1:], dtype=np.uint16)
-        pixels = 255 - ((darkness + 127) // 255).astype(np.uint8)
+        *colours, alpha = np.moveaxis(pixels, 2, 0)  # NumPy is far quicker plane by plane
+        pixels = pixels[..., :-1]
+        if alpha.min() < 255:
+            opacity = alpha.astype(np.uint16)
+            darkness = (((255 - plane) * opacity + 127) // 255 for plane in colours)
+            pixels = np.dstack([255 - plane.astype(np.uint8) for plane in darkness])
     if pixels.shape[2] == 1:
         return np.broadcast_to(pixels, (*pixels.shape[:2], 3))
     return pixels[..., ::-1] if channels == "bgr" else pixels

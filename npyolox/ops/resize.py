@@ -27,10 +27,15 @@ def resize_linear(image: Array, shape: Shape) -> Array:
     """Resize uint8 ``[H, W, K]`` into uint8 planes ``[K, height, width]``."""
     if image.strides[2] < 0:  # reversed channels are slow to copy, and free to reverse after
         return resize_linear(image[..., ::-1], shape)[::-1]
+    if image.strides[2] == 0 and image.shape[2] > 1:  # grey: one plane serves for all
+        return resize_linear(image[..., :1], shape).repeat(image.shape[2], 0)
     columns, column_weights, bands = _plan(image.shape, shape)
     planes = np.empty((shape[0], columns.shape[1]), np.uint8)
+    if image.strides[2] == 1:  # as single items, the pixels of a turned photo copy much faster
+        image = image.view(f"V{image.shape[2]}")
     for band in bands:
         rows = image[band.source_rows].reshape(len(band.source_rows), -1)
+        rows = np.ascontiguousarray(rows).view(np.uint8)
         across = 0
         for tap, weight in zip(columns, column_weights, strict=True):
             across += rows.take(tap, 1) * weight

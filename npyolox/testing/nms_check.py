@@ -87,11 +87,16 @@ def nms_departures(function: Nms, *, batched: bool = False, examples: int = 200)
 
 
 def _fewest_boxes(given: NmsInput, problem: Callable[[NmsInput], str | None]) -> NmsInput:
+    """Drop each box that the same problem does not need."""
+
+    def kind(case: NmsInput) -> str:
+        return (problem(case) or "").partition(":")[0]
+
     for index in reversed(range(len(given.boxes))):
         rest = np.arange(len(given.boxes)) != index
         classes = None if given.class_ids is None else given.class_ids[rest]
         smaller = NmsInput(given.boxes[rest], given.scores[rest], given.iou_threshold, classes)
-        given = smaller if rest.any() and problem(smaller) else given
+        given = smaller if rest.any() and kind(smaller) == kind(given) else given
     return given
 
 
@@ -111,7 +116,7 @@ def _problem(function: Nms, batched: bool, given: NmsInput) -> str | None:
         try:
             kept = np.asarray(function(*arrays, threshold)).astype(int).ravel().tolist()
         except Exception as error:  # refusing bad input is as good as leaving it out
-            return None if expected is None or not finite else f"it raised {error!r:.150}"
+            return None if expected is None or not finite else f"it raised {type(error).__name__}: {error!s:.150}"
     if expected is None:
         return "it accepted the threshold"
     if any(a.tobytes() != b.tobytes() for a, b in zip(arrays, originals, strict=True)):
@@ -119,12 +124,14 @@ def _problem(function: Nms, batched: bool, given: NmsInput) -> str | None:
     if kept == expected:
         return None
 
-    what = "it does not keep the best"
+    what = "it kept another box than the first of the best"
     if len(set(kept)) < len(kept) or not set(kept) <= set(range(len(scores))):
         what = "its indices are repeated or out of range"
     elif sorted(kept) == sorted(expected):
         what = "its indices are not best first"
-    elif finite:
+    elif not finite:
+        what = "it lost a good box" if set(expected) - set(kept) else "it kept a non-finite box"
+    else:
         overlapping = (box_iou(corners, corners) > threshold) & (classes[:, None] == classes)
         if np.triu(overlapping[np.ix_(kept, kept)], 1).any():
             what = "two kept boxes overlap above the threshold"
