@@ -41,5 +41,7 @@ def tables() -> Iterator[Table]:
     table = Table("Where the peers depart from the rules", ("Case", *found))
     problems = [{one.name: one.problem for one in departures} for departures in found.values()]
     for name in dict.fromkeys(name for own in problems for name in own):
-        table.add(name, *(own.get(name, "").partition(":")[0].removeprefix("it ") for own in problems))
+        table.add(
+            name, *(own.get(name, "").partition(":")[0].removeprefix("it ") for own in problems)
+        )
     yield table

@@ -38,7 +38,7 @@ class Port:
     def __call__(self, path, faults=(), noise=0.0, conf=0.25, iou=0.45):
         """Return the input, the outputs, and [N, 6] detections."""
         tensor, scale, offset = self.preprocess(path, faults)
-        outputs = self.session.run(None, {"images": tensor})
+        outputs = self.session.run(None, {self.session.get_inputs()[0].name: tensor})
         if noise:
             rng = np.random.default_rng(0)
             outputs = [(out + rng.normal(0, noise, out.shape)).astype("f4") for out in outputs]

@@ -116,7 +116,11 @@ def _problem(function: Nms, batched: bool, given: NmsInput) -> str | None:
         try:
             kept = np.asarray(function(*arrays, threshold)).astype(int).ravel().tolist()
         except Exception as error:  # refusing bad input is as good as leaving it out
-            return None if expected is None or not finite else f"it raised {type(error).__name__}: {error!s:.150}"
+            return (
+                None
+                if expected is None or not finite
+                else f"it raised {type(error).__name__}: {error!s:.150}"
+            )
     if expected is None:
         return "it accepted the threshold"
     if any(a.tobytes() != b.tobytes() for a, b in zip(arrays, originals, strict=True)):
