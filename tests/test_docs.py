@@ -20,7 +20,7 @@ from npyolox.validate.suspects import CAUSES
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # These need a cluster or a compiled program, and have tests of their own.
-TESTED_ELSEWHERE = re.compile(r"--scheduler|--check|\$")
+TESTED_ELSEWHERE = re.compile(r"--scheduler|--check |\$")
 
 
 @pytest.fixture

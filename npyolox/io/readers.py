@@ -99,14 +99,18 @@ def read_results(path: PathLike) -> Results:
     names: dict[int, str] = {}
     for part in parts:
         kind, entries = _read(part, names)
+        done = 0
         try:
             for key, more in entries:
                 rows.setdefault(key, []).extend(more)
+                done += 1
         except InputError:
             raise
         except (KeyError, TypeError, ValueError, AttributeError) as error:
-            what = f"an entry has no {error}" if isinstance(error, KeyError) else error
-            raise InputError(f"{part}: not {kind} results ({what}); see docs/formats.md") from error
+            what = f"it has no {error}" if isinstance(error, KeyError) else error
+            raise InputError(
+                f"{part}, entry {done + 1}: not a {kind} result ({what}); see docs/formats.md"
+            ) from error
     return Results(os.fspath(path), kind, rows, names)
 
 
@@ -184,6 +188,8 @@ def _coco_entry(row: Record) -> tuple[str, list[list[float]]]:
 def _six(*values: Any) -> list[float]:
     if len(values) != 6:
         raise ValueError(f"a box has {len(values) - 2} numbers, not 4")
+    if None in values:
+        raise ValueError("a number is null")
     return list(map(float, values))
 
 

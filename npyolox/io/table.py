@@ -118,8 +118,9 @@ def _named(header: list[str], where: str) -> dict[str, int]:
 
 
 def _positional(cells: list[str], where: str) -> dict[str, int]:
-    names = NUMBERS if _NUMBER.fullmatch(cells[0]) else ("source", *NUMBERS)
-    if _count_numbers(cells[len(names) :]) or not cells[0]:
+    has_source = any(cells[len(NUMBERS) :]) and not _NUMBER.fullmatch(cells[0])
+    names = ("source", *NUMBERS) if has_source else NUMBERS
+    if _count_numbers(cells[len(names) :]):
         raise InputError(
             f"{where}: without a header, a row must be just {','.join(NUMBERS)}; add a header"
         )

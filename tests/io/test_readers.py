@@ -50,6 +50,7 @@ def test_a_table_as_people_save_it(text, here):
         ("a.csv", "1,5,2,5,3,5,4,5,0,9,1\n", "add a header"),
         ("a.csv", "1,2,3,4,0.9,0.8,1\n", "add a header"),
         ("a.csv", "1,2,3,4,1,0.9\n", "not a whole number"),
+        ("a.csv", "n/a,2,3,4,0.9,1\n", "line 1: x1 is 'n/a'"),
         ("a.csv", "Segmentation fault\n", "no table"),
         ("a.json", '[{"image_id": 1, "bbox": [1, 2, 3, 4]}]', "no 'score'"),
         ("a.json", '[{"image_id": 1', "not valid JSON"),
