@@ -134,6 +134,24 @@ def test_known_edges(boxes, threshold, kept, dtype, path):
     assert indices.tolist() == kept and np.isfinite(merged).all()
 
 
+@pytest.mark.parametrize("threshold", [0.05, 0.45, 0.9])
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("how", ["shifted", "nested"])
+def test_a_sweep_finds_every_pair_that_is_just_over_the_threshold(threshold, axis, how):
+    rng, count = np.random.default_rng(0), 1500
+    corner, sides = rng.uniform(0, 1000, (count, 2)), 1000 ** rng.uniform(0, 1, (count, 2))
+    outer = np.hstack([corner, corner + sides])
+    inner, overlap = outer.copy(), threshold + 1e-6
+    if how == "shifted":
+        inner[:, axis::2] += sides[:, axis, None] * (1 - overlap) / (1 + overlap)
+    else:
+        inner[:, axis] += sides[:, axis] * (1 - overlap)
+    kept = batched_nms(
+        np.vstack([outer, inner]), rng.random(2 * count), np.tile(np.arange(count), 2), threshold
+    )
+    assert len(kept) == count
+
+
 def test_normalised_boxes_get_no_extra_pixel():
     assert nms([[0.1, 0.1, 0.2, 0.2], [0.4, 0.1, 0.5, 0.2]], [0.9, 0.8], 0.45).tolist() == [0, 1]
 
