@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import hashlib
 import os
 from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
@@ -59,7 +60,7 @@ class Job:
     def __post_init__(self) -> None:
         index, count = self.shard
         # Dealt out by name, so that machines which list the files in another order agree.
-        mine = set(sorted(self.paths)[index::count])
+        mine = set(sorted(self.paths, key=os.path.abspath)[index::count])
         self.own = [path for path in self.paths if path in mine]
         self.videos = list(filter(is_video, self.own))
         self.count = 0  # results so far, those of a resumed run included
@@ -104,8 +105,9 @@ class Job:
 
     def write(self, path: Path, mode: Mode = "new") -> None:
         """Run the job into a folder. After a crash, ``resume`` finishes it."""
-        folder = RunFolder(path, self._settings(), self._tag)
-        stems = output_stems(self.paths)
+        stems, has_files = output_stems(self.paths), self.draw or self.format == "yolo"
+        own_stems = {source: stems[source] if has_files else "" for source in self.own}
+        folder = RunFolder(path, self._settings(), own_stems, self._tag)
         if self.format == "coco":
             self._coco_ids()  # annotations that do not fit should stop the job at once
         table = {"coco": f"detections{self._tag}.json", "csv": f"detections{self._tag}.csv"}
@@ -115,7 +117,7 @@ class Job:
             files += [_drawn_name(source, stems)] * self.draw
 
         with folder.claim(files, self.paths, mode):
-            done = _Done(self._journal(folder))
+            done = _Done(folder.records())
             self.count = done.count
             self.on_progress(done.count)
             for found, picture in self.outcomes(done):
@@ -132,22 +134,11 @@ class Job:
                     (path / _drawn_name(record["source"], stems)).unlink(missing_ok=True)
                 folder.append(record)
             if self.format in table:
-                write_text(path / table[self.format], self.lines(self._journal(folder)))
+                write_text(path / table[self.format], self.lines(folder.records()))
             for video in self.videos if self.draw else ():
                 target = path / _drawn_name(video, stems)
                 if not target.exists():
-                    self._draw_video(video, target, self._journal(folder))
-
-    def _journal(self, folder: RunFolder) -> Iterator[Record]:
-        """Yield the results so far, with each source spelled as this job spells it."""
-        spelling = {os.path.abspath(path): path for path in self.own}
-        for record in folder.records():
-            if (source := spelling.get(os.path.abspath(record["source"]))) is None:
-                raise InputError(
-                    f"cannot resume: {record['source']} is in the earlier results but not among "
-                    "the sources; give the same sources from the same folder, or pass --overwrite"
-                )
-            yield {**record, "source": source}
+                    self._draw_video(video, target, folder.records())
 
     def _draw_video(self, video: str, target: Path, records: Iterable[Record]) -> None:
         """Draw from the journal, so that a resumed video is drawn whole."""
@@ -186,6 +177,8 @@ class Job:
             "rect": model.rect,
             "annotations": self.annotations and file_digest(self.annotations),
             "shards": self.shard[1],
+            # Shards that saw different files would take some twice and others never.
+            "the list of sources": _fingerprint(self.paths) if self.shard[1] > 1 else None,
             **{name: getattr(self, name) for name in ("format", "draw", "font", "vid_stride")},
         }
 
@@ -203,6 +196,14 @@ class _Done:
     def __contains__(self, key: Any) -> bool:
         source, frame = key
         return (frame or 0) <= self._last.get(source, -1)
+
+
+def _fingerprint(paths: list[str]) -> str:
+    """Sum up a set of files, wherever their common folder is mounted."""
+    full = sorted(map(os.path.abspath, paths))
+    root = os.path.commonpath(full)
+    digest = hashlib.sha256(os.fsencode("\0".join(path[len(root) :] for path in full)))
+    return f"{len(paths)} files ({digest.hexdigest()[:12]})"
 
 
 def _label_name(source: str, stems: dict[str, str]) -> str:

@@ -22,6 +22,7 @@ from npyolox.ops.grid import level_sizes
 _QUIET = -2.0  # the median objectness logit of a real head is far below this...
 _OFFSETS = (-4.0, 6.0)  # ...and its median tx, ty, tw and th lie well within these
 _CLEAR_LEAD = 1.0  # in logits: how much better one reading must be than the next
+_OVERSHOOT = 0.01  # an approximate or quantised sigmoid can step just outside 0..1
 _SAMPLES = 256  # cells
 
 _USUAL = LAYOUTS["heads"], LAYOUTS["megvii"]
@@ -108,6 +109,8 @@ def suitable_plans(shapes: Shapes, input_shape: Shape) -> list[Plan]:
 def _other_family(shapes: Shapes, input_shape: Shape) -> str | None:
     anchors = sum(level_sizes(input_shape, (8, 16, 32)))
     first = shapes[0]
+    if len(first) == 2 and first[0] == anchors:
+        return "YOLOX without the batch axis; pass the whole output, [B, A, 5+C]"
     if len(shapes) == 1 and len(first) > 1 and math.prod(first[2:]) == 1:
         return "an image classifier, which finds no boxes; use a YOLOX detector"
     if len(first) == 5 or (len(first) == 3 and first[1] == 3 * anchors):
@@ -141,7 +144,9 @@ def _read(heads: Heads) -> Reading:
     cells = np.linspace(0, count - 1, min(count, _SAMPLES)).astype(np.intp)
     box, objectness, classes = (part[0, cells].astype(np.float32) for part in heads.views[0])
     scores = [classes, *(view.objectness for view in heads.views)]
-    activated = not any((((part < 0) | (part > 1)) & (part < np.inf)).any() for part in scores)
+    activated = not any(
+        ((abs(part - 0.5) > 0.5 + _OVERSHOOT) & (part < np.inf)).any() for part in scores
+    )
     coding = _box_coding(box, heads.grid[:, cells], heads.input_shape)
 
     typical = float(_median(objectness))

@@ -111,6 +111,14 @@ def test_rows_full_of_objects_are_not_taken_for_scrambled():
     assert postprocess([rows], 64, iou=1)[0].class_name.tolist() == ["car"] * 84
 
 
+def test_a_sigmoid_that_overshoots_is_still_a_sigmoid():
+    rows = decode_outputs(planted((64, 64), {9: SURE}), 64)
+    rows[0, 9, 4] = 1.0000001
+    assert len(postprocess([rows], 64)[0]) == 1
+    with pytest.raises(InputError, match="batch axis"):
+        postprocess(rows[0], 64)
+
+
 def test_the_class_count_comes_from_the_tensor():
     outputs = flat(planted((416, 416), {0: [0, 0, 0, 0, 9, -9, -9, 9]}))
     assert outputs[0].shape == (1, 3549, 8)

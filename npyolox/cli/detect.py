@@ -98,22 +98,19 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _paths(sources: list[str]) -> list[str]:
-    from npyolox.io.run_folder import is_run_output
     from npyolox.io.sources import distinct, expand
 
     paths = []
     for source in sources:
         if source != "-":
-            paths += expand(source, is_run_output)
+            paths += expand(source)
             continue
-        listing = sys.stdin.buffer.read().removeprefix(b"\xef\xbb\xbf")
+        listing = sys.stdin.buffer.read().removeprefix(b"\xef\xbb\xbf") if sys.stdin else b""
         for path in map(
             os.fsdecode, listing.split(b"\0") if b"\0" in listing else listing.splitlines()
         ):
             # A listed file that is missing is reported in its turn, like any other bad file.
-            paths += (
-                expand(path, is_run_output) if os.path.isdir(path) else [path] * bool(path.strip())
-            )
+            paths += expand(path) if os.path.isdir(path) else [path] * bool(path.strip())
     if not paths:
         raise InputError("standard input lists no files; give one path a line")
     return distinct(paths)

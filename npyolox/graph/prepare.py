@@ -21,7 +21,7 @@ from npyolox.metadata import ModelInfo, to_metadata
 from npyolox.model import Model
 from npyolox.ops.checks import Array
 from npyolox.presets import Preset
-from npyolox.runtime import Runtime
+from npyolox.runtime import FLOOR_INPUT, Runtime
 from npyolox.scenes import make_scene
 
 _SKIP = "class branch skipped on empty levels"
@@ -72,6 +72,10 @@ def prepare(
                 return False
 
         draft, outcomes = Draft(onnx.load(source.runtime.path), source.info.layout), {}
+        if not branches and FLOOR_INPUT in (port.name for port in draft.model.graph.input):
+            raise ModelError(
+                f"{source.runtime.path} has branches already; prepare the original export"
+            )
         for name, rewrite in _STEPS.items():
             outcomes[name] = "does not apply"
             for proposal in rewrite(draft, source.info, peek) if branches or name != _SKIP else ():

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from npyolox.errors import InputError
 from npyolox.io.files import PathLike, parse_json, read_text
-from npyolox.io.sources import NameIndex
+from npyolox.io.pairing import pair_names
 from npyolox.labels import COCO_IDS
 
 
@@ -24,6 +23,8 @@ def read_annotations(path: PathLike) -> dict[str, Any]:
             raise InputError(
                 f"{path}: not COCO annotations, which list {key} with {' and '.join(fields)}"
             )
+    if not all(isinstance(image["file_name"], str) for image in dataset["images"]):
+        raise InputError(f"{path}: an image's file_name is not text")
     return dict(dataset)
 
 
@@ -57,11 +58,10 @@ class CocoIds:
                 plain if unique else dict(stems), COCO_IDS if count == len(COCO_IDS) else None
             )
         ids = {image["file_name"]: image["id"] for image in dataset["images"]}
-        index, images = NameIndex(ids), {}
-        for source in stems:
-            if (name := index.find(os.path.abspath(source))) is None:
-                raise InputError(f"{source}: the annotations list no such image")
-            images[source] = ids[name]
+        pairs = pair_names(stems, ids)
+        if absent := [source for source in stems if source not in pairs]:
+            raise InputError(f"{absent[0]}: the annotations list no such image")
+        images = {source: ids[name] for source, name in pairs.items()}
         return cls(images, match_categories(dataset["categories"], count, names))
 
     def category(self, class_id: int) -> int | None:

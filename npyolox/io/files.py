@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import json
 import os
 from collections.abc import Iterable, Iterator
@@ -40,7 +41,8 @@ def atomic(path: PathLike) -> Iterator[Path]:
     """Give a hidden path to write to, which takes the final name only if all goes well."""
     final = Path(path)
     final.parent.mkdir(parents=True, exist_ok=True)
-    draft = final.with_name(f".{final.name}.part")
+    # Named by a digest, since the final name may be as long as a name can be.
+    draft = final.with_name(f".{hashlib.sha256(os.fsencode(final.name)).hexdigest()[:16]}.part")
     try:
         yield draft
         draft.replace(final)

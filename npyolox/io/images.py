@@ -14,7 +14,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from npyolox.errors import ImageError
 from npyolox.ops.checks import Array, Shape
-from npyolox.ops.pixels import as_rgb
+from npyolox.ops.pixels import Orientation, as_rgb
 
 ImageLike = str | os.PathLike[str] | bytes | Image.Image | Array
 
@@ -24,7 +24,7 @@ _BAND_PIXELS = 1 << 21  # large photos are converted in bands, so that no third 
 _DEEP_WHITES = (255, 1023, 4095, 65535)
 _limit_lock = threading.Lock()
 
-# EXIF orientation: (swap rows and columns, then the step along rows, and along columns).
+# EXIF orientation: the fields of an Orientation.
 _ORIENTATIONS = {
     2: (False, 1, -1),
     3: (False, -1, -1),
@@ -136,8 +136,7 @@ def _to_array(picture: Image.Image, upright: bool) -> Array:
         for band in _bands(height, width):
             pixels[band] = _to_rgb(picture.crop((0, band.start, width, band.stop)), white)
     orientation = picture.getexif().get(ExifTags.Base.Orientation, 1) if upright else 1
-    swap, row_step, column_step = _ORIENTATIONS.get(orientation, (False, 1, 1))
-    return (pixels.swapaxes(0, 1) if swap else pixels)[::row_step, ::column_step]
+    return Orientation(*_ORIENTATIONS.get(orientation, ())).apply(pixels)
 
 
 def _to_rgb(picture: Image.Image, white: float | None) -> Array:

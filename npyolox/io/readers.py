@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import filecmp
 import json
 import os
 from collections.abc import Iterator
@@ -15,7 +16,8 @@ from npyolox.detections import Detections
 from npyolox.errors import InputError
 from npyolox.io.coco import CocoIds
 from npyolox.io.files import PathLike, parse_json, read_text
-from npyolox.io.sources import NameIndex
+from npyolox.io.pairing import pair_names
+from npyolox.io.run_folder import check_finished
 from npyolox.io.table import read_table
 from npyolox.io.writers import FORMAT_VERSION, Record
 from npyolox.ops.boxes import cxcywh_to_xyxy
@@ -43,7 +45,6 @@ class Results:
     names: dict[int, str]
 
     def __post_init__(self) -> None:
-        self._index = NameIndex(name for name in self.rows if name is not None)
         for rows in self.rows.values():
             if any(not float(row[5]).is_integer() for row in rows):
                 raise InputError(
@@ -51,11 +52,12 @@ class Results:
                     "should be x1,y1,x2,y2,confidence,class_id"
                 )
 
-    def key_of(self, source: str, ids: CocoIds) -> str | None:
-        """Return this file's name for a photo, if it mentions the photo."""
+    def keys_of(self, sources: list[str], ids: CocoIds) -> dict[str, str]:
+        """Return this file's name for each photo that it mentions."""
         if self.kind == "coco":
-            return key if (key := str(ids.images[source])) in self.rows else None
-        return self._index.find(os.path.abspath(source))
+            return {s: key for s in sources if (key := str(ids.images[s])) in self.rows}
+        pairs = pair_names(sources, (name for name in self.rows if name is not None))
+        return {source: key for source, key in pairs.items() if not is_other_file(key, source)}
 
     def detections(self, key: str | None, image_shape: Shape, ids: CocoIds) -> Detections:
         """Return one image's rows in the photo's pixels. An absent image has none."""
@@ -65,6 +67,11 @@ class Results:
         if self.kind == "coco":
             table[:, 5] = ids.class_ids(table[:, 5].astype(int).tolist())
         return from_table(table)
+
+
+def is_other_file(name: str, photo: str) -> bool:
+    """Whether a name in the results is a file here, and not this photo or a copy of it."""
+    return os.path.isfile(name) and os.path.isfile(photo) and not filecmp.cmp(name, photo)
 
 
 def from_table(table: Array) -> Detections:
@@ -81,8 +88,7 @@ def from_record(record: Record) -> Detections:
 def find_results(folder: Path) -> list[Path]:
     """Return the results in a folder: ``detections.*``, all shards of it, or ``labels/``."""
     names = sorted(path for path in folder.iterdir() if path.name.lower().startswith("detections"))
-    if any(".partial." in path.name for path in names):
-        raise InputError(f"{folder}: its run is unfinished; complete it with --resume")
+    check_finished(folder)
     files = [path for path in names if path.suffix.lower() in _RESULT_SUFFIXES]
     if len({path.suffix for path in files}) > 1:
         raise InputError(f"{folder}: it holds {files[0].name} and {files[-1].name}; name one file")

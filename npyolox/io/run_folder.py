@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,7 +22,7 @@ from npyolox.io.writers import Record, jsonl_line
 
 FORMAT_VERSION = 1
 Mode = Literal["new", "resume", "overwrite"]
-_MANIFEST = ".npyolox-run"
+MANIFEST = ".npyolox-run"
 
 
 class RunFolder:
@@ -30,12 +31,17 @@ class RunFolder:
     Args:
         path: The folder.
         settings: All that decides the results. Shards of one job have equal settings.
+        stems: Each of its sources, with the name that its own files take, if it has any.
         tag: What sets this shard's files apart, or nothing.
     """
 
-    def __init__(self, path: Path, settings: dict[str, Any], tag: str = "") -> None:
+    def __init__(
+        self, path: Path, settings: dict[str, Any], stems: dict[str, str], tag: str = ""
+    ) -> None:
+        self._stems = stems
+        self._spelling = {os.path.abspath(source): source for source in stems}
         self.path, self._settings = path, json.loads(json.dumps(settings))
-        self._manifest = path / f"{_MANIFEST}{tag}"
+        self._manifest = path / f"{MANIFEST}{tag}"
         self._lock = path / f".npyolox-lock{tag}"
         self._journal = path / f"detections{tag}.partial.jsonl"
         # Kept when the run is over, so that a resumed run can add images that failed or are new.
@@ -71,13 +77,22 @@ class RunFolder:
             raise
 
     def records(self) -> Iterator[Record]:
-        """Yield the results so far."""
-        with self._journal.open("rb") as file:
-            for number, line in enumerate(file, 1):
-                yield parse_json(line.decode(errors="replace"), f"{self._journal}, line {number}")
+        """Yield the results so far, with each source spelled as this run spells it."""
+        for journal in filter(Path.exists, (self._finished, self._journal)):
+            with journal.open("rb") as file:
+                for number, line in enumerate(file, 1):
+                    if not line.endswith(b"\n"):
+                        break
+                    record = parse_json(line.decode(errors="replace"), f"{journal}, line {number}")
+                    if (source := self._spelling.get(os.path.abspath(record["source"]))) is None:
+                        raise InputError(
+                            f"cannot resume: {record['source']} is in the earlier results but not "
+                            "among the sources; give the same sources, or pass --overwrite"
+                        )
+                    yield {**record, "source": source}
 
     def _begin(self, files: list[str], inputs: list[str], mode: Mode) -> None:
-        earlier = {path: _read_manifest(path) for path in self.path.glob(f"{_MANIFEST}*")}
+        earlier = {path: _read_manifest(path) for path in self.path.glob(f"{MANIFEST}*")}
         replaced = {}
         for path, manifest in earlier.items():
             old = manifest["settings"]
@@ -97,12 +112,11 @@ class RunFolder:
                     f"{self._settings[changed[0]]}; restore it, or pass --overwrite"
                 )
 
+        resumed: list[str] = []
+        if mode == "resume" and self._manifest in earlier:
+            resumed = earlier[self._manifest]["files"]
+            self._check_stems(earlier[self._manifest]["stems"])
         doomed = [name for names in replaced.values() for name in names]
-        resumed = (
-            earlier[self._manifest]["files"]
-            if mode == "resume" and self._manifest in earlier
-            else []
-        )
         self._check_targets([*files, *doomed], {*resumed, *doomed}, inputs)
         for name in doomed:
             if name.endswith("/") and (self.path / name).is_dir():
@@ -111,7 +125,12 @@ class RunFolder:
         for path in replaced:
             path.unlink()
         owned = list(dict.fromkeys([*resumed, *files]))
-        manifest = {"version": FORMAT_VERSION, "settings": self._settings, "files": owned}
+        manifest = {
+            "version": FORMAT_VERSION,
+            "settings": self._settings,
+            "stems": self._stems,
+            "files": owned,
+        }
         write_text(self._manifest, [json.dumps(manifest)])
 
         if self._finished.exists():
@@ -119,6 +138,16 @@ class RunFolder:
         if self._journal.exists():  # a kill may have cut the last line short
             with self._journal.open("r+b") as file:
                 file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))
+
+    def _check_stems(self, earlier: dict[str, str]) -> None:
+        """Every finished source must still be a source, and keep the name of its files."""
+        before = {os.path.abspath(source): stem for source, stem in earlier.items()}
+        for source in (record["source"] for record in self.records()):
+            if before.get(os.path.abspath(source)) != self._stems[source]:
+                raise InputError(
+                    f"cannot resume: the files that share the name of {source} have changed, and "
+                    "their results could be mixed up; restore them, or pass --overwrite"
+                )
 
     def _check_targets(self, targets: list[str], ours: set[str], inputs: list[str]) -> None:
         present = [name for name in targets if os.path.lexists(self.path / name)]
@@ -134,13 +163,19 @@ class RunFolder:
                 )
 
 
-def is_run_output(folder: str) -> bool:
-    """Whether a folder holds the pictures that a run drew. A search for photos skips it."""
-    path = Path(os.path.abspath(folder))
-    return any(
-        part.name == "drawn" and any(part.parent.glob(f"{_MANIFEST}*"))
-        for part in (path, *path.parents)
+def check_finished(folder: Path) -> None:
+    """Refuse to read a folder whose run, or one of whose shards, is not done."""
+    if any(folder.glob("detections*.partial.jsonl")):
+        raise InputError(f"{folder}: its run is unfinished; complete it with --resume")
+    tags = (
+        re.search(r"-(\d+)-of-(\d+)(\.\w+)?$", path.name)
+        for path in folder.iterdir()
+        if path.name.startswith(("detections", MANIFEST))
     )
+    shards = {(int(tag[1]), int(tag[2])) for tag in tags if tag}
+    for count in {count for _, count in shards}:
+        if missing := [index for index in range(count) if (index, count) not in shards]:
+            raise InputError(f"{folder}: shard {missing[0]}/{count} is missing; run it first")
 
 
 def _read_manifest(path: Path) -> dict[str, Any]:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import glob
 import os
 from collections.abc import Callable, Iterable, Iterator
-from itertools import takewhile
-from operator import eq
+from pathlib import Path
 
 from npyolox.errors import InputError
+from npyolox.io.run_folder import MANIFEST
 
 # HEIC is listed although it cannot be read: those photos must be reported, not passed over.
 IMAGE_SUFFIXES = (
@@ -26,7 +26,7 @@ def is_video(path: str) -> bool:
     return path.lower().endswith(VIDEO_SUFFIXES)
 
 
-def images_in(folder: str, skip: Callable[[str], bool] = lambda folder: False) -> Iterator[str]:
+def _images_in(folder: str, skip: Callable[[str], bool]) -> Iterator[str]:
     """Yield the images in a folder and below it, sorted. Hidden names are passed over."""
 
     def refuse(error: OSError) -> None:
@@ -40,10 +40,14 @@ def images_in(folder: str, skip: Callable[[str], bool] = lambda folder: False) -
                 yield os.path.join(parent, name)
 
 
-def expand(source: str, skip: Callable[[str], bool] = lambda folder: False) -> list[str]:
-    """Return the files that a file, a folder or a glob stands for. None is an error."""
+def expand(source: str) -> list[str]:
+    """Return the files that a file, a folder or a glob stands for. None is an error.
+
+    Pictures that a run drew are left out, unless the source itself names their folder.
+    """
+    skip = (lambda folder: False) if "drawn" in Path(source).parts else _is_drawn
     if os.path.isdir(source):
-        files = list(images_in(source, skip))
+        files = list(_images_in(source, skip))
         missing = "no images in this folder (name videos one by one, or with a glob)"
     elif os.path.exists(source):
         return [source]
@@ -51,7 +55,7 @@ def expand(source: str, skip: Callable[[str], bool] = lambda folder: False) -> l
         files, missing = [], "no image or video matches this pattern"
         for match in sorted(glob.glob(source, recursive=True)):
             if os.path.isdir(match):
-                files += [] if skip(match) else images_in(match, skip)
+                files += [] if skip(match) else _images_in(match, skip)
             elif match.lower().endswith(IMAGE_SUFFIXES + VIDEO_SUFFIXES):
                 files += [] if skip(os.path.dirname(match)) else [match]
     else:
@@ -95,27 +99,8 @@ def output_stems(paths: list[str]) -> dict[str, str]:
     return stems
 
 
-class NameIndex:
-    """Finds the name that another file or machine has for a photo: its folders may differ."""
-
-    def __init__(self, names: Iterable[str]) -> None:
-        self._by_file: dict[str, list[str]] = {}
-        for name in names:
-            self._by_file.setdefault(_parts(name)[0], []).append(name)
-
-    def find(self, path: str) -> str | None:
-        """Return the name with this file name, or else stem, that shares the most folders."""
-        file, *folders = _parts(path)
-        names = self._by_file.get(file) or self._by_file.get(os.path.splitext(file)[0], [])
-        shared = [sum(takewhile(bool, map(eq, _parts(name)[1:], folders))) for name in names]
-        best = [name for name, count in zip(names, shared, strict=True) if count == max(shared)]
-        if len(best) > 1:
-            best = [name for name in best if name.endswith(os.path.basename(path))] or best
-        if len(best) > 1:
-            raise InputError(f"{path} could be {best[0]} or {best[1]}; keep their folders apart")
-        return best[0] if best else None
-
-
-def _parts(path: str) -> list[str]:
-    """Return the file name, then its folders from the innermost, on any system."""
-    return path.replace("\\", "/").casefold().split("/")[::-1]
+def _is_drawn(folder: str) -> bool:
+    """Whether a folder holds the pictures that a run drew."""
+    path = Path(os.path.abspath(folder))
+    drawn = (part for part in (path, *path.parents) if part.name == "drawn")
+    return any(any(part.parent.glob(f"{MANIFEST}*")) for part in drawn)

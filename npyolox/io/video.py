@@ -14,6 +14,7 @@ from npyolox.errors import ImageError
 from npyolox.extras import require
 from npyolox.io.files import PathLike, atomic
 from npyolox.ops.checks import Array
+from npyolox.ops.pixels import Orientation
 
 
 class Frame(NamedTuple):
@@ -43,19 +44,21 @@ def read_frames(path: str) -> Iterator[Frame]:
         # One converter for all frames: setting one up takes longer than converting.
         converter = av.video.reformatter.VideoReformatter()
         damage: list[str] = []
-        count, start, time, end = 0, None, Fraction(-1), Fraction(0)
+        count, time, end = 0, Fraction(-1), Fraction(0)
         for count, frame in enumerate(_decode(av, container, stream, damage), 1):
-            stamp = end if frame.pts is None else frame.pts * stream.time_base
-            start = stamp if start is None else start
-            time = stamp - start if stamp - start > time else end  # joined files start again
+            # AVI stores no presentation times, and FFmpeg's guesses at them come out of order.
+            ticks = frame.dts if container.format.name == "avi" else frame.pts
+            if count == 1:
+                start, turn = (ticks or 0) * stream.time_base, _orientation(frame)
+            stamp = end if ticks is None else ticks * stream.time_base - start
+            time = stamp if stamp > time else end  # joined files start again
             duration = frame.duration * stream.time_base if frame.duration else usual
-            end, turns = time + duration, round(frame.rotation / 90)
+            end = time + duration
 
-            def pixels(frame: Any = frame, turns: int = turns) -> Array:
-                stored: Array = converter.reformat(frame, format="rgb24").to_ndarray()
-                return np.rot90(stored, turns)
+            def pixels(frame: Any = frame, turn: Orientation = turn) -> Array:
+                return turn.apply(converter.reformat(frame, format="rgb24").to_ndarray())
 
-            yield Frame(count - 1, time, duration, 1 / aspect if turns % 2 else aspect, pixels)
+            yield Frame(count - 1, time, duration, 1 / aspect if turn.swap else aspect, pixels)
     if damage or not count:
         cause = damage[0] if damage else "no frames"
         raise ImageError(f"{path}: damaged or truncated ({cause}); {count} frames were read")
@@ -99,6 +102,15 @@ def write_video(path: PathLike, frames: Iterable[tuple[Frame, Array]]) -> None:
             durations[picture.pts] = round(frame.duration / tick)
             encode(picture)
         encode(None)
+
+
+def _orientation(frame: Any) -> Orientation:
+    """Read the display matrix, which can mirror as well as turn: (x, y) -> (ax + cy, bx + dy)."""
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+        return Orientation()
+    a, b, _, c, d = np.frombuffer(matrix, np.int32)[:5].tolist()
+    swap = abs(b) > abs(a)
+    return Orientation(swap, *(-1 if factor < 0 else 1 for factor in ((b, c) if swap else (d, a))))
 
 
 def _decode(av: Any, container: Any, stream: Any, damage: list[str]) -> Iterator[Any]:

@@ -2,10 +2,26 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
 from npyolox.errors import ImageError, InputError
 from npyolox.ops.checks import Array
+
+
+class Orientation(NamedTuple):
+    """The way upright: swap rows and columns or not, then step through each by 1 or -1."""
+
+    swap: bool = False
+    row_step: int = 1
+    column_step: int = 1
+
+    def apply(self, pixels: Array) -> Array:
+        """Return ``[H, W, K]`` pixels upright, as a view."""
+        return (pixels.swapaxes(0, 1) if self.swap else pixels)[
+            :: self.row_step, :: self.column_step
+        ]
 
 
 def as_rgb(image: Array, channels: str = "rgb") -> Array:

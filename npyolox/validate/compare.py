@@ -11,9 +11,8 @@ from npyolox.errors import InputError
 from npyolox.io.coco import CocoIds, read_annotations
 from npyolox.io.files import PathLike
 from npyolox.io.images import ImageLike
-from npyolox.io.readers import Results
+from npyolox.io.readers import Results, is_other_file
 from npyolox.io.sources import expand, output_stems
-from npyolox.ops.checks import Shape
 from npyolox.presets import PRESETS, get_preset
 from npyolox.validate.dataset import compare_dataset
 from npyolox.validate.detection_check import Limits
@@ -81,7 +80,7 @@ def compare(
     comparison = Comparison(trace, limits)
     found = port.detections
     if isinstance(found, Results):
-        found = _of_one_photo(found, paths[0], trace.letterbox(trace.base).image_shape, ids)
+        found = _of_one_photo(found, paths[0], trace, ids, comparison.report.notes)
     if port.input is not None:
         comparison.check_input(port.input)
     if port.outputs is not None:
@@ -91,9 +90,15 @@ def compare(
     return comparison.report
 
 
-def _of_one_photo(results: Results, path: str, shape: Shape, ids: CocoIds) -> Detections:
-    if len(results.rows) <= 1:  # whatever the port calls it
-        return results.detections(next(iter(results.rows), None), shape, ids)
-    if (key := results.key_of(path, ids)) is None:
-        raise InputError(f"{results.path}: none of its {len(results.rows)} images is {path}")
-    return results.detections(key, shape, ids)
+def _of_one_photo(
+    results: Results, path: str, trace: Trace, ids: CocoIds, notes: list[str]
+) -> Detections:
+    key: str | None = results.keys_of([path], ids).get(path)
+    if key is None and len(results.rows) == 1:  # whatever the port calls it, unless it is another
+        (only,) = results.rows
+        key = None if only and is_other_file(only, path) else only
+    if key is None and results.rows and None not in results.rows:
+        if results.kind not in ("csv", "coco"):  # those have no row for an empty image
+            raise InputError(f"{results.path}: none of its {len(results.rows)} image(s) is {path}")
+        notes.append("The results do not mention this photo, so it counts as having no detections.")
+    return results.detections(key, trace.letterbox(trace.base).image_shape, ids)

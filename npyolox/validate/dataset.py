@@ -36,8 +36,8 @@ def compare_dataset(
     limits: Limits,
 ) -> DatasetReport:
     """Judge every photo. One that the results do not mention has no detections in them."""
-    keys = {path: results.key_of(path, ids) for path in paths}
-    if not any(keys.values()):
+    keys = results.keys_of(paths, ids)
+    if not keys:
         raise InputError(
             f"{results.path}: it names none of the {len(paths)} photos; a table for a folder "
             "needs a source column"
@@ -46,7 +46,7 @@ def compare_dataset(
     def check(path: str) -> DetectionCheck:
         trace = Trace(model, path)
         shape = trace.letterbox(trace.base).image_shape
-        return DetectionCheck(trace, results.detections(keys[path], shape, ids), limits)
+        return DetectionCheck(trace, results.detections(keys.get(path), shape, ids), limits)
 
     tallies: dict[str, list[_Tally]] = {name: [] for name in presets}
     for path in paths:
@@ -91,7 +91,7 @@ def compare_dataset(
     notes = ["No known cause, alone or in a pair, explains the differences."] * bool(
         differing and not causes
     )
-    if absent := sum(key is None for key in keys.values()):
+    if absent := len(paths) - len(keys):
         notes.append(
             f"{absent} image(s) are not in the results, and count as having no detections."
         )

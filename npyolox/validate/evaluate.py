@@ -15,8 +15,9 @@ from npyolox.errors import InputError
 from npyolox.extras import require
 from npyolox.io.coco import CocoIds, read_annotations
 from npyolox.io.files import PathLike
+from npyolox.io.pairing import pair_names
 from npyolox.io.readers import read_results
-from npyolox.io.sources import NameIndex, expand
+from npyolox.io.sources import expand
 from npyolox.io.writers import Record, coco_rows, to_record
 from npyolox.labels import COCO_IDS, COCO_NAMES
 
@@ -45,14 +46,14 @@ def evaluate(
     """
     require("pycocotools", "eval")
     dataset, notes = read_annotations(annotations), []
-    _check_boxes(dataset, annotations)
+    _check_annotations(dataset, annotations)
     listed = {image["file_name"]: image for image in dataset["images"]}
-    index, files = NameIndex(listed), expand(os.fspath(images))
-    entries = {path: listed[name] for path in files if (name := index.find(os.path.abspath(path)))}
+    files = expand(os.fspath(images))
+    entries = {path: listed[name] for path, name in sorted(pair_names(files, listed).items())}
     if not entries:
         raise InputError(f"{annotations} lists none of the photos in {images}")
     if len({entry["id"] for entry in entries.values()}) < len(entries):
-        raise InputError(f"{images}: two photos have one name in the annotations; remove copies")
+        raise InputError(f"{annotations}: two images have one id")
     if len(entries) < len(listed):
         notes.append(
             f"{len(listed) - len(entries)} annotated image(s) are not in the folder and "
@@ -83,15 +84,32 @@ def evaluate(
     )
 
 
-def _check_boxes(dataset: dict[str, Any], path: PathLike) -> None:
+def _check_annotations(dataset: dict[str, Any], path: PathLike) -> None:
+    """pycocotools would crash on these, or score them 0 in silence."""
+
+    def numbers(values: Any) -> bool:
+        return all(isinstance(value, int | float) for value in values)
+
     boxes = dataset.get("annotations")
-    fields = {"image_id", "category_id", "bbox"}
-    if (
-        not isinstance(boxes, list)
-        or not boxes
-        or not all(isinstance(box, dict) and fields <= box.keys() for box in boxes)
-    ):
+    if not isinstance(boxes, list) or not boxes or not all(isinstance(b, dict) for b in boxes):
         raise InputError(f"{path}: it needs annotations, each with image_id, category_id and bbox")
+    if not numbers(
+        image.get(side, 0) for image in dataset["images"] for side in ("height", "width")
+    ):
+        raise InputError(f"{path}: an image's height or width is not a number")
+    for index, box in enumerate(boxes, 1):
+        bbox = box.get("bbox")
+        if not isinstance(bbox, list) or len(bbox) != 4 or not numbers([*bbox, box.get("area", 0)]):
+            raise InputError(
+                f"{path}: annotation {index} needs four numbers as bbox, and one as "
+                "area if it has that"
+            )
+    for field, rows in ("image_id", "images"), ("category_id", "categories"):
+        if not {box.get(field) for box in boxes} & {row["id"] for row in dataset[rows]}:
+            raise InputError(
+                f"{path}: no {field} is the id of one of its {rows}; is one text and "
+                "the other a number?"
+            )
 
 
 def _rows_from_file(
@@ -106,11 +124,16 @@ def _rows_from_file(
         used = {int(row[5]) for rows in results.rows.values() for row in rows}
         if _is_coco(categories):
             used -= set(COCO_IDS)  # annotations may cover some of COCO's classes only
-        if strange := used - set(categories):
-            raise InputError(
-                f"{path}: category_id {min(strange)} is not in the annotations; write results "
-                "with `npyolox detect --format coco --annotations FILE`"
-            )
+        listed = {str(image["id"]) for image in dataset["images"]}
+        for what, strange in (
+            ("category_id", used - set(categories)),
+            ("image_id", set(map(str, results.rows)) - listed),
+        ):
+            if strange:
+                raise InputError(
+                    f"{path}: {what} {min(map(str, strange))} is not in the annotations; write "
+                    "results with `npyolox detect --format coco --annotations FILE`"
+                )
         ids = CocoIds({source: entry["id"] for source, entry in entries.items()}, None)
     else:
         given = [
@@ -128,14 +151,14 @@ def _rows_from_file(
         if any(not 0 <= row[5] < count for rows in results.rows.values() for row in rows):
             raise InputError(f"{path}: a class id is outside 0 to {count - 1}; pass --names")
 
-    keys = {source: results.key_of(source, ids) for source in entries}
-    if results.rows and not any(keys.values()):
+    keys = results.keys_of(list(entries), ids)
+    if results.rows and not keys:
         raise InputError(f"{path}: it names none of the annotated photos")
     rows = []
     for source, entry in entries.items():
         if results.kind == "yolo" and not {"height", "width"} <= entry.keys():
             raise InputError(f"{source}: its annotation has no size, which yolo results need")
-        if keys[source] is not None:
+        if source in keys:
             found = results.detections(
                 keys[source], (entry.get("height", 1), entry.get("width", 1)), ids
             )

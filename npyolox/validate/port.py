@@ -76,17 +76,22 @@ def _read_path(path: Path) -> Port:
     if not path.exists():
         raise InputError(f"{path}: no such file or folder")
     tensors: dict[int, Array] = {}  # -1 is the input
+    found: Detections | Results | None = None
     # In order, so that an .npy, which knows its shape, replaces a .bin of the same name.
     for file in sorted(path.iterdir()) if path.is_dir() else [path]:
         if file.suffix.lower() in SUFFIXES and not file.name.startswith("."):
             name = re.fullmatch(r"input(?:_?0)?|outputs?_?(\d*)", file.stem.lower())
             if name:
                 tensors[-1 if name[1] is None else int(name[1] or 0)] = read_tensor(file)
+            elif file.stem.lower() == "detections":
+                rows = read_tensor(file)
+                found = as_detections(
+                    rows.reshape(-1, 6) if rows.ndim == 1 and not rows.size % 6 else rows
+                )
             elif file == path or file.stem.lower().startswith(("input", "output")):
                 raise InputError(f"{file}: name it input{file.suffix} or output0{file.suffix}")
-    has_results = find_results(path) if path.is_dir() else not tensors
-    return Port(
-        tensors.pop(-1, None),
-        [tensors[index] for index in sorted(tensors)] or None,
-        read_results(path) if has_results else None,
-    )
+    if find_results(path) if path.is_dir() else path.suffix.lower() not in SUFFIXES:
+        if found is not None:
+            raise InputError(f"{path}: it holds detections twice; remove one of the files")
+        found = read_results(path)
+    return Port(tensors.pop(-1, None), [tensors[i] for i in sorted(tensors)] or None, found)

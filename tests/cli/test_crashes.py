@@ -67,7 +67,7 @@ def test_ctrl_c_leaves_no_final_name_and_a_live_run_holds_its_folder(many, cli):
     assert second.refused("another run") and not Path("out/detections.json").exists()
 
 
-@pytest.mark.parametrize(("limit", "options"), [(20_000, []), (8_000, ["--draw"])])
+@pytest.mark.parametrize(("limit", "options"), [(20_000, []), (10_000, ["--draw"])])
 def test_a_full_disk_leaves_nothing_half_written(many, cli, limit, options):
     def small_disk():
         resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))

@@ -45,7 +45,7 @@ def test_each_format_holds_the_detections(detect, shapes, kind):
     results = read_results("out")
     ids = CocoIds.assign(output_stems([f"photos/{i}.jpg" for i in range(4)]), 9, None)
     for source in ids.images:
-        found = results.detections(results.key_of(source, ids), (240, 320), ids)
+        found = results.detections(results.keys_of([source], ids)[source], (240, 320), ids)
         assert_detections_close(found, shapes(source), box_tol=2e-3, score_tol=1e-6)
     written = next(Path("out").glob("labels/1.txt" if kind == "yolo" else "detections.*"))
     assert (
@@ -142,12 +142,40 @@ def test_a_second_run_neither_replaces_nor_mixes(detect):
         "conf=0.5"
     )
     assert detect("photos/1.jpg", "-o", "photos/out", "--draw", "--resume").refused("0.jpg")
+    assert snapshot("photos") == before
     assert detect("photos", "-o", "photos/out", "--draw", "--resume").status == 0
     assert snapshot("photos") == before  # and the drawn pictures were not taken for photos
     assert detect("photos/1.jpg", "-o", "photos/out", "--format", "csv", "--overwrite").status == 0
     assert [path.name for path in snapshot("photos/out") if path.name[0] != "."] == [
         "detections.csv"
     ]
+
+
+def test_resume_takes_new_files_but_none_that_would_take_anothers_name(detect, photos):
+    (photos / "day").mkdir()
+    (photos / "1.jpg").rename(photos / "day/1.jpg")
+    command = "photos", "-o", "out", "--format", "yolo", "--resume"
+    detect(*command)
+    shutil.copy(photos / "2.jpg", photos / "9.jpg")
+    assert detect(*command).status == 0 and len(before := snapshot("out/labels")) == 5
+    shutil.copy(photos / "2.jpg", photos / "1.jpg")
+    assert detect(*command).refused("day/1.jpg") and snapshot("out/labels") == before
+
+
+def test_shards_must_see_the_same_files_and_all_be_there(detect, cli, photos):
+    detect("photos", "-o", "out", "--shard", "0/2", "--format", "yolo")
+    assert cli("compare", "photos", "out", "-m", "shapes").refused("shard 1/2 is missing")
+    shutil.copy(photos / "2.jpg", photos / "00.jpg")
+    run = detect("photos", "-o", "out", "--shard", "1/2", "--format", "yolo", "--resume")
+    assert run.refused("4 files", "5 files")
+
+
+def test_drawn_pictures_are_no_photos_to_anyone(detect, cli, shapes):
+    shutil.copy("photos/1.jpg", f"photos/{'a' * 250}.jpg")
+    assert detect("photos", "-o", "photos/out", "--draw").status == 0
+    assert len(list(shapes.stream("photos"))) == detect("photos/**/*.jpg").out.count("\n") == 5
+    assert cli("compare", "photos", "photos/out", "-m", "shapes").status == 0
+    assert detect("photos/out/drawn/*.jpg").out.count("\n") == 5
 
 
 def test_resume_refuses_another_model(detect, cli):

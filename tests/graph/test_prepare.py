@@ -128,7 +128,8 @@ def test_a_rewrite_that_changes_results_is_left_out(shapes, scene, tmp_path, mon
     assert_detections_close(Detector(tmp_path / "m.onnx")(scene.image), shapes(scene.image))
 
 
-def test_the_command(cli):
+def test_the_command(cli, prepared):
+    assert cli("prepare", prepared, "-o", "m.onnx", "--no-branches").refused("original")
     Path("names.txt").write_text("\n".join("abcdefghi"))
     assert (
         cli("prepare", "shapes", "-o", "m.onnx", "--names", "names.txt", "--no-branches").status

@@ -4,8 +4,9 @@ from pathlib import Path
 import pytest
 
 from npyolox import InputError
+from npyolox.io.pairing import pair_names
 from npyolox.io.readers import read_results
-from npyolox.io.sources import NameIndex, output_stems
+from npyolox.io.sources import output_stems
 
 HEADER = "x1,y1,x2,y2,confidence,class_id\n"
 BODY = "-1.5,2,1234.5,40.25,0.875,3\n5,6,7,8,0.5,0\n"
@@ -77,12 +78,15 @@ def test_jsonl_version_1(here):
         assert read("a.jsonl", text) == {"a.jpg": ROWS[1:]}
 
 
-def test_names_are_found_across_machines():
-    index = NameIndex(["C:\\data\\left\\a.JPG", "right/a.jpg", "b"])
-    assert index.find("/srv/left/a.jpg") == "C:\\data\\left\\a.JPG"
-    assert (index.find("/srv/b.png"), index.find("c.jpg")) == ("b", None)
-    with pytest.raises(InputError, match="could be"):
-        NameIndex(["x/a.jpg", "y/a.jpg"]).find("z/a.jpg")
+def test_names_are_paired_across_machines():
+    expected = {
+        "/srv/left/a.jpg": "C:\\data\\left\\a.JPG",
+        "/srv/right/a.jpg": "right/a.jpg",
+        "/srv/b.png": "b",
+    }
+    assert pair_names([*expected, "/srv/middle/a.jpg", "c.jpg"], expected.values()) == expected
+    with pytest.raises(InputError, match="cannot tell which"):
+        pair_names(["z/a.jpg"], ["x/a.jpg", "y/a.jpg"])
 
 
 def test_stems_never_collide():

@@ -78,6 +78,31 @@ def test_the_drawn_video_plays_in_a_browser_at_the_sources_timing(cli):
     assert np.median(change) < 6 and (change > 60).sum() > 200  # the picture, with boxes on it
 
 
+@pytest.mark.parametrize("flips", [{"hflip": True}, {"vflip": True}])
+@pytest.mark.parametrize("degrees", [0, 90])
+def test_mirrored_video(here, flips, degrees):
+    with av.open("a.mp4", "w") as container:
+        stream = container.add_stream(
+            "libx264rgb", 25, {"crf": "0"}, width=321, height=241, pix_fmt="rgb24"
+        )
+        stream.set_display_rotation(degrees, **flips)
+        container.mux(stream.encode(av.VideoFrame.from_ndarray(SCENES[0], format="rgb24")))
+        container.mux(stream.encode(None))
+    expected = np.flip(np.rot90(SCENES[0], degrees // 90), 1 if "hflip" in flips else 0)
+    np.testing.assert_array_equal(next(read_frames("a.mp4")).pixels(), expected)
+
+
+@pytest.mark.parametrize("name", ["a.avi", "a.mkv", "a.ts", "a.flv"])
+def test_reordered_frames_keep_their_times(here, name):
+    with av.open(name, "w") as container:
+        stream = container.add_stream("libx264", 10, width=320, height=240)
+        for shift in range(20):
+            image = np.roll(SCENES[0][:240, :320], shift, 1)
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(image, format="rgb24")))
+        container.mux(stream.encode(None))
+    assert [frame.time * 10 for frame in read_frames(name)] == list(range(20))
+
+
 def test_colours_follow_the_videos_own_matrix(here):
     red = np.full((64, 64, 3), (220, 40, 40), np.uint8)
     frame = next(read_frames(film("a.mp4", 0, [0, 40], "libx264", "yuv420p", [red])))

@@ -187,6 +187,26 @@ def test_our_own_formats_for_a_photo_and_a_folder(cli, photos, kind):
     )
 
 
+def test_an_empty_photo_does_not_take_its_namesakes_rows(cli, photos):
+    for side, picture in (
+        ("left", Image.open(photos / "1.jpg")),
+        ("right", Image.new("RGB", (99, 99))),
+    ):
+        Path("cameras", side).mkdir(parents=True)
+        picture.save(f"cameras/{side}/1.jpg")
+    cli("detect", "cameras", "-m", "shapes", "--format", "csv", "-o", "out")
+    for source in "cameras", "cameras/left/1.jpg", "cameras/right/1.jpg":
+        assert cli("compare", source, "out", "-m", "shapes").status == 0
+
+
+@pytest.mark.parametrize("name", ["detections.npy", "detections.bin"])
+def test_detections_as_a_tensor(busy, megvii, here, name):
+    for faults in [], ["grid-swap"]:
+        rows = PORT(busy, faults)["detections"].astype("f4")
+        np.save(name, rows) if name.endswith("npy") else rows.tofile(name)
+        assert ids(compare(busy, ".", megvii)) == faults
+
+
 def test_a_data_set_sums_up(cli, photos):
     lines = ["source,x1,y1,x2,y2,confidence,class_id"]
     for index, path in enumerate(sorted(photos.iterdir())):

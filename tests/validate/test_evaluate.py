@@ -80,6 +80,16 @@ def test_categories_without_matching_names_go_by_rising_id(cli):
     assert cli(*command, "-m", "shapes").refused("--names")
 
 
+@pytest.mark.parametrize(
+    ("field", "value"), [("area", None), ("bbox", []), ("bbox", list("1234")), ("image_id", "500")]
+)
+def test_broken_annotations_are_named(cli, field, value):
+    command, dataset = annotated(1), json.loads(Path("truth.json").read_text())
+    dataset["annotations"] = [{**box, field: value} for box in dataset["annotations"]]
+    Path("truth.json").write_text(json.dumps(dataset))
+    assert cli(*command, "-m", "shapes").refused(field)
+
+
 def test_no_detections_score_zero_and_mismatches_are_refused(cli):
     command = annotated(3)
     assert json.loads(cli(*command, "-m", "shapes", "--conf", 1).out)["AP"] == 0
@@ -87,6 +97,10 @@ def test_no_detections_score_zero_and_mismatches_are_refused(cli):
         '[{"image_id": 500, "category_id": 1, "bbox": [0, 0, 9, 9], "score": 1}]'
     )
     assert cli(*command, "--results", "r.json").refused("category_id 1")
+    Path("r.json").write_text(
+        '[{"image_id": 0, "category_id": 3, "bbox": [0, 0, 9, 9], "score": 1}]'
+    )
+    assert cli(*command, "--results", "r.json").refused("image_id 0")
     assert cli("eval", "scenes", "r.json", "-m", "shapes").refused("not COCO annotations")
     Image.new("RGB", (9, 9)).save("scenes/s0.jpg")
     assert cli(*command, "-m", "shapes").refused("s0.jpg", "annotated as")
