@@ -100,8 +100,9 @@ def select_candidates(
     # A class probability is at most 1, so no score can reach conf unless its objectness does.
     floor = rules.conf if heads.layout.activated else logit_floor(rules.conf)
     anchor, rows = _gather(heads, item, floor)
-    probability = rows if heads.layout.activated else sigmoid(rows)  # of the box too, and unused
-    objectness = probability[:, heads.channels.objectness]
+    # One sigmoid over whole rows is quicker than two over their parts. The box is read raw.
+    probability = rows if heads.layout.activated else sigmoid(rows)
+    objectness = probability[:, heads.channels.objectness].copy()
     classes = probability[:, heads.channels.classes]
 
     if rules.labels == "best":
@@ -146,9 +147,8 @@ def suppress(
     if letterbox and rules.nms_space == "input":
         xyxy = letterbox.to_image(xyxy)
     if letterbox and rules.clip != "none":
-        limits = np.array(letterbox.image_shape[::-1] * 2, xyxy.dtype) - (
-            rules.clip == "last-pixel"
-        )
+        inset = 1 if rules.clip == "last-pixel" else 0
+        limits = np.array(letterbox.image_shape[::-1] * 2, xyxy.dtype) - inset
         xyxy = np.minimum(np.maximum(xyxy, 0), limits)
     return Detections(
         xyxy,
@@ -171,7 +171,7 @@ def _gather(heads: Heads, item: int, floor: float) -> tuple[Array, Array]:
         objectness = np.ascontiguousarray(heads.objectness(block)[item])
         cells = (~(objectness < floor)).nonzero()[0]  # "not below" lets NaN through, to be reported
         indices.append(cells + anchors if anchors else cells)
-        pieces.append(_joined([part[item][cells] for part in block], 1))
+        pieces.append(_joined([_rows_at(part[item], cells) for part in block], 1))
         anchors += len(objectness)
     anchor, rows = _joined(indices, 0), as_floats("outputs", _joined(pieces, 0))
     if math.isfinite(np.vdot(rows, rows)):  # the quickest way to see that all is finite
@@ -187,6 +187,11 @@ def _gather(heads: Heads, item: int, floor: float) -> tuple[Array, Array]:
     if not good.all():
         warn_non_finite(int((~good).sum()))
     return anchor[good], rows[good]
+
+
+def _rows_at(rows: Array, cells: Array) -> Array:
+    # take is the quicker, but would first copy the whole of an array that is not contiguous.
+    return rows.take(cells, 0) if rows.flags.c_contiguous else rows[cells]
 
 
 def _joined(arrays: list[Array], axis: int) -> Array:

@@ -18,7 +18,7 @@ from npyolox.recipes import NORMALIZATIONS, RECIPES, Recipe
 if TYPE_CHECKING:
     from npyolox.io.images import ImageLike
 
-_OPENCV: dict[str, Callable[[Array, Shape], Array]] = {
+_OPENCV: dict[str, Callable[[Array, Array], None]] = {
     "opencv-linear": resize_linear,
     "opencv-nearest": resize_nearest,
     "opencv-cubic": partial(resize_filtered, taps=cubic_taps),
@@ -59,7 +59,7 @@ def preprocess(
     tensor = np.empty((1, 3, *letterbox.input_shape), np.float32)
     rgb = tensor[0] if recipe.channels == "rgb" else tensor[0, ::-1]
     band = rgb[:, top : top + height]
-    band[..., left : left + width] = _resize(pixels, (height, width), recipe.resize)
+    _resize(pixels, band[..., left : left + width], recipe.resize)
     for margin in rgb[:, :top], rgb[:, top + height :], band[..., :left], band[..., left + width :]:
         margin.fill(recipe.pad_value)
     if recipe.normalization != "none":
@@ -69,12 +69,14 @@ def preprocess(
     return tensor, letterbox
 
 
-def _resize(pixels: Array, shape: Shape, method: str) -> Array:
-    """Resize ``[H, W, 3]`` pixels into ``[3, height, width]`` planes."""
-    if pixels.shape[:2] != shape:
-        if method in _OPENCV:
-            return _OPENCV[method](pixels, shape)
+def _resize(pixels: Array, out: Array, method: str) -> None:
+    """Resize ``[H, W, 3]`` pixels into the planes ``[3, height, width]`` of ``out``."""
+    if pixels.shape[:2] == out.shape[1:]:
+        out[:] = pixels.transpose(2, 0, 1)
+    elif method in _OPENCV:
+        _OPENCV[method](pixels, out)
+    else:
         from npyolox.io.images import resize_with_pillow
 
-        pixels = resize_with_pillow(pixels, shape, method.removeprefix("pillow-"))
-    return pixels.transpose(2, 0, 1)
+        shape, name = (out.shape[1], out.shape[2]), method.removeprefix("pillow-")
+        out[:] = resize_with_pillow(pixels, shape, name).transpose(2, 0, 1)

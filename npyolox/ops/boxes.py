@@ -13,7 +13,7 @@ _TINY = {info.bits // 8: info.tiny for info in map(np.finfo, ("f2", "f4", "f8"))
 
 def cxcywh_to_xyxy(boxes: Array) -> Array:
     """Turn ``[N, 4]`` centres and sizes into corners."""
-    centre, half = boxes.T[:2], boxes.T[2:] / 2
+    centre, half = boxes.T[:2], boxes.T[2:] * 0.5
     return np.concatenate([centre - half, centre + half]).T
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from npyolox.ops.checks import Array, Shape
+from npyolox.ops.checks import Array
 
 # (source length, target length) -> [T, target] source indices and their weights
 Taps = Callable[[int, int], tuple[Array, Array]]
@@ -32,9 +32,9 @@ def area_taps(source: int, target: int) -> tuple[Array, Array]:
     ) / step
 
 
-def resize_filtered(image: Array, shape: Shape, taps: Taps) -> Array:
-    """Resize uint8 ``[H, W, K]`` into uint8 planes ``[K, height, width]``."""
-    for target in shape[::-1]:  # columns first, in float32, so that ties round as in OpenCV
+def resize_filtered(image: Array, out: Array, taps: Taps) -> None:
+    """Resize uint8 ``[H, W, K]`` into the planes ``[K, height, width]`` of ``out``."""
+    for target in out.shape[:0:-1]:  # columns first, in float32, so that ties round as in OpenCV
         image = image.swapaxes(0, 1)
         indices, weights = taps(len(image), target)
         lines = indices.clip(0, len(image) - 1).astype(np.intp)
@@ -42,5 +42,4 @@ def resize_filtered(image: Array, shape: Shape, taps: Taps) -> Array:
         image = np.asarray(
             sum(image[line] * share for line, share in zip(lines, shares, strict=True))
         )
-    planes: Array = np.rint(image).clip(0, 255).astype(np.uint8).transpose(2, 0, 1)
-    return planes
+    out[:] = np.rint(image).clip(0, 255).transpose(2, 0, 1)

@@ -9,6 +9,8 @@ Pairs of boxes are ``[2, P]`` arrays of indices.
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 
 from npyolox.ops.boxes import iou, with_areas
@@ -19,9 +21,6 @@ from npyolox.ops.sweep import Sweep, make_sweep
 _FEW = 128  # boxes; trying every pair of so few is quicker than a sweep
 _PAIRS_PER_ENTRY = 3  # a sweep with more pairs than this is settled in parts...
 _SPARE_PAIRS = 12_000  # ...unless it is small anyway
-
-_ALL_PAIRS = np.array(np.tril_indices(_FEW, -1)[::-1])  # those of the first n boxes come first
-_CORNERS = np.arange(4)[:, None]
 
 
 def find_leaders(boxes: Array, threshold: float, class_ids: Array | None = None) -> Array:
@@ -35,9 +34,9 @@ def find_leaders(boxes: Array, threshold: float, class_ids: Array | None = None)
     count = len(boxes)
     leaders, table = np.arange(count), with_areas(boxes)
     if count <= _FEW:
-        pairs = _ALL_PAIRS[:, : count * (count - 1) // 2]
+        pairs = _all_pairs(count)
         if class_ids is not None:
-            classes = class_ids[pairs]
+            classes = class_ids.take(pairs)
             pairs = pairs.compress(classes[0] == classes[1], 1)
         _walk(leaders, _overlapping(table, threshold, pairs))
     elif threshold < 1:
@@ -54,11 +53,17 @@ def merge_groups(boxes: Array, leaders: Array, weights: Array, kept: Array) -> A
     count, corners = len(boxes), boxes.T
     pulls = corners - corners.take(leaders, 1)
     pulls *= weights
-    sums = np.bincount((leaders + count * _CORNERS).ravel(), pulls.ravel(), 4 * count)
+    slots = np.arange(4 * count).reshape(4, count).take(leaders, 1)  # each corner's leader's
+    sums = np.bincount(slots.ravel(), pulls.ravel(), 4 * count).reshape(4, count).take(kept, 1)
     totals = np.bincount(leaders, weights)[kept] + 1e-300
-    shifts = sums.reshape(4, count).take(kept, 1) / totals
-    merged: Array = (corners.take(kept, 1) + shifts).T.astype(boxes.dtype, order="C")
-    return merged
+    merged = corners.take(kept, 1)
+    merged += (sums / totals).astype(boxes.dtype)
+    return merged.T.copy()
+
+
+@functools.cache
+def _all_pairs(count: int) -> Array:
+    return np.array(np.triu_indices(count, 1))
 
 
 def _overlapping(table: Array, threshold: float, pairs: Array) -> Array:
@@ -76,11 +81,11 @@ def _walk(leaders: Array, pairs: Array) -> None:
     # A box that no better box overlaps is surely a leader, so its claims stand. In real scenes
     # that settles nearly everything at once.
     _claim(leaders, pairs)
-    claimant = leaders[pairs[1]]
-    pairs = pairs.compress(leaders[claimant] != claimant, 1)
-    if not pairs.size:
+    doubtful = leaders[leaders] != leaders
+    if not np.count_nonzero(doubtful):
         return
-    # The boxes left went to a box that was claimed too. Free them, and walk their pairs in order.
+    # Some boxes went to a box that was claimed too. Free them, and walk their pairs in order.
+    pairs = pairs.compress(doubtful[pairs[1]], 1)
     leaders[pairs[1]] = pairs[1]
     pairs = pairs.compress(leaders[pairs[0]] == pairs[0], 1)
     claimed: dict[int, int] = {}

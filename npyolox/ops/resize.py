@@ -13,7 +13,9 @@ import numpy as np
 
 from npyolox.ops.checks import Array, Shape
 
-_BAND_VALUES = 60_000  # output values at a time, so that the temporaries stay in the CPU's cache
+_BAND_PIXELS = 20_000  # output pixels at a time, so that the temporaries stay in the CPU's cache
+_CHANNEL_BITS = np.array([0, 8, 16], np.uint64)[:, None, None]
+_CHANNEL_MASKS = np.uint64(0xFF0000FF) << _CHANNEL_BITS
 
 
 class _Band(NamedTuple):
@@ -23,38 +25,52 @@ class _Band(NamedTuple):
     weights: Array  # [T, rows, 1]
 
 
-def resize_linear(image: Array, shape: Shape) -> Array:
-    """Resize uint8 ``[H, W, K]`` into uint8 planes ``[K, height, width]``."""
+def resize_linear(image: Array, out: Array) -> None:
+    """Resize uint8 ``[H, W, 3]`` into the planes ``[3, height, width]`` of ``out``."""
     if image.strides[2] < 0:  # reversed channels are slow to copy, and free to reverse after
-        return resize_linear(image[..., ::-1], shape)[::-1]
-    if image.strides[2] == 0 and image.shape[2] > 1:  # grey: one plane serves for all
-        return resize_linear(image[..., :1], shape).repeat(image.shape[2], 0)
-    columns, column_weights, bands = _plan(image.shape, shape)
-    planes = np.empty((shape[0], columns.shape[1]), np.uint8)
-    if image.strides[2] == 1:  # as single items, the pixels of a turned photo copy much faster
-        image = image.view(f"V{image.shape[2]}")
+        image, out = image[..., ::-1], out[::-1]
+    columns, factors, bands = _plan(image.shape[:2], out.shape[1:])
     for band in bands:
-        rows = image[band.source_rows].reshape(len(band.source_rows), -1)
-        rows = np.ascontiguousarray(rows).view(np.uint8)
-        across = 0
-        for tap, weight in zip(columns, column_weights, strict=True):
-            across += rows.take(tap, 1) * weight
-        across >>= 4
-        down = np.take(across, band.taps, 0)
-        down *= band.weights
-        down >>= 16
-        planes[band.output_rows] = (sum(down[1:], down[0] + 2)) >> 2
-    return planes.reshape(shape[0], -1, shape[1]).swapaxes(0, 1)
+        across = _across(image, band.source_rows, columns, factors)
+        total: Array | int = 2
+        for taps, weights in zip(band.taps, band.weights, strict=True):
+            product = across.take(taps, 1)
+            product *= weights
+            product >>= 16
+            total = np.add(product, total, out=product)
+        out[:, band.output_rows] = np.right_shift(total, 2, out=product)
 
 
-def resize_nearest(image: Array, shape: Shape) -> Array:
+def _across(image: Array, rows: Array, columns: Array, factors: Array) -> Array:
+    """Return ``[3, R, width]``: (left * its weight + right * its weight) >> 4, for some rows.
+
+    NumPy gathers a 64-bit word as fast as a byte, so both neighbours are read as one word. Masked
+    to one channel it is ``left + (right << 24)``. Multiplied by ``right weight + (left weight <<
+    24)``, its middle term is the weighted sum, which ``factors`` lands in the top 20 bits.
+    """
+    width = image.shape[1]
+    padded = np.empty((len(rows) + 2, width, 3), np.uint8)  # the last word reads past the end
+    if image.flags.c_contiguous:
+        image.take(rows, 0, padded[:-2], "clip")
+    elif image.strides[2] == 1:  # as single items, the pixels of a turned photo copy much faster
+        padded[:-2].view("V3")[:] = image.view("V3")[rows]
+    else:
+        for channel in range(3):
+            padded[:-2, :, channel] = image[rows, :, channel]
+    words = np.ndarray((len(rows), width), "<u8", padded, strides=padded.strides[:2])
+    sums: Array = np.ascontiguousarray(words[:, columns]) & _CHANNEL_MASKS
+    sums *= factors
+    sums >>= 48
+    return sums.astype(np.int32)
+
+
+def resize_nearest(image: Array, out: Array) -> None:
     """Like `resize_linear`, for `INTER_NEAREST`, which takes no half-pixel offset."""
     rows, columns = (
         np.minimum((np.arange(target) * _step(source, target)).astype(np.intp), source - 1)
-        for source, target in zip(image.shape, shape, strict=False)
+        for source, target in zip(image.shape[:2], out.shape[1:], strict=True)
     )
-    planes: Array = image[rows].take(columns, 1).transpose(2, 0, 1)
-    return planes
+    out[:] = image[rows].take(columns, 1).transpose(2, 0, 1)
 
 
 def _step(source: int, target: int) -> float:
@@ -62,30 +78,28 @@ def _step(source: int, target: int) -> float:
 
 
 def _taps(source: int, target: int, horizontal: bool) -> tuple[Array, Array]:
-    """Return ``[T, target]`` source indices and weights. T is 1 if the second tap is idle."""
+    """Return ``[2, target]`` source indices, and their weights in 2048ths."""
     position = ((np.arange(target) + 0.5) * _step(source, target) - 0.5).astype(np.float32)
     first = np.floor(position)
     fraction = position - first
     if horizontal:
         fraction[(first < 0) | (first >= source - 1)] = 0
     indices = np.clip([first, first + 1], 0, source - 1).astype(np.intp)
-    weights = np.rint(np.array([1 - fraction, fraction]) * 2048).astype(np.int32)
-    busy = weights.any(1)
-    return indices[busy], weights[busy]
+    return indices, np.rint(np.array([1 - fraction, fraction]) * 2048).astype(np.int32)
 
 
 @functools.lru_cache(maxsize=64)
-def _plan(source: tuple[int, ...], shape: Shape) -> tuple[Array, Array, list[_Band]]:
-    """Return ``[T, K * width]`` byte positions in a row with their weights, and the bands."""
-    height, width, channels = source
-    columns, column_weights = _taps(width, shape[1], horizontal=True)
-    positions = columns[:, None] * channels + np.arange(channels)[:, None]  # plane by plane
-    rows, row_weights = _taps(height, shape[0], horizontal=False)
-    step = _BAND_VALUES // (shape[1] * channels) + 1
-    bands = []
+def _plan(source: Shape, shape: Shape) -> tuple[Array, Array, list[_Band]]:
+    """Return each output column's left neighbour, the factors for `_across`, and the bands."""
+    (columns, _), column_weights = _taps(source[1], shape[1], horizontal=True)
+    left, right = column_weights.astype(np.uint64)
+    factors = (right + (left << 24)) << (20 - _CHANNEL_BITS)
+    rows, weights = _taps(source[0], shape[0], horizontal=False)
+    busy = weights.any(1)  # at a whole odd scale, the second row never counts
+    step, bands = _BAND_PIXELS // shape[1] + 1, []
     for top in range(0, shape[0], step):
         part = slice(top, top + step)
-        needed = np.unique(rows[:, part])
-        taps = needed.searchsorted(rows[:, part])
-        bands.append(_Band(part, needed, taps, row_weights[:, part, None]))
-    return positions.reshape(len(columns), -1), np.tile(column_weights, channels), bands
+        needed = np.unique(rows[busy, part])
+        taps = needed.searchsorted(rows[busy, part])
+        bands.append(_Band(part, needed, taps, weights[busy, part, None]))
+    return columns, factors, bands
