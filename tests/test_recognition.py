@@ -98,7 +98,10 @@ def test_low_precision_models(source, kind, tmp_path):
     path, _, photo = source
     original, target = Detector(path, threads=1), tmp_path / "model.onnx"
     if kind == "float16":
-        onnx.save(convert_float_to_float16(onnx.load(path)), target)
+        model = onnx.load(path)
+        for index, node in enumerate(model.graph.node):
+            node.name = f"node{index}"  # the converter names its own nodes after these
+        onnx.save(convert_float_to_float16(model), target)
     elif kind == "int8-dynamic":
         quantization.quantize_dynamic(path, target, weight_type=quantization.QuantType.QUInt8)
     else:

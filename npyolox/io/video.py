@@ -30,9 +30,11 @@ class Frame(NamedTuple):
 def read_frames(path: str) -> Iterator[Frame]:
     """Yield every frame that can be decoded, then raise `ImageError` if some could not."""
     av = require("av", "video")
+    # Before version 19, PyAV refuses a file whose title is not UTF-8 unless told otherwise.
+    lenient = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
     try:
         # An absolute path, so that FFmpeg never takes a name with a colon for a protocol.
-        container = av.open(os.path.abspath(path), metadata_errors="replace")
+        container = av.open(os.path.abspath(path), **lenient)
     except av.FFmpegError as error:
         raise ImageError(f"{path}: not a video that can be opened ({error.strerror})") from error
     with container:
@@ -84,10 +86,11 @@ def write_video(path: PathLike, frames: Iterable[tuple[Frame, Array]]) -> None:
         stream = container.add_stream(
             "libx264", rate, {"preset": "veryfast", "crf": "20", "bf": "0"}
         )
-        stream.height, stream.width = (side + side % 2 for side in first[1].shape[:2])
-        stream.pix_fmt, stream.time_base, stream.codec_context.time_base = "yuv420p", tick, tick
-        stream.codec_context.sample_aspect_ratio = first[0].pixel_aspect
-        stream.codec_context.colorspace = 6  # BT.601, which is how FFmpeg converts from RGB
+        codec = stream.codec_context
+        codec.height, codec.width = (side + side % 2 for side in first[1].shape[:2])
+        codec.pix_fmt, codec.sample_aspect_ratio = "yuv420p", first[0].pixel_aspect
+        codec.colorspace = 6  # BT.601, which is how FFmpeg converts from RGB
+        codec.time_base = stream.time_base = tick
 
         def encode(picture: Any) -> None:
             for packet in stream.encode(picture):

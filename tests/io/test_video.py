@@ -27,9 +27,10 @@ def film(
 ):
     with av.open(path, "w", options=options) as container:
         stream = container.add_stream(codec, 25, {"crf": "0" if "rgb" in codec else "10"})
-        stream.height, stream.width = np.rot90(scenes[0], -rotation // 90).shape[:2]
-        stream.pix_fmt, stream.codec_context.time_base = pixel_format, Fraction(1, 1000)
-        stream.codec_context.colorspace = 0 if "rgb" in codec else 1  # BT.709, as phones record
+        encoder = stream.codec_context
+        encoder.height, encoder.width = np.rot90(scenes[0], -rotation // 90).shape[:2]
+        encoder.pix_fmt, encoder.time_base = pixel_format, Fraction(1, 1000)
+        encoder.colorspace = 0 if "rgb" in codec else 1  # BT.709, as phones record
         if rotation:
             stream.set_display_rotation(rotation)
         for index, time in enumerate(times):
@@ -101,6 +102,12 @@ def test_reordered_frames_keep_their_times(here, name):
             container.mux(stream.encode(av.VideoFrame.from_ndarray(image, format="rgb24")))
         container.mux(stream.encode(None))
     assert [frame.time * 10 for frame in read_frames(name)] == list(range(20))
+
+
+def test_a_title_that_is_not_utf_8(here):
+    data = Path(film("a.mkv")).read_bytes()
+    Path("a.mkv").write_bytes(data.replace(b"Lavf", b"L\xe4vf"))
+    assert b"Lavf" in data and len(list(read_frames("a.mkv"))) == len(TIMES)
 
 
 def test_colours_follow_the_videos_own_matrix(here):
