@@ -127,10 +127,8 @@ def _bands(heights: Array, threshold: float) -> tuple[Array, Array]:
     size = np.log(heights, dtype=np.float64)
     size -= size.min()
     width = max(_BAND_WIDTH * reach, 1)
-    return expand_ranges(
-        (size / width).astype(np.intp),
-        np.minimum((size + reach) / width, size.max() / width).astype(np.intp) + 1,
-    )
+    first, last = (size / width).astype(np.intp), ((size + reach) / width).astype(np.intp)
+    return expand_ranges(first, np.minimum(last, first.max()) + 1)
 
 
 def _strips(down: Array, band: Array) -> tuple[Array, Array]:
@@ -140,5 +138,6 @@ def _strips(down: Array, band: Array) -> tuple[Array, Array]:
     """
     mean = np.bincount(band, down[1] - down[0]) / np.maximum(np.bincount(band), 1)
     counts = np.floor(1 / np.maximum(_STRIP_HEIGHT * mean, 1 / _MOST_STRIPS))
-    first, last = (down * counts[band] + (np.cumsum(counts + 1) - counts - 1)[band]).astype(np.intp)
+    earlier = np.cumsum(counts + 1) - (counts + 1)  # the strips of the bands before
+    first, last = (down * counts[band] + earlier[band]).astype(np.intp)
     return expand_ranges(first, last + 1)

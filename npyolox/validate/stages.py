@@ -25,7 +25,7 @@ from npyolox.validate.report import Cause, Report, Stage
 from npyolox.validate.suspects import CAUSES, HALF_OUTPUTS, Suspect, input_suspects
 from npyolox.validate.trace import Setup, Trace
 
-_GREY_LEVELS = 1.001  # OpenCV's own builds differ by one
+_GREY_LEVELS = 1.001  # room for another library's rounding
 _OUTPUT_TOLERANCE = 1e-3  # of a value, or of 1 if it is smaller
 _LISTED = 20  # boxes of each kind in a report
 
@@ -64,12 +64,9 @@ class Comparison:
         # Runtimes list outputs in different orders, so pair them by size.
         ranks = np.argsort(np.argsort([array.size for array in ours], kind="stable"))
         by_size = sorted(range(len(outputs)), key=lambda index: outputs[index].size)
-        theirs = [
-            as_shaped(outputs[by_size[rank]], own.shape, f"output{by_size[rank]}").astype(
-                np.float32
-            )
-            for rank, own in zip(ranks, ours, strict=True)
-        ]
+        pairs = zip((by_size[rank] for rank in ranks), ours, strict=True)
+        shaped = (as_shaped(outputs[index], own.shape, f"output{index}") for index, own in pairs)
+        theirs = [array.astype(np.float32) for array in shaped]
         limit = _OUTPUT_TOLERANCE if self.limits.output is None else self.limits.output
         twice = Suspect(
             "double-sigmoid", "applies one more sigmoid", edits={"outputs": self._extra_sigmoid}
@@ -77,8 +74,8 @@ class Comparison:
         suspects = [HALF_OUTPUTS, twice]
         if trace.their_input is None:
             suspects += input_suspects(trace, self._setup)
-        halved = self.limits.output is None and _is_half(theirs) and not _is_half(ours)
-        self._check_tensors("outputs", theirs, trace.outputs, lambda s: limit, suspects, halved)
+        evident = self._evident_cause(ours, theirs, limit)
+        self._check_tensors("outputs", theirs, trace.outputs, lambda s: limit, suspects, evident)
         if all(np.isfinite(array).all() for array in theirs):
             trace.their_outputs, self._basis = theirs, "their outputs"
 
@@ -115,8 +112,10 @@ class Comparison:
         compute: Callable[[Setup], list[Array]],
         limit: Callable[[Setup], float],
         suspects: list[Suspect],
-        halved: bool = False,
+        evident: Cause | None = None,
     ) -> None:
+        """``evident`` is a cause that their values show by themselves, whatever the error."""
+
         def errors(setup: Setup) -> Array:
             ours = compute(setup)
             if [own.shape for own in ours] != [array.shape for array in theirs]:
@@ -141,7 +140,7 @@ class Comparison:
             summary = f"{(~np.isfinite(gaps)).sum()} values are NaN or infinite"
         least = {name: worst} if np.isfinite(worst) else None
         stage = Stage(
-            name, worst <= allowed and not halved, self._basis, summary, {name: allowed}, least
+            name, worst <= allowed and not evident, self._basis, summary, {name: allowed}, least
         )
         self.report.stages.append(stage)
         if stage.match:
@@ -150,9 +149,8 @@ class Comparison:
             return
         found, nearest = diagnose([base], lambda setup: suspects, fit)
         found = [e for e in found if worst > allowed or e.ids == ("float16",)]
-        if halved and not found:
-            evidence = "Every one of their output values is a float16 number."
-            self.report.causes.append(Cause("float16", "outputs", evidence, CAUSES["float16"][1]))
+        if evident and not found:
+            self.report.causes.append(evident)
         elif found:
             # Later stages are judged with their conventions, so that one fault is blamed once.
             self._setup = replace(found[0].setup, edits=())
@@ -160,12 +158,27 @@ class Comparison:
             self._note_unexplained(name, nearest, fit(base))
         self._blame(found, name)
 
+    def _evident_cause(self, ours: list[Array], theirs: list[Array], limit: float) -> Cause | None:
+        def agree(arrays: list[Array]) -> bool:
+            return all(np.allclose(a, b, limit, limit) for a, b in zip(arrays, ours, strict=True))
+
+        # Tested from their side, because a saturated probability has no logit to go back to.
+        if (
+            self.trace.model.info.layout.activated
+            and not agree(theirs)
+            and agree(self._extra_sigmoid(theirs, {}))
+        ):
+            name, evidence = "missing-sigmoid", "A sigmoid on their scores gives our outputs."
+        elif self.limits.output is None and _is_half(theirs) and not _is_half(ours):
+            name, evidence = "float16", "Every one of their output values is a float16 number."
+        else:
+            return None
+        return Cause(name, "outputs", evidence, CAUSES[name][1])
+
     def _extra_sigmoid(self, outputs: list[Array], seen: dict[str, Any]) -> list[Array]:
-        """Some converters add a sigmoid to the model itself."""
-        copies, shape = (
-            [output.copy() for output in outputs],
-            self.trace.letterbox(self._setup).input_shape,
-        )
+        """Some converters add a sigmoid to the model itself, or cut it off."""
+        copies = [output.copy() for output in outputs]
+        shape = self.trace.letterbox(self._setup).input_shape
         for _, objectness, classes in arrange(copies, shape, self.trace.model.info.layout).views:
             objectness[:], classes[:] = sigmoid(objectness), sigmoid(classes)
         return copies
@@ -204,11 +217,8 @@ class Comparison:
             )
 
     def _add_detections(self, check: DetectionCheck, verdict: Verdict, agrees: bool) -> None:
-        ours, theirs, pairs = (
-            verdict.ours,
-            replace(check.theirs, names=verdict.ours.names),
-            verdict.matching,
-        )
+        ours, pairs = verdict.ours, verdict.matching
+        theirs = replace(check.theirs, names=ours.names)
         flips = verdict.flipped_missing, verdict.flipped_extra
         missing, extra = (
             found[[index for index in unpaired.tolist() if index not in flipped]]

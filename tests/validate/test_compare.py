@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from exports import derive
 from opencv_port import FAULTS, Port, differ
 from PIL import Image
 
@@ -90,6 +91,24 @@ def test_one_fault_is_blamed_once(busy, megvii, fault):
     del result["input"]
     report = compare(busy, result, megvii)
     assert ([stage.match for stage in report.stages], ids(report)) == ([False, True], [fault])
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "dtype", "cause"),
+    [
+        ("megvii", "flat-logits", "f4", "missing-sigmoid"),
+        ("heads", "rknn", "f4", "double-sigmoid"),
+        ("heads", "heads", "f2", "float16"),
+    ],
+)
+def test_faults_in_the_outputs(busy, tmp_path, ours, theirs, dtype, cause):
+    outputs = Port(derive(SHAPES_MODEL, theirs, tmp_path))(busy)["outputs"]
+    report = compare(
+        busy,
+        {"outputs": [array.astype(dtype) for array in outputs]},
+        derive(SHAPES_MODEL, ours, tmp_path),
+    )
+    assert (report.first_divergence, ids(report)) == ("outputs", [cause])
 
 
 def test_faults_in_two_stages_and_a_picture(busy, cli):
