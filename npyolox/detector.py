@@ -31,7 +31,7 @@ from npyolox.recipes import Recipe
 from npyolox.runtime import Providers, Runtime
 from npyolox.zoo import DEFAULT_MODEL, find_model
 
-_DYNAMIC_BATCH = 8  # larger batches are no faster on a CPU, and take more memory
+_DYNAMIC_BATCH = 8  # bounds the memory that a long list of images takes
 
 
 class Detector:

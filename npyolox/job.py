@@ -20,7 +20,7 @@ from npyolox.errors import ImageError, InputError
 from npyolox.extras import require
 from npyolox.io import writers
 from npyolox.io.coco import CocoIds, read_annotations
-from npyolox.io.files import atomic, write_text
+from npyolox.io.files import write_bytes, write_text
 from npyolox.io.run_folder import Mode, RunFolder
 from npyolox.io.sources import is_video, output_stems
 from npyolox.io.writers import Record
@@ -96,7 +96,7 @@ class Job:
     def lines(self, records: Iterable[Record]) -> Iterator[str]:
         """Return the text of a single file in the job's format."""
         if self.format == "coco":
-            return writers.coco_lines(records, self._coco_ids())
+            return writers.coco_lines(records, self._coco_ids)
         if self.format == "csv":
             return writers.csv_lines(records, frames=any(map(is_video, self.paths)))
         if self.format == "yolo":
@@ -105,11 +105,11 @@ class Job:
 
     def write(self, path: Path, mode: Mode = "new") -> None:
         """Run the job into a folder. After a crash, ``resume`` finishes it."""
-        stems, has_files = output_stems(self.paths), self.draw or self.format == "yolo"
+        stems, has_files = self._stems, self.draw or self.format == "yolo"
         own_stems = {source: stems[source] if has_files else "" for source in self.own}
         folder = RunFolder(path, self._settings(), own_stems, self._tag)
         if self.format == "coco":
-            self._coco_ids()  # annotations that do not fit should stop the job at once
+            _ = self._coco_ids  # annotations that do not fit should stop the job at once
         table = {"coco": f"detections{self._tag}.json", "csv": f"detections{self._tag}.csv"}
         files = [table[self.format]] if self.format in table else []
         for source in self.own:
@@ -124,8 +124,7 @@ class Job:
                 record = writers.to_record(found)
                 # The journal comes last: what it lists is complete.
                 if picture:
-                    with atomic(path / _drawn_name(record["source"], stems)) as draft:
-                        draft.write_bytes(picture)
+                    write_bytes(path / _drawn_name(record["source"], stems), picture)
                 if self.format == "yolo":
                     frame = "" if found.frame is None else f"{found.frame:06d}.txt"
                     name = _label_name(record["source"], stems) + frame
@@ -135,10 +134,12 @@ class Job:
                 folder.append(record)
             if self.format in table:
                 write_text(path / table[self.format], self.lines(folder.records()))
-            for video in self.videos if self.draw else ():
-                target = path / _drawn_name(video, stems)
-                if not target.exists():
-                    self._draw_video(video, target, folder.records())
+            if self.draw and self.videos:
+                starts = folder.starts()
+                for video in self.videos:
+                    target = path / _drawn_name(video, stems)
+                    if not target.exists():
+                        self._draw_video(video, target, folder.records(starts.get(video, 0)))
 
     def _draw_video(self, video: str, target: Path, records: Iterable[Record]) -> None:
         """Draw from the journal, so that a resumed video is drawn whole."""
@@ -158,10 +159,15 @@ class Job:
 
         write_video(target, drawn())
 
+    @functools.cached_property
+    def _stems(self) -> dict[str, str]:
+        return output_stems(self.paths)
+
+    @functools.cached_property
     def _coco_ids(self) -> CocoIds:
         dataset = read_annotations(self.annotations) if self.annotations else None
         info = self.detector.info
-        return CocoIds.assign(output_stems(self.paths), info.num_classes, info.names, dataset)
+        return CocoIds.assign(self._stems, info.num_classes, info.names, dataset)
 
     def _settings(self) -> dict[str, Any]:
         model, info = self.detector.model, self.detector.info

@@ -39,6 +39,10 @@ class Model:
         fitted = self.info.recipe.fit(pixels, self.info.input_shape)
         return round_up(fitted.resized_shape, max(self.info.strides, default=32))
 
+    def letterbox_for(self, pixels: Array) -> Letterbox:
+        """Return where a photo lies in its tensor, without resizing it."""
+        return self.info.recipe.fit(pixels, self.info.input_shape, self.input_shape_for(pixels))
+
     def prepare_input(self, pixels: Array) -> tuple[Array, Letterbox]:
         """Return the ``[1, 3, H, W]`` tensor and the letterbox of a photo."""
         shape = self.info.input_shape

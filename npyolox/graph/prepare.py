@@ -15,7 +15,7 @@ from npyolox.graph import rewrites
 from npyolox.graph.editing import Graph, onnx
 from npyolox.graph.rewrites import Draft, Peek
 from npyolox.heads import arrange
-from npyolox.io.files import PathLike, atomic, refuse_overwriting
+from npyolox.io.files import PathLike, refuse_overwriting, write_bytes
 from npyolox.io.images import ImageLike, load_image
 from npyolox.metadata import ModelInfo, to_metadata
 from npyolox.model import Model
@@ -89,8 +89,7 @@ def prepare(
             raise ModelError(
                 f"{source.runtime.path}: a copy gives other results; nothing was written"
             )
-    with atomic(output) as path:
-        path.write_bytes(draft.model.SerializeToString())
+    write_bytes(output, draft.model.SerializeToString())
     return outcomes
 
 

@@ -50,6 +50,12 @@ def atomic(path: PathLike) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
+def write_bytes(path: PathLike, data: bytes) -> None:
+    """Write a file atomically."""
+    with atomic(path) as draft:
+        draft.write_bytes(data)
+
+
 def write_text(path: PathLike, pieces: Iterable[str]) -> None:
     """Write UTF-8 atomically. A file name that was not valid text keeps its bytes."""
     with (

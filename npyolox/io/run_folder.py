@@ -76,10 +76,21 @@ class RunFolder:
             self._file.truncate(size)
             raise
 
-    def records(self) -> Iterator[Record]:
-        """Yield the results so far, with each source spelled as this run spells it."""
+    def records(self, start: int = 0) -> Iterator[Record]:
+        """Yield the results from byte ``start``, each source spelled as this run spells it."""
+        return (record for _, record in self._read(start))
+
+    def starts(self) -> dict[str, int]:
+        """Return the byte at which each source's first result starts."""
+        starts: dict[str, int] = {}
+        for offset, record in self._read(0):
+            starts.setdefault(record["source"], offset)
+        return starts
+
+    def _read(self, start: int) -> Iterator[tuple[int, Record]]:
         for journal in filter(Path.exists, (self._finished, self._journal)):
             with journal.open("rb") as file:
+                offset = file.seek(start)
                 for number, line in enumerate(file, 1):
                     if not line.endswith(b"\n"):
                         break
@@ -89,7 +100,8 @@ class RunFolder:
                             f"cannot resume: {record['source']} is in the earlier results but not "
                             "among the sources; give the same sources, or pass --overwrite"
                         )
-                    yield {**record, "source": source}
+                    yield offset, {**record, "source": source}
+                    offset += len(line)
 
     def _begin(self, files: list[str], inputs: list[str], mode: Mode) -> None:
         earlier = {path: _read_manifest(path) for path in self.path.glob(f"{MANIFEST}*")}

@@ -68,7 +68,7 @@ def _text(cells: list[str], index: int | None) -> str | None:
 
 
 def _split(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
-    """Return the line number and cells of each row that is not empty or a comment."""
+    """Return the line number and cells of each row that is not empty."""
     if delimiter not in text:
         return [(1, [text])] if text.strip() else []
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)

@@ -1,7 +1,7 @@
 """Find the pairs of boxes that could overlap above a threshold, without trying every pair.
 
 This file only saves time. It may offer too many pairs, or one twice, but never misses one; the
-exact IoU in `nms` decides.
+exact IoU in `greedy` decides.
 
 Two boxes with IoU above t share more than t / (1 + t) of their summed widths, and so of their
 heights. Shrink each about its centre by (1 - t) / (1 + t), and these *cores* still touch. Their

@@ -14,7 +14,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from npyolox.detections import Detections
 from npyolox.errors import InputError
-from npyolox.io.files import PathLike, atomic
+from npyolox.io.files import PathLike, write_bytes
 from npyolox.io.images import ImageLike, load_image, to_pillow
 from npyolox.ops.checks import Array
 
@@ -122,9 +122,7 @@ def encode_picture(picture: Image.Image, name: PathLike) -> bytes:
 
 def save_picture(picture: Image.Image, path: PathLike) -> None:
     """Write a picture whole or not at all."""
-    data = encode_picture(picture, path)
-    with atomic(path) as draft:
-        draft.write_bytes(data)
+    write_bytes(path, encode_picture(picture, path))
 
 
 @functools.lru_cache(maxsize=32)

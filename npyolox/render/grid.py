@@ -109,7 +109,7 @@ def _plot_photo(
         raise InputError(f"choose a level from 0 to {len(strides) - 1}, for the strides {strides}")
     found = detector(image, tap=seen.setdefault)
     heads, candidates, leaders = seen["heads"], seen["candidates"], seen["leaders"]
-    _, letterbox = detector.model.prepare_input(seen["image"])
+    letterbox = detector.model.letterbox_for(seen["image"])
 
     # The detection that each shown anchor went into, if any.
     number = {anchor: index for index, anchor in enumerate(found.anchor_index.tolist())}

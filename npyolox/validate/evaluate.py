@@ -13,7 +13,7 @@ import numpy as np
 from npyolox.detector import Detector
 from npyolox.errors import InputError
 from npyolox.extras import require
-from npyolox.io.coco import CocoIds, read_annotations
+from npyolox.io.coco import CocoIds, match_categories, read_annotations
 from npyolox.io.files import PathLike
 from npyolox.io.pairing import pair_names
 from npyolox.io.readers import read_results
@@ -64,9 +64,11 @@ def evaluate(
             f"{len(files) - len(entries)} photo(s) have no annotations and were not scored."
         )
 
-    stems = dict.fromkeys(entries, "")
+    image_ids = {source: entry["id"] for source, entry in entries.items()}
     if isinstance(scored, Detector):
-        ids = CocoIds.assign(stems, scored.info.num_classes, scored.info.names, dataset)
+        info = scored.info
+        count = len(info.names) if info.names else info.num_classes
+        ids = CocoIds(image_ids, match_categories(dataset["categories"], count, info.names))
         rows = []
         for found in scored.stream(entries):
             entry = entries[found.source or ""]
@@ -78,10 +80,8 @@ def evaluate(
                 )
             rows += coco_rows(to_record(found), ids)
     else:
-        rows = _rows_from_file(scored, entries, dataset, names)
-    return Evaluation(
-        len(entries), *_score(dataset, rows, [e["id"] for e in entries.values()]), notes
-    )
+        rows = _rows_from_file(scored, entries, image_ids, dataset, names)
+    return Evaluation(len(entries), *_score(dataset, rows, list(image_ids.values())), notes)
 
 
 def _check_annotations(dataset: dict[str, Any], path: PathLike) -> None:
@@ -115,6 +115,7 @@ def _check_annotations(dataset: dict[str, Any], path: PathLike) -> None:
 def _rows_from_file(
     path: PathLike,
     entries: dict[str, Record],
+    image_ids: dict[str, int | str],
     dataset: dict[str, Any],
     names: tuple[str, ...] | None,
 ) -> list[Record]:
@@ -134,7 +135,7 @@ def _rows_from_file(
                     f"{path}: {what} {min(map(str, strange))} is not in the annotations; write "
                     "results with `npyolox detect --format coco --annotations FILE`"
                 )
-        ids = CocoIds({source: entry["id"] for source, entry in entries.items()}, None)
+        ids = CocoIds(image_ids, None)
     else:
         given = [
             results.names.get(index, "") for index in range(max(results.names, default=-1) + 1)
@@ -146,7 +147,7 @@ def _rows_from_file(
         ):
             names = COCO_NAMES
         names = names or tuple(given + [""] * (len(categories) - len(given)))
-        ids = CocoIds.assign(dict.fromkeys(entries, ""), None, names, dataset)
+        ids = CocoIds(image_ids, match_categories(dataset["categories"], len(names) or None, names))
         count = len(ids.categories or ())
         if any(not 0 <= row[5] < count for rows in results.rows.values() for row in rows):
             raise InputError(f"{path}: a class id is outside 0 to {count - 1}; pass --names")

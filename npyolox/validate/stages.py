@@ -192,16 +192,15 @@ class Comparison:
     def _note_untested(
         self, base: Setup, suspects: list[Suspect], fit: Callable[[Setup], Fit]
     ) -> None:
-        # A cause's first variant is its usual form. Thresholds always have some slack.
-        usual = {
-            s.id: s for s in reversed(suspects) if s.id not in ("conf-threshold", "iou-threshold")
-        }
+        # Thresholds always have some slack, and float16 is usually within the tolerances.
+        skipped = ("conf-threshold", "iou-threshold", "float16", *self.report.cannot_tell)
+        # A cause's first variant is its usual form.
+        usual = {s.id: s for s in reversed(suspects) if s.id not in skipped}
         blind = [
             name
             for name in CAUSES
             if name in usual and try_changes(base, (usual[name],), fit).fit.reproduces
         ]
-        blind = [name for name in blind if name not in ("float16", *self.report.cannot_tell)]
         self.report.cannot_tell += blind
         if blind:
             self.report.notes.append(

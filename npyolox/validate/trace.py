@@ -63,9 +63,7 @@ class Trace:
 
     def letterbox(self, setup: Setup) -> Letterbox:
         """Return where the photo lies in the input."""
-        pixels = self.pixels(setup.upright)
-        model = self._with(setup.recipe)
-        return setup.recipe.fit(pixels, model.info.input_shape, model.input_shape_for(pixels))
+        return self._with(setup.recipe).letterbox_for(self.pixels(setup.upright))
 
     def input(self, setup: Setup) -> Array:
         """Return our ``[1, 3, H, W]`` tensor."""

@@ -142,6 +142,23 @@ def test_a_resumed_video_has_each_frame_once(cli):
     assert len(list(read_frames("out/drawn/a.mp4"))) == len(TIMES)
 
 
+def test_each_video_is_drawn_with_its_own_boxes_though_a_resume_parts_its_results(cli):
+    videos = film("a.mp4"), film("b.mp4", scenes=SCENES[::-1])
+    options = "-m", "shapes", "--draw", "-o"
+    for video in videos:
+        cli("detect", video, *options, f"alone-{video}")
+    cli("detect", videos[1], *options, "out")
+    lines = Path("out/detections.jsonl").read_text().splitlines(keepends=True)
+    Path("out/detections.jsonl").write_text("".join(lines[:4]))
+    assert cli("detect", *videos, *options, "out", "--resume").status == 0
+    for video in videos:
+        together, alone = (read_frames(f"{run}/drawn/{video}") for run in ("out", f"alone-{video}"))
+        for one, other, plain in zip(together, alone, read_frames(video), strict=True):
+            np.testing.assert_array_equal(one.pixels(), other.pixels())
+            change = abs(one.pixels()[:241, :321].astype(int) - plain.pixels()).max(2)
+            assert (change > 60).sum() > 1000  # every frame has boxes
+
+
 def test_labels_and_refusals(cli, shapes):
     cli("detect", film("a.mp4"), "-m", "shapes", "-o", "out", "--format", "yolo", "--vid-stride", 5)
     assert sorted(path.name for path in Path("out/labels/a").iterdir()) == [

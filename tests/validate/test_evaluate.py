@@ -90,6 +90,13 @@ def test_broken_annotations_are_named(cli, field, value):
     assert cli(*command, "-m", "shapes").refused(field)
 
 
+def test_a_size_written_as_text_is_named(cli):
+    command, dataset = annotated(1), json.loads(Path("truth.json").read_text())
+    dataset["images"][0]["width"] = "640"
+    Path("truth.json").write_text(json.dumps(dataset))
+    assert cli(*command, "-m", "shapes").refused("width is not a number")
+
+
 def test_no_detections_score_zero_and_mismatches_are_refused(cli):
     command = annotated(3)
     assert json.loads(cli(*command, "-m", "shapes", "--conf", 1).out)["AP"] == 0
