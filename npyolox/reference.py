@@ -98,10 +98,10 @@ def decode(rows: Array, input_shape: Shape, strides: Sequence[int] = (8, 16, 32)
     height, width = input_shape
     cells = []
     for stride in strides:
-        x, y = np.meshgrid(range(width // stride), range(height // stride))
+        x, y = np.meshgrid(np.arange(width / stride), np.arange(height / stride))  # rounded up
         cells.append(np.column_stack([x.ravel(), y.ravel(), np.full(x.size, stride)]))  # by rows
     grid = np.concatenate(cells).astype(np.float32)
-    if height % strides[-1] or width % strides[-1] or len(grid) != len(rows):
+    if len(grid) != len(rows):
         raise ValueError(f"{len(rows)} anchors do not fit an input of {input_shape}")
     centre = (rows[:, :2] + grid[:, :2]) * grid[:, 2:]  # no sigmoid, no +0.5
     size = np.exp(np.minimum(rows[:, 2:4], 30)) * grid[:, 2:]  # 30 keeps every area finite

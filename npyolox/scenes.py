@@ -1,11 +1,12 @@
-"""Generated scenes of overlapping shapes: the world that the embedded model knows."""
+"""Generated scenes of shapes: the world of the embedded model. And one for COCO's."""
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageFont
 
 from npyolox._base.arrays import Array, Shape
 
@@ -72,3 +73,29 @@ def _place(rng: np.random.Generator, shape: Shape, count: int) -> Array:
                 hidden = np.append(covered, 0)
                 break
     return boxes
+
+
+def make_street_signs(side: int) -> Array:
+    """Paint a stop sign and a clock, which any COCO model knows, as uint8 RGB ``[side, side, 3]``.
+
+    The sign lies in the upper left half of the picture, and the clock in the lower right.
+    """
+    size = 640
+    picture = Image.new("RGB", (size, size), (170, 195, 215))
+    pen = ImageDraw.Draw(picture)
+    pen.rectangle((185, 300, 205, size), (110, 110, 110))
+    pen.regular_polygon((195, 195, 175), 8, fill="white")
+    pen.regular_polygon((195, 195, 163), 8, fill=(200, 20, 25))
+    pen.text((195, 195), "STOP", "white", ImageFont.load_default(104), "mm", stroke_width=3)
+
+    def on_dial(hour: float, radius: float) -> tuple[float, float]:
+        return 470 + radius * math.sin(hour * math.pi / 6), 470 - radius * math.cos(
+            hour * math.pi / 6
+        )
+
+    pen.circle(on_dial(0, 0), 150, "white", "black", 12)
+    for hour in range(1, 13):
+        pen.text(on_dial(hour, 112), str(hour), "black", ImageFont.load_default(36), "mm")
+    for hour, length, width in (10, 65, 10), (2, 95, 6):
+        pen.line([on_dial(0, 0), on_dial(hour, length)], "black", width)
+    return np.array(picture.resize((side, side), Image.Resampling.BILINEAR))

@@ -38,7 +38,7 @@ class Export:
             own = np.arange(classes) < bias.dims[0]
             picked = self.op("Gather", level[2], np.arange(classes) * own, axis=1)
             level[2] = picked if own.all() else self.op("Sub", picked, 30.0 * ~own[:, None, None])
-        self.strides = [8, 16, 32]
+        self.strides, self.more_inputs = [8, 16, 32], []
 
     def op(self, kind, *inputs, **attributes):
         names = [name if isinstance(name, str) else self.constant(name) for name in inputs]
@@ -88,17 +88,110 @@ class Export:
         centre = self.op("Mul", self.op("Add", xy, cells[:, :2]), cells[:, 2:])
         return centre, self.op("Mul", self.op("Exp", wh), cells[:, 2:]), scores
 
-    def mmdeploy(self):
+    def corners_and_scores(self):
         centre, size, scores = self.decoded_parts()
         half = self.op("Mul", size, 0.5)
         boxes = self.op(
             "Concat", self.op("Sub", centre, half), self.op("Add", centre, half), axis=2
         )
-        scores = self.op(
-            "Mul",
-            self.op("Slice", scores, [0], [1], [2]),
-            self.op("Slice", scores, [1], [9999], [2]),
+        objectness, classes = (
+            self.op("Slice", scores, [a], [b], [2]) for a, b in ((0, 1), (1, 9999))
         )
+        return boxes, self.op("Mul", objectness, classes)
+
+    def suppressed(self, columns, boxes, scores, iou=0.6):
+        """Return a [K, n] table of all labels after NMS."""
+        by_class = self.op("Transpose", scores, perm=[0, 2, 1])
+        kept = self.op("NonMaxSuppression", boxes, by_class, [100], [iou], [0.1])
+        numbers = self.op("Cast", kept, to=TensorProto.FLOAT)
+        parts = {
+            "item": self.op("Gather", numbers, [0], axis=1),
+            "class": self.op("Gather", numbers, [1], axis=1),
+            "score": self.op("Reshape", self.op("GatherND", by_class, kept), [-1, 1]),
+            "box": self.op("GatherND", boxes, self.op("Gather", kept, [0, 2], axis=1)),
+        }
+        parts["yxyx"] = self.op("Gather", parts["box"], [1, 0, 3, 2], axis=1)
+        return self.op("Concat", *(parts[name] for name in columns.split()), axis=1)
+
+    def table(self, columns, shape=None):
+        table = self.suppressed(columns, *self.corners_and_scores())
+        return [self.op("Reshape", table, shape) if shape else table]
+
+    def count(self, table):
+        return self.op(
+            "Cast", self.op("Gather", self.op("Shape", table), [0]), to=TensorProto.INT32
+        )
+
+    def mmyolo_nms(self):
+        (table,) = self.table("box score class")
+        table = self.op("Concat", table, [[0.0, 0, 0, 0, 0, -1]], axis=0)
+        rows = self.op("Reshape", table, [1, -1, 6])
+        boxes, scores, labels = (self.op("Gather", rows, i, axis=2) for i in ([0, 1, 2, 3], 4, 5))
+        count = self.op("Reshape", self.count(table), [1, 1])
+        return [count, boxes, scores, self.op("Cast", labels, to=TensorProto.INT32)]
+
+    def paddle(self, nms=True):
+        """One layer predicts box and objectness, and its bias is a node of its own."""
+        values = {own.name: numpy_helper.to_array(own) for own in self.graph.initializer}
+        for level in self.levels:
+            pair = [next(n for n in self.graph.node if n.output[0] == name) for name in level[:2]]
+            weights, bias = (np.concatenate([values[n.input[i]] for n in pair]) for i in (1, 2))
+            both = self.op("Add", self.op("Conv", pair[0].input[0], weights), bias[:, None, None])
+            level[:2] = (self.op("Slice", both, [a], [b], [1]) for a, b in ((0, 4), (4, 5)))
+        self.more_inputs = [
+            helper.make_tensor_value_info("scale_factor", TensorProto.FLOAT, [1, 2])
+        ]
+        boxes, scores = self.corners_and_scores()
+        boxes = self.op("Div", boxes, self.op("Gather", "scale_factor", [1, 0, 1, 0], axis=1))
+        scores = self.op("Sqrt", scores)
+        if not nms:
+            return [boxes, self.op("Transpose", scores, perm=[0, 2, 1])]
+        table = self.suppressed("class score box", boxes, scores)
+        return [table, self.count(table)]
+
+    def fed(self, build, shape=None):
+        """Put nodes before the network."""
+        inner, outer, count = self.graph.input[0].name, next(self.names), len(self.graph.node)
+        self.graph.node.append(helper.make_node("Identity", [build(outer)], [inner]))
+        nodes = [*self.graph.node[count:], *self.graph.node[:count]]
+        self.graph.ClearField("node")
+        self.graph.node.extend(nodes)
+        shape = shape or [1, 3, self.size, self.size]
+        self.graph.input[0].CopyFrom(helper.make_tensor_value_info(outer, TensorProto.FLOAT, shape))
+        return self
+
+    def wanting(self, channels, normalization):
+        """Make a network that takes BGR at 0..255 take another input."""
+        mean, deviation = np.array(
+            {
+                "none": [[0, 0, 0], [1, 1, 1]],
+                "unit": [[0, 0, 0], [255, 255, 255]],
+                "imagenet": [[103.53, 116.28, 123.675], [57.375, 57.12, 58.395]],
+            }[normalization],
+            float,
+        )[..., None, None]
+
+        def build(image):
+            bgr = self.op("Gather", image, [2, 1, 0], axis=1) if channels == "rgb" else image
+            return self.op("Add", self.op("Mul", bgr, deviation), mean)
+
+        return self.fed(build)
+
+    def without_focus(self, shape):
+        """Take what the first convolution reads as the input, at any (height, width)."""
+        stem = next(node for node in self.graph.node if node.op_type == "Conv")
+        stem.input[0] = self.graph.input[0].name
+        sides = self.graph.input[0].type.tensor_type.shape.dim
+        sides[1].dim_value, sides[2].dim_value, sides[3].dim_value = 12, *(n // 2 for n in shape)
+        resizes = [node for node in self.graph.node if node.op_type == "Resize"]
+        for node, stride in zip(resizes, (16, 8), strict=True):
+            channels = 128 if stride == 16 else 64
+            sizes = self.constant([1, channels, *(-(-side // stride) for side in shape)])
+            node.input[1:] = *(self.constant(np.zeros(0)) for _ in range(2)), sizes
+        return self
+
+    def mmdeploy(self):
+        boxes, scores = self.corners_and_scores()
         best = self.op("Equal", self.op("ArgMax", scores, axis=2), np.arange(self.classes))
         by_class = self.op("Transpose", self.op("Where", best, scores, 0.0), perm=[0, 2, 1])
         kept = self.op("NonMaxSuppression", boxes, by_class, [100], [0.45], [0.01])
@@ -142,6 +235,7 @@ class Export:
                 needed |= set(node.input)
                 nodes.append(node)
         names = {name: name and f"x{number}" for number, name in enumerate(sorted(needed))}
+        names.update((port.name, port.name) for port in self.more_inputs)
         weights = [tensor for tensor in graph.initializer if tensor.name in needed]
         for node in nodes:
             node.name = ""
@@ -152,7 +246,9 @@ class Export:
         for named in (*weights, graph.input[0]):
             named.name = names[named.name]
         ports = [onnx.ValueInfoProto(name=names[name]) for name in outputs]
-        graph = helper.make_graph(nodes[::-1], "export", graph.input[:1], ports, weights)
+        graph = helper.make_graph(
+            nodes[::-1], "export", [*self.more_inputs, graph.input[0]], ports, weights
+        )
         onnx.save(
             helper.make_model(graph, ir_version=7, opset_imports=self.model.opset_import),
             path,

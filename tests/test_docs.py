@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import get_args
 
 import av
+import onnx
 import pytest
 from exports import derive
 from opencv_port import Port
@@ -32,6 +33,9 @@ def workspace(photos, here, monkeypatch):
     """The files that the examples name. An 80-class copy of `shapes` stands in for yolox-s."""
     Path(".cache").mkdir()
     model = derive(official.SHAPES_MODEL, "megvii", here, len(COCO_NAMES))
+    named = onnx.load(model)
+    onnx.helper.set_model_props(named, {"names": str(COCO_NAMES)})
+    onnx.save(named, model)
     monkeypatch.setitem(official.SHA256, "yolox-s", file_digest(model))
     Path("offline").mkdir()
     for copy in ".cache/yolox_s.onnx", "offline/yolox_s.onnx", "model.onnx":

@@ -70,7 +70,9 @@ def run(arguments: argparse.Namespace) -> int:
 
     if arguments.output and os.path.isdir(arguments.image):
         raise InputError("a picture shows one photo; for a folder, use --html")
-    detector = make_detector(arguments)
+    detector = make_detector(
+        arguments, photos=arguments.image if os.path.isdir(arguments.image) else ()
+    )
     read: list[Any] = [
         *detector.files,
         *expand(arguments.image),
@@ -89,7 +91,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     names = (*_TOLERANCES, "annotations", "form", "min_agreement")
     settings = {name: getattr(arguments, name) for name in names}
-    presets = presets_to_try(detector_options(arguments))
+    presets = presets_to_try(detector_options(arguments), detector)
     report = compare(arguments.image, arguments.theirs, detector, presets=presets, **settings)
     if arguments.json:
         print(json.dumps(report.to_dict(), indent=2))

@@ -99,6 +99,7 @@ def run(arguments: argparse.Namespace) -> int:
         vid_stride=as_count("--vid-stride", arguments.vid_stride),
         shard=arguments.shard,
         scheduler=arguments.scheduler,
+        joins=Path(arguments.output) if arguments.output and not arguments.overwrite else None,
         passed_over=passed_over,
     )
     note_how_it_is_read(job.detector, arguments)

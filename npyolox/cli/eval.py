@@ -27,14 +27,14 @@ def run(arguments: argparse.Namespace) -> int:
 
     given = detector_options(arguments)
     if not arguments.results:
-        detector = make_detector(arguments, **{**_THRESHOLDS, **given})
+        detector = make_detector(arguments, photos=arguments.images, **{**_THRESHOLDS, **given})
         result = evaluate(arguments.images, arguments.annotations, detector)
     elif idle := set(given) - {"names", "model"}:
         raise InputError(
             f"--{min(idle).replace('_', '-')} has no effect on --results; leave it out"
         )
     else:  # a model only lends its class names
-        names = read_names(arguments.names) if arguments.names else None
+        names = read_names(arguments.names)[0] if arguments.names else None
         names = make_detector(arguments).info.names if arguments.model else names
         result = evaluate(arguments.images, arguments.annotations, arguments.results, names)
 

@@ -11,16 +11,25 @@ from npyolox.cli.printing import printable
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_model_options(parser, flag=False)
+    parser.add_argument(
+        "photos",
+        nargs="*",
+        metavar="PHOTOS",
+        help="photos, folders or videos to test the recipe on",
+    )
     parser.add_argument("--json", action="store_true", help="print JSON")
 
 
 def run(arguments: argparse.Namespace) -> int:
     from npyolox import LAYOUTS, RECIPES
+    from npyolox.model.recognition import RECIPE_PARTS
 
-    detector = make_detector(arguments)
+    detector = make_detector(arguments, photos=arguments.photos)
     info, model = detector.info, detector.model
     layout, recipe = LAYOUTS.spell(info.layout), RECIPES.spell(info.recipe)
-    call = f"npyolox.Detector({arguments.model!r}, layout={layout!r}, recipe={recipe!r}"
+    call = f"npyolox.Detector({arguments.model!r}"
+    call += f", layout={layout!r}" if model.file.paths else ""  # not that of the heads inside it
+    call += f", recipe={recipe!r}"
     if None in model.size:
         call += f", imgsz={info.input_shape}"
     call += f", names={arguments.names!r})" if arguments.names else ")"
@@ -31,9 +40,20 @@ def run(arguments: argparse.Namespace) -> int:
         "classes": info.num_classes,
         "recipe": recipe,
     }
+    said = [info.evidence[key] for key in ("recipe", *RECIPE_PARTS) if key in info.evidence]
+    if parts := [words for part, words in RECIPE_PARTS.items() if part in info.assumed]:
+        said.append(f"still assumed: {', '.join(parts)}")
+        if not arguments.photos and info.assumed & {"channels", "normalization"}:
+            said.append("photos after MODEL can settle all but the padding")
+    evidence = {**info.evidence, "recipe": "; ".join(said)}
     ports = {"inputs": model.inputs, "outputs": model.outputs}
     if arguments.json:
-        more = {"names": info.names, "evidence": info.evidence, "call": call}
+        more = {
+            "names": info.names,
+            "assumed": sorted(info.assumed),
+            "evidence": evidence,
+            "call": call,
+        }
         print(json.dumps({"model": model.file.name, **ports, **facts, **more}, indent=2))
         return 0
 
@@ -42,9 +62,9 @@ def run(arguments: argparse.Namespace) -> int:
         lines += [(kind[:-1], f"{p['name']}: {p['type']} {p['shape']}") for p in listed]
     if info.names:
         shown = ", ".join(info.names[:5]) + (", ..." if len(info.names) > 5 else "")
-        facts["classes"] = f"{len(info.names)} ({shown})"
+        facts["classes"] = f"{info.num_classes or len(info.names)} ({shown})"
     for name, value in facts.items():
-        lines += [(name, str(value or "unknown")), ("", f"  {info.evidence[name]}")]
+        lines += [(name, str(value or "none")), ("", f"  {evidence[name]}")]
     for name, text in [*lines, ("call", call)]:
         print(printable(f"{name:<12} {text}"))
     return 0

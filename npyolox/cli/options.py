@@ -31,7 +31,7 @@ def add_model_options(parser: argparse.ArgumentParser, flag: bool = True) -> Non
     add(
         "--layout",
         help="auto (default), heads, megvii, decoded, flat-logits, rknn, vitis, mmyolo, mmdet, "
-        "hailo, mmdeploy or scrambled; vary: megvii,activated=false",
+        "hailo, scrambled, mmdeploy, pinto, ti, mmyolo-nms or paddle; vary: megvii,activated=false",
     )
     add(
         "--imgsz",
@@ -39,7 +39,12 @@ def add_model_options(parser: argparse.ArgumentParser, flag: bool = True) -> Non
         metavar="N|HxW",
         help="the input size, if the model's is dynamic (default: the stored one, or 640)",
     )
-    add("--names", metavar="FILE", help="class names, one a line (default: the model's own)")
+    add(
+        "--names",
+        metavar="FILE|A,B",
+        help="class names: a list, data.yaml, COCO annotations, a label map, or coco "
+        "(default: the model's own)",
+    )
     add("--threads", type=int, metavar="N", help="CPUs to use (default: all that are allowed)")
     add(
         "--providers",
@@ -57,7 +62,8 @@ def add_rule_options(
     add = parser.add_argument_group("rules").add_argument
     add(
         "--preset",
-        help="default (conf 0.25, iou 0.45; used if none is named), classic (0.5, 0.4), "
+        help="default (conf 0.25, iou 0.45; used if none is named and the model has no NMS), "
+        "classic (0.5, 0.4), "
         "megvii (0.25, 0.45), megvii-onnx (0.1, 0.45) or megvii-cpp (0.3, 0.45); "
         "vary: megvii,clip=edge",
     )
@@ -98,6 +104,10 @@ def make_detector(arguments: argparse.Namespace, **settings: Any) -> Detector:
 
 def note_how_it_is_read(detector: Detector, arguments: argparse.Namespace) -> None:
     """Say what recognition has put right."""
+    from npyolox.conventions.recipes import RECIPES
+
+    if why := detector.info.evidence.get("changed"):
+        say(f"npyolox: note: using --recipe {RECIPES.spell(detector.info.recipe)}: {why}")
     if detector.info.layout.arrangement == "scrambled" and not arguments.layout:
         say(
             "npyolox: note: this export is scrambled (its maps were reshaped to rows with no "

@@ -25,15 +25,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--no-branches", action="store_true", help="add no If nodes, for other runtimes"
     )
-    add = parser.add_argument_group("int8").add_argument
-    add("--int8", action="store_true", help="also quantise to 8 bits; needs --photos")
-    add(
+    parser.add_argument(
         "--photos",
         action="append",
         default=[],
         metavar="DIR",
-        help="photos like those that it will see; no labels are needed",
+        help="photos like those that it will see, to settle its recipe on; no labels are needed",
     )
+    add = parser.add_argument_group("int8").add_argument
+    add("--int8", action="store_true", help="also quantise to 8 bits; needs --photos")
     add(
         "--min-agreement",
         type=float,
@@ -51,7 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise InputError("--min-agreement is the gate of --int8; add that")
     gate = {} if arguments.min_agreement is None else {"min_agreement": arguments.min_agreement}
     outcomes = prepare(
-        make_detector(arguments),
+        make_detector(arguments, photos=arguments.photos),
         arguments.output,
         check_images=arguments.check_image,
         branches=not arguments.no_branches,

@@ -41,7 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
     from npyolox.profiling.timings import profile
 
     paths = [path for source in arguments.images for path in expand(source)]
-    detector = make_detector(arguments)
+    detector = make_detector(arguments, photos=paths)
     output = output_file(arguments, *detector.files, *paths)
     result = profile(
         detector,

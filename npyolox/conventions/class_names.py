@@ -24,21 +24,35 @@ COCO_NAMES = (
 # COCO numbers its categories from 1 to 90 and leaves ten numbers unused.
 COCO_IDS = tuple(i for i in range(1, 91) if i not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83))
 
+MOST_CLASSES = 100_000
+
 Classes = Iterable[int | str] | int | str
 
 
 def get_names(names: Sequence[str] | None, num_classes: int | None) -> tuple[str, ...] | None:
-    """Return the given names if their count is right; without any, COCO's for 80 classes."""
+    """Return the given names if their count is right; without any, COCO's for 80 classes.
+
+    A custom model is often left at 80 outputs, so that count also takes fewer names. An
+    empty list means that classes go by number.
+    """
     if names is None:
         return COCO_NAMES if num_classes == len(COCO_NAMES) else None
     if isinstance(names, str) or not isinstance(names, Sequence | np.ndarray):
         raise InputError(f"names must be a list of class names, got {type(names).__name__}")
-    if num_classes not in (None, len(names)):
-        raise InputError(
-            f"got {len(names)} class names for a model with {num_classes} classes; "
-            "give one name for each class, in training order"
-        )
+    if not len(names):
+        return None
+    left_at_80 = num_classes == len(COCO_NAMES) and len(names) < len(COCO_NAMES)
+    if num_classes not in (None, len(names)) and not left_at_80:
+        raise miscounted(len(names), num_classes)
     return names if isinstance(names, tuple) else tuple(map(str, names))
+
+
+def miscounted(names: int, num_classes: int | None, why: str = "") -> InputError:
+    """Return the error for a list of names of the wrong length."""
+    return InputError(
+        f"got {names} class names for a model with {num_classes} classes{why}; "
+        "give one name for each class, in training order"
+    )
 
 
 def get_class_ids(

@@ -56,15 +56,22 @@ PRESETS = Named(
 )
 
 
+# For a model with its own NMS: no IoU is above 1, so its boxes stay as they are.
+AS_EXPORTED = Preset(iou=1, clip="edge")
+
+
 def get_preset(
-    preset: str | Preset,
+    preset: str | Preset | None,
     conf: float | None = None,
     iou: float | None = None,
     agnostic: bool | None = None,
+    default: Preset = PRESETS["default"],
 ) -> Preset:
-    """Return a preset with every setting that is not ``None`` put in."""
+    """Return a preset, or else ``default``, with every setting that is not ``None`` put in."""
+    if preset is None and default.iou == 1 and agnostic and iou is None:
+        iou = Preset.iou  # asking for agnostic NMS is asking for NMS
     return _with_settings(
-        PRESETS.resolve(preset),
+        default if preset is None else PRESETS.resolve(preset),
         None if conf is None else as_fraction("conf", conf),
         None if iou is None else as_fraction("iou", iou),
         None if agnostic is None else as_flag("agnostic", agnostic),

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import itertools
 import os
 from collections.abc import Callable, Generator, Iterable, Sequence
-from pathlib import Path
 from typing import Any, TypeVar, overload
 
 import numpy as np
@@ -23,13 +23,15 @@ from npyolox.deploy import streaming
 from npyolox.detections import Detections
 from npyolox.errors import ImageError, InputError
 from npyolox.io.images import ImageLike
-from npyolox.io.names import read_names
+from npyolox.io.names import Names, names_file, read_names
+from npyolox.io.stills import expand_sources, shuffled_stills
 from npyolox.model.file import naming
 from npyolox.model.metadata import ModelInfo
 from npyolox.model.official import DEFAULT_MODEL, find_model
 from npyolox.model.pipeline import Pipeline, describe
-from npyolox.model.recognition import recognise
+from npyolox.model.recognition import fixed_size, recognise
 from npyolox.model.session import Model, Providers, check_providers
+from npyolox.model.trial import LEAST_PHOTOS, settle_recipe
 from npyolox.stages.taps import Tap, untouched
 
 T = TypeVar("T")
@@ -46,11 +48,14 @@ class Detector:
     Args:
         model: An official name such as ``yolox-s``, ``shapes``, or the path of any export.
         preset: The post-processing rules; ``conf``, ``iou`` and ``agnostic`` override parts.
+            Without one, ``default``, or those of the NMS that the model was exported with.
         recipe: How a photo becomes a tensor. ``auto`` works it out from the model.
         layout: How the outputs are arranged. ``auto`` works it out from the model.
         classes: Keep only these classes, by id or name.
         max_det: Keep at most this many detections an image.
-        names: The class names, or the path of a file with one a line.
+        names: The class names: a list, a dict by id, ``"cat,dog"``, ``"coco"`` or a file.
+        photos: Photos, folders or videos like those that it will see. They settle the channel
+            order and normalisation, where these are only assumed.
         imgsz: The input's side or (height, width), for a model with a dynamic size.
         rect: Pad only to the next multiple of the largest stride. Needs a dynamic size.
         threads: How many CPUs to use. By default, all that the process may.
@@ -63,7 +68,7 @@ class Detector:
         self,
         model: PathLike = DEFAULT_MODEL,
         *,
-        preset: str | Preset = "default",
+        preset: str | Preset | None = None,
         recipe: str | Recipe = "auto",
         layout: str | Layout = "auto",
         conf: float | None = None,
@@ -71,19 +76,17 @@ class Detector:
         classes: Classes | None = None,
         max_det: int | None = None,
         agnostic: bool | None = None,
-        names: Sequence[str] | PathLike | None = None,
+        names: Names | None = None,
+        photos: Iterable[ImageLike] | PathLike = (),
         imgsz: ShapeLike | None = None,
         rect: bool = False,
         threads: int | None = None,
         providers: Providers = None,
     ) -> None:
-        rules = get_preset(preset, conf, iou, agnostic)
+        get_preset(preset, conf, iou, agnostic)
         limit = None if max_det is None else as_count("max_det", max_det, least=0)
         cpus = usable_cpus() if threads is None else as_count("threads", threads)
-        name_files = []
-        if isinstance(names, str | os.PathLike):
-            name_files.append(Path(names).absolute())
-            names = read_names(names)
+        readings, samples = () if names is None else read_names(names), expand_sources(photos)
         # Every option is checked first, so that a mistyped one is not blamed on the model.
         own_layout = None if layout == "auto" else LAYOUTS.resolve(layout)
         own_recipe = None if recipe == "auto" else RECIPES.resolve(recipe)
@@ -94,11 +97,20 @@ class Detector:
         with naming(file.name):
             loaded = Model(file, cpus, providers)
             if rect and loaded.size != (None, None):
-                raise InputError("rect needs a dynamic size; `npyolox prepare` gives it one")
-            info = recognise(loaded, layout=own_layout, recipe=own_recipe, imgsz=size, names=names)
+                raise fixed_size(loaded, "rect, which needs a dynamic size, cannot be used")
+            loaded, info = recognise(
+                loaded, layout=own_layout, recipe=own_recipe, imgsz=size, names=readings
+            )
+        rules = get_preset(preset, conf, iou, agnostic, info.preset)
         wanted = None if classes is None else get_class_ids(classes, info.names, info.num_classes)
-        self.pipeline = Pipeline(loaded, info, rules, wanted, limit, rect)
-        self.files = (*file.paths, *name_files)  # which no output may replace
+        per_class = info.max_per_class if preset is None else None
+        self.pipeline = Pipeline(loaded, info, rules, wanted, limit, rect, per_class)
+        self.pipeline = tried_on(self, samples).pipeline
+        listed = names_file(names)
+        self.files = (
+            *file.paths,
+            *([listed.absolute()] if listed else []),
+        )  # no output may replace
 
     @property
     def model(self) -> Model:
@@ -229,6 +241,25 @@ class Detector:
 
     def __repr__(self) -> str:
         return f"Detector({self.model.file.name!r})"
+
+
+def with_pipeline(detector: Detector, pipeline: Pipeline) -> Detector:
+    """Return a detector that shares another's model, with other settings."""
+    changed = copy.copy(detector)
+    changed.pipeline = pipeline
+    return changed
+
+
+def tried_on(
+    detector: Detector,
+    sources: Sequence[ImageLike],
+    workers: int | None = None,
+    quick: bool = False,
+) -> Detector:
+    """Return a detector with the recipe that these photos and videos speak for."""
+    sample = shuffled_stills(sources, LEAST_PHOTOS)
+    workers = workers or detector.model.threads
+    return with_pipeline(detector, settle_recipe(detector.pipeline, sample, workers, quick))
 
 
 def as_detector(model: Detector | PathLike, **options: Any) -> Detector:

@@ -38,17 +38,18 @@ class ModelFile:
         name: What messages call it.
         data: Its ONNX or ORT bytes, with any external weights joined.
         paths: The files that it was read from: its own, then those of external weights.
-        official: Whether it is one of Megvii's verified releases.
+        known_layout: For one of Megvii's verified releases or the embedded model, which need no
+            probe and take the ``megvii`` recipe.
     """
 
     name: str
     data: bytes
     paths: tuple[Path, ...] = ()
-    official: bool = False
+    known_layout: str | None = None
     _joined_digests: tuple[str, ...] = ()
 
     @classmethod
-    def read(cls, path: Path, official: bool = False) -> ModelFile:
+    def read(cls, path: Path, known_layout: str | None = None) -> ModelFile:
         """Read a file, and the external weights that it names."""
         try:
             data, own = path.read_bytes(), path.absolute()
@@ -62,8 +63,8 @@ class ModelFile:
                 joined, others = join_external_weights(data, own.parent)
             if others:
                 digests = map(_sha256, (data, *map(Path.read_bytes, others)))
-                return cls(str(path), joined, (own, *others), official, tuple(digests))
-        return cls(str(path), data, (own,), official)
+                return cls(str(path), joined, (own, *others), known_layout, tuple(digests))
+        return cls(str(path), data, (own,), known_layout)
 
     @property
     def is_onnx(self) -> bool:

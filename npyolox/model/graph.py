@@ -25,7 +25,8 @@ class Graph:
         for node in self.nodes:
             if node.op_type == "Constant" and node.attribute[0].name == "value":
                 self._constants[node.output[0]] = node.attribute[0].t
-        self.image = next(port for port in self.proto.input if port.name not in self._constants)
+        inputs = [port for port in self.proto.input if port.name not in self._constants]
+        self.image = max(inputs, key=lambda port: len(port.type.tensor_type.shape.dim))
 
     @property
     def opset(self) -> int:
@@ -87,7 +88,7 @@ class Graph:
         """Return the model, sorted and without what its outputs do not need."""
         outputs = [port.name for port in self.proto.output]
         nodes = self.upstream(outputs)
-        used = {*outputs, *(name for node in nodes for name in reads(node))}
+        used = {self.image.name, *outputs, *(name for node in nodes for name in reads(node))}
         edited = onnx.ModelProto()
         edited.CopyFrom(self.model)
         graph = edited.graph
@@ -132,15 +133,6 @@ def join_external_weights(data: bytes, folder: Path) -> tuple[bytes, list[Path]]
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
             _load_weights(tensor, folder)
     return model.SerializeToString(), [folder / name for name in sorted(names)]
-
-
-def with_input_of(data: bytes, op: str) -> bytes | None:
-    """Return a model whose only output is the input of its first ``op`` node, if it has one."""
-    graph = Graph(onnx.load_from_string(data))
-    if (node := next((node for node in graph.nodes if node.op_type == op), None)) is None:
-        return None
-    graph.set_outputs(node.input[:1])
-    return bytes(graph.finish().SerializeToString())
 
 
 def _load_weights(tensor: onnx.TensorProto, folder: Path) -> None:

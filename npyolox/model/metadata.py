@@ -10,10 +10,11 @@ from typing import Any
 
 from npyolox._base.arrays import Shape, as_shape
 from npyolox.conventions.layouts import LAYOUTS, Layout
+from npyolox.conventions.presets import AS_EXPORTED, PRESETS, Preset
 from npyolox.conventions.recipes import RECIPES, Recipe
 from npyolox.errors import InputError, ModelError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _KEY = "npyolox"
 
 
@@ -23,7 +24,13 @@ class ModelInfo:
 
     Attributes:
         input_shape: (height, width) in pixels.
-        num_classes: ``None`` for a model with its own NMS, which does not show it.
+        num_classes: ``None`` if its own NMS hides the count.
+        names: Fewer than the classes if the rest are unused.
+        preset: The rules that hold when none are named. A model that was exported with its own NMS
+            has that one's.
+        max_per_class: That NMS's cap, once it has been cut off.
+        assumed: Which of ``channels``, ``normalization``, ``padding`` and ``input_shape`` are
+            only assumed.
         evidence: A sentence for each of ``input_shape``, ``layout``, ``strides``, ``classes``
             and ``recipe``.
     """
@@ -34,6 +41,9 @@ class ModelInfo:
     num_classes: int | None
     names: tuple[str, ...] | None
     recipe: Recipe
+    preset: Preset = PRESETS["default"]
+    max_per_class: int | None = None
+    assumed: frozenset[str] = field(default=frozenset(), compare=False)
     evidence: dict[str, str] = field(default_factory=dict, compare=False)
 
 
@@ -46,6 +56,9 @@ def to_metadata(info: ModelInfo) -> dict[str, str]:
         "strides": info.strides,
         "num_classes": info.num_classes,
         "recipe": RECIPES.spell(info.recipe),
+        "preset": PRESETS.spell(info.preset),
+        "max_per_class": info.max_per_class,
+        "assumed": sorted(info.assumed),
     }
     pairs = {_KEY: json.dumps(stored)}
     if info.names:
@@ -61,13 +74,18 @@ def from_metadata(metadata: Mapping[str, str]) -> ModelInfo | None:
         stored = json.loads(metadata[_KEY])
         if stored["version"] > FORMAT_VERSION:
             raise InputError(f"it has format version {stored['version']}; upgrade npyolox")
+        layout = LAYOUTS.resolve(stored["layout"])
+        preset = AS_EXPORTED if layout.columns else stored.get("preset", "default")
         return ModelInfo(
             as_shape("input_shape", stored["input_shape"]),
-            LAYOUTS.resolve(stored["layout"]),
+            layout,
             tuple(stored["strides"]),
             stored["num_classes"],
             None,
             RECIPES.resolve(stored["recipe"]),
+            PRESETS.resolve(preset),
+            stored.get("max_per_class"),
+            frozenset(stored.get("assumed", ())),
         )
     except (ValueError, KeyError, TypeError) as error:
         raise ModelError(f"its {_KEY!r} metadata cannot be read: {error}") from error

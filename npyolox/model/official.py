@@ -33,9 +33,9 @@ SHA256 = {
 def find_model(model: PathLike) -> ModelFile:
     """Read ``shapes``, an official name (downloading it on first use) or a path."""
     if model == "shapes":
-        return ModelFile.read(SHAPES_MODEL)
+        return ModelFile.read(SHAPES_MODEL, "heads")
     if isinstance(model, str) and _official_name(model) in SHA256:
-        return ModelFile.read(download(model), official=True)
+        return ModelFile.read(download(model), "megvii")
     if not isinstance(model, str | os.PathLike) or not (path := Path(model)).is_file():
         raise ModelError(
             f"{model!s:.300}: no such model file; give the path of an .onnx file, or one of "

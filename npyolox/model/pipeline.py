@@ -33,6 +33,7 @@ class Pipeline:
     classes: list[int] | None = None
     max_det: int | None = None
     rect: bool = False
+    max_per_class: int | None = None
 
     def detect(
         self, photos: Sequence[Array], threads: int | None = None, tap: Tap = untouched
@@ -65,7 +66,11 @@ class Pipeline:
     def infer(self, tensor: Array, threads: int | None = None, conf: float = 0) -> list[Array]:
         """Run the model. A prepared one may skip the classes of anchors that cannot reach conf."""
         with naming(self.model.file.name):
-            return self.model.run(tensor, threads, logit_floor(conf))
+            return self.model.run(tensor, threads, self.floor(conf))
+
+    def floor(self, conf: float) -> float:
+        """Return the objectness logit below which no anchor reaches ``conf``."""
+        return logit_floor(self.info.layout.product(conf))
 
     def postprocess(
         self,
@@ -76,17 +81,20 @@ class Pipeline:
     ) -> list[Detections]:
         """Run `postprocess` with these settings."""
         with naming(self.model.file.name):
-            return postprocess(
+            results = postprocess(
                 outputs,
                 shape,
                 preset=self.preset,
                 letterboxes=letterboxes,
                 classes=self.classes,
-                max_det=self.max_det,
-                names=self.info.names,
+                max_det=None if self.max_per_class else self.max_det,
+                names=self.info.names or (),
                 layout=self.info.layout,
                 tap=tap,
             )
+        if not self.max_per_class:
+            return results
+        return [_capped(found, self.max_per_class)[: self.max_det] for found in results]
 
     def input_shape_for(self, pixels: Array) -> Shape:
         """Return the (height, width) of the tensor that this ``[H, W, 3]`` photo becomes."""
@@ -99,6 +107,14 @@ class Pipeline:
         """Return where a photo lies in its tensor, without resizing it."""
         padded = self.input_shape_for(pixels)
         return fit_letterbox(pixels, self.info.input_shape, self.info.recipe, padded)
+
+
+def _capped(found: Detections, most: int) -> Detections:
+    """Keep the best ``most`` detections of each class."""
+    order = found.class_id.argsort(kind="stable")
+    by_class = found.class_id[order]
+    rank = np.arange(len(found)) - by_class.searchsorted(by_class)
+    return found[np.sort(order[rank < most])]
 
 
 def describe(found: Detections, photo: Photo) -> None:

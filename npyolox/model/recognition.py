@@ -2,34 +2,29 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from npyolox._base.arrays import Array, Shape
-from npyolox.conventions.class_names import get_names
+from npyolox.conventions.class_names import COCO_NAMES, get_names, miscounted
 from npyolox.conventions.layouts import LAYOUTS, Layout
 from npyolox.conventions.recipes import RECIPES, Recipe
 from npyolox.errors import InputError, ModelError
 from npyolox.model.metadata import ModelInfo, from_metadata, names_from_metadata
+from npyolox.model.outputs import Reader, read_outputs
+from npyolox.model.probe import Probe, Scale, measure_scale, sees_street_signs, unsettled
 from npyolox.model.session import Model
 from npyolox.ops.grid import check_input_shape
-from npyolox.stages.heads import Heads, arrange, box_offsets
-from npyolox.stages.read_layout import best_reading, suitable_plans
+from npyolox.stages.heads import arrange
 
 DEFAULT_SIZE = 640
-
-# (grey level, contrast) -> the model's outputs for random blocks of that contrast on that grey.
-Stimulus = Callable[[float, float], list[Array]]
-
-# Two signals of the input's scale. Each says "0..255" below its first bound, "normalised" above
-# its second, and nothing in between.
-_FAINT_RESPONSE = (0.12, 0.24)
-_RESPONSE_RATIO = (1.7, 3.0)
+RECIPE_PARTS = {"channels": "channel order", "normalization": "normalisation", "padding": "padding"}
 
 _GIVEN, _STORED = "given as an option", "stored in the model's metadata"
+_KNOWN = "that of the official file"
+_IN_USE = 0.05  # classes that are the best of more anchors than this share have been trained
 
 
 def recognise(
@@ -38,70 +33,100 @@ def recognise(
     layout: Layout | None = None,
     recipe: Recipe | None = None,
     imgsz: Shape | None = None,
-    names: Sequence[str] | None = None,
-) -> ModelInfo:
-    """Settle each question by an option, else by metadata, else from at most six inferences."""
+    names: Sequence[Sequence[str]] = (),
+) -> tuple[Model, ModelInfo]:
+    """Settle each question by an option, else by metadata, else from under ten inferences.
+
+    ``names`` are the readings of a list of names; the first that fits is taken. The model that
+    is returned may have been cut back to its heads.
+    """
     stored, evidence = from_metadata(model.metadata), {}
     shape, evidence["input_shape"] = _input_shape(model, imgsz, stored)
-    show = _stimulus(model, shape)
-    known = stored.layout if stored else LAYOUTS["megvii"] if model.file.official else None
-    how_known = _STORED if stored else "that of the official release, whose SHA-256 it has"
+    assumed = {"input_shape"} if "assumed" in evidence["input_shape"] else set()
 
-    if layout:
-        evidence["layout"] = _GIVEN
-    elif known:
-        layout, evidence["layout"] = known, how_known
+    known = stored.layout if stored else LAYOUTS.get(model.file.known_layout or "")
+    how_known = _STORED if stored else _KNOWN
+    if known and layout in (None, known):
+        anchors = None if known.columns else (Probe(model, shape), known)
+        reader = Reader(model, known, _GIVEN if layout else how_known, anchors)
     else:
-        layout, evidence["layout"] = _probe_layout(show, shape)
-
-    if stored and layout == stored.layout:
+        reader = read_outputs(model, shape, layout)
+    evidence["layout"] = reader.evidence
+    if stored and reader.layout == stored.layout:
+        reader = reader._replace(preset=stored.preset, max_per_class=stored.max_per_class)
         strides, num_classes, evidence["strides"] = stored.strides, stored.num_classes, _STORED
     else:
-        heads = arrange(_declared_outputs(model) or show(0, 0), shape, layout)
-        strides, num_classes = heads.strides, heads.num_classes
-        evidence["strides"] = f"they give the outputs' {heads.grid.shape[1]} anchors"
-    check_input_shape(shape, max(strides, default=1))
+        strides, num_classes, evidence["strides"] = _count(reader)
+    if reader.layout.columns and len(reader.model.outputs[0]["shape"]) < 3:
+        reader.model.batch = reader.model.batch or 1  # such a table mixes a batch's images
 
     if recipe:
         evidence["recipe"] = _GIVEN
     elif known:
         recipe, evidence["recipe"] = stored.recipe if stored else RECIPES["megvii"], how_known
-    elif model.dtype == "uint8":
-        recipe, evidence["recipe"] = _family_recipe(layout, False, "the input is uint8")
+        assumed |= stored.assumed & RECIPE_PARTS.keys() if stored else set()
     else:
-        scale = _probe_scale(_box_outputs(model, show, shape, layout))
-        recipe, evidence["recipe"] = _family_recipe(layout, *scale)
+        recipe, evidence["recipe"] = _guess_recipe(model, reader)
+        assumed |= {"channels", "padding"}
+        assumed |= {"normalization"} if recipe.normalization != "none" else set()
     if model.dtype == "uint8" and recipe.normalization != "none":
         raise ModelError("its input is uint8, which cannot hold a normalised recipe; use 'megvii'")
 
-    own = names_from_metadata(model.metadata) if names is None else names
-    labels = get_names(own, num_classes)
-    counted = "counted from the outputs' shapes" if num_classes else "its own NMS hides the count"
-    if own is not None:
-        evidence["classes"] = f"{counted}; names {_STORED if names is None else _GIVEN}"
-    else:
-        named = "COCO's names are assumed" if labels else "no names, so labelled by number"
-        evidence["classes"] = f"{counted}; {named}"
-    return ModelInfo(shape, layout, strides, num_classes, labels, recipe, evidence)
+    info = ModelInfo(
+        shape,
+        reader.layout,
+        strides,
+        num_classes,
+        None,
+        recipe,
+        reader.preset,
+        reader.max_per_class,
+        frozenset(assumed),
+        evidence,
+    )
+    labels, named = _name_classes(model, reader, info, names, stored is not None)
+    counted = "counted from its heads" if num_classes else "its own NMS hides the count"
+    evidence["classes"] = f"{counted}; {named}"
+    return reader.model, replace(info, names=labels)
 
 
 def _input_shape(model: Model, imgsz: Shape | None, stored: ModelInfo | None) -> tuple[Shape, str]:
     if imgsz is not None:
         wanted, how = imgsz, _GIVEN
-    elif stored:
+    elif stored and "input_shape" not in stored.assumed:
         wanted, how = stored.input_shape, _STORED
     else:
         wanted, how = (DEFAULT_SIZE, DEFAULT_SIZE), "dynamic, so this is assumed; set it with imgsz"
     shape = model.size[0] or wanted[0], model.size[1] or wanted[1]
     if imgsz is not None and shape != wanted:
-        raise InputError(
-            f"its input is fixed at {shape}, so imgsz cannot be {wanted}; `npyolox prepare` "
-            "makes the size dynamic"
-        )
+        raise fixed_size(model, f"imgsz cannot be {wanted}")
     if None not in model.size:
         return shape, "fixed in the model"
-    check_input_shape(shape, max(stored.strides) if stored else 32)
+    if not stored or shape != stored.input_shape:
+        check_input_shape(shape, max(stored.strides, default=32) if stored else 32)
     return shape, how
+
+
+def fixed_size(model: Model, consequence: str) -> InputError:
+    """Return the error for an option that needs a dynamic size."""
+    prepared = from_metadata(model.metadata) is not None
+    advice = (
+        "`npyolox prepare` could not make it dynamic, so leave that option out"
+        if prepared or any((side or 0) % 32 for side in model.size)
+        else "leave that option out, or try `npyolox prepare`, which makes most sizes dynamic"
+    )
+    return InputError(f"its input is fixed at {model.size}, so {consequence}; {advice}")
+
+
+def _count(reader: Reader) -> tuple[tuple[int, ...], int | None, str]:
+    """Return the strides, the number of classes, and the evidence for the strides."""
+    if reader.anchors is None:
+        return (), None, "its own NMS hides them"
+    probe, layout = reader.anchors
+    heads = arrange(_declared_outputs(probe.model) or probe.blocks(), probe.shape, layout)
+    if reader.layout.columns:
+        return (), heads.num_classes, f"its heads have {heads.strides}; its outputs have no anchors"
+    return heads.strides, heads.num_classes, f"they give the outputs' {heads.grid.shape[1]} anchors"
 
 
 def _declared_outputs(model: Model) -> list[Array] | None:
@@ -113,126 +138,64 @@ def _declared_outputs(model: Model) -> list[Array] | None:
     return None
 
 
-def _stimulus(model: Model, shape: Shape) -> Stimulus:
-    @functools.cache
-    def show(grey: float, contrast: float) -> list[Array]:
-        tensor = np.full((1, 3, *shape), grey, np.float32)
-        if contrast:
-            rows, columns = (np.arange(side) // 16 for side in shape)
-            count = (3, rows[-1] + 1, columns[-1] + 1)
-            blocks = np.random.default_rng(0).uniform(-contrast, contrast, count)
-            tensor += blocks.astype(np.float32).take(columns, 2).take(rows, 1)
-        return model.run(tensor)
-
-    return show
-
-
-def _probe_layout(show: Stimulus, shape: Shape) -> tuple[Layout, str]:
-    blank = show(0, 0)
-    layout = suitable_plans(tuple(output.shape for output in blank), shape)[0].layout
-    if layout.arrangement == "final":
-        return layout, "the outputs are [B, N, 5] boxes with scores and [B, N] labels"
-    if not any(np.isfinite(output).any() for output in blank):
-        raise ModelError("it returns only NaN; its weights are damaged, so export it again")
-    reading = best_reading(blank, shape)
-    layout = reading.heads.layout
-    if _has_three_anchors(reading.heads):
-        raise ModelError(
-            "it seems to be YOLOv5 or a relative (three anchors a cell), not YOLOX; run it with "
-            "its own tools"
-        )
-    if not reading.plausible:
-        raise ModelError(
-            "its outputs have YOLOX's shape, but no order of their channels gives low objectness "
-            "and sane boxes on a blank image. It may be untrained, another YOLO, or apply a "
-            "sigmoid twice; if it is YOLOX, name its layout with layout= (--layout)"
-        )
-    scores = "scores stay within 0..1, so the sigmoid is applied"
-    boxes = f"box centres follow the grid, so they are decoded ({layout.boxes})"
-    sentence = (
-        f"on a blank image, the order {layout.order} gives a median objectness logit of "
-        f"{reading.objectness:.1f}; {scores if layout.activated else 'scores are logits'}; "
-        f"{'boxes are raw offsets' if layout.boxes == 'offsets' else boxes}"
-    )
-    if layout.arrangement == "scrambled":
-        sentence = (
-            "the export is scrambled: each [5+C, h, w] map was reshaped to [h*w, 5+C] with no "
-            f"transpose, and is put back here. Read so, {sentence}"
-        )
-    return layout, sentence
-
-
-def _has_three_anchors(heads: Heads) -> bool:
-    """YOLOv5's raw maps pass for YOLOX with 3C + 10 classes, but hold two more boxes."""
-    box, _, classes = (part[0] for part in heads.views[0])
-    width, remainder = divmod(classes.shape[1] + 5, 3)
-    if remainder or width < 6 or heads.layout.boxes != "offsets":
-        return False
-    typical = np.median(classes[:: len(box) // 256 + 1], axis=0)
-    others = typical[width - 5 :].reshape(2, width)
-    if heads.layout.activated:
-        return bool((others[:, :2] > 0.25).all() and (others[:, 4] < 0.1).all())
-    return bool((abs(others[:, :2]) < 1).all() and (others[:, 4] < -2).all())
-
-
-def _probe_scale(boxes: Callable[[float, float], Array]) -> tuple[bool, str]:
-    """Tell from the box outputs whether the model wants normalised input.
-
-    Blocks of contrast 0.25 are a picture to a normalised model and nothing to a 0..255 one. And
-    a 0..255 model is as alert around 128 as around 0, where a normalised one is blinded.
-    """
-
-    def response(grey: float, contrast: float) -> float:
-        plain, blocks = boxes(grey, 0), boxes(grey, contrast)
-        if plain.shape != blocks.shape:
-            raise _unsettled("its own NMS hides the evidence")
-        with np.errstate(invalid="ignore"):  # far outside its range a model may overflow
-            change = float(np.abs(blocks - plain).mean())
-        return change if np.isfinite(change) else 0.0
-
-    faint, at_zero, at_grey = response(0, 0.25), response(0, 2), response(128, 2)
-    ratio = at_zero / max(at_grey, at_zero / 1000, 1e-9)
-    signals = (faint, _FAINT_RESPONSE), (ratio, _RESPONSE_RATIO)
-    votes = {value > high for value, (low, high) in signals if not low <= value <= high}
-    measured = (
-        f"faint blocks move its boxes by {faint:.3f}, and it is {ratio:.1f} times as sensitive "
-        "around 0 as around 128"
-    )
-    if len(votes) != 1 or not at_zero:
-        raise _unsettled(measured)
-    return votes.pop(), measured
-
-
-def _box_outputs(
-    model: Model, show: Stimulus, shape: Shape, layout: Layout
-) -> Callable[[float, float], Array]:
-    """Return a function from a stimulus to the raw box predictions."""
-    if layout.arrangement != "final":
-        return lambda grey, contrast: box_offsets(arrange(show(grey, contrast), shape, layout))
-    # Its own NMS hides the anchors, but their size logits are what goes into its Exp node.
-    from npyolox.model.graph import with_input_of
-
-    if not model.file.is_onnx or (opened := with_input_of(model.file.data, "Exp")) is None:
-        raise _unsettled("its own NMS hides the evidence")
-    show_inside = _stimulus(model.edited(opened), shape)
-    return lambda grey, contrast: show_inside(grey, contrast)[-1].astype(np.float64)
-
-
-def _family_recipe(layout: Layout, normalised: bool, measured: str) -> tuple[Recipe, str]:
-    """Fill in what no probe can see from the exporters that are known to write this layout."""
+def _guess_recipe(model: Model, reader: Reader) -> tuple[Recipe, str]:
+    """Measure the scale, and fill in the rest from the exporters that write such a model."""
+    if model.dtype == "uint8":
+        scale = Scale("none", "the input is uint8, so it wants 0..255")
+    elif reader.anchors is None:
+        raise unsettled("its own NMS hides the evidence")
+    else:
+        scale = measure_scale(*reader.anchors)
+    layout = reader.layout
     bubbliiiing = replace(layout, arrangement="nchw") == Layout() and layout.arrangement != "nhwc"
-    name = "megvii" if not normalised else "centered" if bubbliiiing else "legacy"
-    recipe = RECIPES[name]
-    mean = "and the ImageNet mean " if normalised else ""
-    return recipe, (
-        f"{measured}, so it wants {'normalised' if normalised else '0..255'} input. Channel "
-        f"order ({recipe.channels}), padding ({recipe.placement}, {recipe.pad_value}) "
-        f"{mean}cannot be seen and are assumed from its family"
-    )
+    if scale.normalization == "none":
+        paddle = len(model.inputs) > 1
+        return replace(RECIPES["megvii"], channels="rgb" if paddle else "bgr"), scale.measured
+    family = RECIPES["centered" if bubbliiiing and reader.model is model else "legacy"]
+    return replace(family, normalization=scale.normalization), scale.measured
 
 
-def _unsettled(measured: str) -> ModelError:
-    return ModelError(
-        f"cannot tell whether it wants 0..255 or normalised input ({measured}); choose one of "
-        f"{', '.join(RECIPES)} with recipe= (--recipe)"
-    )
+def _name_classes(
+    model: Model, reader: Reader, info: ModelInfo, given: Sequence[Sequence[str]], prepared: bool
+) -> tuple[tuple[str, ...] | None, str]:
+    """Return the names, and how they are known."""
+    count, how = info.num_classes, _GIVEN if given else _STORED
+    own = next((own for own in given if len(own) == count), given[0] if given else None)
+    own = names_from_metadata(model.metadata) if own is None else own
+    if own is not None:
+        names = get_names(own, count)
+        if given and names and count and len(names) < count:
+            _check_unused(reader, info, len(names))
+            how += ", and the other classes are unused"
+        return names, f"names {how}"
+    if count != len(COCO_NAMES) or prepared or reader.anchors is None:
+        return None, "no names, so labelled by number"
+    if model.file.known_layout:
+        return COCO_NAMES, f"COCO's names, {_KNOWN}"
+    is_coco, seen = _is_coco(*reader.anchors, info)
+    if is_coco:
+        return COCO_NAMES, f"{seen}, so it has COCO's names"
+    return None, f"{seen}, so it is labelled by number; names= (--names) takes a list, or coco"
+
+
+def _is_coco(probe: Probe, layout: Layout, info: ModelInfo) -> tuple[bool, str]:
+    is_coco, seen = sees_street_signs(probe, layout, info.recipe)
+    if is_coco or "normalization" not in info.assumed:
+        return is_coco, seen
+    return sees_street_signs(probe, layout, other_choice(info.recipe, "normalization"))
+
+
+def _check_unused(reader: Reader, info: ModelInfo, count: int) -> None:
+    """Refuse a short list of names if the model has been trained on the classes beyond it."""
+    if reader.anchors:
+        probe, layout = reader.anchors
+        _, classes = probe.street_signs(layout, info.recipe)
+        if (classes.argmax(1) >= count).mean() > _IN_USE or _is_coco(probe, layout, info)[0]:
+            raise miscounted(count, info.num_classes, ", and it uses the others too")
+
+
+def other_choice(recipe: Recipe, part: str) -> Recipe:
+    """Return a recipe with the other channel order, or the other way to normalise."""
+    if part == "channels":
+        return replace(recipe, channels="bgr" if recipe.channels == "rgb" else "rgb")
+    return replace(recipe, normalization="unit" if recipe.normalization != "unit" else "imagenet")

@@ -29,6 +29,7 @@ from onnxruntime.capi.onnxruntime_pybind11_state import InvalidProtobuf
 Providers = Sequence[str | tuple[str, dict[str, Any]]] | str | None
 
 _WARM_RUNS = 3  # the first runs spend their time on fresh memory
+_FOCUSED = 12  # channels, once each 2x2 pixels have become one
 _DTYPES = {
     "tensor(float)": "float32",
     "tensor(float16)": "float16",
@@ -47,6 +48,7 @@ class Model:
     Attributes:
         dtype: The type of the model's input.
         channels_last: Whether that input is NHWC.
+        focused: Whether it takes ``[B, 12, H/2, W/2]``, with Focus left outside the graph.
         batch: Its fixed batch size, or ``None``.
         size: Its (height, width), with ``None`` for a dynamic side.
         inputs, outputs: Name, type and shape as the model declares them.
@@ -67,22 +69,31 @@ class Model:
         )
         self._has_floor = any(i.name == FLOOR_INPUT for i in session.get_overridable_initializers())
 
-        declared = self.inputs[0]["shape"] if len(self.inputs) == 1 else []
+        # PaddleDetection also takes the photo's scale and size, as [B, 2] each.
+        images = [port for port in self.inputs if port["shape"][1:] != [2]]
+        self._pairs = [port["name"] for port in self.inputs if port not in images]
+        declared = images[0]["shape"] if len(images) == 1 else []
         shape = [side if isinstance(side, int) and side > 0 else None for side in declared]
         if (
             len(shape) != 4
-            or self.inputs[0]["type"] not in _DTYPES
-            or {shape[1], shape[3]}.isdisjoint({3, None})
+            or images[0]["type"] not in _DTYPES
+            or {shape[1], shape[3]}.isdisjoint({3, _FOCUSED, None})
+            or not set(self._pairs) <= {"scale_factor", "im_shape"}
         ):
             listed = ", ".join(f"{port['type']} {port['shape']}" for port in self.inputs)
             raise ModelError(
                 f"it takes {listed or 'nothing'}, but a YOLOX export takes one image, "
                 "[B, 3, H, W] or [B, H, W, 3], as floats or uint8"
             )
-        self.dtype = _DTYPES[self.inputs[0]["type"]]
-        self.channels_last = shape[3] == 3
+        self.input_name, self.dtype = images[0]["name"], _DTYPES[images[0]["type"]]
+        self.channels_last = shape[3] == 3 or (
+            shape[3] == _FOCUSED and shape[1] not in (3, _FOCUSED)
+        )
+        self.focused = shape[3 if self.channels_last else 1] == _FOCUSED
         self.batch = shape[0]
-        self.size = (shape[1], shape[2]) if self.channels_last else (shape[2], shape[3])
+        height, width = shape[1:3] if self.channels_last else shape[2:]
+        factor = 2 if self.focused else 1
+        self.size = height and factor * height, width and factor * width
 
     def run(self, tensor: Array, threads: int | None = None, floor: float = -np.inf) -> list[Array]:
         """Return the outputs for ``[B, 3, H, W]``. A fixed batch is filled up, then cut back.
@@ -93,13 +104,14 @@ class Model:
         try:
             outputs = session.run(None, self._feed(tensor, floor))
         except Exception as error:  # onnxruntime's errors share no narrower base
+            advice = "try another imgsz" if None in self.size else "export it again"
             raise ModelError(
-                f"it does not run on an input of {list(tensor.shape)}; if its size "
-                f"is dynamic, try another imgsz ({_gist(error)})"
+                f"it does not run on an input of {list(tensor.shape)}; {advice} ({_gist(error)})"
             ) from error
         if not all(isinstance(output, np.ndarray) and output.ndim for output in outputs):
             raise ModelError("its outputs are not all arrays, so it is not YOLOX")
-        return [output[: len(tensor)] if self.batch else output for output in outputs]
+        filled_up = len(tensor) < (self.batch or 0)
+        return [output[: len(tensor)] if filled_up else output for output in outputs]
 
     def median_time(self, tensor: Array, threads: int, runs: int, floor: float) -> float:
         """Return the milliseconds of one inference, in a session that is closed afterwards."""
@@ -142,9 +154,14 @@ class Model:
     def _feed(self, tensor: Array, floor: float) -> dict[str, Array]:
         if self.batch and len(tensor) < self.batch:
             tensor = np.resize(tensor, (self.batch, *tensor.shape[1:]))
+        # The tensor itself is given as the photo, so that boxes come back in its pixels.
+        pairs = {"scale_factor": (1, 1), "im_shape": tensor.shape[2:]}
+        feed = {name: np.full((len(tensor), 2), pairs[name], np.float32) for name in self._pairs}
+        if self.focused:  # in Megvii's order: down first, then across
+            tensor = np.concatenate([tensor[..., y::2, x::2] for x in (0, 1) for y in (0, 1)], 1)
         if self.channels_last:
             tensor = tensor.transpose(0, 2, 3, 1)
-        feed = {self.inputs[0]["name"]: np.ascontiguousarray(tensor, self.dtype)}
+        feed[self.input_name] = np.ascontiguousarray(tensor, self.dtype)
         if self._has_floor:
             feed[FLOOR_INPUT] = np.array([floor], np.float32)
         return feed

@@ -18,8 +18,8 @@ class SizeError(InputError):
 
 
 def cells_at(input_shape: Shape, stride: int) -> Shape:
-    """Return the (rows, columns) of the level at this stride."""
-    return input_shape[0] // stride, input_shape[1] // stride
+    """Return the (rows, columns) of the level at this stride. A part of a cell counts."""
+    return math.ceil(input_shape[0] / stride), math.ceil(input_shape[1] / stride)
 
 
 def level_sizes(input_shape: Shape, strides: tuple[int, ...]) -> list[int]:
@@ -41,7 +41,8 @@ def make_grid(input_shape: Shape, strides: tuple[int, ...]) -> Array:
 
 def round_up(shape: Shape, stride: int) -> Shape:
     """Return the smallest ``(height, width)`` of whole cells that holds ``shape``."""
-    return math.ceil(shape[0] / stride) * stride, math.ceil(shape[1] / stride) * stride
+    rows, columns = cells_at(shape, stride)
+    return rows * stride, columns * stride
 
 
 def check_input_shape(input_shape: Shape, largest_stride: int = 32) -> None:
@@ -55,25 +56,28 @@ def check_input_shape(input_shape: Shape, largest_stride: int = 32) -> None:
 
 
 def strides_of_maps(input_shape: Shape, map_shapes: list[Shape]) -> tuple[int, ...]:
-    """Return each map's stride, ``height / h``, which must be whole and equal ``width / w``."""
-    strides = tuple(input_shape[0] // max(height, 1) for height, _ in map_shapes)
-    for (height, width), stride in zip(map_shapes, strides, strict=True):
-        if (height * stride, width * stride) != input_shape:
+    """Return each map's stride: the one at which the input has that many cells."""
+    strides = []
+    for height, width in map_shapes:
+        ratio = max(input_shape[0] / max(height, 1), 1)
+        likely = 2 ** math.ceil(math.log2(ratio)), int(ratio)
+        fitting = [stride for stride in likely if cells_at(input_shape, stride) == (height, width)]
+        strides += fitting[:1]
+        if not fitting:
             check_input_shape(input_shape)
             height, width = max(map_shapes)
             raise SizeError(
                 f"maps of {map_shapes} cells do not tile an input of {input_shape}; "
                 f"(height, width) = {(height * 8, width * 8)} would fit from stride 8"
             )
-    return strides
+    return tuple(strides)
 
 
 def strides_of_rows(input_shape: Shape, anchors: int, finest: int = 8) -> tuple[int, ...]:
     """Return the strides, doubling from ``finest``, that give this input that many anchors."""
     choices = [tuple(finest << level for level in range(count)) for count in _LEVEL_COUNTS]
     for strides in choices:
-        tiles = round_up(input_shape, strides[-1]) == input_shape
-        if tiles and sum(level_sizes(input_shape, strides)) == anchors:
+        if sum(level_sizes(input_shape, strides)) == anchors:
             return strides
     check_input_shape(input_shape, choices[0][-1])
     advice = "pass the (height, width) of the tensor that the model was given"

@@ -14,11 +14,10 @@ import numpy as np
 
 from npyolox._base.arrays import as_count
 from npyolox._base.files import PathLike
-from npyolox.deploy.detector import Detector, as_detector
+from npyolox.deploy.detector import Detector
 from npyolox.io.images import ImageLike, load_image, to_pillow
 from npyolox.io.sources import sample_evenly
 from npyolox.io.stills import expand_stills
-from npyolox.ops.activation import logit_floor
 from npyolox.profiling.options import Option, try_options
 from npyolox.render.boxes import draw_boxes, encode_picture
 from npyolox.scenes import make_scene
@@ -82,9 +81,10 @@ def profile(
         options: With images, also try `prepare`, ``rect``, smaller sizes and int8 on them.
         on_progress: Told of each slow step.
     """
-    detector, runs = as_detector(model), as_count("runs", runs)
+    runs = as_count("runs", runs)
     named = [images] if isinstance(images, str | os.PathLike) else images
     given = expand_stills(named)
+    detector = model if isinstance(model, Detector) else Detector(model, photos=given)
     images = sample_evenly(given, runs) or [_scene()]
     network = detector.model
     turns = itertools.islice(itertools.cycle(images), _WARM_UP + runs)
@@ -97,7 +97,7 @@ def profile(
     }
 
     tensor, _ = detector.pipeline.preprocess(load_image(images[0]))
-    floor, sweep = logit_floor(detector.pipeline.preset.conf), {}
+    floor, sweep = detector.pipeline.floor(detector.pipeline.preset.conf), {}
     powers_of_two = [2**power for power in range(network.threads.bit_length())]
     for threads in sorted({*powers_of_two, network.threads}):
         sweep[threads] = network.median_time(tensor, threads, min(runs, 10), floor)

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from npyolox._base.arrays import Array, Shape
+from npyolox.conventions.class_names import MOST_CLASSES
 from npyolox.conventions.layouts import LAYOUTS, Layout
 from npyolox.errors import InputError
 from npyolox.ops.grid import level_sizes, make_grid, strides_of_maps, strides_of_rows
@@ -19,6 +20,7 @@ from npyolox.ops.grid import level_sizes, make_grid, strides_of_maps, strides_of
 Outputs = Sequence[ArrayLike] | Array
 Shapes = tuple[tuple[int, ...], ...]
 
+FINAL_COLUMNS = ("x1", "y1", "x2", "y2", "score", "class")
 NO_GRID = np.empty((3, 0), np.float32)
 
 
@@ -115,6 +117,11 @@ def as_arrays(outputs: Outputs) -> list[Array]:
     return list(map(np.asarray, outputs))
 
 
+def list_shapes(shapes: Iterable[Sequence[object]]) -> str:
+    """Spell shapes for a message."""
+    return ", ".join(str(list(shape)) for shape in shapes)
+
+
 def arrange(arrays: list[Array], input_shape: Shape, layout: Layout) -> Heads:
     """View a model's outputs as `Heads`, or say why their shapes do not suit the layout."""
     return follow(make_plan(tuple([array.shape for array in arrays]), input_shape, layout), arrays)
@@ -125,7 +132,7 @@ def follow(plan: Plan, arrays: list[Array]) -> Heads:
     layout, input_shape, strides, levels, channels = plan
     if layout.arrangement == "final":
         heads = Heads([], channels, layout, input_shape, strides, NO_GRID)
-        return heads.with_views([_final(*(arrays[index] for index in levels[0]))], activated=True)
+        return heads.with_views([_final(arrays, layout.columns)], activated=True)
     for array in arrays:
         if array.dtype.kind != "f":
             raise InputError(f"outputs must be floats, got {array.dtype}; dequantise them first")
@@ -146,16 +153,14 @@ def make_plan(shapes: Shapes, input_shape: Shape, layout: Layout) -> Plan:
     """Work out the levels and strides, or raise if the shapes do not suit the layout."""
     ranks = [len(shape) for shape in shapes]
     misfit = InputError(
-        f"outputs of shape {', '.join(str(list(shape)) for shape in shapes)} "
-        f"do not suit the layout {LAYOUTS.spell(layout)}"
+        f"outputs of shape {list_shapes(shapes)} do not suit the layout {LAYOUTS.spell(layout)}"
     )
+    if layout.arrangement == "final":
+        if not _holds_columns(shapes, layout.columns):
+            raise misfit
+        return Plan(layout, input_shape, (), [], find_channels(layout.order, 6))
     if len({shape[:1] for shape in shapes}) != 1:
         raise misfit
-    if layout.arrangement == "final":
-        if sorted(ranks) != [2, 3] or max(shapes, key=len) != (*min(shapes, key=len), 5):
-            raise misfit
-        order = [ranks.index(3), ranks.index(2)]
-        return Plan(layout, input_shape, (), [order], find_channels(layout.order, 6))
     if layout.arrangement in ("flat", "scrambled"):
         if ranks != [3] or shapes[0][2] < 6 or layout.split:
             raise misfit
@@ -211,9 +216,40 @@ def _rows(level: Array, layout: Layout) -> Array:
     return level.reshape(batch, second, third * fourth).swapaxes(1, 2)
 
 
-def _final(detections: Array, labels: Array) -> View:
+def _holds_columns(shapes: Shapes, columns: str) -> bool:
+    """Whether the outputs are tables with those columns, and the same rows."""
+    tables = [table.split(":") for table in columns.split("/")]
+    named = sorted(name for table in tables for name in table if name != "-")
+    if len(tables) != len(shapes) or named != sorted(FINAL_COLUMNS):
+        return False
+    rows = _final_rows(shapes, tables)
+    return len(rows) in (1, 2) and all(
+        table == ["-"] or shape == (*rows, len(table)) or (shape == rows and len(table) == 1)
+        for shape, table in zip(shapes, tables, strict=True)
+    )
+
+
+def _final_rows(shapes: Shapes, tables: list[list[str]]) -> tuple[int, ...]:
+    """Return ``(B, K)``, or ``(K,)`` for outputs without a batch axis."""
+    return next(shape[:-1] for shape, table in zip(shapes, tables, strict=True) if "x1" in table)
+
+
+def _final(arrays: list[Array], columns: str) -> View:
     """Dress finished detections as anchors: the score as objectness, and a certain class."""
-    scores = detections[..., 4]
+    tables = [table.split(":") for table in columns.split("/")]
+    rows = (1, *_final_rows(tuple(array.shape for array in arrays), tables))[-2:]
+    named = {
+        name: array.reshape(*rows, len(table))[..., index]
+        for array, table in zip(arrays, tables, strict=True)
+        for index, name in enumerate(table)
+        if name != "-"
+    }
+    *corners, scores, labels = (named[name] for name in FINAL_COLUMNS)
+    if (scores > 1.01).any() or (labels % 1 > 0).any() or (labels > MOST_CLASSES).any():
+        raise InputError(
+            f"its detections do not have the columns {columns}: a score is above 1, or a class "
+            "is no class id"
+        )
     padding = (scores == 0) | (labels < 0)
     classes = labels[..., None] == np.arange(int(labels.max(initial=0)) + 1)
-    return View(detections[..., :4], np.where(padding, -1, scores), classes.astype(np.float32))
+    return View(np.stack(corners, -1), np.where(padding, -1, scores), classes.astype(np.float32))

@@ -14,7 +14,7 @@ import numpy as np
 from npyolox._base.arrays import Array, ShapeLike, as_count, as_floats, as_shape
 from npyolox.conventions.class_names import Classes, get_class_ids, get_names
 from npyolox.conventions.layouts import LAYOUTS, Layout
-from npyolox.conventions.presets import Preset, get_preset
+from npyolox.conventions.presets import AS_EXPORTED, PRESETS, Preset, get_preset
 from npyolox.detections import Detections
 from npyolox.errors import InputError, ModelError
 from npyolox.ops.activation import logit_floor, sigmoid
@@ -51,7 +51,7 @@ def postprocess(
     outputs: Outputs,
     input_shape: ShapeLike,
     *,
-    preset: str | Preset = "default",
+    preset: str | Preset | None = None,
     conf: float | None = None,
     iou: float | None = None,
     letterboxes: Letterbox | Sequence[Letterbox] | None = None,
@@ -67,7 +67,8 @@ def postprocess(
     Args:
         outputs: The list that ``InferenceSession.run`` returned. It is never written to.
         input_shape: The input tensor's (height, width).
-        preset: The rules; ``conf``, ``iou`` and ``agnostic`` override parts of it.
+        preset: The rules; ``conf``, ``iou`` and ``agnostic`` override parts of it. Without
+            one, ``default``; but detections that have been through NMS get no second one.
         letterboxes: From `preprocess`, one for each batch item. With them, boxes are in the
             photo's pixels and clipped as the preset says; without, in input pixels, unclipped.
         classes: Keep only these classes, by id or name. Applied before NMS.
@@ -78,11 +79,12 @@ def postprocess(
             for each batch item. Without one, many items are done at once.
     """
     shape, arrays = as_shape("input_shape", input_shape), as_arrays(outputs)
-    rules = get_preset(preset, conf, iou, agnostic)
     if layout == "auto":
         heads = read_layout(arrays, shape)
     else:
         heads = arrange(arrays, shape, LAYOUTS.resolve(layout))
+    default = AS_EXPORTED if heads.layout.arrangement == "final" else PRESETS["default"]
+    rules = get_preset(preset, conf, iou, agnostic, default)
     heads = tap("heads", heads)
     labels = get_names(names, heads.num_classes)
     wanted = None if classes is None else get_class_ids(classes, labels, heads.num_classes)
@@ -108,7 +110,8 @@ def postprocess(
 def select_candidates(heads: Heads, rules: Preset, wanted: list[int] | None = None) -> Candidates:
     """Filter a batch's anchors, and decode the few that pass into input pixels."""
     # A class probability is at most 1, so no score can reach conf unless its objectness does.
-    floor = rules.conf if heads.layout.activated else logit_floor(rules.conf)
+    root, least = heads.layout.root, heads.layout.product(rules.conf)
+    floor = least if heads.layout.activated else logit_floor(least)
     item, anchor, rows = _gather(heads, floor)
     probability = rows if heads.layout.activated else sigmoid(rows)
     objectness = probability[:, heads.channels.objectness].copy()
@@ -119,9 +122,9 @@ def select_candidates(heads: Heads, rules: Preset, wanted: list[int] | None = No
         row = np.arange(len(rows))
     else:
         each = np.broadcast_to(objectness[:, None], classes.shape)
-        row, class_id = _passes(rules, classes * each, each).nonzero()
+        row, class_id = _passes(rules, _score(classes, each, root), each).nonzero()
         objectness = objectness[row]
-    score = classes[row, class_id] * objectness
+    score = _score(classes[row, class_id], objectness, root)
 
     chosen = _passes(rules, score, objectness).nonzero()[0]
     if wanted is not None:
@@ -199,6 +202,11 @@ def _gather(heads: Heads, floor: float) -> tuple[Array, Array, Array]:
     if not good.all():
         warn_non_finite(int((~good).sum()))
     return item[good], anchor[good], rows[good]
+
+
+def _score(classes: Array, objectness: Array, root: bool) -> Array:
+    product: Array = classes * objectness
+    return np.sqrt(product) if root else product
 
 
 def _passes(rules: Preset, score: Array, objectness: Array) -> Array:

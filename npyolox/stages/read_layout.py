@@ -14,10 +14,10 @@ from typing import NamedTuple, get_args
 import numpy as np
 
 from npyolox._base.arrays import Array, Shape
-from npyolox.conventions.layouts import LAYOUTS, BoxCoding, Layout, Order
+from npyolox.conventions.layouts import LAYOUTS, BoxCoding, Layout, Order, final_layout
 from npyolox.errors import InputError, ModelError
 from npyolox.ops.grid import SizeError, level_sizes
-from npyolox.stages.heads import Heads, Plan, Shapes, follow, make_plan
+from npyolox.stages.heads import Heads, Plan, Shapes, follow, list_shapes, make_plan
 
 _QUIET = -2.0  # the median objectness logit of a real head is far below this...
 _OFFSETS = (-4.0, 6.0)  # ...and its median tx, ty, tw and th lie well within these
@@ -29,7 +29,8 @@ _USUAL = LAYOUTS["heads"], LAYOUTS["megvii"]
 _ARRANGED = [
     *_USUAL,
     LAYOUTS["scrambled"],
-    LAYOUTS["mmdeploy"],
+    *(layout for layout in LAYOUTS.values() if layout.arrangement == "final"),
+    final_layout("class/x1:y1:x2:y2:score"),
     LAYOUTS["mmyolo"],
     LAYOUTS["vitis"],
     replace(LAYOUTS["mmyolo"], arrangement="nhwc"),
@@ -94,10 +95,13 @@ def suitable_plans(shapes: Shapes, input_shape: Shape) -> list[Plan]:
             about_size.append(error)
         except InputError:
             continue
-    if plans:
+    if anchored := [plan for plan in plans if not plan.layout.columns]:
+        return anchored
+    # Anchors without their batch axis, or of another input size, can pass for final detections.
+    if plans and not (len(shapes) == 1 and _are_anchors(shapes[0])):
         return plans
-    listed = ", ".join(str(list(shape)) for shape in shapes)
-    if stranger := _other_family(shapes, input_shape):
+    listed = list_shapes(shapes)
+    if stranger := other_family(shapes, input_shape):
         raise ModelError(f"outputs of shape {listed} seem to be those of {stranger}")
     if about_size and (len(shapes) > 1 or len(shapes[0]) == 3):
         raise about_size[0]
@@ -107,12 +111,23 @@ def suitable_plans(shapes: Shapes, input_shape: Shape) -> list[Plan]:
     )
 
 
-def _other_family(shapes: Shapes, input_shape: Shape) -> str | None:
+def _are_anchors(shape: tuple[int, ...]) -> bool:
+    """Three levels have 21 anchors for each coarse cell, and NMS leaves fewer rows than 15 such."""
+    return shape[-2] > 300 and shape[-2] % 21 == 0
+
+
+def other_family(shapes: Shapes, input_shape: Shape) -> str | None:
+    """Name the kind of model that has outputs of these shapes, if it is a known one."""
     anchors = sum(level_sizes(input_shape, (8, 16, 32)))
     first = shapes[0]
     if len(first) == 2 and first[0] == anchors:
         return "YOLOX without the batch axis; pass the whole output, [B, A, 5+C]"
-    if len(shapes) == 1 and len(first) > 1 and math.prod(first[2:]) == 1:
+    if (
+        len(shapes) == 1
+        and len(first) > 1
+        and first[0] == 1 < first[1]
+        and math.prod(first[2:]) == 1
+    ):
         return "an image classifier, which finds no boxes; use a YOLOX detector"
     if len(first) == 5 or (len(first) == 3 and first[1] == 3 * anchors):
         return "YOLOv5 or YOLOv7 (three anchors a cell), not YOLOX; run it with its own tools"

@@ -177,7 +177,7 @@ def test_arrays(shapes, scene):
 )
 def test_class_names_as_people_save_them(text, here):
     Path("names.txt").write_bytes(text.encode())
-    assert read_names("names.txt") == ("a b", "猫")
+    assert read_names("names.txt") == [("a b", "猫")]
     with pytest.raises(InputError, match="2 class names for a model with 9 classes"):
         Detector("shapes", names="names.txt")
 

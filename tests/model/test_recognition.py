@@ -63,7 +63,7 @@ def test_each_layout_gives_its_sources_detections(source, name, tmp_path, infere
         pytest.skip("416 is no multiple of 64")
     preset = "megvii" if name == "mmdeploy" else "default"  # its own NMS is hard
     detector = Detector(derive(path, name, tmp_path), preset=preset, threads=1)
-    assert len(inferences) <= 6
+    assert len(inferences) < 10
     assert detector.info.layout == LAYOUTS[exports.LAYOUTS[name][0]]
     assert detector.info.recipe.normalization == RECIPES[recipe].normalization
 
@@ -160,8 +160,9 @@ def test_external_weights(shapes, scene, tmp_path):
         Detector(path)
 
 
-def test_options_skip_the_probe(inferences):
-    assert Detector("shapes", layout="heads", recipe="legacy").info.recipe == RECIPES["legacy"]
+def test_options_leave_one_check_and_the_embedded_model_needs_none(inferences):
+    assert Detector(SHAPES_MODEL, layout="heads", recipe="legacy").info.recipe == RECIPES["legacy"]
+    assert inferences.pop() and Detector("shapes").info.assumed == set()
     assert not inferences
 
 

@@ -10,7 +10,7 @@ import itertools
 import os
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,7 @@ from npyolox.conventions.layouts import LAYOUTS
 from npyolox.conventions.presets import PRESETS
 from npyolox.conventions.recipes import RECIPES
 from npyolox.deploy import streaming
-from npyolox.deploy.detector import Detector
+from npyolox.deploy.detector import Detector, tried_on, with_pipeline
 from npyolox.deploy.jobs.ledger import ForeignFileError, Reading, read_source
 from npyolox.deploy.jobs.plan import Plan, picture_suffix
 from npyolox.deploy.jobs.run_folder import Mode, RunFolder
@@ -33,6 +33,7 @@ from npyolox.errors import ImageError, InputError
 from npyolox.io.images import blaming
 from npyolox.io.results import writers
 from npyolox.io.results.coco import CocoIds, read_annotations
+from npyolox.io.results.run_files import RunFiles
 from npyolox.io.results.writers import Record
 from npyolox.io.sources import is_video, output_stems
 
@@ -55,6 +56,7 @@ class Job:
         on_progress: Told of each image or frame that is dealt with, or was before.
         format: ``jsonl``, ``coco``, ``yolo`` or ``csv``.
         shard: (index, count): take every count-th file, starting at that index.
+        joins: A folder whose run this one resumes, or is a shard of. Its recipe holds.
         passed_over: Counts what the job does not read, by kind.
     """
 
@@ -69,6 +71,7 @@ class Job:
     vid_stride: int = 1
     shard: tuple[int, int] = (0, 1)
     scheduler: str | None = None
+    joins: Path | None = None
     passed_over: Counter[str] = field(default_factory=Counter)
 
     def __post_init__(self) -> None:
@@ -91,6 +94,24 @@ class Job:
             from npyolox.render.boxes import load_font
 
             load_font(self.font, 12)  # a bad font should stop the job before it starts
+        self.detector = self._with_earlier_recipe() or tried_on(
+            self.detector, self.paths, self._workers, quick=True
+        )
+
+    def _with_earlier_recipe(self) -> Detector | None:
+        """Take over what the photos settled before, if this job would only assume it."""
+        pipeline, info = self.detector.pipeline, self.detector.info
+        open_parts = info.assumed & {"channels", "normalization"}
+        for run in RunFiles.all_in(self.joins) if self.joins and open_parts else ():
+            settings = run.read_manifest()["settings"]
+            if settings.get("the model's SHA-256") == pipeline.model.file.digests():
+                earlier = RECIPES.resolve(settings["recipe"])
+                recipe = replace(
+                    info.recipe, **{part: getattr(earlier, part) for part in open_parts}
+                )
+                info = replace(info, recipe=recipe)
+                return with_pipeline(self.detector, replace(pipeline, info=info))
+        return None
 
     def results(
         self, sources: Iterable[str | streaming.Item], skip: streaming.Skip | None = None
@@ -255,6 +276,7 @@ class Job:
             "names": info.names,
             "classes": pipeline.classes and sorted(set(pipeline.classes)),
             "max_det": pipeline.max_det,
+            "max_per_class": pipeline.max_per_class,
             "rect": pipeline.rect,
             "annotations": self.annotations and file_digest(self.annotations),
             "shards": self.shard[1],

@@ -14,12 +14,12 @@ import numpy as np
 import onnx
 
 from npyolox._base.arrays import Array
-from npyolox.deploy.prepare.inner import run_to
 from npyolox.detections import Detections
 from npyolox.errors import InputError, ModelError
 from npyolox.io.images import ImageLike, load_image
 from npyolox.io.sources import sample_evenly
 from npyolox.model.graph import Graph
+from npyolox.model.inside import run_to
 from npyolox.model.pipeline import Pipeline
 from npyolox.ops.agreement import agreement, agreement_sums
 

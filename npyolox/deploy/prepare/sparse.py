@@ -15,21 +15,21 @@ from typing import Any
 import numpy as np
 import onnx
 
-from npyolox.conventions.layouts import LAYOUTS
-from npyolox.deploy.prepare.rewrites import Draft, Peek
+from npyolox.deploy.prepare.rewrites import Draft
 from npyolox.model.file import FLOOR_INPUT
 from npyolox.model.graph import Graph, attributes
 from npyolox.model.metadata import ModelInfo
+from npyolox.model.session import Model
 
 _NO_CLASS = -100.0  # the class logit of a cell that was passed over
 _CELLS_PER_PATCH = 14  # one patch takes as long as this many cells of the whole map; measured on S
 _LEAST_OPSET = 11
 
 
-def filter_first(draft: Draft, info: ModelInfo, peek: Peek) -> Iterator[Draft]:
+def filter_first(draft: Draft, info: ModelInfo, source: Model) -> Iterator[Draft]:
     """Put each level's class branch into an ``If`` that chooses between patches and the whole."""
     graph = Graph(draft.model)
-    if draft.layout != LAYOUTS["heads"] or graph.constant(FLOOR_INPUT) is not None:
+    if not draft.layout.is_raw_heads or graph.constant(FLOOR_INPUT) is not None:
         return
     heads = [graph.makers[port.name] for port in graph.proto.output]
     halves = any(own.data_type == onnx.TensorProto.FLOAT16 for own in graph.proto.initializer)

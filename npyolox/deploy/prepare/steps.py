@@ -12,27 +12,28 @@ import onnx
 from npyolox._base.arrays import Array, as_fraction
 from npyolox._base.files import PathLike
 from npyolox._base.outputs import Output
-from npyolox.conventions.layouts import LAYOUTS
-from npyolox.conventions.presets import Preset
-from npyolox.deploy.detector import Detector, as_detector
+from npyolox.conventions.presets import AS_EXPORTED, Preset
+from npyolox.deploy.detector import Detector, as_detector, tried_on
 from npyolox.deploy.prepare import rewrites
-from npyolox.deploy.prepare.inner import run_to
 from npyolox.deploy.prepare.int8 import DEFAULT_MIN_AGREEMENT, Tell, quantize
-from npyolox.deploy.prepare.rewrites import Draft, Peek
+from npyolox.deploy.prepare.rewrites import Draft
 from npyolox.deploy.prepare.sparse import filter_first
 from npyolox.detections import Detections
 from npyolox.errors import InputError, ModelError
 from npyolox.io.images import ImageLike, load_image
-from npyolox.io.stills import expand_stills
+from npyolox.io.stills import expand_sources, expand_stills
 from npyolox.model.file import naming
+from npyolox.model.inside import find_heads
 from npyolox.model.metadata import ModelInfo, to_metadata
+from npyolox.model.outputs import cut_back
 from npyolox.model.pipeline import Pipeline
 from npyolox.model.session import Model
-from npyolox.scenes import make_scene
+from npyolox.ops.agreement import agreement, agreement_sums
+from npyolox.scenes import make_scene, make_street_signs
 from npyolox.stages.heads import arrange
 
 _SPARSE = "class branch run only where objectness passes"
-Rewrite = Callable[[Draft, ModelInfo, Peek], Iterator[Draft]]
+Rewrite = Callable[[Draft, ModelInfo, Model], Iterator[Draft]]
 
 _STEPS: dict[str, Rewrite] = {
     "raw heads exposed": rewrites.expose_heads,
@@ -64,13 +65,14 @@ def prepare(
         check_images: Photos to check on, besides two generated scenes.
         branches: ``False`` leaves out the one rewrite that needs ``If`` nodes.
         int8: Also quantise, if that passes the gate. Without it the detections stay the same.
-        photos: Photos, folders or videos like those that it will see, to calibrate and to gate on.
+        photos: Photos, folders or videos like those that it will see, to settle an assumed recipe
+            on, and to calibrate and gate int8.
         min_agreement: The gate: the least agreement with the float model.
         on_progress: Told of each slow step.
         overwrite: Replace ``output`` if it exists. An input is never replaced.
     """
-    detector = as_detector(model)
-    source, listed = detector.model, expand_stills(photos)
+    detector, listed = as_detector(model), expand_stills(photos) if int8 else expand_sources(photos)
+    source = detector.model
     min_agreement = as_fraction("min_agreement", min_agreement)
     files = [own for own in (*check_images, *listed) if isinstance(own, str | os.PathLike)]
     target = Output(output, [*detector.files, *files], overwrite)
@@ -79,10 +81,15 @@ def prepare(
     with naming(source.file.name):
         if not source.file.is_onnx:
             raise ModelError("an .ort file cannot be edited; prepare the .onnx that it came from")
-        draft, outcomes = Draft(onnx.load_from_string(source.file.data), detector.info.layout), {}
+        outcomes, original = {}, detector.pipeline
+        if "channels" not in original.info.evidence:  # else these photos have been tried already
+            original = tried_on(detector, listed).pipeline
+        if original.info.layout.columns:
+            original, outcomes["own NMS cut off"] = _without_nms(original, scenes)
+        draft = Draft(onnx.load_from_string(original.model.file.data), original.info.layout)
         if not branches and any(node.op_type == "If" for node in draft.model.graph.node):
             raise ModelError("it has branches already; prepare the original export")
-        rewriter = _Rewriter(detector.pipeline, scenes)
+        rewriter = _Rewriter(original, scenes)
         for name, rewrite in _STEPS.items():
             on_progress(name)
             draft, outcomes[name] = rewriter.apply(draft, rewrite)
@@ -92,11 +99,7 @@ def prepare(
             draft, outcomes[_SPARSE] = rewriter.apply(dense, filter_first)
 
         if int8:
-            if (
-                dense.layout != LAYOUTS["heads"]
-                or source.dtype != "float32"
-                or source.channels_last
-            ):
+            if not dense.layout.is_raw_heads or source.dtype != "float32" or source.channels_last:
                 raise ModelError("int8 needs raw heads and a float32 NCHW input, which it lacks")
 
             def finish(quantized: onnx.ModelProto) -> onnx.ModelProto:
@@ -118,6 +121,32 @@ def prepare(
     return outcomes
 
 
+def _without_nms(pipeline: Pipeline, photos: list[Array]) -> tuple[Pipeline, str]:
+    """Cut a model back to its heads, if the rules read from its NMS then give its own boxes."""
+    model, shape = pipeline.model, pipeline.info.input_shape
+    if (inside := next(find_heads(model, shape), None)) is None:
+        return pipeline, "left out: no heads were found"
+    heads = cut_back(model, shape, inside, "prepared")
+    info = replace(
+        pipeline.info,
+        layout=heads.layout,
+        strides=inside.strides,
+        num_classes=inside.num_classes,
+        preset=heads.preset,
+        max_per_class=heads.max_per_class,
+    )
+    cut = Pipeline(heads.model, info, heads.preset, max_per_class=heads.max_per_class)
+    whole = Pipeline(model, pipeline.info, replace(AS_EXPORTED, conf=0))
+    for photo in [*photos, make_street_signs(min(shape))]:
+        (own,) = whole.detect([photo])
+        # Down to its weakest box, since not every exporter's threshold and cap can be read.
+        conf = own.confidence.min() * 0.999 if len(own) else 1
+        (ours,) = replace(cut, preset=replace(cut.preset, conf=conf)).detect([photo])
+        if len(own) and agreement(agreement_sums(own, ours)) < 0.99:
+            return pipeline, "left out: the results would change"
+    return cut, "done"
+
+
 class _Rewriter:
     """Keeps those rewrites of a model under which every anchor stays as it was on some photos."""
 
@@ -128,7 +157,7 @@ class _Rewriter:
     def apply(self, draft: Draft, rewrite: Rewrite) -> tuple[Draft, str]:
         """Return the first proposal that holds, or the draft as it was; and which of these."""
         outcome = "does not apply"
-        for proposal in rewrite(draft, self._source.info, self._peek):
+        for proposal in rewrite(draft, self._source.info, self._source.model):
             if self.holds(proposal):
                 return proposal, "done"
             outcome = "left out: the results would change"
@@ -147,9 +176,6 @@ class _Rewriter:
         return replace(
             self._source, model=model, info=replace(self._source.info, layout=draft.layout)
         )
-
-    def _peek(self, proto: onnx.ModelProto, names: list[str], tensor: Array) -> list[Array]:
-        return run_to(self._source.model, proto, names)(tensor)
 
 
 def _detect(pipeline: Pipeline, photos: list[Array]) -> list[Detections]:
@@ -204,7 +230,8 @@ def _declare(
     onnx.helper.set_model_props(proto, {**metadata, **to_metadata(info)})
     outputs = model.run(np.zeros((1, 3, *info.input_shape), np.float32))
     for port, array in zip(proto.graph.output, outputs, strict=True):
-        shape: list[int | str | None] = [model.batch or "batch", *[None] * (array.ndim - 1)]
+        rows = None if info.layout.columns else model.batch or "batch"
+        shape: list[int | str | None] = [rows, *[None] * (array.ndim - 1)]
         if info.layout.arrangement == "nchw":
             shape[1] = array.shape[1]
         kind = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)

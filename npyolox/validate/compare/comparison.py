@@ -15,7 +15,9 @@ from npyolox.io.images import ImageLike
 from npyolox.io.results.coco import CocoIds, read_annotations
 from npyolox.io.results.form import Form
 from npyolox.io.sources import expand, output_stems
+from npyolox.model.metadata import ModelInfo
 from npyolox.model.official import DEFAULT_MODEL
+from npyolox.model.recognition import RECIPE_PARTS
 from npyolox.validate.compare.detection_stage import check_detections
 from npyolox.validate.compare.input_stage import check_input
 from npyolox.validate.compare.layer_stage import check_layers
@@ -25,6 +27,13 @@ from npyolox.validate.compare.report import Cause, Report
 from npyolox.validate.compare.residuals import LOW_PRECISION
 from npyolox.validate.compare.setups import Setup
 from npyolox.validate.compare.trial import Trial
+
+_ASSUMED_PARTS = {
+    "channel-order": "channels",
+    "normalization": "normalization",
+    "pad-position": "padding",
+    "pad-value": "padding",
+}
 
 
 def compare(
@@ -67,14 +76,16 @@ def compare(
     if min_agreement is not None:
         as_fraction("min_agreement", min_agreement)
     as_choice("channels", channels, ("rgb", "bgr"))
+    source = os.fspath(image) if isinstance(image, str | os.PathLike) else None
+    single = not (source and os.path.isdir(source))
+    if not single and not isinstance(model, Detector):
+        options = {"photos": source, **options}
     stated, detector = Form.parse(form), as_detector(model, **options)
     pipeline, info = detector.pipeline, detector.info
     if presets is None:
         own = {PRESETS.spell(pipeline.preset): pipeline.preset}
-        presets = own if isinstance(model, Detector) else presets_to_try(options)
+        presets = own if isinstance(model, Detector) else presets_to_try(options, detector)
 
-    source = os.fspath(image) if isinstance(image, str | os.PathLike) else None
-    single = not (source and os.path.isdir(source))
     images: dict[str, ImageLike] = {source or "the photo": image}
     if source and not single:
         images = {path: path for path in expand(source)}
@@ -95,19 +106,34 @@ def compare(
         if port.detections:
             check_detections(trial, setup, presets, report)
     _conclude(report, setup, min_agreement)
+    _doubt_assumptions(report, info)
     if not port.detections:
         report.images_matched = report.images if report else 0
     report.notes += port.notes
     return report
 
 
-def presets_to_try(options: dict[str, Any]) -> dict[str, Preset]:
+def presets_to_try(options: dict[str, Any], detector: Detector) -> dict[str, Preset]:
     """Return the preset that a detector's options name, or else all, the likeliest first."""
-    settings = [options.get(name) for name in ("conf", "iou", "agnostic")]
+    settings = options.get("conf"), options.get("iou"), options.get("agnostic")
     if (own := options.get("preset")) is not None:
         return {own if isinstance(own, str) else PRESETS.spell(own): get_preset(own, *settings)}
     likeliest = sorted(PRESETS, key=lambda name: name == "classic")
-    return {name: get_preset(name, *settings) for name in likeliest}
+    named = {name: get_preset(name, *settings) for name in likeliest}
+    if detector.info.preset == PRESETS["default"]:
+        return named
+    return {PRESETS.spell(detector.pipeline.preset): detector.pipeline.preset, **named}
+
+
+def _doubt_assumptions(report: Report, info: ModelInfo) -> None:
+    """Where our recipe is only assumed, a port that differs may be the one that is right."""
+    for cause in report.causes:
+        if (part := _ASSUMED_PARTS.get(cause.id, "")) in info.assumed:
+            how = "" if part == "padding" else ", or compare on more photos, which settle it"
+            cause.fix = (
+                f"This may be no fault: the model's {RECIPE_PARTS[part]} is only assumed. Name the "
+                f"recipe that it was trained with (--recipe){how}. If ours is right: {cause.fix}"
+            )
 
 
 def _conclude(report: Report, setup: Setup, min_agreement: float | None) -> None:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
 
 from npyolox import reference
 from npyolox._base.arrays import Array, Shape
+from npyolox.conventions.layouts import Layout
 from npyolox.conventions.recipes import Recipe
 from npyolox.stages.preprocess import resize_into
 
@@ -64,3 +65,9 @@ def reference_input(
     if recipe.resize == "opencv-linear":
         return reference.preprocess(image, shape, recipe)
     return reference.preprocess(image, shape, recipe, resize)
+
+
+def layout_settings(layout: Layout) -> dict[str, Any]:
+    """Return a layout's fields, without those that few exports need unless this one does."""
+    settings = asdict(layout)
+    return {name: own for name, own in settings.items() if own or name not in ("root", "columns")}

@@ -19,7 +19,14 @@ from npyolox.conventions.recipes import RECIPES
 from npyolox.deploy.detector import Detector
 from npyolox.io.images import load_image
 from npyolox.scenes import make_scene
-from npyolox.validate.kit.case import Arrays, Case, make_case, numbered, reference_input
+from npyolox.validate.kit.case import (
+    Arrays,
+    Case,
+    layout_settings,
+    make_case,
+    numbered,
+    reference_input,
+)
 from npyolox.validate.kit.edges import NMS_EDGES, NmsInput
 from npyolox.validate.kit.model_cases import model_cases
 
@@ -210,7 +217,9 @@ def _decode_cases() -> Iterator[Case]:
         maps = _heads(shape, anchors)
         inputs = {**numbered(maps), "input_shape": shape}
         compute = functools.partial(normalised, maps, shape)
-        yield make_case("decode", name, rule, inputs, compute, layout=asdict(LAYOUTS["heads"]))
+        yield make_case(
+            "decode", name, rule, inputs, compute, layout=layout_settings(LAYOUTS["heads"])
+        )
 
 
 def _postprocess_cases() -> Iterator[Case]:
@@ -234,7 +243,7 @@ def _postprocess_cases() -> Iterator[Case]:
             rule,
             {**numbered(outputs), "input_shape": shape, "image_shape": shape},
             compute,
-            layout=asdict(LAYOUTS[layout]),
+            layout=layout_settings(LAYOUTS[layout]),
             preset=asdict(rules),
             recipe=asdict(RECIPES["megvii"]),
         )

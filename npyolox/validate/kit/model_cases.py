@@ -13,7 +13,7 @@ from npyolox._base.arrays import Array, as_floats
 from npyolox.io.images import ImageLike, load_image
 from npyolox.model.pipeline import Pipeline
 from npyolox.stages.heads import Heads, arrange
-from npyolox.validate.kit.case import Case, numbered, reference_input
+from npyolox.validate.kit.case import Case, layout_settings, numbered, reference_input
 
 _RULE = "a real model on a picture"
 
@@ -37,7 +37,11 @@ def model_cases(pipeline: Pipeline, image: ImageLike, name: str) -> Iterator[Cas
     found = reference.postprocess(decoded, letterbox, preset)[: pipeline.max_det]
 
     recipe = {"recipe": asdict(info.recipe), "scaled_for": info.input_shape}
-    rules = {"layout": asdict(info.layout), "preset": asdict(preset), "classes": pipeline.classes}
+    rules = {
+        "layout": layout_settings(info.layout),
+        "preset": asdict(preset),
+        "classes": pipeline.classes,
+    }
     given = {"image": pixels, "input_shape": np.array(shape)}
     yield Case(f"preprocess-{name}", "preprocess", _RULE, given, {"tensor": tensor}, recipe)
 
@@ -61,6 +65,8 @@ def _decoded_rows(heads: Heads) -> Array:
     rows, coding = as_floats("outputs", np.concatenate(blocks)), heads.layout.boxes
     if not heads.layout.activated:
         rows = reference.flatten([rows.T[None]])
+    if heads.layout.root:
+        rows[:, 4:] **= 0.5
     if coding == "offsets":
         return reference.decode(rows, heads.input_shape, heads.strides)
     if coding == "normalized":

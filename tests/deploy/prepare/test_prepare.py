@@ -30,7 +30,7 @@ def test_every_layout_keeps_its_detections(name, scene, tmp_path):
     onnx.checker.check_model(tmp_path / "out.onnx")
     detector = Detector(tmp_path / "out.onnx", threads=1)
     assert_detections_close(detector(scene.image), original(scene.image))
-    if name not in ("mmdeploy", "p6-heads", "p6-flat"):  # these end in more than convolutions
+    if name not in ("p6-heads", "p6-flat"):  # these end in more than convolutions
         assert detector.info.layout == LAYOUTS["heads"]
         assert (detector.model.batch, detector.model.size) == (None, (None, None))
 
@@ -81,7 +81,7 @@ def test_metadata_version_1_opens_and_a_newer_one_is_refused(tmp_path):
         "recipe": "megvii,pad_value=0",
     }
     model = onnx.load(SHAPES_MODEL)
-    for version in 1, 2:
+    for version in 1, 3:
         names = str(dict(enumerate("abcdefgh猫")))
         onnx.helper.set_model_props(
             model, {"npyolox": json.dumps({**stored, "version": version}), "names": names}
@@ -90,7 +90,7 @@ def test_metadata_version_1_opens_and_a_newer_one_is_refused(tmp_path):
     info = Detector(tmp_path / "1.onnx").info
     assert (info.recipe.pad_value, info.names[-1]) == (0, "猫")
     with pytest.raises(ModelError, match="upgrade npyolox"):
-        Detector(tmp_path / "2.onnx")
+        Detector(tmp_path / "3.onnx")
 
 
 def test_other_programs_get_every_value_and_no_warning(prepared, shapes, scene, capfd):
@@ -134,7 +134,7 @@ def test_rect_pads_to_the_next_stride(prepared, recipe):
 
 
 def test_a_rewrite_that_changes_results_is_left_out(shapes, scene, tmp_path, monkeypatch):
-    def sabotage(draft, info, peek):
+    def sabotage(draft, info, source):
         (model := onnx.ModelProto()).CopyFrom(draft.model)
         bias = next(t for t in model.graph.initializer if t.name.endswith("2.box.bias"))
         bias.CopyFrom(
