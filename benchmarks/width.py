@@ -28,7 +28,7 @@ import npyolox
 from npyolox.conventions.class_names import COCO_NAMES
 from npyolox.io.results import writers
 from npyolox.io.results.coco import CocoIds
-from npyolox.io.results.readers import from_table, read_results
+from npyolox.io.results.readers import read_results
 from npyolox.testing import assert_detections_close, check_nms
 
 BIG_PHOTO = SCRATCH / "12-megapixel.jpg"
@@ -42,7 +42,9 @@ def tables() -> Iterator[Table]:
 
 def detections(count: int) -> npyolox.Detections:
     boxes, scores = scene("clustered", count)
-    found = from_table(np.c_[boxes * 400 / boxes.max(), scores, np.arange(count) % 80])
+    found = npyolox.Detections.from_table(
+        np.c_[boxes * 400 / boxes.max(), scores, np.arange(count) % 80]
+    )
     found.names, found.source, found.image_shape = COCO_NAMES, "a.jpg", (426, 640)
     return found
 
@@ -95,10 +97,10 @@ def functions() -> Table:
         "txt": writers.yolo_lines,
     }
     for suffix, lines in formats.items():
-        row(f"write .{suffix}", lambda boxes, f=lines: "".join(f(writers.to_record(boxes))), found)
+        row(f"write .{suffix}", lambda boxes, f=lines: "".join(f(boxes.to_dict())), found)
         paths = {label: SCRATCH / f"{label}.{suffix}" for label in found}
         for label, path in paths.items():
-            path.write_text("".join(lines(writers.to_record(found[label]))))
+            path.write_text("".join(lines(found[label].to_dict())))
         row(f"read .{suffix}", read_results, paths)
     outputs, size = head_tensors("nano-heads-640")
     batches = {
@@ -113,6 +115,42 @@ def functions() -> Table:
         {"20 examples": 20, "200 examples": 200},
     )
     return table
+
+
+def large_evaluation(count: int = 5000) -> tuple[Path, Path, list[Path]]:
+    """Write photos with 8 objects each, their annotations, and 100 boxes each in three formats."""
+    (folder := SCRATCH / "many").mkdir()
+    Image.new("RGB", (640, 480)).save(blank := SCRATCH / "blank.jpg")
+    rng, images, boxes, tables = np.random.default_rng(0), [], [], {}
+    for number in range(1, count + 1):
+        (path := folder / f"{number}.jpg").write_bytes(blank.read_bytes())
+        images.append({"id": number, "file_name": path.name, "width": 640, "height": 480})
+        ltwh, classes = rng.uniform(10, 220, (8, 4)), rng.integers(80, size=8)
+        for bbox, own in zip(ltwh.tolist(), classes.tolist(), strict=True):
+            boxes.append({"image_id": number, "category_id": own + 1, "bbox": bbox})
+        near = np.arange(100) % 8
+        xyxy = np.c_[ltwh[:, :2], ltwh[:, :2] + ltwh[:, 2:]][near] + rng.normal(0, 3, (100, 4))
+        given = np.where(np.arange(100) < 20, classes[near], rng.integers(80, size=100))
+        tables[str(path)] = np.c_[xyxy, np.sort(rng.random(100) ** 4)[::-1], given]
+    categories = [{"id": number, "name": name} for number, name in enumerate(COCO_NAMES, 1)]
+    truth = SCRATCH / "many.json"
+    truth.write_text(json.dumps({"images": images, "annotations": boxes, "categories": categories}))
+
+    def records() -> Iterator[writers.Record]:
+        for source, table in tables.items():
+            found = npyolox.Detections.from_table(table)
+            found.names, found.source, found.image_shape = COCO_NAMES, source, (480, 640)
+            yield found.to_dict()
+
+    ids = CocoIds({source: n for n, source in enumerate(tables, 1)}, range(1, 81))
+    texts = {
+        SCRATCH / "results.json": writers.coco_lines(records(), ids),
+        SCRATCH / "results.jsonl": map(writers.jsonl_line, records()),
+        SCRATCH / "results.csv": writers.csv_lines(records()),
+    }
+    for path, lines in texts.items():
+        path.write_text("".join(lines))
+    return folder, truth, list(texts)
 
 
 def commands() -> Table:
@@ -196,6 +234,26 @@ def commands() -> Table:
             DATA / "coco/instances.json",
             *with_model,
         )
+    many, truth, files = large_evaluation()
+    for path in files:
+        runs[f"eval, 5,000 photos of 100 boxes, {path.suffix}"] = (
+            0,
+            "eval",
+            many,
+            truth,
+            "--results",
+            path,
+        )
+    every = "--format", "coco-dataset", "--format", "yolo-dataset", "--crops"
+    runs[f"detect, both data sets and crops, {len(photos())} photos"] = (
+        0,
+        "detect",
+        folder,
+        *with_model,
+        *every,
+        *out,
+        SCRATCH / "sets",
+    )
     for name, (status, *words) in runs.items():
         table.add(name, *run_process([*NPYOLOX, *words], status))
     return table

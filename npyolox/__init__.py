@@ -5,7 +5,8 @@ A folder imports only those that are listed before it:
     _base/        array checks, optional imports, the CPU count, safe writing of files
     conventions/  recipes, presets, layouts and class names, as frozen data
     ops/          the maths, made fast
-    io/           photos, video, tensors and result files
+    photos/       image files, read into upright RGB
+    io/           sources, video, names, tensors and result files
     stages/       preprocess and postprocess, for any runtime
     render/       boxes on a photo
     model/        an ONNX file: its session, and how it is fed and read

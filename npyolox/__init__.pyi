@@ -6,11 +6,11 @@ from npyolox.conventions.recipes import RECIPES as RECIPES
 from npyolox.conventions.recipes import Recipe as Recipe
 from npyolox.deploy.detector import Detector as Detector
 from npyolox.deploy.prepare.steps import prepare as prepare
+from npyolox.detections import Detection as Detection
 from npyolox.detections import Detections as Detections
 from npyolox.errors import ImageError as ImageError
 from npyolox.errors import InputError as InputError
 from npyolox.errors import ModelError as ModelError
-from npyolox.io.images import load_image as load_image
 from npyolox.model.metadata import ModelInfo as ModelInfo
 from npyolox.ops.activation import sigmoid as sigmoid
 from npyolox.ops.boxes import box_iou as box_iou
@@ -18,6 +18,7 @@ from npyolox.ops.letterbox import Letterbox as Letterbox
 from npyolox.ops.nms.functions import batched_nms as batched_nms
 from npyolox.ops.nms.functions import nms as nms
 from npyolox.ops.nms.functions import weighted_nms as weighted_nms
+from npyolox.photos.images import load_image as load_image
 from npyolox.profiling.timings import Profile as Profile
 from npyolox.profiling.timings import profile as profile
 from npyolox.render.boxes import draw_boxes as draw_boxes
@@ -28,8 +29,9 @@ from npyolox.stages.preprocess import preprocess as preprocess
 from npyolox.stages.taps import Stage as Stage
 from npyolox.validate.compare.comparison import compare as compare
 from npyolox.validate.compare.report import Report as Report
-from npyolox.validate.evaluate.average_precision import Evaluation as Evaluation
-from npyolox.validate.evaluate.average_precision import evaluate as evaluate
+from npyolox.validate.evaluate.evaluation import Evaluation as Evaluation
+from npyolox.validate.evaluate.evaluation import evaluate as evaluate
+from npyolox.validate.evaluate.plot import plot_evaluation as plot_evaluation
 from npyolox.validate.grid import plot_grid as plot_grid
 
 __version__: str

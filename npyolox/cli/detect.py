@@ -44,7 +44,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add = parser.add_argument_group("output").add_argument
     add("-o", "--output", metavar="DIR", help="write here, not to standard output")
-    add("--format", choices=("jsonl", "coco", "yolo", "csv"), help="default with -o: jsonl")
+    add(
+        "--format",
+        choices=("jsonl", "coco", "yolo", "csv", "coco-dataset", "yolo-dataset"),
+        action="append",
+        default=[],
+        help="may be given several times (default with -o: jsonl)",
+    )
+    add("--crops", action="store_true", help="also save each detection, in DIR/crops/CLASS")
     add(
         "--draw", action="store_true", help="also save pictures and videos with boxes, in DIR/drawn"
     )
@@ -55,7 +62,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--resume", action="store_true", help="finish the run in DIR")
     add("--overwrite", action="store_true", help="replace the run in DIR")
     add_model_options(parser)
-    add_rule_options(parser)
+    add_rule_options(parser, by_class=True)
     add = parser.add_argument_group("scale").add_argument
     add("--vid-stride", type=int, default=1, metavar="N", help="take every N-th frame (default: 1)")
     add(
@@ -71,7 +78,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from npyolox._base.arrays import as_count
     from npyolox.deploy.jobs.job import Job
-    from npyolox.io.sources import is_video
+    from npyolox.io.sources import is_video, source_root
 
     failures = 0
 
@@ -92,9 +99,11 @@ def run(arguments: argparse.Namespace) -> int:
         paths,
         detector_options(arguments),
         report,
-        format=arguments.format or "jsonl",
+        formats=arguments.format or ["jsonl"],
         draw=arguments.draw,
-        font=arguments.font,
+        crops=arguments.crops,
+        style={"font": arguments.font},
+        root=source_root(arguments.sources, paths),
         annotations=arguments.annotations,
         vid_stride=as_count("--vid-stride", arguments.vid_stride),
         shard=arguments.shard,
@@ -109,7 +118,7 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.output:
             _write(job, arguments)
         else:
-            _print(job, arguments.format)
+            _print(job, next(iter(arguments.format), None))
     if passed_over:
         counts = (f"{count} {kind}" for kind, count in passed_over.items())
         say(f"npyolox: note: passed over {'; '.join(counts)}")
@@ -147,7 +156,7 @@ def _write(job: Job, arguments: argparse.Namespace) -> None:
 def _check_usage(arguments: argparse.Namespace, many: bool) -> None:
     if arguments.resume and arguments.overwrite:
         raise InputError("--resume and --overwrite exclude each other; choose one")
-    if arguments.annotations and arguments.format != "coco":
+    if arguments.annotations and "coco" not in arguments.format:
         raise InputError("--annotations gives ids to COCO results; add --format coco")
     folder = arguments.output
     if folder and folder.lower().endswith(_FILE_SUFFIXES) and not os.path.exists(folder):
@@ -156,19 +165,20 @@ def _check_usage(arguments: argparse.Namespace, many: bool) -> None:
             "or redirect standard output: --format jsonl > FILE"
         )
     if not folder:
-        for flag in ("draw", "resume", "overwrite"):
+        for flag in ("draw", "crops", "resume", "overwrite"):
             if getattr(arguments, flag):
                 raise InputError(f"--{flag} needs a folder to write to; add -o DIR")
-        if arguments.format == "yolo" and many:
+        if len(set(arguments.format)) > 1 or any("dataset" in own for own in arguments.format):
+            raise InputError("a data set, or several formats, need a folder; add -o DIR")
+        if "yolo" in arguments.format and many:
             raise InputError("the yolo format is one file for each image; add -o DIR")
 
 
 def _print(job: Job, format: str | None) -> None:
-    from npyolox.io.results.writers import to_record
 
-    results = (found for found, _ in job.results(job.own))
+    results = (result.found for result in job.results(job.own))
     if format:
-        lines = job.lines(map(to_record, results))
+        lines = job.lines(format, (found.to_dict() for found in results))
     else:
         lines = (
             printable(

@@ -1,54 +1,127 @@
-"""Measure COCO average precision, overall and per class, of a model or of a results file."""
+"""Measure COCO average precision of a model or of a results file, and find the best thresholds."""
 
 from __future__ import annotations
 
 import argparse
 import json
+import os
+from typing import TYPE_CHECKING
 
-from npyolox.cli.options import add_model_options, add_rule_options, detector_options, make_detector
+from npyolox._base.outputs import Output
+from npyolox.cli.options import (
+    add_model_options,
+    add_output_file,
+    add_rule_options,
+    detector_options,
+    make_detector,
+    note_how_it_is_read,
+    output_file,
+)
 from npyolox.cli.printing import print_table, say
 from npyolox.errors import InputError
 
-_THRESHOLDS = {"conf": 0.001, "iou": 0.65}
+if TYPE_CHECKING:
+    from npyolox.deploy.detector import Detector
+    from npyolox.validate.evaluate.evaluation import Evaluation
+
+_CONF, _IOU = 0.001, 0.65
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("images", metavar="IMAGES", help="a folder of photos")
-    parser.add_argument("annotations", metavar="ANNOTATIONS", help="their boxes, as COCO JSON")
-    parser.add_argument("--results", metavar="FILE", help="score these results, not a model")
-    parser.add_argument("--json", action="store_true", help="print JSON")
+    add = parser.add_argument
+    add("images", metavar="IMAGES", help="a folder of photos")
+    add("annotations", metavar="ANNOTATIONS", help="COCO JSON, or a YOLO data.yaml or its folder")
+    add("--results", metavar="FILE", help="score these results, not a model")
+    add("--json", action="store_true", help="print JSON")
+    add("--worst", type=int, default=10, metavar="N", help="list the N worst photos (default: 10)")
+    add("--draw", metavar="DIR", help="save those here, with their misses and false alarms")
+    add_output_file(parser, "save precision-recall curves and a confusion matrix", "--plot")
     add_model_options(parser)
-    add_rule_options(parser, **{name: str(value) for name, value in _THRESHOLDS.items()})
+    add_rule_options(parser, str(_CONF), str(_IOU))
 
 
 def run(arguments: argparse.Namespace) -> int:
     from npyolox.io.names import read_names
-    from npyolox.validate.evaluate.average_precision import evaluate
+    from npyolox.io.sources import expand
+    from npyolox.validate.evaluate.evaluation import evaluate
 
-    given = detector_options(arguments)
+    photos, given = expand(arguments.images), detector_options(arguments)
+    inputs = [*photos, arguments.annotations, arguments.results, arguments.model, arguments.names]
+    plot = output_file(arguments, *inputs)
     if not arguments.results:
-        detector = make_detector(arguments, photos=arguments.images, **{**_THRESHOLDS, **given})
-        result = evaluate(arguments.images, arguments.annotations, detector)
-    elif idle := set(given) - {"names", "model"}:
+        detector = _detector(arguments, photos)
+        result = evaluate(arguments.images, arguments.annotations, detector, worst=arguments.worst)
+    elif idle := set(given) - {"names", "model", "classes"}:
         raise InputError(
             f"--{min(idle).replace('_', '-')} has no effect on --results; leave it out"
         )
     else:  # a model only lends its class names
         names = read_names(arguments.names)[0] if arguments.names else None
-        names = make_detector(arguments).info.names if arguments.model else names
-        result = evaluate(arguments.images, arguments.annotations, arguments.results, names)
+        names = make_detector(arguments, classes=None).info.names if arguments.model else names
+        result = evaluate(
+            arguments.images,
+            arguments.annotations,
+            arguments.results,
+            names,
+            classes=arguments.classes,
+            worst=arguments.worst,
+        )
 
     for note in result.notes:
         say(f"npyolox: note: {note}")
     if arguments.json:
-        print(
-            json.dumps(
-                {"images": result.images, **result.overall, "per_class": result.per_class}, indent=2
-            )
-        )
-        return 0
-    for scores in (result.per_class, result.overall):
-        print_table((name, f"{ap:.2f}") for name, ap in scores.items() if ap is not None)
-        print()
-    print(f"on {result.images} images")
+        print(json.dumps(result.to_dict(), indent=2))
+    else:
+        _print(result)
+    if plot:
+        from npyolox.render.figures import save_figure
+        from npyolox.validate.evaluate.plot import plot_evaluation
+
+        save_figure(plot_evaluation(result), plot)
+    if arguments.draw:
+        _draw(result, arguments.draw, list(filter(None, inputs)), arguments.overwrite)
     return 0
+
+
+def _detector(arguments: argparse.Namespace, photos: list[str]) -> Detector:
+    from npyolox.conventions.presets import PRESETS
+    from npyolox.deploy.detector import Detector, tried_on, with_pipeline
+
+    detector = Detector(**{"conf": _CONF, **detector_options(arguments)})
+    own_nms = detector.info.preset != PRESETS["default"] and not arguments.preset
+    if arguments.iou is None and not own_nms:
+        detector = with_pipeline(detector, detector.pipeline.with_rules(iou=_IOU))
+    detector = tried_on(detector, photos, quick=True)
+    note_how_it_is_read(detector, arguments)
+    return detector
+
+
+def _print(result: Evaluation) -> None:
+    rows = [("class", "instances", "AP", "precision", "recall", "F1", "at conf")]
+    scores = [result.per_class[name] for name in result.classes]
+    named = [*result.classes.items(), ("all classes", result.best)]
+    for (name, own), ap in zip(named, [*scores, result.overall["AP"]], strict=True):
+        figures = (f"{value:.1f}" for value in (own.precision, own.recall, own.f1))
+        conf = "-" if own.conf is None else str(own.conf)
+        rows.append((name, str(own.instances), f"{ap:.2f}", *figures, conf))  # type: ignore[arg-type]
+    print_table(rows)
+    if result.worst:
+        print()
+        worst = ((own.source, len(own.missed), len(own.false_alarms)) for own in result.worst)
+        print_table([("worst photos", "missed", "false alarms"), *worst])
+    print()
+    print_table((name, f"{ap:.2f}") for name, ap in result.overall.items() if ap is not None)
+    print(f"\non {result.images} images, {result.boxes} boxes and {len(result.classes)} classes")
+
+
+def _draw(result: Evaluation, folder: str, inputs: list[str], overwrite: bool) -> None:
+    from npyolox.io.sources import output_stems
+    from npyolox.render.boxes import draw_errors, save_picture
+
+    stems = output_stems([own.source for own in result.worst])
+    names = (os.path.join(folder, f"{stems[own.source]}.jpg") for own in result.worst)
+    for own, output in zip(
+        result.worst, [Output(n, inputs, overwrite) for n in names], strict=True
+    ):
+        save_picture(draw_errors(own.source, own.hits, own.missed, own.false_alarms), output)
+    say(f"{len(result.worst)} picture(s), in {folder}")

@@ -56,7 +56,10 @@ def add_model_options(parser: argparse.ArgumentParser, flag: bool = True) -> Non
 
 
 def add_rule_options(
-    parser: argparse.ArgumentParser, conf: str = "the preset's", iou: str = "the preset's"
+    parser: argparse.ArgumentParser,
+    conf: str = "the preset's",
+    iou: str = "the preset's",
+    by_class: bool = False,
 ) -> None:
     """Add the flags that say which boxes to keep."""
     add = parser.add_argument_group("rules").add_argument
@@ -67,7 +70,12 @@ def add_rule_options(
         "megvii (0.25, 0.45), megvii-onnx (0.1, 0.45) or megvii-cpp (0.3, 0.45); "
         "vary: megvii,clip=edge",
     )
-    add("--conf", type=float, help=f"confidence threshold, 0 to 1 (default: {conf})")
+    each = "; for some classes: 0.3,person=0.5,dog=0.2" if by_class else ""
+    add(
+        "--conf",
+        type=_thresholds if by_class else float,
+        help=f"confidence threshold, 0 to 1 (default: {conf}){each}",
+    )
     add("--iou", type=float, help=f"NMS threshold, 0 to 1 (default: {iou})")
     add(
         "--classes",
@@ -135,6 +143,19 @@ def _size(text: str) -> tuple[int, int]:
             f"expected 640, or height x width as in 384x640, got {text!r}"
         )
     return int(match[1]), int(match[2] or match[1])
+
+
+def _thresholds(text: str) -> float | dict[str, float]:
+    from npyolox.conventions.class_names import OTHER_CLASSES
+
+    parts = [part.rpartition("=") for part in comma_list(text)]
+    try:
+        by_class = {name or OTHER_CLASSES: float(value) for name, _, value in parts}
+    except ValueError:
+        by_class = {}
+    if len(by_class) < len(parts):
+        raise argparse.ArgumentTypeError(f"expected 0.3, or 0.3,person=0.5,dog=0.2, got {text!r}")
+    return by_class if "=" in text else by_class[OTHER_CLASSES]
 
 
 def comma_list(text: str) -> list[str]:

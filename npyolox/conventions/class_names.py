@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
+from npyolox._base.arrays import as_fraction
 from npyolox.errors import InputError
 
 COCO_NAMES = (
@@ -26,7 +28,11 @@ COCO_IDS = tuple(i for i in range(1, 91) if i not in (12, 26, 29, 30, 45, 66, 68
 
 MOST_CLASSES = 100_000
 
+OTHER_CLASSES = "*"
+
 Classes = Iterable[int | str] | int | str
+# One threshold, or one for each of some classes and under `OTHER_CLASSES` for the rest.
+Conf = float | Mapping[Any, float]
 
 
 def get_names(names: Sequence[str] | None, num_classes: int | None) -> tuple[str, ...] | None:
@@ -56,7 +62,7 @@ def miscounted(names: int, num_classes: int | None, why: str = "") -> InputError
 
 
 def get_class_ids(
-    classes: Classes, names: Sequence[str] | None, num_classes: int | None
+    classes: Classes, names: Sequence[str] | None, num_classes: int | None, option: str = "classes"
 ) -> list[int]:
     """Return the ids of classes that are given by name, in any letter case, or by number."""
     folded = [name.casefold() for name in names or ()]
@@ -75,5 +81,27 @@ def get_class_ids(
             advice = (
                 f"did you mean {close[0]!r}?" if close else f"use a name, or an id from 0{last}"
             )
-            raise InputError(f"classes: the model has no class {wanted!r}; {advice}")
+            raise InputError(f"{option}: the model has no class {wanted!r}; {advice}")
     return ids
+
+
+def common_conf(conf: Conf | None) -> float | None:
+    """Return the threshold of the classes that have none of their own, if one is given."""
+    return conf.get(OTHER_CLASSES) if isinstance(conf, Mapping) else conf
+
+
+def class_confs(
+    conf: Conf | None, names: Sequence[str] | None, num_classes: int | None
+) -> dict[int, float]:
+    """Return the thresholds of the classes that have their own, by id."""
+    return {
+        class_id: as_fraction(f"conf of {name!r}", value)
+        for name, value in (conf.items() if isinstance(conf, Mapping) else ())
+        if name != OTHER_CLASSES
+        for class_id in get_class_ids(name, names, num_classes, "conf")
+    }
+
+
+def name_key(name: str) -> str:
+    """Spell a name so that ``Traffic_Light`` and ``traffic light`` are one."""
+    return " ".join(name.casefold().replace("_", " ").split())

@@ -34,6 +34,9 @@ class _ModelPlugin(distributed.WorkerPlugin):
     def __init__(self, pipeline: Pipeline) -> None:
         self.pipeline = pipeline
 
+    def setup(self, worker: Any) -> None:
+        self.pipeline.model.release()  # this plugin holds it, and it must leave with the plugin
+
 
 class _Cleaner(distributed.SchedulerPlugin):
     """Takes the model off the cluster when its client leaves, even if that was killed."""

@@ -15,14 +15,13 @@ from PIL import Image
 from npyolox._base.arrays import Array, ShapeLike, as_choice, as_count, as_flag, as_shape
 from npyolox._base.cpus import usable_cpus
 from npyolox._base.files import PathLike
-from npyolox.conventions.class_names import Classes, get_class_ids
+from npyolox.conventions.class_names import Classes, Conf, common_conf
 from npyolox.conventions.layouts import LAYOUTS, Layout
 from npyolox.conventions.presets import Preset, get_preset
 from npyolox.conventions.recipes import RECIPES, Recipe
 from npyolox.deploy import streaming
 from npyolox.detections import Detections
 from npyolox.errors import ImageError, InputError
-from npyolox.io.images import ImageLike
 from npyolox.io.names import Names, names_file, read_names
 from npyolox.io.stills import expand_sources, shuffled_stills
 from npyolox.model.file import naming
@@ -32,6 +31,7 @@ from npyolox.model.pipeline import Pipeline, describe
 from npyolox.model.recognition import fixed_size, recognise
 from npyolox.model.session import Model, Providers, check_providers
 from npyolox.model.trial import LEAST_PHOTOS, settle_recipe
+from npyolox.photos.images import ImageLike
 from npyolox.stages.taps import Tap, untouched
 
 T = TypeVar("T")
@@ -46,9 +46,10 @@ class Detector:
     It keeps the weights that it loaded, also when pickled. Its settings are fixed.
 
     Args:
-        model: An official name such as ``yolox-s``, ``shapes``, or the path of any export.
+        model: An official name such as ``yolox-s``, ``shapes``, or any export's path or bytes.
         preset: The post-processing rules; ``conf``, ``iou`` and ``agnostic`` override parts.
             Without one, ``default``, or those of the NMS that the model was exported with.
+        conf: One threshold, or a dict of them by class name or id, with ``"*"`` for the rest.
         recipe: How a photo becomes a tensor. ``auto`` works it out from the model.
         layout: How the outputs are arranged. ``auto`` works it out from the model.
         classes: Keep only these classes, by id or name.
@@ -66,12 +67,12 @@ class Detector:
 
     def __init__(
         self,
-        model: PathLike = DEFAULT_MODEL,
+        model: PathLike | bytes = DEFAULT_MODEL,
         *,
         preset: str | Preset | None = None,
         recipe: str | Recipe = "auto",
         layout: str | Layout = "auto",
-        conf: float | None = None,
+        conf: Conf | None = None,
         iou: float | None = None,
         classes: Classes | None = None,
         max_det: int | None = None,
@@ -83,7 +84,7 @@ class Detector:
         threads: int | None = None,
         providers: Providers = None,
     ) -> None:
-        get_preset(preset, conf, iou, agnostic)
+        get_preset(preset, common_conf(conf), iou, agnostic)
         limit = None if max_det is None else as_count("max_det", max_det, least=0)
         cpus = usable_cpus() if threads is None else as_count("threads", threads)
         readings, samples = () if names is None else read_names(names), expand_sources(photos)
@@ -101,10 +102,11 @@ class Detector:
             loaded, info = recognise(
                 loaded, layout=own_layout, recipe=own_recipe, imgsz=size, names=readings
             )
-        rules = get_preset(preset, conf, iou, agnostic, info.preset)
-        wanted = None if classes is None else get_class_ids(classes, info.names, info.num_classes)
+        rules = get_preset(preset, common_conf(conf), iou, agnostic, info.preset)
         per_class = info.max_per_class if preset is None else None
-        self.pipeline = Pipeline(loaded, info, rules, wanted, limit, rect, per_class)
+        self.pipeline = Pipeline(loaded, info, rules, None, limit, rect, per_class).with_rules(
+            conf, classes=classes
+        )
         self.pipeline = tried_on(self, samples).pipeline
         listed = names_file(names)
         self.files = (
@@ -123,11 +125,27 @@ class Detector:
         return self.pipeline.info
 
     @overload
-    def __call__(self, image: ImageLike, *, channels: str = ..., tap: Tap = ...) -> Detections: ...
+    def __call__(
+        self,
+        image: ImageLike,
+        *,
+        channels: str = ...,
+        conf: Conf | None = ...,
+        iou: float | None = ...,
+        classes: Classes | None = ...,
+        tap: Tap = ...,
+    ) -> Detections: ...
 
     @overload
     def __call__(
-        self, image: list[ImageLike] | tuple[ImageLike, ...], *, channels: str = ..., tap: Tap = ...
+        self,
+        image: list[ImageLike] | tuple[ImageLike, ...],
+        *,
+        channels: str = ...,
+        conf: Conf | None = ...,
+        iou: float | None = ...,
+        classes: Classes | None = ...,
+        tap: Tap = ...,
     ) -> list[Detections]: ...
 
     def __call__(
@@ -135,30 +153,36 @@ class Detector:
         image: ImageLike | list[ImageLike] | tuple[ImageLike, ...],
         *,
         channels: str = "rgb",
+        conf: Conf | None = None,
+        iou: float | None = None,
+        classes: Classes | None = None,
         tap: Tap = untouched,
     ) -> Detections | list[Detections]:
         """Detect in one image, or in each of a list, filling the model's batch.
 
         Args:
-            image: A path, a file's bytes, a PIL image or a uint8 ``[H, W, 3]`` array.
+            image: A path, bytes, an open binary file, a PIL image or a uint8 ``[H, W, 3]`` array.
             channels: ``bgr`` for an array from OpenCV.
+            conf, iou, classes: In place of the detector's own, for this call alone.
             tap: Called as ``tap(stage, value)`` with each intermediate, which it must return.
 
         Returns:
             Boxes in the pixels of the upright photo.
         """
         as_choice("channels", channels, ("rgb", "bgr"))
-        if not isinstance(image, list | tuple):
-            return self([image], channels=channels, tap=tap)[0]
-        results, queue = [], iter(image)
+        pipeline, many = (
+            self.pipeline.with_rules(conf, iou, classes),
+            isinstance(image, list | tuple),
+        )
+        results, queue = [], iter(image if isinstance(image, list | tuple) else [image])
         while batch := list(itertools.islice(queue, self.model.batch or _DYNAMIC_BATCH)):
-            photos = [self.pipeline.read(one, channels) for one in batch]
-            detected = self.pipeline.detect([tap("image", own.pixels) for own in photos], tap=tap)
+            photos = [pipeline.read(one, channels) for one in batch]
+            detected = pipeline.detect([tap("image", own.pixels) for own in photos], tap=tap)
             for one, photo, found in zip(batch, photos, detected, strict=True):
                 found.source = os.fspath(one) if isinstance(one, str | os.PathLike) else None
                 describe(found, photo)
             results += detected
-        return results
+        return results if many else results[0]
 
     @overload
     def stream(
@@ -274,4 +298,6 @@ def as_detector(model: Detector | PathLike, **options: Any) -> Detector:
 def _is_one_source(sources: Sources) -> bool:
     if isinstance(sources, np.ndarray):
         return sources.dtype == np.uint8 and sources.ndim < 4
-    return isinstance(sources, str | os.PathLike | bytes | bytearray | memoryview | Image.Image)
+    return hasattr(sources, "read") or isinstance(
+        sources, str | os.PathLike | bytes | bytearray | memoryview | Image.Image
+    )

@@ -18,9 +18,16 @@ from PIL import Image
 from npyolox._base.arrays import Array
 from npyolox.detections import Detections
 from npyolox.errors import ImageError, InputError
-from npyolox.io.images import ImageLike, Photo, load_image, read_contents, read_photo
 from npyolox.io.sources import VIDEOS, expand, is_video
 from npyolox.model.pipeline import Pipeline, describe
+from npyolox.photos.images import (
+    ImageLike,
+    Photo,
+    load_image,
+    read_contents,
+    read_open_file,
+    read_photo,
+)
 
 # Makes something of a photo's [H, W, 3] pixels and its detections. It runs on the workers.
 Then = Callable[[Array, Detections], Any]
@@ -91,6 +98,8 @@ def to_items(
                 yield Item(load_image(source, channels).copy("K"))
             elif isinstance(source, bytearray | memoryview):
                 yield Item(bytes(source))  # likewise
+            elif hasattr(source, "read"):
+                yield Item(read_open_file(source))  # type: ignore[arg-type]
             else:
                 yield Item(source)
         except ImageError as error:

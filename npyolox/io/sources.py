@@ -13,7 +13,7 @@ from typing import IO, Any, TypeVar
 
 from npyolox._base.files import common_folder
 from npyolox.errors import InputError
-from npyolox.io.results.run_files import drawn_pictures
+from npyolox.io.results.run_files import PICTURE_FOLDERS, drawn_pictures
 
 T = TypeVar("T")
 
@@ -66,7 +66,7 @@ class _Search:
         self._pictures_of = functools.cache(drawn_pictures)
         plain = _WILDCARD.split(source)[0] if not os.path.isdir(source) else source
         self._root = Path(os.path.realpath(plain if plain == source else os.path.dirname(plain)))
-        self._names_drawn = "drawn" in Path(source[len(plain) :]).parts
+        self._named = Path(source[len(plain) :]).parts
 
     def photos_in(self, folder: str) -> list[str]:
         """Return the photos in a folder and below it: its own first, then each subfolder's."""
@@ -151,8 +151,8 @@ class _Search:
     def _drawn_in(self, folder: str) -> set[str]:
         """Return the names of a run's pictures in a folder, unless the source asks for those."""
         path, names = Path(os.path.realpath(folder)), set[str]()
-        for drawn in (own for own in (path, *path.parents) if own.name == "drawn"):
-            if not (self._names_drawn or self._root.is_relative_to(drawn)):
+        for drawn in (own for own in (path, *path.parents) if own.name in PICTURE_FOLDERS):
+            if not (drawn.name in self._named or self._root.is_relative_to(drawn)):
                 names |= self._pictures_of(drawn.parent).get(path, set())
         return names
 
@@ -218,6 +218,12 @@ def output_stems(paths: list[str]) -> dict[str, str]:
             taken.add(stem.casefold())
             stems[path] = stem
     return stems
+
+
+def source_root(sources: Iterable[str], paths: Iterable[str]) -> str:
+    """Return the folder that holds every file, and every folder that was named as a source."""
+    named = (source for source in sources if os.path.isdir(source))
+    return common_folder(map(os.path.abspath, {*named, *map(os.path.dirname, paths)}))
 
 
 def _within_common_folder(paths: list[str]) -> list[str]:

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from npyolox._base.files import PathLike
 from npyolox.errors import ImageError
-from npyolox.io.images import ImageLike
 from npyolox.io.sources import expand, is_video
+from npyolox.photos.images import ImageLike
 
 _MOST_SAMPLED = 160
 _FRAMES, _FRAMES_READ = 48, 3000  # kept of all videos, and looked through in each

@@ -30,8 +30,10 @@ SHA256 = {
 }
 
 
-def find_model(model: PathLike) -> ModelFile:
-    """Read ``shapes``, an official name (downloading it on first use) or a path."""
+def find_model(model: PathLike | bytes) -> ModelFile:
+    """Read ``shapes``, an official name (downloading it on first use) or a path; or take bytes."""
+    if isinstance(model, bytes | bytearray | memoryview):
+        return ModelFile("the model bytes", bytes(model))
     if model == "shapes":
         return ModelFile.read(SHAPES_MODEL, "heads")
     if isinstance(model, str) and _official_name(model) in SHA256:

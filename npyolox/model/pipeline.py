@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from npyolox._base.arrays import Array, Shape
-from npyolox.conventions.presets import Preset
+from npyolox.conventions.class_names import Classes, Conf, class_confs, common_conf, get_class_ids
+from npyolox.conventions.presets import Preset, get_preset
 from npyolox.detections import Detections
-from npyolox.io.images import ImageLike, Photo, read_photo
 from npyolox.model.file import naming
 from npyolox.model.metadata import ModelInfo
 from npyolox.model.session import Model
 from npyolox.ops.activation import logit_floor
 from npyolox.ops.grid import round_up
 from npyolox.ops.letterbox import Letterbox
+from npyolox.photos.images import ImageLike, Photo, read_photo
 from npyolox.stages.postprocess import postprocess
 from npyolox.stages.preprocess import fit_letterbox, preprocess
 from npyolox.stages.taps import Tap, untouched
@@ -34,6 +35,21 @@ class Pipeline:
     max_det: int | None = None
     rect: bool = False
     max_per_class: int | None = None
+    class_conf: dict[int, float] = field(default_factory=dict)
+
+    def with_rules(
+        self, conf: Conf | None = None, iou: float | None = None, classes: Classes | None = None
+    ) -> Pipeline:
+        """Return a pipeline with each of these that is not ``None`` in place of its own."""
+        if conf is None and iou is None and classes is None:
+            return self
+        known = self.info.names, self.info.num_classes
+        return replace(
+            self,
+            preset=get_preset(self.preset, common_conf(conf), iou),
+            classes=self.classes if classes is None else get_class_ids(classes, *known),
+            class_conf=self.class_conf if conf is None else class_confs(conf, *known),
+        )
 
     def detect(
         self, photos: Sequence[Array], threads: int | None = None, tap: Tap = untouched
@@ -69,8 +85,8 @@ class Pipeline:
             return self.model.run(tensor, threads, self.floor(conf))
 
     def floor(self, conf: float) -> float:
-        """Return the objectness logit below which no anchor reaches ``conf``."""
-        return logit_floor(self.info.layout.product(conf))
+        """Return the objectness logit below which no anchor reaches its threshold."""
+        return logit_floor(self.info.layout.product(min([conf, *self.class_conf.values()])))
 
     def postprocess(
         self,
@@ -85,6 +101,7 @@ class Pipeline:
                 outputs,
                 shape,
                 preset=self.preset,
+                conf=self.class_conf or None,
                 letterboxes=letterboxes,
                 classes=self.classes,
                 max_det=None if self.max_per_class else self.max_det,

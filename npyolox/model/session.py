@@ -8,6 +8,7 @@ import os
 import tempfile
 import threading
 import timeit
+import uuid
 import weakref
 from collections import Counter
 from collections.abc import Sequence
@@ -38,6 +39,9 @@ _DTYPES = {
 }
 
 _LOADED: weakref.WeakSet[Model] = weakref.WeakSet()
+# A process pool unpickles a detector for each task and drops it after, so the last few are kept.
+_UNPICKLED: dict[uuid.UUID, Model] = {}
+_KEPT_UNPICKLED = 3
 
 
 class Model:
@@ -57,6 +61,7 @@ class Model:
 
     def __init__(self, file: ModelFile, threads: int, providers: Providers = None) -> None:
         self.file, self.threads = file, threads
+        self._token = uuid.uuid4()
         self.requested_providers = check_providers(providers)
         self._forget_sessions()
 
@@ -139,12 +144,12 @@ class Model:
         """Load other bytes under this model's name and settings."""
         return Model(ModelFile(self.file.name, data), self.threads, self.requested_providers)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_sessions": None, "_lock": None}
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, ({**vars(self), "_sessions": None, "_lock": None},)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._forget_sessions()
+    def release(self) -> None:
+        """Stop keeping this model for the next time that it is unpickled."""
+        _UNPICKLED.pop(self._token, None)
 
     def _forget_sessions(self) -> None:
         self._sessions: dict[int, Any] = {}
@@ -202,6 +207,17 @@ class Model:
                     "the driver and libraries that it needs, or leave it out"
                 )
         return session
+
+
+def _unpickle(state: dict[str, Any]) -> Model:
+    if (model := _UNPICKLED.pop(state["_token"], None)) is None:
+        model = Model.__new__(Model)
+        vars(model).update(state)
+        model._forget_sessions()
+    _UNPICKLED[model._token] = model
+    for token in list(_UNPICKLED)[:-_KEPT_UNPICKLED]:
+        _UNPICKLED.pop(token, None)
+    return model
 
 
 def _after_fork() -> None:

@@ -18,10 +18,10 @@ from npyolox.conventions.presets import Preset
 from npyolox.conventions.recipes import Recipe
 from npyolox.detections import Detections
 from npyolox.errors import ImageError
-from npyolox.io.images import ImageLike, read_photo
 from npyolox.model.pipeline import Pipeline
 from npyolox.model.recognition import other_choice
 from npyolox.ops.boxes import box_iou
+from npyolox.photos.images import ImageLike, read_photo
 
 LEAST_PHOTOS = 5  # fewer cannot give a clear lead
 

@@ -15,10 +15,10 @@ import numpy as np
 from npyolox.conventions.recipes import RECIPES
 from npyolox.deploy.detector import Detector
 from npyolox.errors import InputError
-from npyolox.io.images import ImageLike, read_photo
 from npyolox.io.sources import sample_evenly
-from npyolox.ops.agreement import agreement, agreement_sums
 from npyolox.ops.grid import round_up
+from npyolox.photos.images import ImageLike, read_photo
+from npyolox.stages.agreement import agreement, agreement_sums
 
 _RUN = 24  # photos for each setting
 _ROUNDS = 3
@@ -81,6 +81,7 @@ def _settings(
     large = read_photo(images[0], least_side=max(detector.info.input_shape)).full_shape
     same: dict[str, Any] = {
         "preset": pipeline.preset,
+        "conf": pipeline.class_conf or None,
         "classes": pipeline.classes,
         "max_det": pipeline.max_det,
         "threads": detector.model.threads,

@@ -15,9 +15,9 @@ import numpy as np
 from npyolox._base.arrays import as_count
 from npyolox._base.files import PathLike
 from npyolox.deploy.detector import Detector
-from npyolox.io.images import ImageLike, load_image, to_pillow
 from npyolox.io.sources import sample_evenly
 from npyolox.io.stills import expand_stills
+from npyolox.photos.images import ImageLike, load_image, to_pillow
 from npyolox.profiling.options import Option, try_options
 from npyolox.render.boxes import draw_boxes, encode_picture
 from npyolox.scenes import make_scene

@@ -17,7 +17,7 @@ from npyolox._base.files import PathLike
 from npyolox._base.outputs import Output
 from npyolox.detections import Detections
 from npyolox.errors import InputError
-from npyolox.io.images import ImageLike, load_image, to_pillow
+from npyolox.photos.images import ImageLike, load_image, to_pillow
 
 Colour = tuple[int, int, int]
 Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
@@ -72,6 +72,20 @@ def draw_comparison(
                 [colour] * len(found),
                 below=named and verdict == "missing",
             )
+    return picture
+
+
+def draw_errors(
+    image: ImageLike, hits: Detections, missed: Detections, false_alarms: Detections
+) -> Image.Image:
+    """Return the photo with its hits in green, its misses in blue and its false alarms in red."""
+    picture = to_pillow(load_image(image))
+    labels: list[tuple[str, ...]] = [("false ", *own) for own in _labels(false_alarms, latin=True)]
+    labels += [("missed ", name) for name, _ in _labels(missed, latin=True)]
+    labels += _labels(hits, latin=True)
+    kinds = {"extra": false_alarms, "missing": missed, "matched": hits}
+    colours = [VERDICT_COLOURS[kind] for kind, found in kinds.items() for _ in range(len(found))]
+    draw_labelled(picture, np.concatenate([own.xyxy for own in kinds.values()]), labels, colours)
     return picture
 
 

@@ -12,7 +12,14 @@ from typing import NamedTuple
 import numpy as np
 
 from npyolox._base.arrays import Array, ShapeLike, as_count, as_floats, as_shape
-from npyolox.conventions.class_names import Classes, get_class_ids, get_names
+from npyolox.conventions.class_names import (
+    Classes,
+    Conf,
+    class_confs,
+    common_conf,
+    get_class_ids,
+    get_names,
+)
 from npyolox.conventions.layouts import LAYOUTS, Layout
 from npyolox.conventions.presets import AS_EXPORTED, PRESETS, Preset, get_preset
 from npyolox.detections import Detections
@@ -52,7 +59,7 @@ def postprocess(
     input_shape: ShapeLike,
     *,
     preset: str | Preset | None = None,
-    conf: float | None = None,
+    conf: Conf | None = None,
     iou: float | None = None,
     letterboxes: Letterbox | Sequence[Letterbox] | None = None,
     classes: Classes | None = None,
@@ -69,6 +76,7 @@ def postprocess(
         input_shape: The input tensor's (height, width).
         preset: The rules; ``conf``, ``iou`` and ``agnostic`` override parts of it. Without
             one, ``default``; but detections that have been through NMS get no second one.
+        conf: One threshold, or a dict of them by class name or id, with ``"*"`` for the rest.
         letterboxes: From `preprocess`, one for each batch item. With them, boxes are in the
             photo's pixels and clipped as the preset says; without, in input pixels, unclipped.
         classes: Keep only these classes, by id or name. Applied before NMS.
@@ -84,10 +92,11 @@ def postprocess(
     else:
         heads = arrange(arrays, shape, LAYOUTS.resolve(layout))
     default = AS_EXPORTED if heads.layout.arrangement == "final" else PRESETS["default"]
-    rules = get_preset(preset, conf, iou, agnostic, default)
+    rules = get_preset(preset, common_conf(conf), iou, agnostic, default)
     heads = tap("heads", heads)
     labels = get_names(names, heads.num_classes)
     wanted = None if classes is None else get_class_ids(classes, labels, heads.num_classes)
+    by_class = class_confs(conf, labels, heads.num_classes)
     limit = None if max_det is None else as_count("max_det", max_det, least=0)
 
     boxes = _one_per_item(letterboxes, heads)
@@ -100,33 +109,47 @@ def postprocess(
 
     results = []
     for part, own in parts:
-        candidates = tap("candidates", select_candidates(part, rules, wanted))
+        candidates = tap("candidates", select_candidates(part, rules, wanted, by_class))
         for found in suppress(candidates, part.batch_size, rules, own, limit, tap):
             found.names = labels
             results.append(tap("detections", found))
     return results
 
 
-def select_candidates(heads: Heads, rules: Preset, wanted: list[int] | None = None) -> Candidates:
+def select_candidates(
+    heads: Heads,
+    rules: Preset,
+    wanted: list[int] | None = None,
+    class_conf: dict[int, float] | None = None,
+) -> Candidates:
     """Filter a batch's anchors, and decode the few that pass into input pixels."""
+    least = min(rules.conf, *class_conf.values()) if class_conf else rules.conf
     # A class probability is at most 1, so no score can reach conf unless its objectness does.
-    root, least = heads.layout.root, heads.layout.product(rules.conf)
+    root, least = heads.layout.root, heads.layout.product(least)
     floor = least if heads.layout.activated else logit_floor(least)
     item, anchor, rows = _gather(heads, floor)
     probability = rows if heads.layout.activated else sigmoid(rows)
     objectness = probability[:, heads.channels.objectness].copy()
     classes = probability[:, heads.channels.classes]
 
+    confs = None
+    if class_conf:
+        confs = np.array(
+            [class_conf.get(i, rules.conf) for i in range(classes.shape[1])], rows.dtype
+        )
+
     if rules.labels == "best":
         class_id = classes.argmax(1)  # of equal probabilities, the lowest class
         row = np.arange(len(rows))
     else:
         each = np.broadcast_to(objectness[:, None], classes.shape)
-        row, class_id = _passes(rules, _score(classes, each, root), each).nonzero()
+        row, class_id = _passes(rules, _score(classes, each, root), each, confs).nonzero()
         objectness = objectness[row]
     score = _score(classes[row, class_id], objectness, root)
 
-    chosen = _passes(rules, score, objectness).nonzero()[0]
+    chosen = _passes(
+        rules, score, objectness, None if confs is None else confs[class_id]
+    ).nonzero()[0]
     if wanted is not None:
         chosen = chosen[np.isin(class_id[chosen], wanted)]
     chosen = chosen[best_first(score[chosen])]
@@ -209,9 +232,10 @@ def _score(classes: Array, objectness: Array, root: bool) -> Array:
     return np.sqrt(product) if root else product
 
 
-def _passes(rules: Preset, score: Array, objectness: Array) -> Array:
+def _passes(rules: Preset, score: Array, objectness: Array, confs: Array | None) -> Array:
+    conf = rules.conf if confs is None else confs
     value = score if rules.filter == "score" else objectness
-    return value > rules.conf if rules.strict else value >= rules.conf
+    return value > conf if rules.strict else value >= conf
 
 
 def _corners(heads: Heads, box: Array, anchor: Array) -> Array:

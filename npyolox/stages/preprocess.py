@@ -16,7 +16,7 @@ from npyolox.ops.pixels import as_rgb
 from npyolox.ops.resize import resize_linear, resize_nearest
 
 if TYPE_CHECKING:
-    from npyolox.io.images import ImageLike
+    from npyolox.photos.images import ImageLike
 
 _OPENCV: dict[str, Callable[[Array, Array], None]] = {
     "opencv-linear": resize_linear,
@@ -49,7 +49,7 @@ def preprocess(
     if isinstance(image, np.ndarray):
         pixels = as_rgb(image, channels)
     else:
-        from npyolox.io.images import load_image  # arrays need no Pillow
+        from npyolox.photos.images import load_image  # arrays need no Pillow
 
         pixels = load_image(image)
     recipe, shape = RECIPES.resolve(recipe), as_shape("input_shape", input_shape)
@@ -89,7 +89,7 @@ def resize_into(pixels: Array, out: Array, method: str) -> None:
     elif method in _OPENCV:
         _OPENCV[method](pixels, out)
     else:
-        from npyolox.io.images import resize_with_pillow
+        from npyolox.photos.images import resize_with_pillow
 
         shape, name = (out.shape[1], out.shape[2]), method.removeprefix("pillow-")
         out[:] = resize_with_pillow(pixels, shape, name).transpose(2, 0, 1)

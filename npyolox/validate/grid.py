@@ -11,10 +11,10 @@ import numpy as np
 from npyolox._base.arrays import Array, Shape, as_floats
 from npyolox.conventions.presets import Preset
 from npyolox.errors import InputError
-from npyolox.io.images import ImageLike, resize_with_pillow
 from npyolox.ops.boxes import cxcywh_to_xyxy
 from npyolox.ops.decode import decode_boxes
 from npyolox.ops.grid import cells_at, make_grid
+from npyolox.photos.images import ImageLike, resize_with_pillow
 from npyolox.render.boxes import class_colour
 from npyolox.render.figures import new_figure
 from npyolox.stages.postprocess import select_candidates

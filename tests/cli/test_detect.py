@@ -79,7 +79,7 @@ def test_names_stay_text(detect, name):
     assert (
         detect(name, "--format", "csv", "-o", "out", "--draw", "--names", "names.txt").status == 0
     )
-    with open("out/detections.csv", encoding="utf-8", newline="") as file:
+    with open("out/detections.csv", encoding="utf-8-sig", newline="") as file:
         row = next(csv.DictReader(file))
     assert (row["source"], row["class_name"]) == ("'" * (name[0] in "='") + name, "'+猫")
     assert list(read_results("out").rows) == [name] and Path("out/drawn", name).exists()
@@ -96,7 +96,7 @@ def test_a_folder_run_survives_its_files(detect, photos):
     run = detect("photos", "--format", "coco", "-o", "out")
     assert run.status == 1 and "1a.jpg: damaged" in run.err and "1b.heic: damaged" in run.err
     assert {row["image_id"] for row in json.loads(Path("out/detections.json").read_text())} == set(
-        range(5)
+        "01234"
     )
     assert detect("photos/1a.jpg").refused("1a.jpg")
 

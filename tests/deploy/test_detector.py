@@ -1,4 +1,3 @@
-import io
 import itertools
 import pickle
 import threading
@@ -33,8 +32,8 @@ def test_every_kind_of_input_gives_one_result(shapes, scene, here):
         assert_detections_close(shapes(image), expected)
     assert_detections_close(shapes(scene.image[..., ::-1].copy(), channels="bgr"), expected)
     assert shapes("a.png").source == "a.png"
-    with pytest.raises(ImageError, match="got BytesIO"):
-        shapes(io.BytesIO())
+    with pytest.raises(ImageError, match="got int"):
+        shapes(7)
 
 
 def test_swapped_channels_show(shapes, scene):

@@ -5,13 +5,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from npyolox import draw_boxes
-from npyolox.io.results.readers import from_table
+from npyolox import Detections, draw_boxes
 from npyolox.render.boxes import class_colour
 
 
 def drawn(shape, box, name="thing", **options):
-    found = from_table(np.array([[*box, 0.9, 0]], float))
+    found = Detections.from_table(np.array([[*box, 0.9, 0]], float))
     found.names = (name,)
     return np.asarray(draw_boxes(np.full((*shape, 3), 128, np.uint8), found, **options))
 

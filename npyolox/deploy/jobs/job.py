@@ -8,8 +8,9 @@ import functools
 import hashlib
 import itertools
 import os
+import shutil
 from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -26,19 +27,17 @@ from npyolox.conventions.recipes import RECIPES
 from npyolox.deploy import streaming
 from npyolox.deploy.detector import Detector, tried_on, with_pipeline
 from npyolox.deploy.jobs.ledger import ForeignFileError, Reading, read_source
-from npyolox.deploy.jobs.plan import Plan, picture_suffix
+from npyolox.deploy.jobs.pictures import Pictures, Result
+from npyolox.deploy.jobs.plan import Plan
 from npyolox.deploy.jobs.run_folder import Mode, RunFolder
 from npyolox.detections import Detections
 from npyolox.errors import ImageError, InputError
-from npyolox.io.images import blaming
-from npyolox.io.results import writers
-from npyolox.io.results.coco import CocoIds, read_annotations
+from npyolox.io.annotations import read_coco
+from npyolox.io.results import datasets, writers
+from npyolox.io.results.coco import CocoIds
 from npyolox.io.results.run_files import RunFiles
 from npyolox.io.results.writers import Record
 from npyolox.io.sources import is_video, output_stems
-
-# A photo's detections and, if asked for, its picture or the reason why there is none.
-Result = tuple[Detections, bytes | ImageError | None]
 
 # These come of one file's name. Any other failure to write, such as a full disk, ends the job.
 _NAME_ERRORS = (errno.ENAMETOOLONG, errno.ENOTDIR, errno.EEXIST, errno.EILSEQ, errno.EINVAL)
@@ -54,7 +53,9 @@ class Job:
         on_error: Told of each file that cannot be read, or whose own outputs cannot be written.
             The job goes on.
         on_progress: Told of each image or frame that is dealt with, or was before.
-        format: ``jsonl``, ``coco``, ``yolo`` or ``csv``.
+        formats: As ``--format`` names them.
+        style: Options of `draw_boxes`.
+        root: The folder that a data set's file names start from.
         shard: (index, count): take every count-th file, starting at that index.
         joins: A folder whose run this one resumes, or is a shard of. Its recipe holds.
         passed_over: Counts what the job does not read, by kind.
@@ -64,9 +65,11 @@ class Job:
     options: dict[str, Any]
     on_error: Callable[[InputError], object]
     on_progress: Callable[[int], object] = lambda count: None
-    format: str = "jsonl"
+    formats: Sequence[str] = ("jsonl",)
     draw: bool = False
-    font: str | None = None
+    crops: bool = False
+    style: dict[str, Any] = field(default_factory=dict)
+    root: str = ""
     annotations: str | None = None
     vid_stride: int = 1
     shard: tuple[int, int] = (0, 1)
@@ -88,12 +91,20 @@ class Job:
         self.count = 0  # results so far, those of a resumed run included
         if self.videos:
             require("av", "video")
-            if self.format == "coco":
-                raise InputError("the coco format has no place for video frames; use jsonl or csv")
-        if self.font:
+            if stills := [kind for kind in self.formats if kind not in ("jsonl", "csv", "yolo")]:
+                raise InputError(
+                    f"the {stills[0]} format has no place for video frames; use jsonl or csv"
+                )
+        if {"yolo", "yolo-dataset"} <= set(self.formats):
+            raise InputError("yolo and yolo-dataset both write labels/; choose one")
+        info = self.detector.info
+        self._names = info.names or tuple(map(str, range(info.num_classes or 0)))
+        if not self._names and any("dataset" in kind for kind in self.formats):
+            raise InputError("a data set lists its classes, which this model hides; pass --names")
+        if font := self.style.get("font"):
             from npyolox.render.boxes import load_font
 
-            load_font(self.font, 12)  # a bad font should stop the job before it starts
+            load_font(font, 12)  # a bad font should stop the job before it starts
         self.detector = self._with_earlier_recipe() or tried_on(
             self.detector, self.paths, self._workers, quick=True
         )
@@ -129,23 +140,29 @@ class Job:
             scheduler=self.scheduler,
             on_error=failed,
             skip=skip,
-            then=functools.partial(_with_picture, self.font) if self.draw else None,
+            then=Pictures(self.draw, self.crops, self.style) if self.draw or self.crops else None,
         ):
             self.on_progress(1)
             self.count += 1
-            result = (outcome, None) if isinstance(outcome, Detections) else outcome
-            if result[0].pages > 1:
-                self.passed_over["further page(s) of a photo's file"] += result[0].pages - 1
+            result = Result(outcome) if isinstance(outcome, Detections) else outcome
+            if result.found.pages > 1:
+                self.passed_over["further page(s) of a photo's file"] += result.found.pages - 1
             yield result
 
-    def lines(self, records: Iterable[Record]) -> Iterator[str]:
-        """Return the text of a single file in the job's format."""
-        if self.format == "coco":
+    def lines(self, kind: str, records: Iterable[Record]) -> Iterator[str]:
+        """Return the text of a format's single file."""
+        if kind == "coco":
             return writers.coco_lines(records, self._coco_ids)
-        if self.format == "csv":
-            return writers.csv_lines(records, frames=any(map(is_video, self.paths)))
-        if self.format == "yolo":
+        if kind == "csv":
+            bom = not all(map(str.isascii, (*self.paths, *self._names)))
+            return writers.csv_lines(records, any(map(is_video, self.paths)), bom)
+        if kind == "yolo":
             return (line for record in records for line in writers.yolo_lines(record))
+        if kind == "coco-dataset":
+            files = datasets.relative_names(self.paths, self.root)
+            return datasets.annotation_lines(records, files, self._names, self.shard)
+        if kind == "yolo-dataset":
+            return iter([datasets.data_yaml(self._names)])
         return map(writers.jsonl_line, records)
 
     def write(self, path: Path, mode: Mode = "new") -> None:
@@ -171,53 +188,69 @@ class Job:
             first = list(itertools.islice(results, 1 if mode == "overwrite" else 0))
             if mode == "overwrite" and self.own and not first and self.shard[1] == 1:
                 return
-            inputs = [*self.paths, *self.detector.files, self.annotations, self.font]
+            inputs = [*self.paths, *self.detector.files, self.annotations, self.style.get("font")]
             with folder.claim(list(filter(None, inputs)), mode):
                 self.count += folder.count
                 self.on_progress(folder.count)
-                for record in folder.records() if self.format == "yolo" else ():
-                    if not os.path.lexists(path / str(plan.label(record))):
-                        self._write_label(folder, record)
-                for found, picture in itertools.chain(first, results):
-                    record = writers.to_record(found)
+                for record in folder.records() if plan.has_labels else ():
+                    self._write_label(folder, record, only_missing=True)
+                for result in itertools.chain(first, results):
+                    record = result.found.to_dict()
                     if reading := readings.pop(source := record["source"], None):
                         folder.ledger.note_reading(
                             source, reading._replace(named=plan.naming(source))
                         )
-                    self._write_own_files(folder, record, picture)
+                    self._write_own_files(folder, record, result)
                     folder.append(record)
-                if plan.table:
+                for kind, table in plan.tables.items():
                     with (
-                        folder.ledger.drafting(plan.table) as draft,
+                        folder.ledger.drafting(table) as draft,
                         # A file's name that is not valid text keeps its bytes.
                         draft.open("w", -1, "utf-8", "surrogateescape", newline="") as file,
                     ):
-                        file.writelines(self.lines(folder.records()))
+                        file.writelines(self.lines(kind, folder.records()))
                 for video in self.videos if self.draw else ():
                     self._draw_video(folder, video)
 
-    def _write_own_files(
-        self, folder: RunFolder, record: Record, picture: bytes | ImageError | None
-    ) -> None:
+    def _write_own_files(self, folder: RunFolder, record: Record, result: Result) -> None:
         self._write_label(folder, record)
+        if result.error:
+            self.on_error(result.error)
+            return
+        with self._costing_one_source(record["source"]):
+            for crop, data in zip(self._plan.crops(record), result.crops, strict=True):
+                folder.ledger.write(crop, data)
         if not (name := self._plan.picture(record["source"])):
             return
-        if isinstance(picture, ImageError):
-            self.on_error(picture)
-        elif picture:
+        if result.picture:
             with self._costing_one_source(record["source"]):
-                folder.ledger.write(name, picture)
+                folder.ledger.write(name, result.picture)
         elif name in folder.ledger.written:  # a video is drawn again, with this frame
             folder.ledger.delete([name])
 
-    def _write_label(self, folder: RunFolder, record: Record) -> None:
-        if name := self._plan.label(record):
-            with self._costing_one_source(record["source"]):
-                folder.ledger.write(name, "".join(writers.yolo_lines(record)).encode())
+    def _write_label(self, folder: RunFolder, record: Record, only_missing: bool = False) -> None:
+        """Write a YOLO file and, in a data set, the copy of its photo."""
+        if not (label := self._plan.label(record)):
+            return
+
+        def wanted(name: str) -> bool:
+            return not (only_missing and os.path.lexists(folder.ledger.run.folder / name))
+
+        copy = self._plan.copy(source := record["source"])
+        with self._costing_one_source(source):
+            if wanted(label):
+                text = (
+                    datasets.label_text(record, len(self._names))
+                    if copy
+                    else "".join(writers.yolo_lines(record))
+                )
+                folder.ledger.write(label, text.encode())
+            if copy and wanted(copy):
+                with folder.ledger.drafting(copy) as draft:
+                    shutil.copyfile(source, draft)
 
     def _draw_video(self, folder: RunFolder, video: str) -> None:
         """Draw from the journal, so that a resumed video is drawn whole."""
-        from npyolox.io.results.readers import from_record
         from npyolox.io.video import Frame, read_frames, write_video
         from npyolox.render.boxes import draw_boxes
 
@@ -226,9 +259,8 @@ class Job:
             with contextlib.suppress(ImageError):  # damage was reported when it was detected in
                 for frame in read_frames(video):
                     if frame.number % self.vid_stride == 0:  # other frames keep the last boxes
-                        found = from_record(next(records, {"detections": []}))
-                        found.names = self.detector.info.names
-                    yield frame, np.asarray(draw_boxes(frame.pixels(), found, font=self.font))
+                        found = Detections.from_dict(next(records, {"detections": []}))
+                    yield frame, np.asarray(draw_boxes(frame.pixels(), found, **self.style))
 
         name = str(self._plan.picture(video))
         if folder.is_done(video) and not folder.ledger.has(name):
@@ -249,12 +281,12 @@ class Job:
 
     @functools.cached_property
     def _stems(self) -> dict[str, str]:
-        needed = self.draw or self.format in ("yolo", "coco")
+        needed = self.draw or self.crops or {"yolo", "coco"} & set(self.formats)
         return output_stems(self.paths) if needed else {}
 
     @functools.cached_property
     def _coco_ids(self) -> CocoIds:
-        dataset = read_annotations(self.annotations) if self.annotations else None
+        dataset = read_coco(self.annotations) if self.annotations else None
         info = self.detector.info
         return CocoIds.assign(self._stems, info.num_classes, info.names, dataset)
 
@@ -262,8 +294,13 @@ class Job:
     def _plan(self) -> Plan:
         index, count = self.shard
         tag = f"-{index}-of-{count}" if count > 1 else ""
-        ids = self._coco_ids.images if self.format == "coco" else None
-        return Plan(self.own, self._stems, self.format, self.draw, tag, ids)
+        ids = self._coco_ids.images if "coco" in self.formats else None
+        mirror = None
+        if "yolo-dataset" in self.formats:
+            mirror = datasets.mirrored_stems(datasets.relative_names(self.paths, self.root))
+        folders = datasets.class_folders(self._names) if self.crops else None
+        format = "+".join(sorted(set(self.formats)))
+        return Plan(self.own, self._stems, format, self.draw, tag, ids, mirror, folders)
 
     def _settings(self) -> dict[str, Any]:
         pipeline, info = self.detector.pipeline, self.detector.info
@@ -282,7 +319,13 @@ class Job:
             "shards": self.shard[1],
             # Shards that saw different files would take some twice and others never.
             "the list of sources": _fingerprint(self.paths) if self.shard[1] > 1 else None,
-            **{name: getattr(self, name) for name in ("format", "draw", "font", "vid_stride")},
+            "format": self._plan.format,
+            "draw": self.draw,
+            "vid_stride": self.vid_stride,
+            # What is not in use is None, as in the runs of a version that lacked it.
+            "crops": self.crops or None,
+            "conf by class": pipeline.class_conf or None,
+            "font": self.style.get("font"),
         }
 
 
@@ -292,17 +335,3 @@ def _fingerprint(paths: list[str]) -> str:
     root = common_folder(full)
     digest = hashlib.sha256(os.fsencode("\0".join(path[len(root) :] for path in full)))
     return f"{len(paths)} files ({digest.hexdigest()[:12]})"
-
-
-def _with_picture(font: str | None, pixels: Array, found: Detections) -> Result:
-    if found.frame is not None:
-        return found, None
-    from npyolox.render.boxes import draw_boxes, encode_picture
-
-    source = found.source or ""
-    try:
-        with blaming(source):
-            picture = draw_boxes(pixels, found, font=font)
-            return found, encode_picture(picture, "its picture" + picture_suffix(source))
-    except ImageError as error:
-        return found, ImageError(str(error))  # without the traceback, which holds the photo

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from npyolox.io.results.run_files import TABLES
 from npyolox.io.results.writers import Record
 from npyolox.io.sources import is_video
-
-_TABLES = {"coco": "json", "csv": "csv"}
 
 
 @dataclass(frozen=True)
@@ -18,8 +19,11 @@ class Plan:
     Attributes:
         sources: Those of this shard, in order.
         stems: The name that each source's own files take.
+        format: One, or several joined by ``+``.
         image_ids: Each source's id, for COCO results.
         tag: What sets this shard's files apart, or nothing.
+        mirror: Each source's place in a YOLO data set.
+        class_folders: Where each class's crops go, if there are to be any.
     """
 
     sources: list[str]
@@ -28,35 +32,66 @@ class Plan:
     draw: bool
     tag: str = ""
     image_ids: dict[str, int | str] | None = None
+    mirror: dict[str, str] | None = None
+    class_folders: Sequence[str] | None = None
 
     @property
-    def table(self) -> str | None:
-        """The file with all results, unless that is the journal itself or there is none."""
-        return f"detections{self.tag}.{_TABLES[self.format]}" if self.format in _TABLES else None
+    def tables(self) -> dict[str, str]:
+        """The files that are about all results, by format; but not the journal itself."""
+        formats = self.format.split("+")
+        tables = {kind: name.format(self.tag) for kind, name in TABLES.items() if kind in formats}
+        if self.mirror is not None and self.tag[:3] in ("", "-0-"):  # one shard writes it for all
+            tables["yolo-dataset"] = "data.yaml"
+        return tables
+
+    @property
+    def has_labels(self) -> bool:
+        return "yolo" in self.format
 
     def label(self, record: Record) -> str | None:
         """Return the YOLO file of a photo or a frame."""
-        if self.format != "yolo":
+        if not self.has_labels:
             return None
-        stem = self.stems[record["source"]]
-        return (
-            f"labels/{stem}/{record['frame']:06d}.txt"
-            if "frame" in record
-            else f"labels/{stem}.txt"
-        )
+        return f"labels/{self._stem(record, self.mirror or self.stems)}.txt"
+
+    def copy(self, source: str) -> str | None:
+        """Return a photo's copy in a YOLO data set."""
+        if self.mirror is None:
+            return None
+        return f"images/{self.mirror[source]}{os.path.splitext(source)[1]}"
 
     def picture(self, source: str) -> str | None:
         """Return the drawn copy of a photo or a video."""
         return f"drawn/{self.stems[source]}{picture_suffix(source)}" if self.draw else None
 
+    def crops(self, record: Record) -> list[str]:
+        """Return a file for each detection of a photo or a frame."""
+        if (folders := self.class_folders) is None:
+            return []
+        stem, suffix = self._stem(record, self.stems), crop_suffix(record["source"])
+        ids = (row["class_id"] for row in record["detections"])
+        return [
+            f"crops/{folders[own] if own < len(folders) else own}/{stem}_{index}{suffix}"
+            for index, own in enumerate(ids)
+        ]
+
     def naming(self, source: str) -> tuple[Any, ...]:
         """Return what a source's results are called, which must not change on resuming."""
-        stem = self.stems[source] if self.draw or self.format == "yolo" else ""
-        return stem, self.image_ids[source] if self.image_ids else None
+        by_stem = self.draw or "yolo" in self.format.split("+") or self.class_folders is not None
+        named = self.stems[source] if by_stem else "", (self.image_ids or {}).get(source)
+        return (*named, self.mirror[source]) if self.mirror else named
+
+    @staticmethod
+    def _stem(record: Record, stems: dict[str, str]) -> str:
+        frame = f"/{record['frame']:06d}" if "frame" in record else ""
+        return stems[record["source"]] + frame
 
 
 def picture_suffix(source: str) -> str:
     """Return the suffix of a source's drawn copy."""
-    if is_video(source):
-        return ".mp4"
+    return ".mp4" if is_video(source) else crop_suffix(source)
+
+
+def crop_suffix(source: str) -> str:
+    """Return the suffix of a still picture that is made of a source."""
     return ".png" if source.lower().endswith(".png") else ".jpg"

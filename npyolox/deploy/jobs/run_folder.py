@@ -131,9 +131,9 @@ class RunFolder:
 
     def _targets(self, each_source: bool) -> Iterator[str]:
         plan = self._plan
-        yield from filter(None, (self._finished.name, plan.table))
-        for source in plan.sources if each_source and (plan.draw or plan.format == "yolo") else ():
-            yield from filter(None, [plan.picture(source)])
+        yield from (self._finished.name, *plan.tables.values())
+        for source in plan.sources if each_source and (plan.draw or plan.has_labels) else ():
+            yield from filter(None, [plan.picture(source), plan.copy(source)])
             if not is_video(source):
                 yield from filter(None, [plan.label({"source": source})])
             elif first := plan.label({"source": source, "frame": 0}):
@@ -144,7 +144,14 @@ class RunFolder:
         """Start a journal with the earlier results that still hold."""
         run, ledger, plan = self._run, self.ledger, self._plan
         earlier = run.journal if run.journal.exists() else self._finished
-        spell, readings, kept = self._speller(), {}, {plan.table}
+        spell, kept = self._speller(), set[str | None](plan.tables.values())
+        # Crops are cut as a source is detected in, so one that lacks any is done again.
+        readings: dict[str, Reading | None] = {}
+        for _, record in whole_lines(earlier) if plan.class_folders is not None else ():
+            record["source"] = source = spell(record["source"])
+            if source in plan.stems and not all(map(self._is_whole, plan.crops(record))):
+                readings[source] = None
+        _unmix_ids(ledger)
         with atomic(run.journal) as draft:
             with draft.open("wb") as file:
                 for _, record in whole_lines(earlier):
@@ -155,7 +162,8 @@ class RunFolder:
                     if readings[source]:
                         start = file.tell()
                         self._index(record, start, start + file.write(jsonl_line(record).encode()))
-                        kept |= {plan.label(record), plan.picture(source)}
+                        kept.update([plan.label(record), plan.picture(source), plan.copy(source)])
+                        kept.update(plan.crops(record))
             sync([draft])
         ledger.delete([name for name in ledger.unsynced if ledger.was_lost(name)])
         ledger.delete_all_but(kept)
@@ -211,9 +219,11 @@ class RunFolder:
         # A photo's picture is drawn as it is detected in. Other files are made from the journal.
         picture = self._plan.picture(source)
         if picture and not is_video(source):
-            drawn = self.ledger.has(picture) and not self.ledger.was_lost(picture)
-            return now._replace(named=named) if drawn else None
+            return now._replace(named=named) if self._is_whole(picture) else None
         return now._replace(named=named)
+
+    def _is_whole(self, name: str) -> bool:
+        return self.ledger.has(name) and not self.ledger.was_lost(name)
 
     def _finish(self) -> None:
         with self.ledger.drafting(self._finished.name) as draft, draft.open("wb") as file:
@@ -254,6 +264,16 @@ def _locked(run: RunFiles) -> Iterator[None]:
         raise InputError(f"another run is writing to {run.folder}; wait for it") from None
     with lock:
         yield
+
+
+def _unmix_ids(ledger: Ledger) -> None:
+    """Turn a run's image ids into text if some are; earlier versions let the two kinds mix."""
+    if any(
+        isinstance(own, str) for reading in ledger.readings.values() for own in reading.named[1:2]
+    ):
+        for source, reading in ledger.readings.items():
+            stem, image_id, *rest = reading.named
+            ledger.readings[source] = reading._replace(named=(stem, str(image_id), *rest))
 
 
 def _remove(ledger: Ledger) -> None:

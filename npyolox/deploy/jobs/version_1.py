@@ -48,11 +48,12 @@ def infer_ledger(run: RunFiles, manifest: dict[str, Any]) -> Ledger:
 
     if journal != run.journal and all(map(_is_ours, whole_lines(journal))):
         wrote(journal.name, b"".join(line for line, _ in whole_lines(journal)))
-    if plan.table and (path := run.folder / plan.table).is_file():
+    for table in plan.tables.values():
         # While a run is resumed, its table holds only the earlier results.
         whole = journal != run.journal and not settings["annotations"]
-        if _holds_only(path, records(), any(map(is_video, stems)), whole):
-            wrote(plan.table, path)
+        path = run.folder / table
+        if path.is_file() and _holds_only(path, records(), any(map(is_video, stems)), whole):
+            wrote(table, path)
     return ledger
 
 

@@ -16,12 +16,12 @@ import onnx
 from npyolox._base.arrays import Array
 from npyolox.detections import Detections
 from npyolox.errors import InputError, ModelError
-from npyolox.io.images import ImageLike, load_image
 from npyolox.io.sources import sample_evenly
 from npyolox.model.graph import Graph
 from npyolox.model.inside import run_to
 from npyolox.model.pipeline import Pipeline
-from npyolox.ops.agreement import agreement, agreement_sums
+from npyolox.photos.images import ImageLike, load_image
+from npyolox.stages.agreement import agreement, agreement_sums
 
 DEFAULT_MIN_AGREEMENT = 0.9  # about one point of AP; docs/deploying.md has the measurements
 LEAST_PHOTOS = 8

@@ -20,7 +20,6 @@ from npyolox.deploy.prepare.rewrites import Draft
 from npyolox.deploy.prepare.sparse import filter_first
 from npyolox.detections import Detections
 from npyolox.errors import InputError, ModelError
-from npyolox.io.images import ImageLike, load_image
 from npyolox.io.stills import expand_sources, expand_stills
 from npyolox.model.file import naming
 from npyolox.model.inside import find_heads
@@ -28,8 +27,9 @@ from npyolox.model.metadata import ModelInfo, to_metadata
 from npyolox.model.outputs import cut_back
 from npyolox.model.pipeline import Pipeline
 from npyolox.model.session import Model
-from npyolox.ops.agreement import agreement, agreement_sums
+from npyolox.photos.images import ImageLike, load_image
 from npyolox.scenes import make_scene, make_street_signs
+from npyolox.stages.agreement import agreement, agreement_sums
 from npyolox.stages.heads import arrange
 
 _SPARSE = "class branch run only where objectness passes"

@@ -4,28 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from npyolox._base.files import PathLike, parse_json, read_text
-from npyolox.conventions.class_names import COCO_IDS
+from npyolox.conventions.class_names import COCO_IDS, name_key
 from npyolox.errors import InputError
+from npyolox.io.annotations import Annotations
 from npyolox.io.pairing import pair_names
-
-
-def read_annotations(path: PathLike) -> dict[str, Any]:
-    """Read a COCO annotations file."""
-    dataset = parse_json(read_text(path), path)
-    for key, fields in {"images": ("id", "file_name"), "categories": ("id", "name")}.items():
-        rows = dataset.get(key) if isinstance(dataset, dict) else None
-        if not isinstance(rows, list) or not all(
-            isinstance(row, dict) and field in row for row in rows for field in fields
-        ):
-            raise InputError(
-                f"{path}: not COCO annotations, which list {key} with {' and '.join(fields)}"
-            )
-    if not all(isinstance(image["file_name"], str) for image in dataset["images"]):
-        raise InputError(f"{path}: an image's file_name is not text")
-    return dict(dataset)
 
 
 @dataclass(frozen=True)
@@ -47,22 +30,22 @@ class CocoIds:
         stems: dict[str, str],
         num_classes: int | None,
         names: Sequence[str] | None,
-        dataset: dict[str, Any] | None = None,
+        dataset: Annotations | None = None,
     ) -> CocoIds:
         """Take ids from annotations; else from numeric stems, and COCO's for 80 classes."""
-        count = len(names) if names else num_classes
+        count = num_classes or (len(names) if names else None)
         if dataset is None:
-            plain = {s: int(stem) if stem.isdecimal() else stem for s, stem in stems.items()}
-            unique = len(set(plain.values())) == len(plain)  # 7.jpg and 007.jpg are two images
-            return cls(
-                plain if unique else dict(stems), COCO_IDS if count == len(COCO_IDS) else None
-            )
-        ids = {image["file_name"]: image["id"] for image in dataset["images"]}
+            numbers = {s: int(stem) for s, stem in stems.items() if stem.isdecimal()}
+            # All are numbers or none is. And 7.jpg and 007.jpg are two images.
+            whole = len(set(numbers.values())) == len(stems)
+            sparse = len(names) == len(COCO_IDS) if names else count == len(COCO_IDS)
+            return cls(dict(numbers) if whole else dict(stems), COCO_IDS if sparse else None)
+        ids = {image.name: image.id for image in dataset.images}
         pairs = pair_names(stems, ids)
         if absent := [source for source in stems if source not in pairs]:
             raise InputError(f"{absent[0]}: the annotations list no such image")
         images = {source: ids[name] for source, name in pairs.items()}
-        return cls(images, match_categories(dataset["categories"], count, names))
+        return cls(images, _match_categories(dataset, count, names))
 
     def category(self, class_id: int) -> int | None:
         """Return a class's category id."""
@@ -83,23 +66,21 @@ class CocoIds:
         return [known[category] for category in categories]
 
 
-def match_categories(
-    categories: list[dict[str, Any]], count: int | None, names: Sequence[str] | None
+def _match_categories(
+    dataset: Annotations, count: int | None, names: Sequence[str] | None
 ) -> list[int | None]:
-    """Map classes to categories by name or, failing that, by rising id, as YOLOX trains.
-
-    An empty name is that of a class which never occurs.
-    """
-    by_name = {str(row["name"]).strip().casefold(): row["id"] for row in categories}
-    named = [by_name.get(name.casefold()) for name in names or ()]
-    matched = {category for category in named if category is not None}
-    if matched and len(matched) == min(sum(map(bool, names or ())), len(categories)):
-        return named
-    by_id = sorted(row["id"] for row in categories)
-    agrees = all(own in (None, rank) for own, rank in zip(named, by_id, strict=False))
-    if count in (None, len(by_id)) and agrees:
-        return by_id
+    """Map classes to category ids by name or, failing that, by rising id, as YOLOX trains."""
+    ids, by_name = [own.id for own in dataset.categories], dataset.by_name()
+    places = [by_name.get(name_key(name)) for name in names or ()]
+    matched = {place for place in places if place is not None}
+    in_use = set(dataset.instances.nonzero()[0].tolist()) or set(by_name.values())
+    if matched and (None not in places or matched >= in_use):
+        return [None if place is None else ids[place] for place in places]
+    for start in dataset.first_classes():
+        agrees = all(own in (None, rank) for rank, own in enumerate(places, start))
+        if agrees and (count is None or len(ids) - start in (count, len(places))):
+            return list(ids[start:])
     raise InputError(
-        f"cannot match the model's {count} classes to the {len(categories)} categories of the "
+        f"cannot match the model's {count} classes to the {len(ids)} categories of the "
         "annotations; give --names with the categories' names in training order"
     )

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import filecmp
+import itertools
 import json
 import os
+import re
+from array import array as packed
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,20 +17,22 @@ import numpy as np
 
 from npyolox._base.arrays import Array, Shape, as_floats
 from npyolox._base.files import PathLike, parse_json, read_text
-from npyolox.detections import Detections
+from npyolox.detections import RECORD_VERSION, Detections
 from npyolox.errors import InputError
 from npyolox.io.pairing import pair_names
 from npyolox.io.results.coco import CocoIds
 from npyolox.io.results.form import Form
-from npyolox.io.results.run_files import check_finished
+from npyolox.io.results.run_files import SHARD, RunFiles, check_finished
 from npyolox.io.results.table import Row, read_objects, read_table
-from npyolox.io.results.writers import FORMAT_VERSION, Record
+from npyolox.io.results.writers import Record
 from npyolox.io.tensors import SUFFIXES, read_tensor
 from npyolox.ops.boxes import cxcywh_to_xyxy
 
 Kind = Literal["csv", "jsonl", "coco", "yolo"]
-Rows = dict[str | None, list[list[float]]]
+Rows = dict[str | None, Array]
 RESULT_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", *SUFFIXES)
+_OUR_STEM = re.compile(rf"detections({SHARD.pattern})?", re.IGNORECASE)
+_SPACE, _COMMA = re.compile(r"\s*"), re.compile(r"\s*(,?)\s*")
 
 
 @dataclass
@@ -35,20 +40,22 @@ class Results:
     """The rows of a results file, by the file's own name for each image.
 
     Attributes:
-        rows: Six numbers a detection: box, confidence, class. The key is ``None`` if the file
+        rows: ``[N, 6]``: box, confidence, class. The key is ``None`` if the file
             names no image. For ``yolo`` the box is normalised cxcywh, and for ``coco`` the
             class is a category id.
         names: The class names that the file gives, by class id.
+        shapes: The (height, width) that it gives for each image.
     """
 
     path: str
     kind: Kind
     rows: Rows
     names: dict[int, str]
+    shapes: dict[str | None, Shape]
 
     def __post_init__(self) -> None:
         for rows in self.rows.values():
-            if any(not float(row[5]).is_integer() for row in rows):
+            if not (np.isfinite(rows[:, 5]) & (rows[:, 5] == rows[:, 5].round())).all():
                 raise InputError(
                     f"{self.path}: a class id is not a whole number; the order of the columns "
                     "should be x1,y1,x2,y2,confidence,class_id (compare takes another with "
@@ -69,18 +76,17 @@ class Results:
             table[:, :4] = cxcywh_to_xyxy(table[:, :4]) * (image_shape[::-1] * 2)
         if self.kind == "coco":
             table[:, 5] = ids.class_ids(table[:, 5].astype(int).tolist())
-        return from_table(table)
+        return Detections.from_table(table)
+
+
+def is_label_file(path: Path) -> bool:
+    """Whether a text file in a labels folder is a photo's, and not hidden or the list of names."""
+    return not path.name.startswith(".") and path.name != "classes.txt"
 
 
 def is_other_file(name: str, photo: str) -> bool:
     """Whether a name in the results is a file here, and not this photo or a copy of it."""
     return os.path.isfile(name) and os.path.isfile(photo) and not filecmp.cmp(name, photo)
-
-
-def from_table(table: Array) -> Detections:
-    """Wrap ``[N, 6]`` x1, y1, x2, y2, confidence, class. Objectness and anchors are unknown."""
-    unknown = np.full(len(table), np.nan), np.full(len(table), -1)
-    return Detections(table[:, :4], table[:, 4], table[:, 5].astype(np.intp), *unknown)
 
 
 def as_detections(found: Any) -> Detections:
@@ -94,20 +100,18 @@ def as_detections(found: Any) -> Detections:
             "detections must be [N, 6] rows of x1, y1, x2, y2, confidence and a whole class id, "
             f"got shape {list(table.shape)}"
         )
-    return from_table(table)
-
-
-def from_record(record: Record) -> Detections:
-    """The reverse of `to_record`, less the names."""
-    return from_table(np.array(_record_rows(record), np.float64).reshape(-1, 6))
+    return Detections.from_table(table)
 
 
 def find_results(folder: Path) -> list[Path]:
     """Return the results in a folder: ``detections.*``, all shards of it, or ``labels/``."""
-    names = sorted(path for path in folder.iterdir() if path.name.lower().startswith("detections"))
     check_finished(folder)
+    if runs := RunFiles.all_in(folder):
+        return list(dict.fromkeys(run.best_results() for run in runs))
+    names = sorted(path for path in folder.iterdir() if path.name.lower().startswith("detections"))
     files = [path for path in names if path.suffix.lower() in RESULT_SUFFIXES]
-    if len({path.suffix for path in files}) > 1:
+    files = [path for path in files if _OUR_STEM.fullmatch(path.stem)] or files
+    if len({SHARD.sub("", path.stem) + path.suffix for path in files}) > 1:
         raise InputError(f"{folder}: it holds {files[0].name} and {files[-1].name}; name one file")
     labels = folder if folder.name == "labels" else folder / "labels"
     return files or ([labels] if labels.is_dir() else [])
@@ -123,32 +127,43 @@ def read_results(
     parts = find_results(Path(path)) if os.path.isdir(path) else [Path(path)]
     if not parts:
         raise InputError(f"{path}: no detections.csv, .json, .jsonl or labels/ in this folder")
-    rows: Rows = {}
+    numbers: dict[str | None, packed[float]] = {}  # lists of floats would take five times the room
     names: dict[int, str] = {}
+    shapes: dict[str | None, Shape] = {}
     for part in parts:
-        kind, entries = _read(part, names, form or Form(), class_names)
+        kind, entries = _read(part, names, shapes, form or Form(), class_names)
         done = 0
         try:
             for key, more in entries:
-                rows.setdefault(key, []).extend(more)
+                if key not in numbers:
+                    numbers[key] = packed("d")
+                elif kind == "jsonl" and key is not None:
+                    raise InputError(f"{part}: it has {key} twice; were two runs joined?")
+                for row in more:
+                    numbers[key].extend(row)
                 done += 1
         except InputError:
             raise
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
+        except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
             what = f"it has no {error}" if isinstance(error, KeyError) else error
             raise InputError(f"{part}, entry {done + 1}: not a {kind} result ({what})") from error
-    return Results(os.fspath(path), kind, rows, names)
+    rows = {key: np.frombuffer(own).reshape(-1, 6) for key, own in numbers.items()}
+    return Results(os.fspath(path), kind, rows, names, shapes)
 
 
 Entries = Iterator[tuple[str | None, list[list[float]]]]
 
 
 def _read(
-    path: Path, names: dict[int, str], form: Form, class_names: Sequence[str] | None
+    path: Path,
+    names: dict[int, str],
+    shapes: dict[str | None, Shape],
+    form: Form,
+    class_names: Sequence[str] | None,
 ) -> tuple[Kind, Entries]:
-    """Return a file's format and entries. Reading those adds to ``names``."""
+    """Return a file's format and entries. Reading those adds to ``names`` and ``shapes``."""
     if path.is_dir():
-        files = (file for file in sorted(path.rglob("*.txt")) if not file.name.startswith("."))
+        files = (file for file in sorted(path.rglob("*.txt")) if is_label_file(file))
         return "yolo", (
             (file.relative_to(path).as_posix()[:-4], _yolo_rows(read_text(file), file))
             for file in files
@@ -164,17 +179,16 @@ def _read(
         return "csv", _table_entries(rows, names)
     text = read_text(path, "surrogateescape")  # a file's name need not be valid text
     if path.suffix.lower() in (".json", ".jsonl") or text.lstrip().startswith(("[", "{")):
-        values = list(_json_values(text, path))
-        if not values and path.suffix.lower() == ".json":
+        if not text.strip() and path.suffix.lower() == ".json":
             parse_json(text, path)
-        items = [
-            item for value in values for item in (value if isinstance(value, list) else [value])
-        ]
-        if items and isinstance(items[0], dict) and "detections" in items[0]:
-            return "jsonl", (_jsonl_entry(item, path, names) for item in items)
-        if not items or (isinstance(items[0], dict) and "image_id" in items[0]):
+        rest = _json_items(text, path)
+        first = list(itertools.islice(rest, 1))
+        items, keys = itertools.chain(first, rest), first[0] if first else {"image_id": None}
+        if isinstance(keys, dict) and "detections" in keys:
+            return "jsonl", (_jsonl_entry(item, path, names, shapes) for item in items)
+        if isinstance(keys, dict) and "image_id" in keys:
             return "coco", map(_coco_entry, items)
-        return "csv", _table_entries(read_objects(items, path, form, class_names), names)
+        return "csv", _table_entries(read_objects(list(items), path, form, class_names), names)
     if path.suffix.lower() == ".txt" and not form.columns and _looks_like_yolo(text):
         return "yolo", iter([(path.stem, _yolo_rows(text, path))])
     return "csv", _table_entries(read_table(text, path, form, class_names), names)
@@ -187,18 +201,34 @@ def _table_entries(rows: Iterator[Row], names: dict[int, str]) -> Entries:
         yield source, [row]
 
 
-def _json_values(text: str, path: Path) -> Iterator[Any]:
-    """Yield the JSON values that follow one another in a text, however they are indented."""
-    decoder, position = json.JSONDecoder(), 0
-    while position < len(text):
-        if text[position].isspace():
+def _json_items(text: str, path: Path) -> Iterator[Any]:
+    """Yield the JSON values that follow one another in a text; of a list, its items, one by one."""
+    decode = json.JSONDecoder().raw_decode
+
+    def after(pattern: re.Pattern[str], position: int) -> re.Match[str]:
+        match = pattern.match(text, position)
+        assert match, "both patterns match nothing at all, too"
+        return match
+
+    try:
+        position = 0
+        while (position := after(_SPACE, position).end()) < len(text):
+            if text[position] != "[":
+                value, position = decode(text, position)
+                yield value
+                continue
+            position = after(_SPACE, position + 1).end()
+            more = not text.startswith("]", position)
+            while more:
+                value, position = decode(text, position)
+                yield value
+                gap = after(_COMMA, position)
+                more, position = bool(gap[1]), gap.end()
+            if not text.startswith("]", position):
+                raise json.JSONDecodeError("Expecting ',' or ']'", text, position)
             position += 1
-            continue
-        try:
-            value, position = decoder.raw_decode(text, position)
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"{path}: not valid JSON: {error}") from None
-        yield value
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: not valid JSON: {error}") from None
 
 
 def _record_rows(record: Record) -> list[list[float]]:
@@ -206,14 +236,16 @@ def _record_rows(record: Record) -> list[list[float]]:
 
 
 def _jsonl_entry(
-    record: Record, path: Path, names: dict[int, str]
+    record: Record, path: Path, names: dict[int, str], shapes: dict[str | None, Shape]
 ) -> tuple[str | None, list[list[float]]]:
-    if int(record.get("version", FORMAT_VERSION)) > FORMAT_VERSION:
+    if int(record.get("version", RECORD_VERSION)) > RECORD_VERSION:
         raise InputError(f"{path}: it has format version {record['version']}; upgrade npyolox")
     if record.get("frame") is not None:
         raise InputError(f"{path}: it holds video frames; give the results of still images")
     named = (row for row in record["detections"] if row.get("class_name"))
     names.update((int(row["class_id"]), str(row["class_name"])) for row in named)
+    if record.get("height") and record.get("width"):
+        shapes[record.get("source")] = int(record["height"]), int(record["width"])
     return record.get("source"), _record_rows(record)
 
 

@@ -1,6 +1,7 @@
 """The hidden files of a run folder, which say what a run is, what it read and what it wrote.
 
-The manifest holds the settings. The ledger is a line of JSON for each event, appended before the
+The manifest holds the settings, with several formats joined by ``+``.
+ The ledger is a line of JSON for each event, appended before the
 event's results: ``{"cwd"}``, from which relative sources are meant; ``{"read", "stamp", "digest",
 "as"}``; and ``{"wrote", "digest", "synced"}``. Version 1 has no ledger.
 """
@@ -18,6 +19,13 @@ from npyolox._base.files import parse_json, read_text
 from npyolox.errors import InputError
 
 FORMAT_VERSION = 2
+SHARD = re.compile(r"-(\d+)-of-(\d+)")
+PICTURE_FOLDERS = ("drawn", "crops", "images")
+TABLES = {
+    "csv": "detections{}.csv",
+    "coco": "detections{}.json",
+    "coco-dataset": "annotations{}.json",
+}
 _MANIFEST = ".npyolox-run"
 
 
@@ -53,9 +61,18 @@ class RunFiles:
 
     def records(self, format: str) -> Path:
         """The results of a finished run, kept in any format so that it can be resumed."""
-        visible = format == "jsonl"
+        visible = "jsonl" in format.split("+")
         name = f"detections{self.tag}.jsonl" if visible else f".npyolox-journal{self.tag}"
         return self.folder / name
+
+    def best_results(self) -> Path:
+        """The file or folder of a finished run that says the most, among those that a user sees."""
+        format = self.read_manifest()["settings"]["format"]
+        formats = format.split("+")
+        for kind in ("csv", "coco") if "jsonl" not in formats else ():
+            if kind in formats:
+                return self.folder / TABLES[kind].format(self.tag)
+        return self.folder / "labels" if format == "yolo" else self.records(format)
 
     def read_manifest(self) -> dict[str, Any]:
         """Return the version and the settings."""
@@ -93,12 +110,12 @@ def whole_lines(path: Path) -> Iterator[tuple[bytes, Any]]:
 
 
 def drawn_pictures(folder: Path) -> dict[Path, set[str]]:
-    """Return the names of the pictures that the runs in a folder drew, by their own folder."""
+    """Return the names of the pictures that the runs in a folder wrote, by their own folder."""
     pictures: dict[Path, set[str]] = {}
     for run in RunFiles.all_in(folder):
         names = [entry.get("wrote", "") for _, entry in whole_lines(run.ledger)]
         for name in names or run.read_manifest().get("files", ()):
-            if name.startswith("drawn/"):
+            if name.partition("/")[0] in PICTURE_FOLDERS:
                 pictures.setdefault((folder / name).parent, set()).add(Path(name).name)
     return pictures
 
@@ -108,7 +125,7 @@ def check_finished(folder: Path) -> None:
     if any(folder.glob("detections*.partial.jsonl")):
         raise InputError(f"{folder}: its run is unfinished; complete it with --resume")
     tags = (
-        re.search(r"-(\d+)-of-(\d+)(\.\w+)?$", path.name)
+        re.search(rf"{SHARD.pattern}(\.\w+)?$", path.name)
         for path in folder.iterdir()
         if path.name.startswith(("detections", _MANIFEST))
     )

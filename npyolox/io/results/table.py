@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import csv
-import io
+import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from npyolox.conventions.class_names import name_key
 from npyolox.errors import InputError
 from npyolox.io.results.form import BoxForm, Form, to_corners
 from npyolox.io.results.writers import CSV_COLUMNS, FORMULA
@@ -50,17 +51,19 @@ _DELIMITERS = ";\t|, "  # in order of preference: a file with semicolons may hol
 _NUMBER = re.compile(r"[-+\u2212]?([\d.,' \xa0\u202f]*\d[.]?(e[-+]?\d+)?%?|nan|inf)", re.IGNORECASE)
 
 
-Lines = list[tuple[int, list[str]]]  # each row's line number and cells
+_ROWS_AT_ONCE = 20_000
+
+Lines = Iterable[tuple[int, list[str]]]  # each row's line number and cells
 Row = tuple[str | None, list[float], str | None]  # its source, six `NUMBERS` and class name
 
 
 def read_table(text: str, path: object, form: Form, names: Sequence[str] | None) -> Iterator[Row]:
     """Yield a text's rows. A class that is given by name gets its place in ``names``."""
-    rows = _split(text, max(_DELIMITERS, key=lambda mark: _wide_rows(_split(text[:5000], mark))))
-    start = next((i for i, (_, cells) in enumerate(rows) if _is_table_row(cells)), None)
-    if start is None and rows:
+    delimiter = max(_DELIMITERS, key=lambda mark: _wide_rows(_split(text[:5000], mark)))
+    rows = itertools.dropwhile(lambda row: not _is_table_row(row[1]), _split(text, delimiter))
+    if not (first := list(itertools.islice(rows, 1))) and any(_split(text, delimiter)):
         raise InputError(f"{path}: no table here; expected the columns {','.join(NUMBERS)}")
-    return _read_rows(rows[start:], f"{path}, line", form, names)
+    return _read_rows(itertools.chain(first, rows), f"{path}, line", form, names)
 
 
 def read_objects(
@@ -68,7 +71,7 @@ def read_objects(
 ) -> Iterator[Row]:
     """Like `read_table`, for a list of JSON objects or of lists, with one for each detection."""
     if all(isinstance(item, list) for item in items):
-        lines = [(number, list(map(str, item))) for number, item in enumerate(items, 1)]
+        lines: Lines = [(number, list(map(str, item))) for number, item in enumerate(items, 1)]
     else:
         flat = [_flattened(item, f"{path}, entry {n}") for n, item in enumerate(items, 1)]
         header = list(dict.fromkeys(key for item in flat for key in item))
@@ -92,11 +95,27 @@ def _flattened(item: Any, where: str) -> dict[str, Any]:
 
 
 def _read_rows(rows: Lines, where: str, form: Form, names: Sequence[str] | None) -> Iterator[Row]:
-    if not rows:
+    queue = iter(rows)
+    if (top := next(queue, None)) is None:
         return
-    (line, first), *rest = rows
-    headless = _count_numbers(first) >= len(NUMBERS) - 1
-    body = rows if headless else [row for row in rest if row[1] != first]
+    headless = _count_numbers(top[1]) >= len(NUMBERS) - 1
+    body = itertools.chain([top], queue) if headless else (r for r in queue if r[1] != top[1])
+    while True:  # in parts, since the cells of a long table take ten times its size
+        part = list(itertools.islice(body, _ROWS_AT_ONCE))
+        yield from _read_part(top, headless, part, where, form, names)
+        if len(part) < _ROWS_AT_ONCE:
+            return
+
+
+def _read_part(
+    top: tuple[int, list[str]],
+    headless: bool,
+    body: Lines,
+    where: str,
+    form: Form,
+    names: Sequence[str] | None,
+) -> Iterator[Row]:
+    line, first = top
     if form.columns:
         if len(header := form.columns.split(":")) != len(first):
             raise InputError(
@@ -116,7 +135,7 @@ def _read_rows(rows: Lines, where: str, form: Form, names: Sequence[str] | None)
 
     # A confidence always has decimals and never thousands, so it shows the decimal mark.
     comma = any("," in (_text(cells, columns["confidence"]) or "") for _, cells in body)
-    class_ids = {_class_key(name): index for index, name in reversed(list(enumerate(names or ())))}
+    class_ids = {name_key(name): index for index, name in reversed(list(enumerate(names or ())))}
     wanted = [(name, columns[name]) for name in (*corners, "confidence", "class_id")]
     last, table = max(index for _, index in wanted), []
     for line, cells in body:
@@ -127,7 +146,7 @@ def _read_rows(rows: Lines, where: str, form: Form, names: Sequence[str] | None)
             try:
                 values.append(_to_number(cells[index], comma))
             except ValueError:
-                label = _class_key(_text(cells, index) or "")
+                label = name_key(_text(cells, index) or "")
                 if name != "class_id" or label not in class_ids:
                     or_name = ", or the name of a class of the model" if name == "class_id" else ""
                     raise InputError(
@@ -143,10 +162,6 @@ def _read_rows(rows: Lines, where: str, form: Form, names: Sequence[str] | None)
         yield _text(cells, source), values, _text(cells, label_column)
 
 
-def _class_key(name: str) -> str:
-    return " ".join(name.casefold().split())
-
-
 def _text(cells: list[str], index: int | None) -> str | None:
     """Return a cell, without the quote that kept a spreadsheet from running it."""
     if index is None or index >= len(cells):
@@ -155,21 +170,19 @@ def _text(cells: list[str], index: int | None) -> str | None:
 
 
 def _split(text: str, delimiter: str) -> Lines:
-    """Return the line number and cells of each row that is not empty."""
-    if delimiter not in text:
-        return [(1, [text])] if text.strip() else []
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    """Yield the line number and cells of each row that is not empty."""
+    lines = (match[0] for match in re.finditer(r".*\n|.+", text))
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     try:
-        rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
-    except csv.Error:
-        return [(1, [text])]
-    if delimiter == " ":
-        rows = [(line, [cell for cell in cells if cell]) for line, cells in rows]
-    return [(line, cells) for line, cells in rows if any(cells)]
+        for row in reader:
+            if any(cells := list(map(str.strip, row))):
+                yield reader.line_num, list(filter(None, cells)) if delimiter == " " else cells
+    except csv.Error:  # as one cell, it is refused by its line
+        yield reader.line_num, ["unreadable"]
 
 
 def _wide_rows(rows: Lines) -> int:
-    return sum(_is_table_row(cells) for _, cells in rows[:50])
+    return sum(_is_table_row(cells) for _, cells in itertools.islice(rows, 50))
 
 
 def _is_table_row(cells: list[str]) -> bool:

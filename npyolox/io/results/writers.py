@@ -9,12 +9,8 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import numpy as np
-
-from npyolox.detections import Detections
 from npyolox.io.results.coco import CocoIds
 
-FORMAT_VERSION = 1
 CSV_COLUMNS = ("source", "x1", "y1", "x2", "y2", "confidence", "class_id", "class_name")
 # A spreadsheet would run a cell that starts so. The quotes make the escape reversible.
 FORMULA = re.compile(r"'*[=+\-@\t\r]")
@@ -22,34 +18,18 @@ FORMULA = re.compile(r"'*[=+\-@\t\r]")
 Record = dict[str, Any]
 
 
-def to_record(found: Detections) -> Record:
-    """Return one line of JSONL as plain data, with boxes to 0.001 px and scores to 7 places."""
-    height, width = found.image_shape or (None, None)
-    record: Record = {"version": FORMAT_VERSION, "source": found.source}
-    if found.frame is not None:
-        record.update(frame=found.frame, timestamp=round(found.timestamp or 0.0, 6))
-    columns = (
-        found.xyxy.astype(np.float64).round(3).tolist(),
-        found.confidence.astype(np.float64).round(7).tolist(),
-        found.class_id.tolist(),
-        found.class_name.tolist(),
-    )
-    detections = [
-        {"box": box, "confidence": confidence, "class_id": class_id, "class_name": name}
-        for box, confidence, class_id, name in zip(*columns, strict=True)
-    ]
-    return {**record, "width": width, "height": height, "detections": detections}
-
-
 def jsonl_line(record: Record) -> str:
     """Return a record as one line of ASCII JSON."""
     return json.dumps(record) + "\n"
 
 
-def csv_lines(records: Iterable[Record], frames: bool = False) -> Iterator[str]:
-    """Yield the header, then each record's rows. ``frames`` adds the columns for video."""
+def csv_lines(records: Iterable[Record], frames: bool = False, bom: bool = False) -> Iterator[str]:
+    """Yield the header, then each record's rows. ``frames`` adds the columns for video.
+
+    Without a ``bom``, Excel takes UTF-8 for the system's own code page.
+    """
     timing = ("frame", "timestamp") if frames else ()
-    yield ",".join(CSV_COLUMNS + timing) + "\n"
+    yield "\ufeff" * bom + ",".join(CSV_COLUMNS + timing) + "\n"
     for record in records:
         source, when = _as_text(record["source"]), [record.get(column) for column in timing]
         buffer = io.StringIO()
@@ -95,14 +75,15 @@ def coco_lines(records: Iterable[Record], ids: CocoIds) -> Iterator[str]:
     yield "\n]\n"
 
 
-def yolo_lines(record: Record) -> Iterator[str]:
+def yolo_lines(record: Record, scores: bool = True) -> Iterator[str]:
     """Yield ``class cx cy w h confidence``, as fractions of the photo's size."""
     width, height = record["width"], record["height"]
     for row in record["detections"]:
         x1, y1, x2, y2 = row["box"]
+        score = f" {row['confidence']:.6f}" if scores else ""
         yield (
             f"{row['class_id']} {(x1 + x2) / 2 / width:.6f} {(y1 + y2) / 2 / height:.6f} "
-            f"{(x2 - x1) / width:.6f} {(y2 - y1) / height:.6f} {row['confidence']:.6f}\n"
+            f"{(x2 - x1) / width:.6f} {(y2 - y1) / height:.6f}{score}\n"
         )
 
 

@@ -11,13 +11,14 @@ from npyolox._base.files import PathLike
 from npyolox.conventions.presets import PRESETS, Preset, get_preset
 from npyolox.deploy.detector import Detector, as_detector
 from npyolox.errors import InputError
-from npyolox.io.images import ImageLike
-from npyolox.io.results.coco import CocoIds, read_annotations
+from npyolox.io.annotations import read_coco
+from npyolox.io.results.coco import CocoIds
 from npyolox.io.results.form import Form
 from npyolox.io.sources import expand, output_stems
 from npyolox.model.metadata import ModelInfo
 from npyolox.model.official import DEFAULT_MODEL
 from npyolox.model.recognition import RECIPE_PARTS
+from npyolox.photos.images import ImageLike
 from npyolox.validate.compare.detection_stage import check_detections
 from npyolox.validate.compare.input_stage import check_input
 from npyolox.validate.compare.layer_stage import check_layers
@@ -89,7 +90,7 @@ def compare(
     images: dict[str, ImageLike] = {source or "the photo": image}
     if source and not single:
         images = {path: path for path in expand(source)}
-    dataset = read_annotations(annotations) if annotations else None
+    dataset = read_coco(annotations) if annotations else None
     ids = CocoIds.assign(output_stems(list(images)), info.num_classes, info.names, dataset)
     port = Port(theirs, list(images), single, stated, ids, info.names)
 

@@ -13,9 +13,8 @@ from npyolox._base.arrays import Array
 from npyolox.conventions.presets import Preset
 from npyolox.detections import Detections
 from npyolox.io.results.form import Form
-from npyolox.io.results.writers import to_record
 from npyolox.io.sources import sample_evenly
-from npyolox.ops.agreement import agreement, agreement_sums
+from npyolox.stages.agreement import agreement, agreement_sums
 from npyolox.validate.compare.diagnosis import Diagnosis, Evidence
 from npyolox.validate.compare.flips import LOOSE, Judgement, Slack, judge
 from npyolox.validate.compare.output_stage import UNREADABLE
@@ -329,7 +328,7 @@ def _stage_report(
         assert photo.found is not None
         sorted_boxes, ours = _sorted_boxes(photo, judgement), judgement.ours
         rows = {
-            kind: [row for own in found for row in to_record(own[:_LISTED])["detections"]]
+            kind: [row for own in found for row in own[:_LISTED].to_dict()["detections"]]
             for kind, found in sorted_boxes.items()
             if kind != "matched"
         }

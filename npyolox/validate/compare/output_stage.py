@@ -11,8 +11,8 @@ import numpy as np
 
 from npyolox._base.arrays import Array
 from npyolox.conventions.presets import Preset
-from npyolox.ops.agreement import agreement, agreement_sums
 from npyolox.ops.grid import level_sizes
+from npyolox.stages.agreement import agreement, agreement_sums
 from npyolox.stages.heads import arrange, box_offsets
 from npyolox.validate.compare import faults
 from npyolox.validate.compare.photo import Photo, without_nms

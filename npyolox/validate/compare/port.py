@@ -25,6 +25,7 @@ from npyolox.io.results.readers import (
     is_other_file,
     read_results,
 )
+from npyolox.io.results.run_files import RunFiles
 from npyolox.io.sources import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from npyolox.io.tensors import SUFFIXES, TEXT_SUFFIXES, as_shaped, read_tensor
 
@@ -182,7 +183,7 @@ class Port:
         """Read the whole folder. What is passed over in silence could hide a difference."""
         if whole := find_results(folder):
             self._add_results(folder, self._photos)
-        if folder.name == "labels":
+        if folder.name == "labels" or RunFiles.all_in(folder):
             return
         entries = [path for path in _visible(folder) if path not in whole and path.name != "drawn"]
         named = {path.name if path.is_dir() else path.stem: path for path in entries}

@@ -11,8 +11,8 @@ from typing import TypeVar
 import numpy as np
 
 from npyolox._base.arrays import Array
-from npyolox.io.images import ImageLike, load_image, read_orientation
 from npyolox.model.pipeline import Pipeline
+from npyolox.photos.images import ImageLike, load_image, read_orientation
 from npyolox.validate.compare.photo import Photo
 from npyolox.validate.compare.port import Port
 from npyolox.validate.compare.setups import Setup

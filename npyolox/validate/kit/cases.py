@@ -17,7 +17,7 @@ from npyolox.conventions.layouts import LAYOUTS
 from npyolox.conventions.presets import PRESETS
 from npyolox.conventions.recipes import RECIPES
 from npyolox.deploy.detector import Detector
-from npyolox.io.images import load_image
+from npyolox.photos.images import load_image
 from npyolox.scenes import make_scene
 from npyolox.validate.kit.case import (
     Arrays,

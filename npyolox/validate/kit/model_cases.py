@@ -10,8 +10,8 @@ import numpy as np
 
 from npyolox import reference
 from npyolox._base.arrays import Array, as_floats
-from npyolox.io.images import ImageLike, load_image
 from npyolox.model.pipeline import Pipeline
+from npyolox.photos.images import ImageLike, load_image
 from npyolox.stages.heads import Heads, arrange
 from npyolox.validate.kit.case import Case, layout_settings, numbered, reference_input
 

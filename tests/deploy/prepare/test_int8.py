@@ -8,8 +8,8 @@ from PIL import Image
 
 from npyolox import Detector, ModelError, prepare
 from npyolox.deploy.prepare import int8
-from npyolox.ops.agreement import agreement, agreement_sums
 from npyolox.scenes import make_scene
+from npyolox.stages.agreement import agreement, agreement_sums
 
 SCENES = [make_scene(seed, (240, 320)).image for seed in range(12)]
 

@@ -15,7 +15,7 @@ ROWS = [[-1.5, 2, 1234.5, 40.25, 0.875, 3], [5, 6, 7, 8, 0.5, 0]]
 
 def read(name, text):
     Path(name).write_bytes(text.encode())
-    return read_results(name).rows
+    return {key: rows.tolist() for key, rows in read_results(name).rows.items()}
 
 
 @pytest.mark.parametrize(

@@ -76,12 +76,22 @@ def test_a_results_file_scores_like_its_model(cli, kind):
 def test_categories_without_matching_names_go_by_rising_id(cli):
     command = annotated(9, "abcdefghi", sorted(CATEGORY_IDS))
     assert json.loads(cli(*command, "-m", "shapes").out)["AP50"] > 85
-    command = annotated(3, [*CLASS_NAMES[:8], "other"])
-    assert cli(*command, "-m", "shapes").refused("--names")
+    assert cli(*annotated(9, "abcdefghi"), "-m", "shapes").refused("--names")
+    command = annotated(9, [*CLASS_NAMES[:8], "other"])
+    assert "lacks 1 class(es), which were not scored: other" in cli(*command, "-m", "shapes").err
 
 
 @pytest.mark.parametrize(
-    ("field", "value"), [("area", None), ("bbox", []), ("bbox", list("1234")), ("image_id", "500")]
+    ("field", "value"),
+    [
+        ("area", "big"),
+        ("bbox", []),
+        ("bbox", [0, 0, float("inf"), 9]),
+        ("bbox", [9, 9, -5, 9]),
+        ("iscrowd", 2),
+        ("image_id", 7),
+        ("category_id", 1),
+    ],
 )
 def test_broken_annotations_are_named(cli, field, value):
     command, dataset = annotated(1), json.loads(Path("truth.json").read_text())
@@ -90,9 +100,9 @@ def test_broken_annotations_are_named(cli, field, value):
     assert cli(*command, "-m", "shapes").refused(field)
 
 
-def test_a_size_written_as_text_is_named(cli):
+def test_a_size_that_is_no_number_is_named(cli):
     command, dataset = annotated(1), json.loads(Path("truth.json").read_text())
-    dataset["images"][0]["width"] = "640"
+    dataset["images"][0]["width"] = "wide"
     Path("truth.json").write_text(json.dumps(dataset))
     assert cli(*command, "-m", "shapes").refused("width is not a number")
 

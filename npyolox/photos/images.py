@@ -14,10 +14,10 @@ from PIL import ExifTags, Image, ImageFile
 
 from npyolox._base.arrays import Array, Shape
 from npyolox.errors import ImageError, InputError
-from npyolox.io.photo_files import decode, read_header
 from npyolox.ops.pixels import Orientation, as_rgb, to_8_bits, white_level
+from npyolox.photos.files import decode, read_header
 
-ImageLike = str | os.PathLike[str] | bytes | Image.Image | Array
+ImageLike = str | os.PathLike[str] | bytes | IO[bytes] | Image.Image | Array
 
 _BAND_PIXELS = 1 << 21  # large photos are converted in bands, so that no third copy exists
 
@@ -50,8 +50,8 @@ def load_image(image: ImageLike, channels: str = "rgb", *, upright: bool = True)
     """Return a photo as uint8 RGB ``[H, W, 3]``, rotated as its EXIF orientation says.
 
     Args:
-        image: A path, a file's bytes, a PIL image or a uint8 array. A PIL image is rotated only
-            if it is as ``Image.open`` returned it, and never one that was made from that.
+        image: A path, a file's bytes, an open binary file, a PIL image or a uint8 array. A PIL
+            image is rotated only if it is as ``Image.open`` returned it.
         channels: ``bgr`` for an array from OpenCV. Other inputs know their own order.
         upright: ``False`` ignores the orientation, as many ports do.
     """
@@ -96,6 +96,25 @@ def read_orientation(image: ImageLike) -> int:
         return _orientation(read_header(file))
 
 
+def read_shape(image: ImageLike) -> Shape:
+    """Return the upright (height, width) of a photo's file, from its header alone."""
+    with _opened(image) as file:
+        picture = read_header(file)
+        # Pillow reports a TIFF's size as it will be once turned.
+        turned = _orientation(picture) >= 5 and picture.format != "TIFF"
+        return picture.size if turned else (picture.height, picture.width)
+
+
+def read_open_file(file: IO[bytes]) -> bytes:
+    """Return all of an open file, wherever it has been read to."""
+    with blaming("the open file"):
+        if getattr(file, "closed", False) or isinstance(file, io.TextIOBase):
+            raise ImageError("it must be open, in binary mode")
+        if hasattr(file, "seekable") and file.seekable():
+            file.seek(0)
+        return file.read()
+
+
 def read_contents(path: str) -> bytes:
     """Return a photo's file as it is, to send to another machine."""
     with _opened(path) as file:
@@ -136,12 +155,14 @@ def blaming(name: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _opened(image: object, name: str | None = None) -> Iterator[IO[bytes]]:
+    if hasattr(image, "read"):
+        image = read_open_file(image)  # type: ignore[arg-type]
     if isinstance(image, bytes | bytearray | memoryview):
         with blaming(name or "the image bytes"):
             yield io.BytesIO(image)
         return
     if not isinstance(image, str | os.PathLike):
-        kinds = "a path, bytes, a PIL image or a uint8 array"
+        kinds = "a path, bytes, an open file, a PIL image or a uint8 array"
         raise ImageError(f"an image must be {kinds}, got {type(image).__name__}")
 
     def without_waiting(path: str, flags: int) -> int:  # a FIFO would wait for a writer for ever

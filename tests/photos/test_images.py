@@ -12,8 +12,8 @@ import pytest
 from PIL import Image, ImageOps
 
 from npyolox import Detector, ImageError, InputError, load_image
-from npyolox.io import images, photo_files
 from npyolox.io.names import read_names
+from npyolox.photos import images, photo_files
 from npyolox.scenes import make_scene
 from npyolox.testing import assert_detections_close
 
@@ -290,7 +290,7 @@ def test_pillows_own_limit_is_passed_without_being_lifted(kind, monkeypatch):
 def test_out_of_memory_is_called_so(here, progressive, megabytes):
     Image.new("RGB", (12_000, 9_000)).save("big.jpg", progressive=progressive)
     script = (
-        "import resource, npyolox.io.images as images\n"
+        "import resource, npyolox.photos.images as images\n"
         "used = int(open('/proc/self/statm').read().split()[0]) * resource.getpagesize()\n"
         f"resource.setrlimit(resource.RLIMIT_AS, (used + {megabytes} * 10**6,) * 2)\n"
         "images.load_image('big.jpg')"

@@ -1,0 +1,1 @@
+"""Photos as people have them, read into pixels."""

@@ -1,0 +1,250 @@
+"""What is scored: a model's detections or a file's, paired with the annotations."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from npyolox._base.arrays import Array
+from npyolox._base.files import PathLike
+from npyolox.conventions.class_names import COCO_NAMES, MOST_CLASSES
+from npyolox.deploy.detector import Detector
+from npyolox.errors import InputError
+from npyolox.io.annotations import Annotations
+from npyolox.io.pairing import pair_names
+from npyolox.io.results.coco import CocoIds
+from npyolox.io.results.readers import Results, read_results
+from npyolox.io.results.run_files import SHARD, RunFiles, whole_lines
+from npyolox.io.sources import output_stems
+from npyolox.validate.evaluate import pairing
+from npyolox.validate.evaluate.pairing import Pairing
+
+
+class Predictions(NamedTuple):
+    """Detections, and what their classes mean.
+
+    Attributes:
+        tables: For each image, ``[n, 6]`` x1, y1, x2, y2, confidence, class.
+        covered: The categories that could have been found, by index; ``None`` if a file hides it.
+    """
+
+    tables: list[Array]
+    categories: Pairing
+    covered: set[int] | None
+    notes: list[str]
+
+
+def from_detector(detector: Detector, truth: Annotations) -> Predictions:
+    """Run a model on the photos."""
+    results = detector.stream([image.name for image in truth.images])
+    # Rounded as in a results file, so that both give the same figures.
+    tables = [
+        np.c_[own.xyxy.astype(float).round(3), own.confidence.astype(float).round(7), own.class_id]
+        for own in results
+    ]
+    info, wanted = detector.info, detector.pipeline.classes
+    count = len(info.names) if info.names else info.num_classes
+    categories = _pair_classes(truth, tables, dict(enumerate(info.names or ())), count)
+    covered = {categories.get(own, -1) for own in (categories if wanted is None else wanted)}
+    return Predictions(tables, categories, covered, [])
+
+
+def from_file(
+    path: PathLike,
+    truth: Annotations,
+    listed: Annotations,
+    photos: list[str],
+    names: Sequence[str] | None,
+) -> Predictions:
+    """Read results. ``listed`` are all the annotations, and ``photos`` all in the folder."""
+    _refuse_a_part(Path(path))
+    results, settings = read_results(path, class_names=names), _settings_of_run(Path(path))
+    names = names or settings.get("names")
+    if results.kind == "coco":
+        keys = _pair_image_ids(results, truth, listed, photos)
+    else:
+        keys = results.keys_of(photos, CocoIds({}, None))
+        if None in results.rows and len(truth.images) == 1:
+            results.rows[truth.images[0].name] = results.rows.pop(None)
+            keys = {truth.images[0].name: truth.images[0].name}
+    tables = _tables(results, truth, keys)
+    notes = _check_coverage(results, truth, keys, Path(path))
+
+    if results.kind == "coco":
+        categories = _pair_category_ids(results, truth, tables, names)
+        by_class = pairing.by_names(truth, dict(enumerate(names or ())))
+    else:
+        if any(((own[:, 5] < 0) | (own[:, 5] > MOST_CLASSES)).any() for own in tables):
+            raise InputError(f"{path}: a class id is outside 0 to {MOST_CLASSES}")
+        own = {number: name for number, name in results.names.items() if name != str(number)}
+        given = dict(enumerate(names)) if names else own
+        if not names and own and own.items() <= dict(enumerate(COCO_NAMES)).items():
+            given = dict(enumerate(COCO_NAMES))
+        by_class = categories = _pair_classes(truth, tables, given, len(names) if names else None)
+        if names and any((table[:, 5] >= len(names)).any() for table in tables) and not settings:
+            raise InputError(f"{path}: a class id is outside 0 to {len(names) - 1}; check --names")
+    covered = None
+    if names and max(by_class.values()) >= 0:
+        covered = {by_class.get(own, -1) for own in settings.get("classes") or by_class}
+    return Predictions(tables, categories, covered, notes)
+
+
+def _pair_classes(
+    truth: Annotations, tables: list[Array], names: dict[int, str], count: int | None
+) -> Pairing:
+    numbered = all(own.name == str(own.id) for own in truth.categories)
+    named = pairing.by_names(truth, names)
+    matched = {number: own for number, own in named.items() if own >= 0}
+    ranked = pairing.by_rank(truth, count)
+    if matched and not numbered:
+        # Where some names differ but the rest are in their places, the classes were renamed.
+        renamed = [own for own in ranked if count and matched.items() <= own.items()]
+        return renamed[0] if renamed and len(matched) < len(named) else named
+    others = [pairing.by_ids(truth)] if count is None else []
+    if numbered:  # a YOLO data set without names may stop short of the model's last classes
+        others = [{**dict.fromkeys(range(count or MOST_CLASSES), -1), **pairing.by_ids(truth)}]
+    coco = pairing.as_coco(truth, False) if not names and count in (None, 80) else []
+    return pairing.choose(
+        truth,
+        tables,
+        [*ranked, *coco, *others],
+        f"cannot match {f'the {count} classes' if count else 'the classes of the results'} to the "
+        f"{len(truth.categories)} categories of the annotations, by name or by their boxes; give "
+        "--names with the categories' names in training order",
+    )
+
+
+def _pair_category_ids(
+    results: Results, truth: Annotations, tables: list[Array], names: Sequence[str] | None
+) -> Pairing:
+    """COCO results should hold the annotations' ids, but may hold COCO's own, or class numbers."""
+    usual = pairing.by_ids(truth)
+    coco = pairing.as_coco(truth, True)
+    if coco and usual.items() <= coco[0].items():  # the annotations cover some of COCO's classes
+        usual = coco[0]
+    named = [pairing.by_names(truth, dict(enumerate(names)))] if names else []
+    strange = {int(own) for table in tables for own in set(table[:, 5].tolist())} - usual.keys()
+    what = (
+        f"category_id {min(strange)} is not in the annotations"
+        if strange
+        else "the boxes show that its category ids are not those of the annotations"
+    )
+    return pairing.choose(
+        truth,
+        tables,
+        [usual, *coco, *named, *pairing.by_rank(truth), *pairing.as_coco(truth, False)],
+        f"{results.path}: {what}; write results with `npyolox detect --format coco "
+        "--annotations FILE`",
+    )
+
+
+def _pair_image_ids(
+    results: Results, truth: Annotations, listed: Annotations, photos: list[str]
+) -> dict[str, str]:
+    """An image id is the annotations', or else the file's stem. The boxes show which."""
+    stems = output_stems(photos)
+    numbers = {path: str(int(own)) if own.isdecimal() else own for path, own in stems.items()}
+    theirs = {image.name: str(image.id) for image in truth.images}
+    known = {str(image.id) for image in listed.images}
+    readings = [
+        {image.name: own[image.name] for image in truth.images if own[image.name] in results.rows}
+        for own, ids in ((theirs, known), (numbers, numbers.values()), (stems, stems.values()))
+        if results.rows.keys() <= set(ids)
+    ]
+    advice = "write results with `npyolox detect --format coco --annotations FILE`"
+    if not readings:
+        strange = min(map(str, results.rows.keys() - known))
+        raise InputError(f"{results.path}: image_id {strange} is not in the annotations; {advice}")
+    readings = [own for index, own in enumerate(readings) if own not in readings[:index]]
+    tables = [_tables(results, truth, keys) for keys in readings]
+    hits = [len(pairing.located(truth, own)) for own in tables]
+    best, (*_, second, most) = hits.index(max(hits)), sorted([0, *hits])
+    if second and most < 2 * second:
+        raise InputError(
+            f"{results.path}: cannot tell whether its image ids are those of the annotations or "
+            f"the photos' own numbers; {advice}"
+        )
+    # With the wrong photos, boxes still hit something now and then: as often as with any others.
+    chance = len(pairing.located(truth, [*tables[best][1:], tables[best][0]]))
+    sure = sum(int((table[:, 4] >= 0.5).sum()) for table in tables[best][:300])
+    if len(truth.images) > 4 and most <= 2 * chance + 1 and sure >= max(20, 4 * most):
+        raise InputError(
+            f"{results.path}: its boxes do not lie on the objects of the photos that its image "
+            f"ids name; if the ids are the fault, {advice}"
+        )
+    return readings[best]
+
+
+def _tables(results: Results, truth: Annotations, keys: dict[str, str]) -> list[Array]:
+    """Return each image's rows in its pixels, or refuse rows that would mislead."""
+    tables, plain = [], CocoIds({}, None)
+    for image in truth.images:
+        if (key := keys.get(image.name)) is None or image.shape is None:
+            tables.append(np.empty((0, 6)))
+            continue
+        if results.shapes.get(key, image.shape) != image.shape:
+            raise InputError(
+                f"{results.path}: its boxes are of a {results.shapes[key]} photo, but "
+                f"{image.name} is {image.shape}"
+            )
+        table = results.rows[key]
+        if not np.isfinite(table).all():
+            raise InputError(f"{results.path}: it holds NaN or infinite values for {image.name}")
+        if results.kind == "yolo":
+            table = np.c_[results.detections(key, image.shape, plain).xyxy, table[:, 4:]]
+        # Equal scores are rare and cheap to find, so whole rows are seldom compared.
+        if 0 < 2 * len(np.unique(table[:, 4])) <= len(table) >= 2 * len(np.unique(table, axis=0)):
+            raise InputError(
+                f"{results.path}: it has every box of {image.name} twice; were two runs joined?"
+            )
+        tables.append(table)
+    return tables
+
+
+def _check_coverage(
+    results: Results, truth: Annotations, keys: dict[str, str], path: Path
+) -> list[str]:
+    """Refuse results that have not been through every photo, where that shows."""
+    photos = [image.name for image in truth.images]
+    absent = [photo for photo in photos if photo not in keys]
+    if results.rows and len(absent) == len(photos):
+        raise InputError(f"{path}: it names none of the annotated photos")
+    # These formats list a photo even if nothing was found in it.
+    shows = results.kind == "jsonl" or any(not len(rows) for rows in results.rows.values())
+    if absent and (runs := _runs_of(path)):
+        journals = (run.records(run.read_manifest()["settings"]["format"]) for run in runs)
+        done = pair_names(
+            photos, [row["source"] for own in journals for _, row in whole_lines(own)]
+        )
+        absent, shows = [photo for photo in absent if photo not in done], True
+    if absent and shows:
+        raise InputError(
+            f"{path}: it lacks {len(absent)} of the {len(photos)} annotated photos, such as "
+            f"{absent[0]}; detect in them too, or give a folder with only the others"
+        )
+    if absent:
+        return [f"{len(absent)} photo(s) have no rows in the results, so their objects are misses."]
+    return []
+
+
+def _refuse_a_part(path: Path) -> None:
+    if path.is_file() and path.name.endswith(".partial.jsonl"):
+        raise InputError(f"{path}: its run is unfinished; complete it with --resume")
+    if path.is_file() and path.name.startswith("detections") and SHARD.search(path.name):
+        raise InputError(f"{path} is one shard of a run; give the folder that holds them all")
+    if _runs_of(path) and any(path.parent.glob("detections*.partial.jsonl")):
+        raise InputError(f"{path}: its run is unfinished; complete it with --resume")
+
+
+def _runs_of(path: Path) -> list[RunFiles]:
+    """Return the runs that wrote a folder, or one of its results."""
+    ours = path.name in ("labels", "detections.jsonl", "detections.json", "detections.csv")
+    return RunFiles.all_in(path.parent if ours else path) if os.path.exists(path) else []
+
+
+def _settings_of_run(path: Path) -> dict[str, Any]:
+    return next((run.read_manifest()["settings"] for run in _runs_of(path)), {})
