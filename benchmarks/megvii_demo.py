@@ -10,14 +10,14 @@ from yolox.data.datasets import COCO_CLASSES
 from yolox.utils import demo_postprocess, multiclass_nms, vis
 
 
-def detect(session: onnxruntime.InferenceSession, bgr: np.ndarray) -> np.ndarray:
+def detect(session: onnxruntime.InferenceSession, bgr: np.ndarray, conf: float = 0.1) -> np.ndarray:
     """Return ``[N, 6]`` rows in the photo's pixels."""
     shape = session.get_inputs()[0].shape[2:]
     tensor, scale = preproc(bgr, shape)
     (rows,) = demo_postprocess(session.run(None, {"images": tensor[None]})[0], shape)
     half = rows[:, 2:4] / 2
     corners = np.hstack([rows[:, :2] - half, rows[:, :2] + half]) / scale
-    found = multiclass_nms(corners, rows[:, 4:5] * rows[:, 5:], 0.45, 0.1)
+    found = multiclass_nms(corners, rows[:, 4:5] * rows[:, 5:], 0.45, conf)
     return np.empty((0, 6)) if found is None else found
 
 

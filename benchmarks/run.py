@@ -21,7 +21,7 @@ from npyolox._base.cpus import usable_cpus
 from npyolox._base.outputs import Output
 from npyolox.render.figures import new_figure, save_figure
 
-SUITES = ("default_size", "stages", "suppression", "deployment", "width", "departures")
+SUITES = ("default_size", "stages", "suppression", "deployment", "tiles", "width", "departures")
 DOCS = Path(__file__).parent.parent / "docs"
 _PACKAGES = (
     "numpy",
@@ -33,6 +33,7 @@ _PACKAGES = (
     "yolox",
     "powerboxes",
     "openvino",
+    "sahi",
 )
 
 

@@ -6,6 +6,7 @@ import html
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from datetime import datetime
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from npyolox.photos.images import ImageLike
 
 RECORD_VERSION = 1
+COLUMNS = ("xyxy", "confidence", "class_id", "objectness", "anchor_index")
 _SHOWN = 100  # rows of a notebook's table
 
 
@@ -48,6 +50,9 @@ class Detections:
         source: The file that the image came from.
         frame: For video, the frame's index from 0.
         timestamp: For video, the seconds since the first frame.
+        time: For a live source, when the frame was decoded, in UTC.
+        dropped: For a live source, the frames that were passed over since the last result.
+        pixels: The uint8 RGB ``[H, W, 3]`` image, if `Detector.stream` was asked for it.
         pages: How many pages or frames the photo's file has. Only the first is read.
     """
 
@@ -62,6 +67,9 @@ class Detections:
     frame: int | None = None
     timestamp: float | None = None
     pages: int = 1
+    time: datetime | None = None
+    dropped: int = 0
+    pixels: Array | None = None
 
     @property
     def class_name(self) -> Array:
@@ -88,6 +96,8 @@ class Detections:
         record: dict[str, Any] = {"version": RECORD_VERSION, "source": self.source}
         if self.frame is not None:
             record.update(frame=self.frame, timestamp=round(self.timestamp or 0.0, 6))
+        if self.time:
+            record.update(time=self.time.isoformat(timespec="milliseconds"), dropped=self.dropped)
         columns = (
             self.xyxy.astype(np.float64).round(3).tolist(),
             self.confidence.astype(np.float64).round(7).tolist(),
@@ -114,6 +124,11 @@ class Detections:
                 raise ValueError(f"a class id is outside 0 to {MOST_CLASSES}")
             if any(name not in (None, str(index)) for index, name in named.items()):
                 found.names = tuple(named.get(i) or str(i) for i in range(max(named) + 1))
+            if "time" in record:
+                found.time, found.dropped = (
+                    datetime.fromisoformat(record["time"]),
+                    record["dropped"],
+                )
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             what = f"it has no {error}" if isinstance(error, KeyError) else error
             raise InputError(f"not a record of detections ({what})") from error
@@ -131,7 +146,10 @@ class Detections:
 
     def to_rows(self) -> list[dict[str, Any]]:
         """Return a flat dict for each object, with the CSV's columns, for ``pandas.DataFrame``."""
-        timing = {} if self.frame is None else {"frame": self.frame, "timestamp": self.timestamp}
+        timing: dict[str, object] = (
+            {} if self.frame is None else {"frame": self.frame, "timestamp": self.timestamp}
+        )
+        timing |= {"time": self.time} if self.time else {}
         columns = ("source", "x1", "y1", "x2", "y2", *Detection._fields[1:])
         return [
             dict(zip(columns, (self.source, *box, *rest), strict=True), **timing)
@@ -176,8 +194,7 @@ class Detections:
 
     def __getitem__(self, index: Any) -> Detections:
         rows = np.atleast_1d(np.arange(len(self))[index])
-        columns = ("xyxy", "confidence", "class_id", "objectness", "anchor_index")
-        return replace(self, **{name: getattr(self, name)[rows] for name in columns})
+        return replace(self, **{name: getattr(self, name)[rows] for name in COLUMNS})
 
     def __iter__(self) -> Iterator[Detections]:
         return (self[row] for row in range(len(self)))

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import io
 import os
 import re
@@ -17,17 +18,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from npyolox.cli.options import (
+    add_drawing_options,
     add_model_options,
     add_rule_options,
+    add_tile_options,
     detector_options,
+    drawing_style,
     note_how_it_is_read,
+    run_mode,
 )
-from npyolox.cli.printing import printable, say
+from npyolox.cli.printing import print_results, say
 from npyolox.errors import InputError
 
 if TYPE_CHECKING:
     from npyolox.deploy.jobs.job import Job
-    from npyolox.deploy.jobs.run_folder import Mode
 
 _FILE_SUFFIXES = (
     *(".json", ".jsonl", ".csv", ".tsv", ".txt", ".xml", ".jpg", ".jpeg", ".png", ".webp"),
@@ -40,7 +44,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "sources",
         nargs="+",
         metavar="SOURCE",
-        help="a photo, a video, a folder (with its subfolders), a glob, or - for paths on stdin",
+        help="a photo, a video, a folder (with its subfolders) or a glob; or one live source: "
+        "rtsp://..., http, tcp, udp, srt, camera:0 or a FIFO; - reads paths or a video from stdin",
     )
     add = parser.add_argument_group("output").add_argument
     add("-o", "--output", metavar="DIR", help="write here, not to standard output")
@@ -55,7 +60,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add(
         "--draw", action="store_true", help="also save pictures and videos with boxes, in DIR/drawn"
     )
-    add("--font", metavar="FILE", help="a font for labels in other scripts")
     add(
         "--annotations", metavar="FILE", help="COCO annotations to take image and category ids from"
     )
@@ -63,6 +67,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--overwrite", action="store_true", help="replace the run in DIR")
     add_model_options(parser)
     add_rule_options(parser, by_class=True)
+    add_tile_options(parser)
+    add_drawing_options(parser)
+    add = parser.add_argument_group("live sources").add_argument
+    add("--duration", type=float, metavar="SECONDS", help="end after this long")
+    add(
+        "--drop",
+        action=argparse.BooleanOptionalAction,
+        help="pass over frames while the detector is busy (default: unless it is a file)",
+    )
     add = parser.add_argument_group("scale").add_argument
     add("--vid-stride", type=int, default=1, metavar="N", help="take every N-th frame (default: 1)")
     add(
@@ -78,8 +91,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from npyolox._base.arrays import as_count
     from npyolox.deploy.jobs.job import Job
+    from npyolox.io.live_sources import LiveSource
     from npyolox.io.sources import is_video, source_root
 
+    if len(arguments.sources) == 1 and (live := LiveSource.of(arguments.sources[0])):
+        from npyolox.cli.live import run_live
+
+        _check_usage(arguments, many=True)
+        return run_live(live, arguments)
+    if arguments.duration is not None or arguments.drop is not None:
+        raise InputError("--duration and --drop are for a live source; a file is read whole")
     failures = 0
 
     def report(error: InputError) -> None:
@@ -102,7 +123,7 @@ def run(arguments: argparse.Namespace) -> int:
         formats=arguments.format or ["jsonl"],
         draw=arguments.draw,
         crops=arguments.crops,
-        style={"font": arguments.font},
+        style=drawing_style(arguments),
         root=source_root(arguments.sources, paths),
         annotations=arguments.annotations,
         vid_stride=as_count("--vid-stride", arguments.vid_stride),
@@ -118,7 +139,13 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.output:
             _write(job, arguments)
         else:
-            _print(job, next(iter(arguments.format), None))
+            lines = functools.partial(job.lines, arguments.format[0]) if arguments.format else None
+            print_results((result.found for result in job.results(job.own)), lines)
+    if job.shrunk_in_vain:
+        say(
+            f"npyolox: note: nothing was found in {job.shrunk_in_vain} large image(s), which were "
+            "shrunk over six times; for small objects, try --tile"
+        )
     if passed_over:
         counts = (f"{count} {kind}" for kind, count in passed_over.items())
         say(f"npyolox: note: passed over {'; '.join(counts)}")
@@ -146,9 +173,8 @@ def _paths(sources: list[str], passed_over: Counter[str]) -> list[str]:
 
 
 def _write(job: Job, arguments: argparse.Namespace) -> None:
-    mode: Mode = "resume" if arguments.resume else "overwrite" if arguments.overwrite else "new"
     try:
-        job.write(Path(arguments.output), mode)
+        job.write(Path(arguments.output), run_mode(arguments))
     except KeyboardInterrupt:
         raise KeyboardInterrupt("to finish, run it again with --resume") from None
 
@@ -156,6 +182,8 @@ def _write(job: Job, arguments: argparse.Namespace) -> None:
 def _check_usage(arguments: argparse.Namespace, many: bool) -> None:
     if arguments.resume and arguments.overwrite:
         raise InputError("--resume and --overwrite exclude each other; choose one")
+    if not arguments.draw and drawing_style(arguments).keys() - {"font"}:
+        raise InputError("the drawing options need --draw")
     if arguments.annotations and "coco" not in arguments.format:
         raise InputError("--annotations gives ids to COCO results; add --format coco")
     folder = arguments.output
@@ -172,24 +200,6 @@ def _check_usage(arguments: argparse.Namespace, many: bool) -> None:
             raise InputError("a data set, or several formats, need a folder; add -o DIR")
         if "yolo" in arguments.format and many:
             raise InputError("the yolo format is one file for each image; add -o DIR")
-
-
-def _print(job: Job, format: str | None) -> None:
-
-    results = (result.found for result in job.results(job.own))
-    if format:
-        lines = job.lines(format, (found.to_dict() for found in results))
-    else:
-        lines = (
-            printable(
-                f"{found.source}{'' if found.frame is None else f' frame {found.frame}'}: "
-                f"{found.summary()}"
-            )
-            + "\n"
-            for found in results
-        )
-    for line in lines:
-        print(line, end="", flush=True)
 
 
 @contextlib.contextmanager

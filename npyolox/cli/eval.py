@@ -12,6 +12,7 @@ from npyolox.cli.options import (
     add_model_options,
     add_output_file,
     add_rule_options,
+    add_tile_options,
     detector_options,
     make_detector,
     note_how_it_is_read,
@@ -38,6 +39,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_output_file(parser, "save precision-recall curves and a confusion matrix", "--plot")
     add_model_options(parser)
     add_rule_options(parser, str(_CONF), str(_IOU))
+    add_tile_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -12,10 +12,13 @@ from npyolox.cli.printing import say
 
 if TYPE_CHECKING:
     from npyolox.deploy.detector import Detector
+    from npyolox.deploy.jobs.run_folder import Mode
 
+_STYLE = "font", "labels", "scores", "colors", "line_width", "label_size"
 _OPTIONS = (
     *("recipe", "layout", "imgsz", "names", "threads", "providers"),
     *("preset", "conf", "iou", "classes", "max_det", "agnostic", "rect"),
+    *("tile", "tile_size", "tile_overlap"),
 )
 
 
@@ -95,6 +98,57 @@ def add_rule_options(
     add("--rect", action="store_true", default=None, help="pad less; needs a dynamic size")
 
 
+def add_tile_options(parser: argparse.ArgumentParser) -> None:
+    """Add the flags for large photos."""
+    add = parser.add_argument_group("tiles").add_argument
+    add("--tile", action="store_true", default=None, help="find small objects in large photos")
+    add(
+        "--tile-size",
+        type=int,
+        metavar="PIXELS",
+        help="of the photo (default: the model's input, or 1280 if that is dynamic)",
+    )
+    add(
+        "--tile-overlap",
+        type=int,
+        metavar="PIXELS",
+        help="default: 0.3 of a tile, up to 128 (dynamic: 96)",
+    )
+
+
+def add_drawing_options(parser: argparse.ArgumentParser) -> None:
+    """Add the flags of `draw_boxes`."""
+    add = parser.add_argument_group("drawing").add_argument
+    add("--line-width", type=int, metavar="PIXELS", help="default: by the photo and the box")
+    add("--label-size", type=int, metavar="PIXELS", help="default: by the photo and the box")
+    add(
+        "--colors",
+        "--colours",
+        type=_colours,
+        metavar="C,...",
+        help="red,#00ff80 or dog=red,cat=blue",
+    )
+    add("--no-labels", dest="labels", action="store_false", default=None, help="draw boxes only")
+    add("--no-scores", dest="scores", action="store_false", default=None, help="draw names only")
+    add("--label", dest="labels", metavar="TEXT", help="such as '{index} {name} {confidence:.1f}'")
+    add("--font", metavar="FILE", help="a font for labels in other scripts")
+
+
+def drawing_style(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Return the options of `draw_boxes` that were given as flags, once they prove usable."""
+    style = {name: own for name in _STYLE if (own := getattr(arguments, name)) is not None}
+    if style:
+        from npyolox.render.boxes import check_style
+
+        check_style(**style)
+    return style
+
+
+def run_mode(arguments: argparse.Namespace) -> Mode:
+    """Return what is to become of an earlier run in the output folder."""
+    return "resume" if arguments.resume else "overwrite" if arguments.overwrite else "new"
+
+
 def detector_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """Return the keyword arguments of `Detector` that were given as flags."""
     given = {name: getattr(arguments, name, None) for name in ("model", *_OPTIONS)}
@@ -156,6 +210,12 @@ def _thresholds(text: str) -> float | dict[str, float]:
     if len(by_class) < len(parts):
         raise argparse.ArgumentTypeError(f"expected 0.3, or 0.3,person=0.5,dog=0.2, got {text!r}")
     return by_class if "=" in text else by_class[OTHER_CLASSES]
+
+
+def _colours(text: str) -> list[str] | dict[str, str]:
+    if "=" not in text:
+        return comma_list(text)
+    return {name: colour for name, _, colour in (own.rpartition("=") for own in comma_list(text))}
 
 
 def comma_list(text: str) -> list[str]:

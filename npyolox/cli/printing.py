@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
 from npyolox.errors import shorten
+
+if TYPE_CHECKING:
+    from npyolox.detections import Detections
 
 
 def printable(text: str) -> str:
@@ -16,6 +20,20 @@ def printable(text: str) -> str:
 def say(message: str) -> None:
     """Print one line to standard error."""
     print(shorten(printable(message)), file=sys.stderr)
+
+
+def print_results(
+    results: Iterable[Detections], lines: Callable[[Iterable[Any]], Iterable[str]] | None
+) -> None:
+    """Print each result as it comes: through ``lines``, which takes records, or else for people."""
+
+    def line(found: Detections) -> str:
+        frame = "" if found.frame is None else f" frame {found.frame}"
+        time = f" at {found.time.astimezone():%H:%M:%S}" if found.time else ""
+        return printable(f"{found.source}{frame}{time}: {found.summary()}") + "\n"
+
+    for text in lines(found.to_dict() for found in results) if lines else map(line, results):
+        print(text, end="", flush=True)
 
 
 def print_table(rows: Iterable[Sequence[object]], left: int = 1) -> None:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import itertools
 import os
 from collections.abc import Callable, Generator, Iterable, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar, overload
 
 import numpy as np
@@ -20,8 +22,11 @@ from npyolox.conventions.layouts import LAYOUTS, Layout
 from npyolox.conventions.presets import Preset, get_preset
 from npyolox.conventions.recipes import RECIPES, Recipe
 from npyolox.deploy import streaming
+from npyolox.deploy.live import watch
 from npyolox.detections import Detections
 from npyolox.errors import ImageError, InputError
+from npyolox.io.live import LiveReader
+from npyolox.io.live_sources import LiveSource
 from npyolox.io.names import Names, names_file, read_names
 from npyolox.io.stills import expand_sources, shuffled_stills
 from npyolox.model.file import naming
@@ -30,6 +35,7 @@ from npyolox.model.official import DEFAULT_MODEL, find_model
 from npyolox.model.pipeline import Pipeline, describe
 from npyolox.model.recognition import fixed_size, recognise
 from npyolox.model.session import Model, Providers, check_providers
+from npyolox.model.tiles import Tiling
 from npyolox.model.trial import LEAST_PHOTOS, settle_recipe
 from npyolox.photos.images import ImageLike
 from npyolox.stages.taps import Tap, untouched
@@ -59,6 +65,8 @@ class Detector:
             order and normalisation, where these are only assumed.
         imgsz: The input's side or (height, width), for a model with a dynamic size.
         rect: Pad only to the next multiple of the largest stride. Needs a dynamic size.
+        tile: Detect in a large photo at its own resolution, tile by tile.
+        tile_size, tile_overlap: In the photo's pixels. Either one turns ``tile`` on.
         threads: How many CPUs to use. By default, all that the process may.
         providers: onnxruntime execution providers, in order of preference. By default the CPU.
     """
@@ -81,6 +89,9 @@ class Detector:
         photos: Iterable[ImageLike] | PathLike = (),
         imgsz: ShapeLike | None = None,
         rect: bool = False,
+        tile: bool = False,
+        tile_size: int | None = None,
+        tile_overlap: int | None = None,
         threads: int | None = None,
         providers: Providers = None,
     ) -> None:
@@ -107,6 +118,10 @@ class Detector:
         self.pipeline = Pipeline(loaded, info, rules, None, limit, rect, per_class).with_rules(
             conf, classes=classes
         )
+        if as_flag("tile", tile) or tile_size is not None or tile_overlap is not None:
+            dynamic, stride = loaded.size == (None, None), max(info.strides, default=32)
+            tiling = Tiling.of(tile_size, tile_overlap, info.input_shape, dynamic, stride)
+            self.pipeline = replace(self.pipeline, tiling=tiling)
         self.pipeline = tried_on(self, samples).pipeline
         listed = names_file(names)
         self.files = (
@@ -195,6 +210,9 @@ class Detector:
         scheduler: str | None = ...,
         on_error: Callable[[ImageError], object] | None = ...,
         skip: streaming.Skip | None = ...,
+        pixels: bool = ...,
+        duration: float | None = ...,
+        drop: bool | None = ...,
         then: None = ...,
     ) -> Generator[Detections, None, None]: ...
 
@@ -209,6 +227,9 @@ class Detector:
         scheduler: str | None = ...,
         on_error: Callable[[ImageError], object] | None = ...,
         skip: streaming.Skip | None = ...,
+        pixels: bool = ...,
+        duration: float | None = ...,
+        drop: bool | None = ...,
         then: Callable[[Array, Detections], T],
     ) -> Generator[T, None, None]: ...
 
@@ -222,13 +243,16 @@ class Detector:
         scheduler: str | None = None,
         on_error: Callable[[ImageError], object] | None = None,
         skip: streaming.Skip | None = None,
+        pixels: bool = False,
+        duration: float | None = None,
+        drop: bool | None = None,
         then: streaming.Then | None = None,
     ) -> Generator[Any, None, None]:
         """Detect in many images at once, and yield the results in order, in bounded memory.
 
         Args:
             sources: Any iterable, even an endless one, of images, folders and video files; or
-                one such path.
+                one such path; or one live source: an address, a camera, a FIFO, or ``"-"``.
             channels: ``bgr`` for arrays from OpenCV.
             vid_stride: Take every n-th frame of a video.
             workers: How many images to work on at once. By default, ``threads``.
@@ -237,12 +261,27 @@ class Detector:
                 it, the error is raised in that image's turn.
             skip: Called as ``skip(path, frame)``, with ``None`` for a photo's frame. True leaves
                 that one out.
+            pixels: Leave each image in its result, as ``found.pixels``.
+            duration: End a live source after this many seconds.
+            drop: Whether a live source's frames are dropped while the detector is busy. By default
+                they are, unless it turns out to be a file.
             then: Called as ``then(pixels, found)`` by the worker that found them, to draw or crop
                 in parallel. The stream yields what it returns.
         """
         as_choice("channels", channels, ("rgb", "bgr"))
+        vid_stride = as_count("vid_stride", vid_stride)
+        then = functools.partial(streaming.with_pixels, then) if pixels else then
+        if source := LiveSource.of(sources):
+            if scheduler:
+                raise InputError("a live source is read here, frame by frame; give no scheduler")
+            reader = LiveReader(source, duration, drop, vid_stride)
+            with contextlib.closing(watch(self.pipeline, reader)) as seen:
+                yield from (then(image, found) if then else found for _, image, found in seen)
+            return
+        if duration is not None or drop is not None:
+            raise InputError("duration and drop are for a live source; a file is read whole")
         listed: Any = [sources] if _is_one_source(sources) else sources
-        items = streaming.to_items(listed, channels, as_count("vid_stride", vid_stride), skip)
+        items = streaming.to_items(listed, channels, vid_stride, skip)
         if scheduler:
             from npyolox.deploy.cluster import cluster_workers
 

@@ -18,7 +18,7 @@ from PIL import Image
 from npyolox._base.arrays import Array
 from npyolox.detections import Detections
 from npyolox.errors import ImageError, InputError
-from npyolox.io.sources import VIDEOS, expand, is_video
+from npyolox.io.sources import VIDEOS, expand, is_address, is_video, refuse_address
 from npyolox.model.pipeline import Pipeline, describe
 from npyolox.photos.images import (
     ImageLike,
@@ -87,7 +87,8 @@ def to_items(
             if isinstance(source, Item):
                 yield source
             elif isinstance(source, str | os.PathLike):
-                name = os.fspath(source)
+                if is_address(name := os.fspath(source)):
+                    raise refuse_address(name)
                 for path in _photos_in(name) if os.path.isdir(name) else [name]:
                     if is_video(path):
                         yield from _frames(path, vid_stride, skip)
@@ -158,6 +159,12 @@ def process(
             photo = read_photo(item.image, name=item.source)  # type: ignore[arg-type]
         outcomes.append(then(photo.pixels, found) if then else found)
     return outcomes
+
+
+def with_pixels(then: Then | None, pixels: Array, found: Detections) -> Any:
+    """A `Then` that leaves the pixels in the detections, before any other."""
+    found.pixels = np.ascontiguousarray(pixels)
+    return then(pixels, found) if then else found
 
 
 def _fetched(item: Item) -> Item:

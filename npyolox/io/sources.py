@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO, Any, TypeVar
 
 from npyolox._base.files import common_folder
-from npyolox.errors import InputError
+from npyolox.errors import ImageError, InputError, without_passwords
 from npyolox.io.results.run_files import PICTURE_FOLDERS, drawn_pictures
 
 T = TypeVar("T")
@@ -36,11 +36,25 @@ def is_video(path: str) -> bool:
     return path.lower().endswith(VIDEO_SUFFIXES)
 
 
+def is_address(source: str) -> bool:
+    """Whether a source is a URL, such as ``rtsp://camera/1``."""
+    return bool(re.match(r"[A-Za-z][\w+]+://", source))
+
+
+def refuse_address(source: str) -> ImageError:
+    """Return the error for an address among other sources. Nothing is ever opened for one."""
+    return ImageError(
+        f"{without_passwords(source)}: an address is opened only as the one source of a detection"
+    )
+
+
 def expand(source: str, passed_over: Counter[str] | None = None) -> list[str]:
     """Return the files that a file, a folder or a glob stands for, each once, in natural order.
 
     None is an error. What a search finds and leaves out is counted in ``passed_over``, by kind.
     """
+    if is_address(source):
+        raise refuse_address(source)
     search = _Search(source, Counter() if passed_over is None else passed_over)
     if os.path.isdir(source):
         files = search.photos_in(source)
@@ -169,7 +183,10 @@ def read_path_list(stream: IO[bytes], passed_over: Counter[str]) -> list[str]:
     if not sample:
         raise InputError("standard input lists no files; give one path a line")
     suffixes = IMAGE_SUFFIXES + VIDEO_SUFFIXES
-    paths = sum(entry.lower().endswith(suffixes) or os.path.lexists(entry) for entry in sample)
+    paths = sum(
+        entry.lower().endswith(suffixes) or os.path.lexists(entry) or is_address(entry)
+        for entry in sample
+    )
     if 2 * paths <= len(sample):
         raise InputError(
             "standard input is not a list of paths in UTF-8, one a line; name a photo or a video "
@@ -177,7 +194,7 @@ def read_path_list(stream: IO[bytes], passed_over: Counter[str]) -> list[str]:
         )
     files = []
     for path in entries(head + stream.read()):
-        files += expand(path, passed_over) if os.path.isdir(path) else [path]
+        files += expand(path, passed_over) if os.path.isdir(path) or is_address(path) else [path]
     return files
 
 

@@ -17,6 +17,21 @@ from npyolox._base.files import PathLike
 from npyolox.errors import ImageError
 from npyolox.io.frame_pixels import FrameConverter
 
+_PLAYLISTS = {
+    "hls",
+    "dash",
+    "concat",
+    "sdp",
+    "imf",
+    "webm_dash_manifest",
+    "avisynth",
+    "vapoursynth",
+}
+_FRAGMENTED = {
+    "movflags": "+empty_moov+default_base_moof",
+    "frag_duration": "1000000",
+    "flush_packets": "1",
+}
 _TS_PACKET_SIZES = (188, 192, 204)  # bytes; each packet starts with 0x47
 
 
@@ -29,16 +44,27 @@ class Frame(NamedTuple):
     pixels: Callable[[], Array]  # uint8 RGB [H, W, 3], upright and at its display shape
 
 
+def open_input(av: Any, source: Any, protocols: str, **settings: Any) -> Any:
+    """Open a source and nothing else: no playlist, and no other protocol than these."""
+    options = {"protocol_whitelist": protocols, **settings.pop("options", {})}
+    if "format" not in settings:
+        formats = (
+            av.formats_available - _PLAYLISTS - (set() if "rtp" in protocols else {"rtsp", "rtp"})
+        )
+        options["format_whitelist"] = ",".join(sorted(formats))
+    # Before version 19, PyAV refuses a file whose title is not UTF-8 unless told otherwise.
+    lenient = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
+    return av.open(source, container_options=options, **lenient, **settings)
+
+
 def read_frames(path: str) -> Iterator[Frame]:
     """Yield every frame that can be decoded, then raise `ImageError` if some could not."""
     av = require("av", "video")
     if os.path.exists(path) and not os.path.isfile(path):
         raise ImageError(f"{path}: a pipe (FIFO) or a device, not a video's file")
-    # Before version 19, PyAV refuses a file whose title is not UTF-8 unless told otherwise.
-    lenient = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
     try:
         # An absolute path, so that FFmpeg never takes a name with a colon for a protocol.
-        container = av.open(os.path.abspath(path), **lenient)
+        container = open_input(av, os.path.abspath(path), "file")
     except av.FFmpegError as error:
         raise ImageError(f"{path}: not a video that can be opened ({error.strerror})") from error
     with container:
@@ -66,25 +92,30 @@ def read_frames(path: str) -> Iterator[Frame]:
         raise ImageError(f"{path}: damaged or truncated ({cause}); {count} frames were read")
 
 
-def write_video(path: PathLike, frames: Iterable[tuple[Frame, Array]]) -> None:
-    """Write H.264 in MP4, which browsers play, from RGB pixels and the frames that time them."""
+def write_video(path: PathLike, frames: Iterable[tuple[Frame, Array]], live: bool = False) -> None:
+    """Write H.264 in MP4, which browsers play, from RGB pixels and the frames that time them.
+
+    A ``live`` one is written in fragments of a second, so that it plays wherever it is cut off.
+    """
     av = require("av", "video")
     frames = iter(frames)
     if (first := next(frames, None)) is None:
         raise ImageError("it has no frames to draw")
     tick = Fraction(1, 90_000)
     durations: dict[int, int] = {}
-    with av.open(os.path.abspath(path), "w", "mp4", {"movflags": "+faststart"}) as container:
+    options = _FRAGMENTED if live else {"movflags": "+faststart"}
+    with av.open(os.path.abspath(path), "w", "mp4", options) as container:
         rate = (1 / first[0].duration).limit_denominator(1001)
         # Without B-frames, packets come in order of time and each can be given its duration.
-        stream = container.add_stream(
-            "libx264", rate, {"preset": "veryfast", "crf": "20", "bf": "0"}
-        )
+        settings = {"preset": "veryfast", "crf": "20", "bf": "0"}
+        settings |= {"preset": "ultrafast", "tune": "zerolatency", "g": "50"} if live else {}
+        stream = container.add_stream("libx264", rate, settings)
         codec = stream.codec_context
         codec.height, codec.width = (side + side % 2 for side in first[1].shape[:2])
         codec.pix_fmt, codec.sample_aspect_ratio = "yuv420p", Fraction(1)
         codec.colorspace = 6  # BT.601, which is how FFmpeg converts from RGB
-        codec.thread_type = "FRAME"  # so that it encodes while the next frames are drawn
+        # With frame threads it encodes while the next frames are drawn, but holds some back.
+        codec.thread_type = "SLICE" if live else "FRAME"
         codec.time_base = stream.time_base = tick
 
         def encode(picture: Any) -> None:

@@ -12,10 +12,13 @@ from npyolox._base.arrays import Array, Shape
 from npyolox.conventions.class_names import Classes, Conf, class_confs, common_conf, get_class_ids
 from npyolox.conventions.presets import Preset, get_preset
 from npyolox.detections import Detections
+from npyolox.errors import InputError
 from npyolox.model.file import naming
 from npyolox.model.metadata import ModelInfo
 from npyolox.model.session import Model
+from npyolox.model.tiles import Tiling, detect_in_tiles
 from npyolox.ops.activation import logit_floor
+from npyolox.ops.boxes import clip_boxes
 from npyolox.ops.grid import round_up
 from npyolox.ops.letterbox import Letterbox
 from npyolox.photos.images import ImageLike, Photo, read_photo
@@ -36,6 +39,7 @@ class Pipeline:
     rect: bool = False
     max_per_class: int | None = None
     class_conf: dict[int, float] = field(default_factory=dict)
+    tiling: Tiling | None = None
 
     def with_rules(
         self, conf: Conf | None = None, iou: float | None = None, classes: Classes | None = None
@@ -58,6 +62,10 @@ class Pipeline:
 
         ``tap`` sees ``input`` and ``outputs``, then the stages of `postprocess`.
         """
+        if self.tiling and tap is not untouched:
+            raise InputError("a tap follows one pass over a photo; leave out tile")
+        if self.tiling:
+            return [self._detect_in_tiles(pixels, self.tiling, threads) for pixels in photos]
         results = []
         for shape, alike in itertools.groupby(photos, self.input_shape_for):
             tensors, letterboxes = zip(*map(self.preprocess, alike), strict=True)
@@ -66,11 +74,30 @@ class Pipeline:
             results += self.postprocess(outputs, shape, letterboxes, tap)
         return results
 
+    def _detect_in_tiles(self, pixels: Array, tiling: Tiling, threads: int | None) -> Detections:
+        plain = replace(self, tiling=None)
+        if np.less_equal(pixels.shape[:2], self.info.input_shape).all():
+            return plain.detect([pixels], threads)[0]
+        unclipped = replace(
+            plain, preset=replace(self.preset, clip="none"), max_det=None, rect=False
+        )
+
+        def detect(part: Array, shape: Shape) -> Detections:
+            sized = replace(unclipped, info=replace(self.info, input_shape=shape))
+            return sized.detect([part], threads=1)[0]
+
+        workers = threads or self.model.threads
+        found = detect_in_tiles(pixels, tiling, detect, workers, self.preset.agnostic)
+        if self.preset.clip != "none":
+            inset = 1 if self.preset.clip == "last-pixel" else 0
+            found.xyxy = clip_boxes(found.xyxy, np.subtract(pixels.shape[:2], inset))
+        return found[: self.max_det]
+
     def read(
         self, image: ImageLike, channels: str = "rgb", name: str | None = None, packed: bool = False
     ) -> Photo:
         """Decode a photo as the recipe says."""
-        reduced = self.info.recipe.decode == "reduced"
+        reduced = self.info.recipe.decode == "reduced" and not self.tiling
         least_side = max(self.info.input_shape) if reduced else None
         return read_photo(image, channels, name=name, least_side=least_side, packed=packed)
 

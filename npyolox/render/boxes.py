@@ -5,24 +5,27 @@ from __future__ import annotations
 import colorsys
 import functools
 import io
+import math
 import os
-import unicodedata
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageColor, ImageDraw
 
-from npyolox._base.arrays import Array
+from npyolox._base.arrays import Array, as_count
 from npyolox._base.files import PathLike
 from npyolox._base.outputs import Output
 from npyolox.detections import Detections
 from npyolox.errors import InputError
 from npyolox.photos.images import ImageLike, load_image, to_pillow
+from npyolox.render.labels import LEGIBLE, Font, Sheet, latin
 
 Colour = tuple[int, int, int]
-Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
+Paint = str | Colour
 
-_SMALLEST_TEXT = 7  # pixels
+_LABEL_SHARE = 0.2  # of a box's mean side
+_LINE_SHARE = 1 / 60
 _LONGEST_SIDE = {"JPEG": 65_500, "WEBP": 16_383}
 VERDICT_COLOURS = {
     "matched": (0, 158, 115),
@@ -36,57 +39,73 @@ def draw_boxes(
     image: ImageLike,
     detections: Detections,
     *,
+    labels: bool | str | Sequence[str] = True,
+    scores: bool = True,
+    colors: Paint | Sequence[Paint] | Mapping[int | str, Paint] | None = None,
+    line_width: int | None = None,
+    label_size: int | None = None,
     font: PathLike | Font | None = None,
     channels: str = "rgb",
 ) -> Image.Image:
     """Return a new, upright RGB picture with each detection boxed and labelled.
 
+    No label lies on another. One that finds no room loses its score, and then is left out; the
+    best detections choose first.
+
     Args:
         image: The photo, in any form that a `Detector` takes.
         detections: Boxes in that photo's pixels.
+        labels: ``False`` for none; a text for each detection; or a template, such as
+            ``"{name} {confidence:.0%}"``, which may also use ``class_id`` and ``index``.
+        scores: ``False`` leaves them out of the usual labels.
+        colors: A name, ``"#rrggbb"`` or (red, green, blue); a list of these, taken in turn by class
+            id; or a dict by class name or id.
+        line_width, label_size: In pixels. By default they follow the photo and each box.
         font: A font file or a Pillow font. The built-in one has Latin letters only, and labels
             a class in another script by its number.
         channels: ``bgr`` for an array from OpenCV.
     """
     picture = to_pillow(load_image(image, channels))
-    face = os.fspath(font) if isinstance(font, os.PathLike) else font
-    colours = list(map(class_colour, detections.class_id.tolist()))
-    draw_labelled(picture, detections.xyxy, _labels(detections, font is None), colours, face)
+    draw_labelled(
+        picture,
+        detections.xyxy,
+        _labels(detections, labels, scores, font is None),
+        _colours(detections, colors),
+        os.fspath(font) if isinstance(font, os.PathLike) else font,
+        None if line_width is None else as_count("line_width", line_width),
+        None if label_size is None else as_count("label_size", label_size, least=4),
+    )
     return picture
+
+
+def check_style(**style: Any) -> None:
+    """Raise now what `draw_boxes` would raise later for these options."""
+    one = Detections.from_table(np.array([[0, 0, 9, 9, 1, 0]], float))
+    draw_boxes(np.zeros((9, 9, 3), np.uint8), one, **style)
 
 
 def draw_comparison(
     image: ImageLike, boxes: Mapping[str, Sequence[Detections]], named: bool = True
 ) -> Image.Image:
     """Return the photo with a report's boxes, each in its verdict's colour and ``named`` for it."""
-    picture = to_pillow(load_image(image))
-    for verdict, colour in VERDICT_COLOURS.items():  # the errors last, so that they lie on top
-        for found in boxes.get(verdict, ())[: 1 if verdict == "matched" else None]:
-            prefix = f"{verdict}: " if named else ""
-            labels = [(prefix, *label) for label in _labels(found, latin=True)]
-            # A box that moved is both missing and extra, so their labels go to opposite edges.
-            draw_labelled(
-                picture,
-                found.xyxy,
-                labels,
-                [colour] * len(found),
-                below=named and verdict == "missing",
-            )
-    return picture
+    groups = [
+        (found, verdict, f"{verdict}: " if named else "")
+        for verdict in reversed(VERDICT_COLOURS)
+        for found in boxes.get(verdict, ())[: 1 if verdict == "matched" else None]
+    ]
+    return _draw_verdicts(image, groups)
 
 
 def draw_errors(
     image: ImageLike, hits: Detections, missed: Detections, false_alarms: Detections
 ) -> Image.Image:
     """Return the photo with its hits in green, its misses in blue and its false alarms in red."""
-    picture = to_pillow(load_image(image))
-    labels: list[tuple[str, ...]] = [("false ", *own) for own in _labels(false_alarms, latin=True)]
-    labels += [("missed ", name) for name, _ in _labels(missed, latin=True)]
-    labels += _labels(hits, latin=True)
-    kinds = {"extra": false_alarms, "missing": missed, "matched": hits}
-    colours = [VERDICT_COLOURS[kind] for kind, found in kinds.items() for _ in range(len(found))]
-    draw_labelled(picture, np.concatenate([own.xyxy for own in kinds.values()]), labels, colours)
-    return picture
+    groups = [
+        (false_alarms, "extra", "false "),
+        (missed, "missing", "missed "),
+        (hits, "matched", ""),
+    ]
+    return _draw_verdicts(image, groups)
 
 
 def draw_labelled(
@@ -95,30 +114,36 @@ def draw_labelled(
     labels: Sequence[Sequence[str]],
     colours: Sequence[Colour],
     font: str | Font | None = None,
-    below: bool = False,
+    line_width: int | None = None,
+    label_size: int | None = None,
 ) -> None:
     """Draw ``[N, 4]`` corners in place, the first on top. A label's pieces are cached apart."""
     width, height = picture.size
-    side = (width + height) / 2
-    line, size = max(round(side / 300), 1), max(round(side / 42), 11)
     corners = np.rint(np.nan_to_num(boxes).clip(0, (width - 1, height - 1) * 2)).astype(int)
-    rows = list(zip(corners.tolist(), labels, colours, strict=True))[::-1]
-    pen = ImageDraw.Draw(picture)
-    for (left, top, right, bottom), _, colour in rows:
-        pen.rectangle((left, top, max(left, right), max(top, bottom)), None, colour, line)
-    for (left, top, _, bottom), label, colour in rows:  # last, so that no line crosses a label
-        masks = [_lettering(piece, font, size) for piece in label]
-        if (length := sum(mask.width for mask in masks) + 2 * line) > width:
-            smaller = max((size - 1) * width // length, _SMALLEST_TEXT)
-            masks = [_lettering(piece, font, smaller) for piece in label]
-            length = sum(mask.width for mask in masks) + 2 * line
-        tall = max((mask.height for mask in masks), default=0)
-        x = max(min(left, width - length), 0)
-        y = bottom if below else top - tall if top >= tall else top
-        y = max(min(y, height - tall), 0)
-        pen.rectangle((x, y, x + length, y + tall), colour)
+    corners[:, 2:] = np.maximum(corners[:, 2:], corners[:, :2])
+    sides = np.sqrt((corners[:, 2:] - corners[:, :2]).prod(1)).tolist()
+    rows, side = (
+        list(zip(corners.tolist(), sides, labels, colours, strict=True)),
+        (width + height) / 2,
+    )
+
+    pen, widest = ImageDraw.Draw(picture), max(round(side / 300), 1)
+    for box, own, _, colour in reversed(rows):
+        pen.rectangle(
+            box, None, colour, line_width or min(max(round(own * _LINE_SHARE), 2), widest)
+        )
+
+    # Labels come last, so that no line crosses one. On a large photo they are a little larger.
+    sheet, smallest = Sheet(picture.size, font), max(round(side / 320), LEGIBLE)
+    for box, own, label, colour in rows:
+        size = _text_size(min(own * _LABEL_SHARE, side / 42), smallest)
+        sizes = [label_size] if label_size else [size, smallest]
+        if not any(label) or (placed := sheet.place(box, label, sizes)) is None:
+            continue
+        masks, x, y, length, tall, margin = placed
+        pen.rectangle((x, y, x + length - 1, y + tall - 1), colour)
         ink = "black" if 0.3 * colour[0] + 0.59 * colour[1] + 0.11 * colour[2] > 135 else "white"
-        x += line
+        x += margin
         for mask in masks:
             pen.bitmap((x, y), mask, ink)
             x += mask.width
@@ -153,40 +178,70 @@ def save_picture(picture: Image.Image, output: Output) -> None:
     output.write(encode_picture(picture, output.name))
 
 
-@functools.lru_cache(maxsize=32)
-def load_font(font: str | Font | None, size: int) -> Font:
-    """Return a font file, or the built-in font, at ``size`` pixels. A Pillow font keeps its own."""
-    if font is None:
-        return ImageFont.load_default(size)
-    if not isinstance(font, str):
-        return font
+def _draw_verdicts(image: ImageLike, groups: list[tuple[Detections, str, str]]) -> Image.Image:
+    """Draw (detections, verdict, prefix) groups. The first get the best places for their labels."""
+    picture, labels = to_pillow(load_image(image)), []
+    for found, _, prefix in groups:
+        scored = not np.isnan(found.confidence).any()
+        labels += [(prefix + name, *rest) for name, *rest in _labels(found, True, scored, True)]
+    colours = [VERDICT_COLOURS[verdict] for found, verdict, _ in groups for _ in range(len(found))]
+    boxes = np.concatenate([np.empty((0, 4)), *(found.xyxy for found, _, _ in groups)])
+    draw_labelled(picture, boxes, labels, colours)
+    return picture
+
+
+def _text_size(wanted: float, smallest: int) -> int:
+    """Round down to one of a few sizes, so that most lettering is in the cache."""
+    return round(smallest * 1.25 ** math.floor(math.log(max(wanted / smallest, 1), 1.25)))
+
+
+def _labels(
+    found: Detections, labels: bool | str | Sequence[str], scores: bool, latin_only: bool
+) -> list[tuple[str, ...]]:
+    """Return each label in pieces, of which the first matters most."""
+    if not isinstance(labels, bool | str):
+        if len(labels) != len(found):
+            raise InputError(f"got {len(labels)} labels for {len(found)} detections")
+        return [(str(text),) for text in labels]
+    pieces: list[tuple[str, ...]] = []
+    for index, (_, confidence, class_id, name) in enumerate(found.tolist()):
+        name = (latin(name) if latin_only else name) or str(class_id)
+        if not isinstance(labels, str):
+            pieces.append((name, f" {confidence:.2f}")[: 2 if scores else 1] if labels else ())
+            continue
+        try:
+            fields = {"name": name, "confidence": confidence, "class_id": class_id, "index": index}
+            pieces.append((labels.format(**fields),))
+        except (LookupError, ValueError, AttributeError, TypeError) as error:
+            raise InputError(
+                f"the label {labels!r} cannot be filled in ({error}); it may use {{name}}, "
+                "{confidence}, {class_id} and {index}"
+            ) from None
+    return pieces
+
+
+def _colours(found: Detections, colors: Any) -> list[Colour]:
+    ids = found.class_id.tolist()
+    if colors is None:
+        return list(map(class_colour, ids))
+    if isinstance(colors, Mapping):
+        given = {str(key).casefold(): _colour(paint) for key, paint in colors.items()}
+        return [
+            given.get(name.casefold()) or given.get(str(own)) or class_colour(own)
+            for own, name in zip(ids, found.class_name.tolist(), strict=True)
+        ]
+    single = isinstance(colors, str) or not len(colors) or isinstance(colors[0], int | np.integer)
+    palette = list(map(_colour, [colors] if single else colors))
+    return [palette[own % len(palette)] for own in ids]
+
+
+def _colour(paint: Any) -> Colour:
     try:
-        return ImageFont.truetype(font, size)
-    except OSError as error:
-        raise InputError(
-            f"{font}: not a font that can be opened; give a .ttf or .otf file"
-        ) from error
-
-
-@functools.lru_cache(maxsize=1024)
-def _lettering(text: str, font: str | Font | None, size: int) -> Image.Image:
-    """Render text as a mask. Doing so costs far more than drawing a box, hence the cache."""
-    face, text = load_font(font, size), text.replace("\n", " ")
-    mask = Image.new("L", (round(face.getlength(text)) + 1, round(face.getbbox("Agj|")[3]) + 1))
-    ImageDraw.Draw(mask).text((0, 0), text, 255, face)
-    return mask
-
-
-def _labels(found: Detections, latin: bool) -> list[tuple[str, str]]:
-    columns = found.class_name.tolist(), found.class_id.tolist(), found.confidence.tolist()
-    return [
-        ((_latin(name) if latin else name) or str(class_id), f" {confidence:.2f}")
-        for name, class_id, confidence in zip(*columns, strict=True)
-    ]
-
-
-@functools.lru_cache(maxsize=4096)
-def _latin(name: str) -> str:
-    """Return the name without its accents, or nothing if it is in another script."""
-    plain = "".join(c for c in unicodedata.normalize("NFKD", name) if not unicodedata.combining(c))
-    return plain if plain.isascii() else ""
+        red, green, blue = (
+            ImageColor.getrgb(paint)[:3] if isinstance(paint, str) else map(int, paint)
+        )
+        if 0 <= min(red, green, blue) <= max(red, green, blue) <= 255:
+            return red, green, blue
+    except (ValueError, TypeError):
+        pass
+    raise InputError(f"{paint!r} is no colour; give a name, '#rrggbb' or (red, green, blue)")

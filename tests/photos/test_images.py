@@ -13,7 +13,8 @@ from PIL import Image, ImageOps
 
 from npyolox import Detector, ImageError, InputError, load_image
 from npyolox.io.names import read_names
-from npyolox.photos import images, photo_files
+from npyolox.photos import files as photo_files
+from npyolox.photos import images
 from npyolox.scenes import make_scene
 from npyolox.testing import assert_detections_close
 

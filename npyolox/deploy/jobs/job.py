@@ -39,6 +39,7 @@ from npyolox.io.results.run_files import RunFiles
 from npyolox.io.results.writers import Record
 from npyolox.io.sources import is_video, output_stems
 
+_SHRUNK = 6  # times: beyond this, most objects are too small for the model
 # These come of one file's name. Any other failure to write, such as a full disk, ends the job.
 _NAME_ERRORS = (errno.ENAMETOOLONG, errno.ENOTDIR, errno.EEXIST, errno.EILSEQ, errno.EINVAL)
 
@@ -89,6 +90,7 @@ class Job:
             self.own = [path for path in self.paths if path in mine]
         self.videos = list(filter(is_video, self.own))
         self.count = 0  # results so far, those of a resumed run included
+        self.shrunk_in_vain = 0  # large photos in which nothing was found
         if self.videos:
             require("av", "video")
             if stills := [kind for kind in self.formats if kind not in ("jsonl", "csv", "yolo")]:
@@ -101,10 +103,6 @@ class Job:
         self._names = info.names or tuple(map(str, range(info.num_classes or 0)))
         if not self._names and any("dataset" in kind for kind in self.formats):
             raise InputError("a data set lists its classes, which this model hides; pass --names")
-        if font := self.style.get("font"):
-            from npyolox.render.boxes import load_font
-
-            load_font(font, 12)  # a bad font should stop the job before it starts
         self.detector = self._with_earlier_recipe() or tried_on(
             self.detector, self.paths, self._workers, quick=True
         )
@@ -147,7 +145,13 @@ class Job:
             result = Result(outcome) if isinstance(outcome, Detections) else outcome
             if result.found.pages > 1:
                 self.passed_over["further page(s) of a photo's file"] += result.found.pages - 1
+            self.shrunk_in_vain += self._was_shrunk_in_vain(result.found)
             yield result
+
+    def _was_shrunk_in_vain(self, found: Detections) -> bool:
+        if len(found) or self.detector.pipeline.tiling or not found.image_shape:
+            return False
+        return bool(max(np.divide(found.image_shape, self.detector.info.input_shape)) > _SHRUNK)
 
     def lines(self, kind: str, records: Iterable[Record]) -> Iterator[str]:
         """Return the text of a format's single file."""
@@ -326,6 +330,8 @@ class Job:
             "crops": self.crops or None,
             "conf by class": pipeline.class_conf or None,
             "font": self.style.get("font"),
+            "style": {name: own for name, own in self.style.items() if name != "font"} or None,
+            "tiles": pipeline.tiling and (pipeline.tiling.shape, pipeline.tiling.overlap),
         }
 
 

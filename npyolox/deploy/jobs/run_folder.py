@@ -20,7 +20,7 @@ from npyolox.deploy.jobs.ledger import Appender, ForeignFileError, Ledger, Readi
 from npyolox.deploy.jobs.plan import Plan
 from npyolox.deploy.jobs.version_1 import infer_ledger
 from npyolox.errors import InputError
-from npyolox.io.results.run_files import FORMAT_VERSION, RunFiles, whole_lines
+from npyolox.io.results.run_files import FORMAT_VERSION, LIVE_MANIFEST, RunFiles, whole_lines
 from npyolox.io.results.writers import Record, jsonl_line
 from npyolox.io.sources import is_video
 
@@ -56,11 +56,13 @@ class RunFolder:
         folder = self._run.folder
         if os.path.lexists(folder) and not folder.is_dir():
             raise InputError(f"{folder} is a file; -o takes a folder")
+        if (folder / LIVE_MANIFEST).exists():
+            raise InputError(f"{folder} holds a live recording; choose another folder")
         folder.mkdir(parents=True, exist_ok=True)
         with contextlib.ExitStack() as held:
             # Shards that start together take turns, and each sees what the last one left.
             with filelock.FileLock(folder / ".npyolox-starting"):
-                held.enter_context(_locked(self._run))
+                held.enter_context(locked(self._run))
                 self._make_room(inputs, mode)
                 held.callback(self.ledger.close)
                 self._begin()
@@ -105,7 +107,7 @@ class RunFolder:
                         f"{self._settings[changed[0]]}; restore it, or pass --overwrite"
                     )
                 if run != self._run:
-                    others.enter_context(_locked(run))
+                    others.enter_context(locked(run))
                 ledger = (
                     infer_ledger(run, manifest) if manifest["version"] == 1 else Ledger(run).load()
                 )
@@ -255,7 +257,8 @@ class RunFolder:
 
 
 @contextlib.contextmanager
-def _locked(run: RunFiles) -> Iterator[None]:
+def locked(run: RunFiles) -> Iterator[None]:
+    """Hold a run's lock, or refuse if another process does."""
     import filelock
 
     try:

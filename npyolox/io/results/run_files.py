@@ -26,6 +26,7 @@ TABLES = {
     "coco": "detections{}.json",
     "coco-dataset": "annotations{}.json",
 }
+LIVE_MANIFEST = ".npyolox-live"
 _MANIFEST = ".npyolox-run"
 
 

@@ -23,12 +23,14 @@ def jsonl_line(record: Record) -> str:
     return json.dumps(record) + "\n"
 
 
-def csv_lines(records: Iterable[Record], frames: bool = False, bom: bool = False) -> Iterator[str]:
-    """Yield the header, then each record's rows. ``frames`` adds the columns for video.
+def csv_lines(
+    records: Iterable[Record], frames: bool = False, bom: bool = False, live: bool = False
+) -> Iterator[str]:
+    """Yield the header, then each record's rows. ``frames`` and ``live`` add their columns.
 
     Without a ``bom``, Excel takes UTF-8 for the system's own code page.
     """
-    timing = ("frame", "timestamp") if frames else ()
+    timing = ("frame", "timestamp") * frames + ("time",) * live
     yield "\ufeff" * bom + ",".join(CSV_COLUMNS + timing) + "\n"
     for record in records:
         source, when = _as_text(record["source"]), [record.get(column) for column in timing]

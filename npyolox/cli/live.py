@@ -1,0 +1,84 @@
+"""``detect`` on a live source."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from npyolox._base.arrays import as_count
+from npyolox.cli.options import drawing_style, make_detector, run_mode
+from npyolox.cli.printing import print_results, say
+from npyolox.deploy.jobs.pictures import Pictures
+from npyolox.deploy.jobs.recording import LIVE_FORMATS, Recording, Seen
+from npyolox.deploy.live import watch
+from npyolox.errors import ImageError, InputError
+from npyolox.io.live import LiveReader
+from npyolox.io.live_sources import LiveSource
+from npyolox.io.results import writers
+
+
+def run_live(source: LiveSource, arguments: argparse.Namespace) -> int:
+    """Detect until the source ends, the time is up, or a signal comes."""
+    formats = arguments.format or ["jsonl"]
+    if others := [kind for kind in formats if kind not in LIVE_FORMATS]:
+        raise InputError(f"the {others[0]} format has no place for video frames; use jsonl or csv")
+    if arguments.scheduler or arguments.shard != (0, 1):
+        raise InputError("a live source is read here, whole; leave out --scheduler and --shard")
+    pictures = Pictures(arguments.draw, arguments.crops, drawing_style(arguments))
+    detector, recording = make_detector(arguments), None
+    names = detector.info.names or ()
+    if arguments.output:
+        folder = Path(arguments.output)
+        recording = Recording(folder, run_mode(arguments), source, formats, pictures, names)
+    stride, first = (
+        as_count("--vid-stride", arguments.vid_stride),
+        recording.first_number if recording else 0,
+    )
+    reader = LiveReader(source, arguments.duration, arguments.drop, stride, first)
+    count, failure = 0, None
+
+    def results() -> Iterator[Seen]:
+        nonlocal count, failure
+        try:
+            for seen in watch(detector.pipeline, reader):
+                count += 1
+                yield seen
+        except ImageError as error:  # what came before it is finished as usual
+            failure = error
+
+    with _on_signals(reader.stop):
+        if recording:
+            recording.write(results())
+        else:
+            bom = not all(map(str.isascii, (source.name, *names)))
+            lines = {
+                "csv": lambda records: writers.csv_lines(records, True, bom, live=True),
+                "jsonl": lambda records: map(writers.jsonl_line, records),
+            }
+            chosen = lines[formats[0]] if arguments.format else None
+            print_results((found for _, _, found in results()), chosen)
+    if failure and not count:
+        raise failure
+    if failure:
+        say(f"npyolox: error: {failure}")
+    where = f", in {arguments.output}" if arguments.output else ""
+    losses = f"; the connection was lost {reader.losses} time(s)" if reader.losses else ""
+    say(f"{count} result(s){where}; {reader.dropped} frame(s) dropped{losses}")
+    return int(failure is not None)
+
+
+@contextlib.contextmanager
+def _on_signals(stop: Callable[[], None]) -> Iterator[None]:
+    """Let Ctrl-C and SIGTERM end the stream, as its usual end."""
+    numbers = signal.SIGINT, signal.SIGTERM
+    may_handle = threading.current_thread() is threading.main_thread()
+    before = {own: signal.signal(own, lambda *_: stop()) for own in numbers if may_handle}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

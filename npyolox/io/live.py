@@ -1,0 +1,253 @@
+"""Read a live source on a thread of its own, and hold only its newest frame."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import time
+import warnings
+from collections.abc import Generator, Iterator
+from datetime import datetime, timezone
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+from npyolox._base.extras import require
+from npyolox.errors import ImageError, InputError
+from npyolox.io.frame_pixels import FrameConverter
+from npyolox.io.live_sources import LiveSource
+from npyolox.io.video import Frame
+
+# All in seconds.
+FIRST_FRAME = 15.0  # an address that has given none by then is given up
+STALL = 5.0
+_PAUSES = (0.1, 5.0)  # between two tries: the first, which is doubled, and the longest
+_QUIET = 60.0  # after a loss has been told, further ones are only counted
+_FRESH = 0.003
+_POLL = 0.05
+_WATCHED = (0.25, 0.75)  # when a pipe's pace is measured: after what had piled up in it
+_FILE_PACE = 2.5  # times real time; raw video at 60 frames a second is taken for 25
+_MOST_HELD = 1 << 26  # bytes, while that is measured
+
+
+class Arrival(NamedTuple):
+    """A frame, and when it was decoded: by the wall clock, and by ``time.monotonic``."""
+
+    frame: Frame
+    time: datetime
+    decoded: float
+    dropped: int = 0  # since the last one that was taken
+
+
+class LiveReader:
+    """Iterate over it for frames. It ends with its source, after ``duration``, or on `stop`.
+
+    Args:
+        drop: Whether a frame that waits is replaced by a newer one. By default, unless the source
+            turns out to be a file.
+        stride: Take only every n-th frame.
+        first_number: That of the first frame.
+
+    Attributes:
+        dropped, losses: How many frames were passed over, and how often the connection was lost.
+        damaged: How many packets of a file could not be decoded.
+    """
+
+    def __init__(
+        self,
+        source: LiveSource,
+        duration: float | None = None,
+        drop: bool | None = None,
+        stride: int = 1,
+        first_number: int = 0,
+    ) -> None:
+        self._av = require("av", "video")
+        if duration is not None and not duration > 0:
+            raise InputError(f"duration must be a number of seconds above 0, got {duration}")
+        self.source, self._duration, self._drop, self._stride = source, duration, drop, stride
+        self.dropped = self.losses = self.damaged = 0
+        self._numbers = itertools.count(first_number)
+        self._change = threading.Condition()
+        self._newest: Arrival | None = None
+        self._started: float | None = None  # when the first frame came
+        self._stopped = self._ended = self._is_file = False
+        self._failure: BaseException | None = None
+        self._cause, self._notice, self._told = "no answer", "", -_QUIET
+
+    def stop(self) -> None:
+        """End after the frame in hand. It takes no lock, so a signal handler may call it."""
+        self._stopped = True
+
+    def __iter__(self) -> Generator[Arrival, None, None]:
+        thread = threading.Thread(target=self._run, name="npyolox-live", daemon=True)
+        thread.start()
+        began, busy = time.monotonic(), 0.0
+        try:
+            while arrival := self._take(began, busy):
+                self.dropped += arrival.dropped
+                taken = time.monotonic()
+                yield arrival
+                busy = time.monotonic() - taken
+        finally:
+            self.stop()
+            thread.join(0.5)  # if it waits for a silent source, it ends by itself later
+
+    def _take(self, began: float, busy: float) -> Arrival | None:
+        with self._change:
+            held = self._newest
+            # A reader that cannot keep up has to drop a frame anyway. It drops the stale one.
+            if held and self._drop and time.monotonic() - held.decoded > _FRESH:
+                period = float(held.frame.duration) * self._stride
+                patience = 2 * period if busy > period else 0
+                self._change.wait_for(lambda: self._newest is not held or self._ended, patience)
+            while not self._stopped:
+                if notice := self._notice:
+                    self._notice = ""
+                    warnings.warn(notice, stacklevel=1)
+                if arrival := self._newest:
+                    self._newest = None
+                    self._change.notify_all()
+                    return arrival
+                if self._failure:
+                    raise self._failure
+                if self._ended or self._is_over():
+                    return None
+                waited = time.monotonic() - began
+                if self._started is None and self.source.kind != "pipe" and waited > FIRST_FRAME:
+                    raise self._error(f"no video within {FIRST_FRAME:g} s ({self._cause})")
+                self._change.wait(_POLL)
+        return None
+
+    def _is_over(self) -> bool:
+        if self._duration is None or self._started is None or self._is_file:
+            return False
+        return time.monotonic() - self._started >= self._duration
+
+    def _run(self) -> None:
+        try:
+            self._read_and_retry()
+        except BaseException as error:  # raised in the thread that iterates
+            self._failure = error
+        with self._change:
+            self._ended = True
+            self._change.notify_all()
+
+    def _read_and_retry(self) -> None:
+        errors, pause = self._av.error, _PAUSES[0]
+        final = (
+            errors.HTTPClientError,
+            errors.InvalidDataError,
+            errors.ProtocolNotFoundError,
+            ValueError,
+        )
+        while not self._stopped:
+            count, failure = 0, None
+            try:
+                for arrival in self._arrivals():
+                    count += 1
+                    if not self._offer(arrival):
+                        return
+            except (self._av.FFmpegError, OSError) as error:
+                # Its text would name the address, password and all.
+                self._cause = (
+                    "it is silent" if isinstance(error, errors.ExitError) else str(error.strerror)
+                )
+                failure = error
+            else:
+                self._cause = "the stream ended"
+            once = self.source.kind == "pipe" or self._is_file
+            if self._started is None:
+                if failure and (self.source.kind != "network" or isinstance(failure, final)):
+                    raise self._error(f"not a video that can be opened ({self._cause})")
+                if once:
+                    raise self._error("it holds no video frames")
+            elif once:
+                if failure or self.damaged:
+                    cause = self._cause if failure else f"{self.damaged} bad packet(s)"
+                    raise self._error(f"damaged or truncated ({cause})")
+                return
+            if count:
+                self._note_loss()
+            pause = _PAUSES[0] if count else min(2 * pause, _PAUSES[1] if self._started else 1)
+            time.sleep(pause)
+
+    def _note_loss(self) -> None:
+        self.losses += 1
+        if (now := time.monotonic()) > self._told + _QUIET or self.losses == 1:
+            self._told = now
+            self._notice = (
+                f"{self.source.name} was lost at {time.strftime('%H:%M:%S')} ({self._cause}); "
+                "trying again until it is back"
+            )
+
+    def _arrivals(self) -> Iterator[Arrival]:
+        """Yield the frames of one connection."""
+        with self.source.open(self._av, STALL) as container:
+            if not container.streams.video:
+                return
+            stream = container.streams.best("video")
+            packets = container.demux(stream)
+            period = 1 / Fraction(stream.guessed_rate or 25)
+            period = period if 1 / 240 <= period <= 1 else Fraction(1, 25)
+            if self.source.kind == "pipe":
+                self._is_file, packets = _comes_faster_than_it_plays(packets, float(period))
+            elif self.source.target.startswith("http"):
+                self._is_file = (container.size or 0) > 0
+            if self._drop is None:
+                self._drop = not self._is_file
+            converter = FrameConverter(self._av, self.source.name, stream.sample_aspect_ratio)
+            first_time = None
+            for index, frame in enumerate(self._decoded(packets)):
+                now = time.monotonic()
+                self._started = self._started or now
+                seconds = now - self._started
+                if self._is_file:
+                    played = index * float(period) if frame.time is None else frame.time
+                    first_time = played if first_time is None else first_time
+                    seconds = played - first_time
+                own = Frame(
+                    next(self._numbers), Fraction(seconds), period, converter.deferred(frame)
+                )
+                yield Arrival(own, datetime.now(timezone.utc), now)
+
+    def _decoded(self, packets: Iterator[Any]) -> Iterator[Any]:
+        for packet in packets:
+            if self._stopped:
+                return
+            try:
+                yield from packet.decode()
+            except self._av.FFmpegError:  # usual on joining a stream between two key frames
+                self.damaged += self._is_file
+
+    def _offer(self, arrival: Arrival) -> bool:
+        """Hand a frame over, and return whether more are wanted."""
+        if self._duration is not None and arrival.frame.time >= self._duration:
+            return False
+        if arrival.frame.number % self._stride == 0:
+            with self._change:
+                while self._newest and not self._drop and not self._stopped:
+                    self._change.wait(_POLL)
+                missed = self._newest.dropped + 1 if self._newest else 0
+                self._newest = arrival._replace(dropped=missed)
+                self._change.notify_all()
+        return not self._stopped
+
+    def _error(self, what: str) -> ImageError:
+        return ImageError(f"{self.source.name}: {what}")
+
+
+def _comes_faster_than_it_plays(
+    packets: Iterator[Any], period: float
+) -> tuple[bool, Iterator[Any]]:
+    """Tell a file in a pipe from a camera. Return that, and all the packets still."""
+    held, size, early, start = [], 0, 0, time.monotonic()
+    for packet in packets:
+        held.append(packet)
+        size, waited = size + packet.size, time.monotonic() - start
+        if size > _MOST_HELD or len(held) > 2000:
+            return len(held) * period > _FILE_PACE * waited, itertools.chain(held, packets)
+        if waited < _WATCHED[0]:
+            early = len(held)
+        elif waited > _WATCHED[1]:
+            pace = (len(held) - early) * period / (waited - _WATCHED[0])
+            return pace > _FILE_PACE, itertools.chain(held, packets)
+    return True, iter(held)
