@@ -24,7 +24,7 @@ import ast
 import importlib
 from pathlib import Path
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _HOMES = {
     alias.name: statement.module

@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import get_args
 
 import av
+import numpy as np
 import onnx
 import pytest
 from exports import derive
+from films import clip
 from opencv_port import Port
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from npyolox import LAYOUTS, PRESETS, RECIPES, Stage
 from npyolox._base.files import file_digest
@@ -51,6 +53,12 @@ def workspace(photos, here, monkeypatch):
         '{"images": [{"id": 1, "file_name": "1.jpg"}], "categories": [{"id": 1, "name": "person"}],'
         ' "annotations": [{"image_id": 1, "category_id": 1, "bbox": [90, 0, 200, 200]}]}'
     )
+    walk = [Image.new("RGB", (320, 240), (150, 150, 150)) for _ in range(40)]
+    for step, frame in enumerate(walk):  # class 0, which the stand-in calls a person
+        ImageDraw.Draw(frame).ellipse(
+            (20 + 5 * step, 80, 80 + 5 * step, 160), (215, 50, 45), "black"
+        )
+    clip("door.mp4", list(map(np.asarray, walk)))
     with av.open("clip.mp4", "w") as container:
         stream = container.add_stream("libx264", 25, width=320, height=240)
         for _ in range(5):

@@ -69,16 +69,23 @@ class LiveReader:
         self._change = threading.Condition()
         self._newest: Arrival | None = None
         self._started: float | None = None  # when the first frame came
-        self._stopped = self._ended = self._is_file = False
+        self._told_to_stop = self._ended = self._is_file = False
         self._failure: BaseException | None = None
         self._cause, self._notice, self._told = "no answer", "", -_QUIET
 
     def stop(self) -> None:
         """End after the frame in hand. It takes no lock, so a signal handler may call it."""
-        self._stopped = True
+        self._told_to_stop = True
+
+    @property
+    def _stopped(self) -> bool:
+        return self._told_to_stop or not threading.main_thread().is_alive()
 
     def __iter__(self) -> Generator[Arrival, None, None]:
-        thread = threading.Thread(target=self._run, name="npyolox-live", daemon=True)
+        # Python must not exit under a thread that is in FFmpeg's network code, which has timeouts.
+        # A pipe has none, and its thread waits in Python.
+        waits_in_python = self.source.kind == "pipe"
+        thread = threading.Thread(target=self._run, name="npyolox-live", daemon=waits_in_python)
         thread.start()
         began, busy = time.monotonic(), 0.0
         try:
@@ -135,10 +142,8 @@ class LiveReader:
         errors, pause = self._av.error, _PAUSES[0]
         final = (
             errors.HTTPClientError,
-            errors.InvalidDataError,
-            errors.ProtocolNotFoundError,
             ValueError,
-        )
+        )  # no further try will help; bad data is the latter
         while not self._stopped:
             count, failure = 0, None
             try:
@@ -154,6 +159,13 @@ class LiveReader:
                 failure = error
             else:
                 self._cause = "the stream ended"
+            if self._stopped:
+                return
+            if isinstance(failure, errors.ProtocolNotFoundError):
+                raise self._error(
+                    "this build of PyAV lacks that protocol; pipe it in from a program that has "
+                    "it: ffmpeg -i ADDRESS -c copy -f mpegts - | npyolox detect -"
+                )
             once = self.source.kind == "pipe" or self._is_file
             if self._started is None:
                 if failure and (self.source.kind != "network" or isinstance(failure, final)):
@@ -168,7 +180,8 @@ class LiveReader:
             if count:
                 self._note_loss()
             pause = _PAUSES[0] if count else min(2 * pause, _PAUSES[1] if self._started else 1)
-            time.sleep(pause)
+            for _ in range(round(pause / _POLL)):
+                time.sleep(0 if self._stopped else _POLL)
 
     def _note_loss(self) -> None:
         self.losses += 1

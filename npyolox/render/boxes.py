@@ -24,7 +24,7 @@ from npyolox.render.labels import LEGIBLE, Font, Sheet, latin
 Colour = tuple[int, int, int]
 Paint = str | Colour
 
-_LABEL_SHARE = 0.2  # of a box's mean side
+_LABEL_SHARE = 0.12  # of a box's mean side
 _LINE_SHARE = 1 / 60
 _LONGEST_SIDE = {"JPEG": 65_500, "WEBP": 16_383}
 VERDICT_COLOURS = {

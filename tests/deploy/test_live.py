@@ -204,3 +204,9 @@ def test_a_recording_is_added_to_or_replaced_only_on_request(cli, photos):
         assert cli("detect", photos, "-m", "shapes", "-o", "out").refused("live recording")
         assert cli(*words, "--format", "coco").refused("video frames")
         assert cli("detect", camera.address, "-m", "shapes", "--duration", 0.1).out.count(" frame ")
+
+
+def test_python_exits_cleanly_under_a_stream_that_is_left_open():
+    with Camera() as camera:
+        code = f"import npyolox; s = npyolox.Detector('shapes').stream({camera.address!r}); next(s)"
+        assert subprocess.run([sys.executable, "-c", code], timeout=60).returncode == 0
