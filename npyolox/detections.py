@@ -124,6 +124,8 @@ class Detections:
                 raise ValueError(f"a class id is outside 0 to {MOST_CLASSES}")
             if any(name not in (None, str(index)) for index, name in named.items()):
                 found.names = tuple(named.get(i) or str(i) for i in range(max(named) + 1))
+            if record.get("height") is not None:
+                found.image_shape = record["height"], record["width"]
             if "time" in record:
                 found.time, found.dropped = (
                     datetime.fromisoformat(record["time"]),
@@ -132,8 +134,6 @@ class Detections:
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             what = f"it has no {error}" if isinstance(error, KeyError) else error
             raise InputError(f"not a record of detections ({what})") from error
-        if record.get("height") is not None:
-            found.image_shape = record["height"], record["width"]
         for name in "source", "frame", "timestamp":
             setattr(found, name, record.get(name))
         return found

@@ -3,23 +3,24 @@
 import re
 
 _LONGEST = 1000  # characters
-_ADDRESS = re.compile(r"(?<=\w)://\S+")
-_SECRET = re.compile(r"(?i)(?:pass|pwd|pw|token|secret|key|auth|sig|streamid)[a-z]{0,20}=([^&]*)")
+# With a scheme, mistyped or not; or with none, but a user and a password.
+_ADDRESS = re.compile(r"\w://\S+|\b(?:rtsps?|rtmp|https?|srt):/\S+|(?<![\w/\\])\w\w+:[^\s/\\]+@\S+")
+_PARTS = re.compile(r"(\w+:/+)?(.*)", re.DOTALL)
+_HOST = re.compile(r"[^:@/?#]*(?:[/?#]|$)|[^@/?#]*:\d+(?:/[^@?]*)?(?:\?|$)")
+# Cameras call their passwords many things, so only these parameters are shown.
+_PARAMETER = re.compile(r"([^?&/;=]*)=([^&]*)")
+_HARMLESS = re.compile(r"(channel|subtype|stream|action|mode)=[^\W_]+")
 
 
 def without_passwords(address: str) -> str:
-    """Return an address without its user and password, and with no secret among its parameters."""
-    start = address.find("://") + 3
-    # A password may hold any character, so all up to the last @ goes.
-    user_ends = max(address.rfind("@") + 1, start)
-    secrets = [match.span(1) for match in _SECRET.finditer(address, start)]
-    if any(
-        begin < user_ends <= end and {"/", "?"} & set(address[start:begin])
-        for begin, end in secrets
-    ):
-        user_ends = max(address.rfind("@", 0, secrets[0][0]) + 1, start)  # that @ is in a secret
-    return address[:start] + _SECRET.sub(
-        lambda own: own[0].partition("=")[0] + "=***", address[user_ends:]
+    """Return an address without its user and password, and without its parameters' values."""
+    scheme, rest = _PARTS.findall(address)[0]
+    if "@" in rest and not _HOST.match(rest):
+        # A password may hold any character, so all goes up to the last @ before the query.
+        first = rest.index("@")
+        rest = rest[first + rest[first:].partition("?")[0].rindex("@") + 1 :]
+    return str(scheme) + _PARAMETER.sub(
+        lambda own: own[0] if _HARMLESS.fullmatch(own[0]) else f"{own[1]}=***", rest
     )
 
 

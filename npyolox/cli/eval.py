@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
 import os
 from typing import TYPE_CHECKING
@@ -43,7 +44,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from npyolox.io.names import read_names
     from npyolox.io.sources import expand
     from npyolox.validate.evaluate.evaluation import evaluate
 
@@ -51,23 +51,24 @@ def run(arguments: argparse.Namespace) -> int:
     inputs = [*photos, arguments.annotations, arguments.results, arguments.model, arguments.names]
     plot = output_file(arguments, *inputs)
     if not arguments.results:
-        detector = _detector(arguments, photos)
-        result = evaluate(arguments.images, arguments.annotations, detector, worst=arguments.worst)
+        scored, names = _detector(arguments, photos), None
     elif idle := set(given) - {"names", "model", "classes"}:
         raise InputError(
             f"--{min(idle).replace('_', '-')} has no effect on --results; leave it out"
         )
     else:  # a model only lends its class names
-        names = read_names(arguments.names)[0] if arguments.names else None
-        names = make_detector(arguments, classes=None).info.names if arguments.model else names
-        result = evaluate(
-            arguments.images,
-            arguments.annotations,
-            arguments.results,
-            names,
-            classes=arguments.classes,
-            worst=arguments.worst,
-        )
+        scored, names = arguments.results, arguments.names
+        if arguments.model:
+            info = make_detector(arguments, classes=None).info
+            names = info.names or [str(own) for own in range(info.num_classes or 0)] or None
+    result = evaluate(
+        arguments.images,
+        arguments.annotations,
+        scored,
+        names,
+        classes=arguments.classes,
+        worst=arguments.worst,
+    )
 
     for note in result.notes:
         say(f"npyolox: note: {note}")
@@ -89,7 +90,9 @@ def _detector(arguments: argparse.Namespace, photos: list[str]) -> Detector:
     from npyolox.conventions.presets import PRESETS
     from npyolox.deploy.detector import Detector, tried_on, with_pipeline
 
-    detector = Detector(**{"conf": _CONF, **detector_options(arguments)})
+    detector = Detector(**{"conf": _CONF, **detector_options(arguments), "classes": None})
+    with contextlib.suppress(InputError):  # they may be the categories' names instead
+        detector = with_pipeline(detector, detector.pipeline.with_rules(classes=arguments.classes))
     own_nms = detector.info.preset != PRESETS["default"] and not arguments.preset
     if arguments.iou is None and not own_nms:
         detector = with_pipeline(detector, detector.pipeline.with_rules(iou=_IOU))
@@ -113,7 +116,7 @@ def _print(result: Evaluation) -> None:
         print_table([("worst photos", "missed", "false alarms"), *worst])
     print()
     print_table((name, f"{ap:.2f}") for name, ap in result.overall.items() if ap is not None)
-    print(f"\non {result.images} images, {result.boxes} boxes and {len(result.classes)} classes")
+    print(f"\non {result.images} images, {result.boxes} boxes and {len(result.classes)} class(es)")
 
 
 def _draw(result: Evaluation, folder: str, inputs: list[str], overwrite: bool) -> None:

@@ -33,7 +33,9 @@ def run_live(source: LiveSource, arguments: argparse.Namespace) -> int:
     names = detector.info.names or ()
     if arguments.output:
         folder = Path(arguments.output)
-        recording = Recording(folder, run_mode(arguments), source, formats, pictures, names)
+        recording = Recording(
+            folder, run_mode(arguments), source, formats, pictures, detector.pipeline
+        )
     stride, first = (
         as_count("--vid-stride", arguments.vid_stride),
         recording.first_number if recording else 0,
@@ -45,6 +47,10 @@ def run_live(source: LiveSource, arguments: argparse.Namespace) -> int:
         nonlocal count, failure
         try:
             for seen in watch(detector.pipeline, reader):
+                if first and reader.is_file:  # its frames would be there twice
+                    raise InputError(
+                        "a streamed file cannot be resumed; name it, or pass --overwrite"
+                    )
                 count += 1
                 yield seen
         except ImageError as error:  # what came before it is finished as usual
@@ -54,7 +60,7 @@ def run_live(source: LiveSource, arguments: argparse.Namespace) -> int:
         if recording:
             recording.write(results())
         else:
-            bom = not all(map(str.isascii, (source.name, *names)))
+            bom = writers.needs_bom((source.name, *names))
             lines = {
                 "csv": lambda records: writers.csv_lines(records, True, bom, live=True),
                 "jsonl": lambda records: map(writers.jsonl_line, records),
@@ -67,7 +73,13 @@ def run_live(source: LiveSource, arguments: argparse.Namespace) -> int:
         say(f"npyolox: error: {failure}")
     where = f", in {arguments.output}" if arguments.output else ""
     losses = f"; the connection was lost {reader.losses} time(s)" if reader.losses else ""
-    say(f"{count} result(s){where}; {reader.dropped} frame(s) dropped{losses}")
+    keep = " (--no-drop keeps all)" if reader.dropped and source.kind == "pipe" else ""
+    say(f"{count} result(s){where}; {reader.dropped} frame(s) dropped{keep}{losses}")
+    if count and "channels" in detector.info.assumed:
+        say(
+            f"npyolox: note: the channel order ({detector.info.recipe.channels}) was assumed; "
+            "`npyolox prepare --photos` settles it, and --recipe states it"
+        )
     return int(failure is not None)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import itertools
 import threading
 import time
@@ -15,7 +16,8 @@ from npyolox._base.extras import require
 from npyolox.errors import ImageError, InputError
 from npyolox.io.frame_pixels import FrameConverter
 from npyolox.io.live_sources import LiveSource
-from npyolox.io.video import Frame
+from npyolox.io.pace import tell_file_from_camera
+from npyolox.io.video import Frame, decode
 
 # All in seconds.
 FIRST_FRAME = 15.0  # an address that has given none by then is given up
@@ -24,9 +26,10 @@ _PAUSES = (0.1, 5.0)  # between two tries: the first, which is doubled, and the 
 _QUIET = 60.0  # after a loss has been told, further ones are only counted
 _FRESH = 0.003
 _POLL = 0.05
-_WATCHED = (0.25, 0.75)  # when a pipe's pace is measured: after what had piled up in it
-_FILE_PACE = 2.5  # times real time; raw video at 60 frames a second is taken for 25
-_MOST_HELD = 1 << 26  # bytes, while that is measured
+_NO_FRAMES = (
+    "no video frames can be read from it ({}). An MP4 with its index at the end cannot be read as "
+    "it comes: give its file"
+)
 
 
 class Arrival(NamedTuple):
@@ -49,7 +52,7 @@ class LiveReader:
 
     Attributes:
         dropped, losses: How many frames were passed over, and how often the connection was lost.
-        damaged: How many packets of a file could not be decoded.
+        is_file: Whether the source has turned out to be one.
     """
 
     def __init__(
@@ -64,12 +67,12 @@ class LiveReader:
         if duration is not None and not duration > 0:
             raise InputError(f"duration must be a number of seconds above 0, got {duration}")
         self.source, self._duration, self._drop, self._stride = source, duration, drop, stride
-        self.dropped = self.losses = self.damaged = 0
+        self.dropped = self.losses = 0
         self._numbers = itertools.count(first_number)
         self._change = threading.Condition()
         self._newest: Arrival | None = None
         self._started: float | None = None  # when the first frame came
-        self._told_to_stop = self._ended = self._is_file = False
+        self._told_to_stop = self._ended = self.is_file = False
         self._failure: BaseException | None = None
         self._cause, self._notice, self._told = "no answer", "", -_QUIET
 
@@ -125,7 +128,7 @@ class LiveReader:
         return None
 
     def _is_over(self) -> bool:
-        if self._duration is None or self._started is None or self._is_file:
+        if self._duration is None or self._started is None or self.is_file:
             return False
         return time.monotonic() - self._started >= self._duration
 
@@ -145,9 +148,9 @@ class LiveReader:
             ValueError,
         )  # no further try will help; bad data is the latter
         while not self._stopped:
-            count, failure = 0, None
+            count, failure, damage = 0, None, list[str]()
             try:
-                for arrival in self._arrivals():
+                for arrival in self._arrivals(damage):
                     count += 1
                     if not self._offer(arrival):
                         return
@@ -158,7 +161,8 @@ class LiveReader:
                 )
                 failure = error
             else:
-                self._cause = "the stream ended"
+                self._cause = damage[0] if damage else "the stream ended"
+                self._cause = self._cause.replace("Immediate exit requested", "it is silent")
             if self._stopped:
                 return
             if isinstance(failure, errors.ProtocolNotFoundError):
@@ -166,16 +170,15 @@ class LiveReader:
                     "this build of PyAV lacks that protocol; pipe it in from a program that has "
                     "it: ffmpeg -i ADDRESS -c copy -f mpegts - | npyolox detect -"
                 )
-            once = self.source.kind == "pipe" or self._is_file
+            once = self.source.kind == "pipe" or self.is_file
             if self._started is None:
-                if failure and (self.source.kind != "network" or isinstance(failure, final)):
-                    raise self._error(f"not a video that can be opened ({self._cause})")
                 if once:
-                    raise self._error("it holds no video frames")
+                    raise self._error(_NO_FRAMES.format(self._cause))
+                if failure and (self.source.kind == "camera" or isinstance(failure, final)):
+                    raise self._error(f"not a video that can be opened ({self._cause})")
             elif once:
-                if failure or self.damaged:
-                    cause = self._cause if failure else f"{self.damaged} bad packet(s)"
-                    raise self._error(f"damaged or truncated ({cause})")
+                if failure or (damage and self.is_file):
+                    raise self._error(f"damaged or truncated ({self._cause})")
                 return
             if count:
                 self._note_loss()
@@ -192,28 +195,30 @@ class LiveReader:
                 "trying again until it is back"
             )
 
-    def _arrivals(self) -> Iterator[Arrival]:
+    def _arrivals(self, damage: list[str]) -> Iterator[Arrival]:
         """Yield the frames of one connection."""
         with self.source.open(self._av, STALL) as container:
             if not container.streams.video:
                 return
             stream = container.streams.best("video")
-            packets = container.demux(stream)
+            packets = self._packets(container)
             period = 1 / Fraction(stream.guessed_rate or 25)
             period = period if 1 / 240 <= period <= 1 else Fraction(1, 25)
-            if self.source.kind == "pipe":
-                self._is_file, packets = _comes_faster_than_it_plays(packets, float(period))
-            elif self.source.target.startswith("http"):
-                self._is_file = (container.size or 0) > 0
+            if self._started is None:
+                self.is_file, packets = tell_file_from_camera(
+                    self.source, container, stream, packets, float(period)
+                )
             if self._drop is None:
-                self._drop = not self._is_file
+                self._drop = not self.is_file
             converter = FrameConverter(self._av, self.source.name, stream.sample_aspect_ratio)
             first_time = None
-            for index, frame in enumerate(self._decoded(packets)):
+            for index, frame in enumerate(decode(self._av, container, stream, packets, damage)):
+                if not self.is_file:  # usual on joining between two key frames, and without end
+                    damage.clear()
                 now = time.monotonic()
                 self._started = self._started or now
                 seconds = now - self._started
-                if self._is_file:
+                if self.is_file:
                     played = index * float(period) if frame.time is None else frame.time
                     first_time = played if first_time is None else first_time
                     seconds = played - first_time
@@ -222,14 +227,13 @@ class LiveReader:
                 )
                 yield Arrival(own, datetime.now(timezone.utc), now)
 
-    def _decoded(self, packets: Iterator[Any]) -> Iterator[Any]:
-        for packet in packets:
-            if self._stopped:
-                return
-            try:
-                yield from packet.decode()
-            except self._av.FFmpegError:  # usual on joining a stream between two key frames
-                self.damaged += self._is_file
+    def _packets(self, container: Any) -> Iterator[Any]:
+        try:
+            yield from itertools.takewhile(lambda _: not self._stopped, container.demux())
+        except OSError as error:
+            # That is how FFmpeg reports the plain end of an HTTP body that had no length.
+            if error.errno != errno.EIO or (container.size or 0) > 0:
+                raise
 
     def _offer(self, arrival: Arrival) -> bool:
         """Hand a frame over, and return whether more are wanted."""
@@ -246,21 +250,3 @@ class LiveReader:
 
     def _error(self, what: str) -> ImageError:
         return ImageError(f"{self.source.name}: {what}")
-
-
-def _comes_faster_than_it_plays(
-    packets: Iterator[Any], period: float
-) -> tuple[bool, Iterator[Any]]:
-    """Tell a file in a pipe from a camera. Return that, and all the packets still."""
-    held, size, early, start = [], 0, 0, time.monotonic()
-    for packet in packets:
-        held.append(packet)
-        size, waited = size + packet.size, time.monotonic() - start
-        if size > _MOST_HELD or len(held) > 2000:
-            return len(held) * period > _FILE_PACE * waited, itertools.chain(held, packets)
-        if waited < _WATCHED[0]:
-            early = len(held)
-        elif waited > _WATCHED[1]:
-            pace = (len(held) - early) * period / (waited - _WATCHED[0])
-            return pace > _FILE_PACE, itertools.chain(held, packets)
-    return True, iter(held)

@@ -7,7 +7,8 @@ import os
 import re
 import stat
 import sys
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field
 from typing import IO, Any, Literal
 
 from npyolox.errors import InputError, without_passwords
@@ -37,11 +38,13 @@ class LiveSource:
 
     Attributes:
         name: What results and messages call it.
+        named_at: Since when, by ``time.monotonic``, frames may have piled up in a pipe.
     """
 
     kind: Literal["network", "camera", "pipe"]
     name: str
     target: str
+    named_at: float = field(default_factory=time.monotonic)
 
     @classmethod
     def of(cls, source: object) -> LiveSource | None:

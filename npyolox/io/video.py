@@ -75,7 +75,7 @@ def read_frames(path: str) -> Iterator[Frame]:
         converter = FrameConverter(av, path, stream.sample_aspect_ratio)
         damage: list[str] = []
         count, time, end = 0, Fraction(-1), Fraction(0)
-        for count, frame in enumerate(_decode(av, container, stream, damage), 1):
+        for count, frame in enumerate(decode(av, container, stream, container.demux(), damage), 1):
             # AVI stores no presentation times, and FFmpeg's guesses at them come out of order.
             ticks = frame.dts if container.format.name == "avi" else frame.pts
             if count == 1:
@@ -141,12 +141,14 @@ def write_video(path: PathLike, frames: Iterable[tuple[Frame, Array]], live: boo
         encode(None)
 
 
-def _decode(av: Any, container: Any, stream: Any, damage: list[str]) -> Iterator[Any]:
+def decode(
+    av: Any, container: Any, stream: Any, demuxed: Iterable[Any], damage: list[str]
+) -> Iterator[Any]:
     """Yield frames, stepping over bad packets and noting in ``damage`` what went wrong."""
     packets, reached, last, first_byte = 0, 0.0, None, None
     broken: list[int] = []  # the packets that the demuxer has flagged
     try:
-        for packet in container.demux():
+        for packet in demuxed:
             if packet.pts is not None:
                 reached = max(
                     reached, float((packet.pts + (packet.duration or 0)) * packet.time_base)
@@ -156,7 +158,7 @@ def _decode(av: Any, container: Any, stream: Any, damage: list[str]) -> Iterator
             packets += 1
             first_byte = packet.pos if first_byte is None else first_byte
             if packet.is_corrupt:
-                broken.append(packets)
+                broken = [*broken[:1], packets]
             if packet.dts is not None:
                 if last is not None and packet.dts < last:  # it flags the seam of joined files too
                     broken = [number for number in broken if number < packets - 3]
@@ -179,7 +181,11 @@ def _decode(av: Any, container: Any, stream: Any, damage: list[str]) -> Iterator
         promised = max(promised, float(stream.frames * stream.time_base))
     if reached and promised - reached > (0.1 if packets < stream.frames else 0.5):
         damage.append(f"it ends at {reached:.1f} s of {promised:.1f} s")
-    if broken or (kind == "mpegts" and _loses_sync(container.name, first_byte or 0)):
+    if broken or (
+        kind == "mpegts"
+        and os.path.isfile(container.name)
+        and _loses_sync(container.name, first_byte or 0)
+    ):
         damage.append("a stretch of its data is missing")
 
 

@@ -58,14 +58,17 @@ def _names(path: Path) -> tuple[str, ...]:
 
 
 def _names_near(folder: Path) -> tuple[str, ...]:
-    for place in (
-        (folder, folder.parent) if folder.name == "labels" else (folder, folder / "labels")
-    ):
+    """Look for names from ``labels/`` up to the root of a set with splits."""
+    above = Path(os.path.abspath(folder)).parents
+    steps = 2 if "labels" in (folder.name, above[0].name if above else "") else 1
+    is_split = (folder / "labels").is_dir() or steps == 2
+    for place in folder, folder / "labels", *(list(above)[:steps] if is_split else ()):
         for name in "data.yaml", "data.yml", "dataset.yaml":
             if (place / name).is_file():
                 return _names(place / name)
-        if (place / "classes.txt").is_file():
-            return read_names(place / "classes.txt")[0]
+        for name in "classes.txt", "obj.names":
+            if (place / name).is_file():
+                return read_names(place / name)[0]
     return ()
 
 
@@ -83,8 +86,18 @@ def _beside(photos: list[str], within: Path | None) -> dict[str, Path]:
 
 def _by_name(photos: list[str], folder: Path) -> dict[str, Path]:
     files = filter(is_label_file, folder.rglob("*.txt"))
-    named = {file.relative_to(folder).as_posix()[:-4]: file for file in files}
-    return {photo: named[name] for photo, name in pair_names(photos, named).items()}
+    named = {
+        file.relative_to(folder).as_posix().replace("/labels/", "/")[:-4]: file for file in files
+    }
+    labels = {photo: named[name] for photo, name in pair_names(photos, named).items()}
+    # Splits reuse stems. Where a folder of photos has one of labels of its name, no other counts.
+    splits = {split for label in named.values() for split in label.relative_to(folder).parts[:-1]}
+    return {
+        photo: label
+        for photo, label in labels.items()
+        if (split := Path(photo).parent.name) not in splits
+        or split in label.relative_to(folder).parts
+    }
 
 
 def _read_label(path: Path, names: tuple[str, ...]) -> list[tuple[float, ...]]:

@@ -30,8 +30,8 @@ _CASTS = ("QuantizeLinear", "DequantizeLinear", "Cast")
 
 # The planted anchor: its cell in the finest level, its raw box, and its probabilities.
 _ROW, _COLUMN, _BOX = 3, 5, (0.3, 0.6, 0.9, 1.4)
-_OBJECTNESS, _LAST_CLASS, _FIRST_CLASS = 0.96, 0.88, 0.74
-_RIVAL = 0.62  # the first class of the next cell, which predicts the same box
+_OBJECTNESS, _LAST_CLASS, _FIRST_CLASS = 0.98, 0.96, 0.93
+_RIVAL = 0.9  # the first class of the next cell, which predicts the same box
 
 
 class Layer(NamedTuple):
@@ -155,13 +155,15 @@ def read_tail(model: Model, inside: Inside, shape: Shape) -> Tail:
     stride, best = inside.strides[0], _OBJECTNESS * _LAST_CLASS
     cxcywh = decode_boxes(np.array([_BOX]), np.array([[_COLUMN], [_ROW], [stride]]))
     xyxy, root = cxcywh_to_xyxy(cxcywh)[0], shows(best**0.5)
+    # Some exporters give whole pixels.
+    xyxy = next((own for own in (xyxy, np.floor(xyxy), xyxy.round()) if all(map(shows, own))), xyxy)
     codings = [box / unit for box in (xyxy, cxcywh[0]) for unit in (1, np.array(shape[::-1] * 2))]
     if not any(all(map(shows, box)) for box in (*codings, _BOX)) or not (
         root or shows(best) or shows(_LAST_CLASS)
     ):
         raise ModelError(
-            "its last layers have YOLOX's shapes, but it does not decode them as YOLOX does; run "
-            "it with its own tools"
+            "its last layers have YOLOX's shapes, but it does not decode them as YOLOX does; if "
+            "it ends in a table of boxes, name that with layout= (--layout)"
         )
     if b"NonMaxSuppression" not in model.file.data:
         return Tail(None, root, None, None)

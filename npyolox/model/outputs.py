@@ -114,36 +114,43 @@ def cut_back(
 
 
 def _with_own_nms(model: Model, shape: Shape, layout: Layout | None) -> Reader:
-    if inside := _look_inside(model, shape):
-        from npyolox.model.inside import read_tail
-
-        tail = read_tail(model, inside, shape)
-        if layout and tail.final and layout != tail.final:
-            raise ModelError(f"its layout is {LAYOUTS.spell(tail.final)}; give that one, or none")
-        inner = cut_back(model, shape, inside, "the table after its NMS cannot be read", tail)
-        if not (layout := layout or tail.final):
-            return inner
-        evidence = "an anchor planted in its raw heads comes out in these columns"
-        if own := tail.preset:
-            cap = f", keeps {tail.max_per_class} a class" if tail.max_per_class else ""
-            evidence += (
-                f"; its own NMS is at IoU {own.iou:g}{cap} and drops scores below {own.conf:g}"
-            )
-        return Reader(model, layout, evidence, inner.anchors, AS_EXPORTED)
-
-    blank = Probe(model, shape).blocks()
-    try:
-        # Without heads to plant in, only mmdeploy's shapes leave no doubt about the columns.
-        arrange(blank, shape, layout := layout or LAYOUTS["mmdeploy"])
-    except InputError as error:
+    if (inside := _look_inside(model, shape)) is None:
         advice = (
             "it may be a keypoint model or another detector; run it with its own tools"
             if model.file.is_onnx
             else "use the .onnx file that it was made from"
         )
+        return _by_shapes(
+            model, shape, layout, f"no YOLOX heads can be found before that: {advice}"
+        )
+    from npyolox.model.inside import Tail, read_tail
+
+    try:
+        tail = read_tail(model, inside, shape)
+    except ModelError as error:  # a quantiser or a high threshold can hide the planted anchor
+        anchors = cut_back(model, shape, inside, "", Tail(None, False, None, None)).anchors
+        return _by_shapes(model, shape, layout, str(error))._replace(anchors=anchors)
+    if layout and tail.final and layout != tail.final:
+        raise ModelError(f"its layout is {LAYOUTS.spell(tail.final)}; give that one, or none")
+    inner = cut_back(model, shape, inside, "the table after its NMS cannot be read", tail)
+    if not (layout := layout or tail.final):
+        return inner
+    evidence = "an anchor planted in its raw heads comes out in these columns"
+    if own := tail.preset:
+        cap = f", keeps {tail.max_per_class} a class" if tail.max_per_class else ""
+        evidence += f"; its own NMS is at IoU {own.iou:g}{cap} and drops scores below {own.conf:g}"
+    return Reader(model, layout, evidence, inner.anchors, AS_EXPORTED)
+
+
+def _by_shapes(model: Model, shape: Shape, layout: Layout | None, why_not: str) -> Reader:
+    """Take a given layout, or mmdeploy's: only its shapes leave no doubt about the columns."""
+    blank = Probe(model, shape).blocks()
+    try:
+        arrange(blank, shape, layout := layout or LAYOUTS["mmdeploy"])
+    except InputError as error:
+        shapes = list_shapes(own.shape for own in blank)
         raise ModelError(
-            f"it has its own NMS, with outputs of shape {list_shapes(own.shape for own in blank)}, "
-            f"and no YOLOX heads can be found before that: {advice}"
+            f"it has its own NMS, with outputs of shape {shapes}, and {why_not}"
         ) from error
     return Reader(model, layout, "its outputs are a table of detections", None, AS_EXPORTED)
 

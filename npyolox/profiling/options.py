@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from npyolox.conventions.class_names import OTHER_CLASSES
 from npyolox.conventions.recipes import RECIPES
 from npyolox.deploy.detector import Detector
 from npyolox.errors import InputError
@@ -79,9 +80,11 @@ def _settings(
 
     pipeline, model = detector.pipeline, shlex.quote(detector.model.file.name)
     large = read_photo(images[0], least_side=max(detector.info.input_shape)).full_shape
+    own_rules = replace(detector.info.preset, conf=pipeline.preset.conf) == pipeline.preset
     same: dict[str, Any] = {
-        "preset": pipeline.preset,
-        "conf": pipeline.class_conf or None,
+        # A model's own rules change their form when its NMS is cut off.
+        "preset": None if own_rules else pipeline.preset,
+        "conf": {OTHER_CLASSES: pipeline.preset.conf, **pipeline.class_conf},
         "classes": pipeline.classes,
         "max_det": pipeline.max_det,
         "threads": detector.model.threads,
@@ -113,7 +116,7 @@ def _settings(
                 f"{making} --rect --recipe {RECIPES.spell(recipe)}",
             )
         for share in _SMALLER if not flags else ():
-            size = round_up((int(height * share), int(width * share)), max(detector.info.strides))
+            size = round_up((int(height * share), int(width * share)), max(plain.info.strides))
             flag = f"--imgsz {size[0]}x{size[1]}"
             smaller = Detector(folder / name, rect=True, imgsz=size, **same)
             yield f"{kind}, rect, {size[0]}x{size[1]}", smaller, f"{making} --rect {flag}"

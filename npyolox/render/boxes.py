@@ -7,7 +7,7 @@ import functools
 import io
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ from npyolox.render.labels import LEGIBLE, Font, Sheet, latin
 Colour = tuple[int, int, int]
 Paint = str | Colour
 
+_LARGEST = 1000
 _LABEL_SHARE = 0.12  # of a box's mean side
 _LINE_SHARE = 1 / 60
 _LONGEST_SIDE = {"JPEG": 65_500, "WEBP": 16_383}
@@ -65,6 +66,8 @@ def draw_boxes(
             a class in another script by its number.
         channels: ``bgr`` for an array from OpenCV.
     """
+    if max(line_width or 0, label_size or 0) > _LARGEST:
+        raise InputError(f"line_width and label_size go up to {_LARGEST} pixels")
     picture = to_pillow(load_image(image, channels))
     draw_labelled(
         picture,
@@ -200,9 +203,10 @@ def _labels(
 ) -> list[tuple[str, ...]]:
     """Return each label in pieces, of which the first matters most."""
     if not isinstance(labels, bool | str):
-        if len(labels) != len(found):
-            raise InputError(f"got {len(labels)} labels for {len(found)} detections")
-        return [(str(text),) for text in labels]
+        texts = list(labels) if isinstance(labels, Iterable) else []
+        if len(texts) != len(found):
+            raise InputError(f"got {len(texts)} labels for {len(found)} detections")
+        return [(str(text),) for text in texts]
     pieces: list[tuple[str, ...]] = []
     for index, (_, confidence, class_id, name) in enumerate(found.tolist()):
         name = (latin(name) if latin_only else name) or str(class_id)
@@ -230,8 +234,8 @@ def _colours(found: Detections, colors: Any) -> list[Colour]:
             given.get(name.casefold()) or given.get(str(own)) or class_colour(own)
             for own, name in zip(ids, found.class_name.tolist(), strict=True)
         ]
-    single = isinstance(colors, str) or not len(colors) or isinstance(colors[0], int | np.integer)
-    palette = list(map(_colour, [colors] if single else colors))
+    listed = list(colors) if isinstance(colors, Iterable) and not isinstance(colors, str) else []
+    palette = list(map(_colour, listed if listed and isinstance(listed[0], Iterable) else [colors]))
     return [palette[own % len(palette)] for own in ids]
 
 

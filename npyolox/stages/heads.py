@@ -245,7 +245,7 @@ def _final(arrays: list[Array], columns: str) -> View:
         if name != "-"
     }
     *corners, scores, labels = (named[name] for name in FINAL_COLUMNS)
-    if (scores > 1.01).any() or (labels % 1 > 0).any() or (labels > MOST_CLASSES).any():
+    if (scores > 1.01).any() or (labels % 1 > 0).any() or (labels > np.float32(MOST_CLASSES)).any():
         raise InputError(
             f"its detections do not have the columns {columns}: a score is above 1, or a class "
             "is no class id"

@@ -104,7 +104,9 @@ def _plot_photo(
 ) -> Figure:
     strides, seen = detector.info.strides, dict[str, Any]()
     if not strides:
-        raise InputError("this model has its own NMS and shows no grid; export it without")
+        raise InputError(
+            "this model has its own NMS and shows no grid; `npyolox prepare` cuts it off"
+        )
     if level not in (None, *range(len(strides))) or (cells is not None and level is None):
         raise InputError(f"choose a level from 0 to {len(strides) - 1}, for the strides {strides}")
     found = detector(image, tap=seen.setdefault)

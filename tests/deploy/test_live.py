@@ -91,8 +91,11 @@ def test_an_address_that_never_answers(cli, monkeypatch):
         ("rtsp://me:p@ss/w#rd@cam:554/a", "rtsp://cam:554/a"),
         ("rtsp://me:key=1@cam/a", "rtsp://cam/a"),
         ("srt://cam:9?passphrase=a@b&mode=caller", "srt://cam:9?passphrase=***&mode=caller"),
-        ("http://me:x@cam/v?user=me&PWD=x", "http://cam/v?user=me&PWD=***"),
-        ("rtsp://cam/user=me_password=x_channel=1", "rtsp://cam/user=me_password=***"),
+        ("http://me:x@cam/v?loginpas=x&channel=2", "http://cam/v?loginpas=***&channel=2"),
+        ("rtsp://cam/channel=1_password=x", "rtsp://cam/channel=***"),
+        ("rtsp://me:a/key=b@cam/x?pwd=c@d", "rtsp://cam/x?pwd=***"),
+        ("rtsp://me:12/3@cam/x", "rtsp://cam/x"),
+        ("http://cam/a@2x.mjpg?mail=me@x.org", "http://cam/a@2x.mjpg?mail=***"),
     ],
 )
 def test_passwords_are_hidden(address, shown):
@@ -100,16 +103,22 @@ def test_passwords_are_hidden(address, shown):
 
 
 def test_a_password_is_sent_and_kept_nowhere(cli):
-    with Camera([8], http=STREAM) as camera:
+    with Camera([25], http=STREAM) as camera:
         address = camera.address.replace("//", "//me:hunter2@") + "/v?token=hunter2"
         formats = "--format", "csv", "--format", "yolo", "--crops", "--draw"
-        run = cli("detect", address, "-m", "shapes", "-o", "out", "--duration", 1.5, *formats)
+        run = cli("detect", address, "-m", "shapes", "-o", "out", "--duration", 2, *formats)
     assert run.status == 0 and b"hunter2" in camera.requests[0] and "was lost" in run.err
     files = [path for path in Path("out").rglob("*") if path.is_file()]
     assert {".csv", ".txt", ".jpg", ".mp4"} <= {path.suffix for path in files}
     assert not any(b"hunter2" in os.fsencode(path) + path.read_bytes() for path in files)
     assert "hunter2" not in run.out + run.err
-    for words in ["rtps://me:hunter2@cam"], ["a.jpg", address], [f"--{address}"]:
+    for words in (
+        ["rtps://me:hunter2@cam"],
+        ["rtsp:/me:hunter2@cam"],
+        ["me:hunter2@cam/a"],
+        ["a.jpg", address],
+        [f"--{address}"],
+    ):
         run = cli("detect", *words, "-m", "shapes")
         assert run.status == 2 and "hunter2" not in run.err
 
@@ -152,6 +161,35 @@ def test_a_file_drops_no_frame_however_it_comes(way, here, shapes):
             results = list(shapes.stream(camera.address))
     assert [found.frame for found in results] == list(range(60))
     assert results[-1].timestamp == pytest.approx(59 / 25)
+
+
+def test_a_file_is_known_by_its_duration_or_its_burst(here, shapes):
+    with Camera(http=STREAM + Path(clip("a.mkv", [SCENE] * 20)).read_bytes(), script=[0]) as camera:
+        assert len(list(shapes.stream(camera.address, duration=30))) == 20
+    os.mkfifo("camera")
+
+    def send():
+        with open("camera", "wb", buffering=0) as fifo:
+            fifo.write(data)
+            time.sleep(1.5)
+
+    data = Path(clip("a.ts", [SCENE] * 150)).read_bytes()
+    threading.Thread(target=send).start()
+    assert len(list(shapes.stream("camera"))) == 150
+
+
+def test_a_piped_file_is_not_resumed_and_its_damage_is_told(here):
+    data = Path(film("a.mkv", times=range(0, 4000, 40))).read_bytes()
+
+    def detect(content, *flags):
+        return subprocess.run(
+            [*COMMAND, "-", "-o", "out", *flags], input=content, capture_output=True
+        )
+
+    cut = detect(data[: len(data) // 4])
+    assert cut.returncode == 1 and b"truncated" in cut.stderr and (before := records())
+    assert b"cannot be resumed" in detect(data, "--resume").stderr and records() == before
+    assert b"preset was" in detect(data, "--resume", "--conf", "0.5").stderr
 
 
 def test_a_camera_in_a_pipe_does_drop(here, shapes):

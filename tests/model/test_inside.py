@@ -55,6 +55,17 @@ def test_own_nms_as_exported_and_prepared(name, scene, tmp_path):
     assert low[0] < low[1]
 
 
+def test_the_other_commands_take_a_model_with_its_own_nms(data, coco_photos, cli):
+    model = data / "models/nano-rows7-416.onnx"
+    prepare(model, "cut.onnx")
+    assert cli("profile", coco_photos[0], "-m", model, "--runs", 1).status == 0
+    assert cli("vectors", data / "coco/images/000000183709.jpg", "-m", model, "-o", "v").status == 0
+    assert cli("grid", coco_photos[0], "-m", model, "-o", "g.png").refused("npyolox prepare")
+    for own in model, "cut.onnx":
+        cli("detect", data / "coco/images", "-m", own, "-o", "out", "--overwrite")
+        assert cli("compare", data / "coco/images", "out", "-m", own).status == 0
+
+
 def test_a_second_nms_runs_only_on_request(scene, tmp_path):
     path = saved(
         lambda e: [e.suppressed("box score class", *e.corners_and_scores(), 0.95)], tmp_path
@@ -182,3 +193,12 @@ def test_a_tail_that_decodes_otherwise_is_refused(tmp_path):
     path = saved(build, tmp_path)
     with pytest.raises(ModelError, match="does not decode them as YOLOX does"):
         Detector(path)
+    assert Detector(path, layout="ti").info.num_classes == 9
+
+
+def test_boxes_in_whole_pixels(tmp_path):
+    def build(e):
+        boxes, scores = e.corners_and_scores()
+        return [e.suppressed("box score class", e.op("Floor", boxes), scores)]
+
+    assert Detector(saved(build, tmp_path)).info.layout == LAYOUTS["ti"]

@@ -21,8 +21,6 @@ from npyolox._base.arrays import Array, as_count
 from npyolox._base.cpus import usable_cpus
 from npyolox._base.extras import require
 from npyolox._base.files import common_folder, file_digest
-from npyolox.conventions.layouts import LAYOUTS
-from npyolox.conventions.presets import PRESETS
 from npyolox.conventions.recipes import RECIPES
 from npyolox.deploy import streaming
 from npyolox.deploy.detector import Detector, tried_on, with_pipeline
@@ -30,6 +28,7 @@ from npyolox.deploy.jobs.ledger import ForeignFileError, Reading, read_source
 from npyolox.deploy.jobs.pictures import Pictures, Result
 from npyolox.deploy.jobs.plan import Plan
 from npyolox.deploy.jobs.run_folder import Mode, RunFolder
+from npyolox.deploy.jobs.settings import detector_settings
 from npyolox.detections import Detections
 from npyolox.errors import ImageError, InputError
 from npyolox.io.annotations import read_coco
@@ -158,7 +157,7 @@ class Job:
         if kind == "coco":
             return writers.coco_lines(records, self._coco_ids)
         if kind == "csv":
-            bom = not all(map(str.isascii, (*self.paths, *self._names)))
+            bom = writers.needs_bom((*self.paths, *self._names))
             return writers.csv_lines(records, any(map(is_video, self.paths)), bom)
         if kind == "yolo":
             return (line for record in records for line in writers.yolo_lines(record))
@@ -307,18 +306,8 @@ class Job:
         return Plan(self.own, self._stems, format, self.draw, tag, ids, mirror, folders)
 
     def _settings(self) -> dict[str, Any]:
-        pipeline, info = self.detector.pipeline, self.detector.info
         return {
-            "the model's SHA-256": pipeline.model.file.digests(),
-            "preset": PRESETS.spell(pipeline.preset),
-            "recipe": RECIPES.spell(info.recipe),
-            "layout": LAYOUTS.spell(info.layout),
-            "imgsz": info.input_shape,
-            "names": info.names,
-            "classes": pipeline.classes and sorted(set(pipeline.classes)),
-            "max_det": pipeline.max_det,
-            "max_per_class": pipeline.max_per_class,
-            "rect": pipeline.rect,
+            **detector_settings(self.detector.pipeline),
             "annotations": self.annotations and file_digest(self.annotations),
             "shards": self.shard[1],
             # Shards that saw different files would take some twice and others never.
@@ -326,12 +315,9 @@ class Job:
             "format": self._plan.format,
             "draw": self.draw,
             "vid_stride": self.vid_stride,
-            # What is not in use is None, as in the runs of a version that lacked it.
             "crops": self.crops or None,
-            "conf by class": pipeline.class_conf or None,
             "font": self.style.get("font"),
             "style": {name: own for name, own in self.style.items() if name != "font"} or None,
-            "tiles": pipeline.tiling and (pipeline.tiling.shape, pipeline.tiling.overlap),
         }
 
 

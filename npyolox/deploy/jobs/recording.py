@@ -22,7 +22,8 @@ from npyolox._base.outputs import Output, atomic
 from npyolox.deploy.jobs.ledger import Appender, ForeignFileError, digest_of
 from npyolox.deploy.jobs.pictures import Pictures
 from npyolox.deploy.jobs.plan import Plan
-from npyolox.deploy.jobs.run_folder import Mode, locked
+from npyolox.deploy.jobs.run_folder import Mode, cannot_resume, locked
+from npyolox.deploy.jobs.settings import detector_settings
 from npyolox.detections import Detections
 from npyolox.errors import InputError
 from npyolox.io.live_sources import LiveSource
@@ -30,6 +31,7 @@ from npyolox.io.results import writers
 from npyolox.io.results.datasets import class_folders
 from npyolox.io.results.run_files import LIVE_MANIFEST, RunFiles
 from npyolox.io.video import Frame, write_video
+from npyolox.model.pipeline import Pipeline
 
 FORMAT_VERSION = 1
 LIVE_FORMATS = ("jsonl", "csv", "yolo")
@@ -52,13 +54,16 @@ class Recording:
         source: LiveSource,
         formats: Sequence[str],
         pictures: Pictures,
-        names: Sequence[str],
+        pipeline: Pipeline,
     ) -> None:
+        names = pipeline.info.names or ()
         self._folder, self._mode, self._source, self._pictures = folder, mode, source, pictures
-        self._bom = not all(map(str.isascii, (source.name, *names)))
+        self._bom = writers.needs_bom((source.name, *names))
         folders = class_folders(names) if pictures.crops else None
         stems = {source.name: source.stem}
         self._plan = Plan([], stems, "+".join(sorted(set(formats))), False, class_folders=folders)
+        own = {"source": source.name, "format": self._plan.format}
+        self._settings = {**own, **detector_settings(pipeline)}
         # The journal is written in any format, so that frames can be numbered on.
         self._journal = RunFiles(folder).records(self._plan.format)
         self._table = folder / "detections.csv" if "csv" in formats else None
@@ -148,8 +153,9 @@ class Recording:
                     f"{folder} holds an earlier recording; pass --resume to add to it, --overwrite "
                     "to replace it, or choose another folder"
                 )
-            if self._mode == "resume" and stored["format"] != self._plan.format:
-                raise InputError(f"cannot resume: format was {stored['format']}; restore it")
+            for name, own in self._settings.items() if self._mode == "resume" else ():
+                if stored["settings"].get(name) != own:
+                    raise cannot_resume(name, stored["settings"], self._settings)
             files = {RunFiles(folder).checked(name): own for name, own in stored["files"].items()}
         for path in filter(None, (self._journal, self._table)):
             if os.path.lexists(path) and path.name not in files:
@@ -171,7 +177,7 @@ class Recording:
         return next(path for path in paths if not os.path.lexists(path))
 
     def _save_manifest(self, files: dict[str, str]) -> None:
-        manifest = {"version": FORMAT_VERSION, "format": self._plan.format, "files": files}
+        manifest = {"version": FORMAT_VERSION, "settings": self._settings, "files": files}
         Output(self._folder / LIVE_MANIFEST, overwrite=True).write(json.dumps(manifest).encode())
 
 

@@ -102,10 +102,7 @@ class RunFolder:
                         "--overwrite to replace it, or choose another folder"
                     )
                 if mode == "resume" and changed:
-                    raise InputError(
-                        f"cannot resume: {changed[0]} was {old.get(changed[0])} and is now "
-                        f"{self._settings[changed[0]]}; restore it, or pass --overwrite"
-                    )
+                    raise cannot_resume(changed[0], old, self._settings)
                 if run != self._run:
                     others.enter_context(locked(run))
                 ledger = (
@@ -267,6 +264,15 @@ def locked(run: RunFiles) -> Iterator[None]:
         raise InputError(f"another run is writing to {run.folder}; wait for it") from None
     with lock:
         yield
+
+
+def cannot_resume(setting: str, old: dict[str, Any], new: dict[str, Any]) -> InputError:
+    """Return the error for a setting that has changed."""
+    flag = f" with --{setting} {old[setting]}" if setting in ("preset", "recipe", "layout") else ""
+    return InputError(
+        f"cannot resume: {setting} was {old.get(setting)} and is now {new[setting]}; restore it"
+        f"{flag}, or pass --overwrite"
+    )
 
 
 def _unmix_ids(ledger: Ledger) -> None:

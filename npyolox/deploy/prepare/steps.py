@@ -126,7 +126,10 @@ def _without_nms(pipeline: Pipeline, photos: list[Array]) -> tuple[Pipeline, str
     model, shape = pipeline.model, pipeline.info.input_shape
     if (inside := next(find_heads(model, shape), None)) is None:
         return pipeline, "left out: no heads were found"
-    heads = cut_back(model, shape, inside, "prepared")
+    try:
+        heads = cut_back(model, shape, inside, "prepared")
+    except ModelError:
+        return pipeline, "left out: its rules cannot be read"
     info = replace(
         pipeline.info,
         layout=heads.layout,

@@ -125,6 +125,8 @@ def read_results(
     ``class_names`` are the model's, for a file that gives classes by name.
     """
     parts = find_results(Path(path)) if os.path.isdir(path) else [Path(path)]
+    if not parts and any(Path(path).glob("*.txt")):  # YOLO's files, in a folder of any name
+        parts = [Path(path)]
     if not parts:
         raise InputError(f"{path}: no detections.csv, .json, .jsonl or labels/ in this folder")
     numbers: dict[str | None, packed[float]] = {}  # lists of floats would take five times the room

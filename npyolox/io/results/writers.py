@@ -49,6 +49,11 @@ def csv_lines(
         yield buffer.getvalue()
 
 
+def needs_bom(texts: Iterable[str]) -> bool:
+    """Whether a CSV that may hold these sources and class names needs a BOM."""
+    return not all(map(str.isascii, texts))
+
+
 def coco_rows(record: Record, ids: CocoIds) -> list[Record]:
     """Return a record's detections as COCO results, without classes that have no category."""
     rows = []

@@ -109,6 +109,7 @@ class Photo:
         seen = {} if seen is None else seen
         cap = None if rules else setup.cap or self.pipeline.max_det
         pipeline = replace(self.pipeline, preset=rules or setup.preset, max_det=cap)
+        pipeline = replace(pipeline, max_per_class=None) if rules else pipeline
         letterbox = self.letterbox(setup)
         with np.errstate(all="ignore"):  # a fault may well overflow
             outputs = self.our_outputs(setup) if self.outputs is None else self.outputs

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -12,11 +11,12 @@ import numpy as np
 from npyolox._base.arrays import Array, as_count
 from npyolox._base.extras import require
 from npyolox._base.files import PathLike
-from npyolox.conventions.class_names import Classes, get_class_ids
+from npyolox.conventions.class_names import Classes, get_class_ids, name_key
 from npyolox.deploy.detector import Detector
 from npyolox.detections import Detections
 from npyolox.errors import InputError
 from npyolox.io.annotations import Annotations
+from npyolox.io.names import Names, read_names
 from npyolox.io.results.form import to_corners
 from npyolox.io.sources import expand
 from npyolox.validate.evaluate import scoring
@@ -100,7 +100,7 @@ def evaluate(
     images: PathLike,
     annotations: PathLike,
     scored: Detector | PathLike,
-    names: Sequence[str] | None = None,
+    names: Names | None = None,
     *,
     classes: Classes | None = None,
     worst: int = 10,
@@ -111,8 +111,8 @@ def evaluate(
         images: A folder of photos.
         annotations: Their boxes: COCO JSON, or a YOLO data set's ``data.yaml`` or folder.
         scored: A `Detector`, best made with ``conf=0.001, iou=0.65``; or a results file or folder.
-        names: The class names of a results file that has none.
-        classes: Score only these categories, by name.
+        names: The class names of a results file that has none, in any form that `Detector` takes.
+        classes: Score only these: categories by name, or the model's classes by name or id.
         worst: How many of the worst photos to keep.
     """
     require("hotcoco", "eval")
@@ -122,7 +122,9 @@ def evaluate(
     if isinstance(scored, Detector):
         predictions = from_detector(scored, truth)
     else:
-        predictions = from_file(scored, truth, listed, photos, names)
+        predictions = from_file(
+            scored, truth, listed, photos, [] if names is None else read_names(names)
+        )
     notes = [*truth.notes, *predictions.notes]
 
     labels = [category.name for category in truth.categories]
@@ -194,18 +196,17 @@ def _classes_to_score(
     labels = [category.name for category in truth.categories]
 
     def listing(indices: set[int]) -> str:
-        return ", ".join(labels[own] for own in sorted(indices)[:5]) + ", ..." * (len(indices) > 5)
+        return ", ".join(labels[own] for own in sorted(indices)[:5]) + " and more" * (
+            len(indices) > 5
+        )
 
     wanted = set(np.unique(truth.boxes[truth.boxes[:, 5] == 0, 7]).astype(int).tolist())
     absent = set(np.unique(detections[:, 6]).astype(int).tolist()) - wanted - {-1}
     if classes is not None:
-        listed = [classes] if isinstance(classes, str | int) else list(classes)
-        numbers = [own for own in listed if str(own).isdecimal() and own not in labels]
-        asked = get_class_ids([own for own in listed if own not in numbers], labels, len(labels))
-        asked += [predictions.categories.get(int(own), -1) for own in numbers]
-        wanted, absent = wanted & set(asked), absent & set(asked)
+        asked = _asked(classes, labels, predictions)
+        wanted, absent = wanted & asked, absent & asked
     if predictions.covered is not None:
-        if lacking := wanted - set(predictions.categories.values()):
+        if lacking := wanted - set(predictions.by_class.values()):
             notes.append(
                 f"The model lacks {len(lacking)} class(es), which were not scored: "
                 f"{listing(lacking)}."
@@ -216,12 +217,25 @@ def _classes_to_score(
         if classes is None and len(silent) > max(len(wanted) / 2, 1):
             raise InputError(
                 f"the results hold nothing of {which}, and do not say whether the model has "
-                "them; name its classes with --names or -m, or those to score with --classes"
+                "them; name its classes with --names, or those to score with --classes"
             )
         notes.append(f"The results hold nothing of {which}. They count as 0; see --classes.")
     if not wanted:
         raise InputError("none of the classes to score has an annotated object in these photos")
     return sorted(wanted), sorted(absent)
+
+
+def _asked(classes: Classes, labels: list[str], predictions: Predictions) -> set[int]:
+    """Return the categories that ``classes`` stand for."""
+    named = {name_key(label) for label in labels if not label.isdecimal()}
+    asked, count = set[int](), max(predictions.by_class, default=-1) + 1
+    for own in [classes] if isinstance(classes, str | int) else classes:
+        if name_key(str(own)) in named:
+            asked |= {i for i, label in enumerate(labels) if name_key(label) == name_key(str(own))}
+        else:
+            ids = get_class_ids(own, predictions.names or (), count)
+            asked |= {predictions.by_class.get(class_id, -1) for class_id in ids}
+    return asked
 
 
 def _renumbered(rows: Array, places: Array) -> Array:

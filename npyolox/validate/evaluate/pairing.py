@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
@@ -19,6 +20,7 @@ Pairing = dict[int, int]
 _PHOTOS_SAMPLED = 300
 _LEAST_VOTES = 3  # for any pairing but the usual one
 _LEAST_SHARE = 0.3  # of the objects that were found: even a poor model names this many rightly
+_LEAST_AGAINST, _KEEPS_TO = 5, 0.75
 
 
 def located(truth: Annotations, tables: Sequence[Array]) -> Array:
@@ -57,10 +59,34 @@ def by_ids(truth: Annotations) -> Pairing:
     return by_names(truth, dict(truth.categories))
 
 
+def are_numbered(truth: Annotations) -> bool:
+    """Whether the categories have no names, as in a YOLO data set that lists none."""
+    return all(own.name == str(own.id) for own in truth.categories)
+
+
 def as_coco(truth: Annotations, sparse: bool) -> list[Pairing]:
     """Return the pairing for COCO's 80 classes or its sparse ids, if a category has such a name."""
-    pairing = by_names(truth, dict(zip(COCO_IDS if sparse else range(80), COCO_NAMES, strict=True)))
+    names = map(str, range(80)) if are_numbered(truth) else COCO_NAMES
+    pairing = by_names(truth, dict(zip(COCO_IDS if sparse else range(80), names, strict=True)))
     return [pairing] if max(pairing.values()) >= 0 else []
+
+
+def renamed(truth: Annotations, tables: Sequence[Array], named: Pairing) -> Pairing:
+    """Pair a class whose name differs with the category in its place, if its boxes lie on those."""
+    matched = {number: own for number, own in named.items() if own >= 0}
+    ranked = [own for own in by_rank(truth, len(named)) if matched.items() <= own.items()]
+    if not ranked or len(matched) == len(named):
+        return named
+    found, paired = located(truth, tables), dict(named)
+    for number in named.keys() - matched.keys():
+        lies_on = found[found[:, 0] == number, 1]
+        # A class that finds nothing shows nothing, and goes with the majority.
+        agrees = (
+            (lies_on == ranked[0][number]).mean() if len(lies_on) else len(matched) / len(named)
+        )
+        if agrees >= 0.5:
+            paired[number] = ranked[0][number]
+    return paired
 
 
 def choose(
@@ -74,6 +100,21 @@ def choose(
     if possible:
         best = possible[votes.index(max(votes))]
         borne_out = len(found) < 10 or max(votes) >= _LEAST_SHARE * len(found)
-        if borne_out and (best == listed[0] or max(votes) >= min(_LEAST_VOTES, len(found) or 1)):
+        enough = best == listed[0] or max(votes) >= min(_LEAST_VOTES, len(found) or 1)
+        if borne_out and enough and not _is_contradicted(best, found):
             return best
     raise InputError(refusal)
+
+
+def _is_contradicted(pairing: Pairing, found: list[list[int]]) -> bool:
+    """Whether a class and a category keep to each other, though one is paired elsewhere.
+
+    One frequent class that is paired rightly would outvote that.
+    """
+    classes, categories = (Counter(own[side] for own in found) for side in (0, 1))
+    return any(
+        count >= max(_LEAST_AGAINST, _KEEPS_TO * classes[given], _KEEPS_TO * categories[category])
+        and pairing[given] != category
+        and (pairing[given] >= 0 or category in pairing.values())
+        for (given, category), count in Counter(map(tuple, found)).items()
+    )

@@ -15,6 +15,7 @@ from npyolox.conventions.class_names import COCO_NAMES, MOST_CLASSES
 from npyolox.deploy.detector import Detector
 from npyolox.errors import InputError
 from npyolox.io.annotations import Annotations
+from npyolox.io.names import Readings
 from npyolox.io.pairing import pair_names
 from npyolox.io.results.coco import CocoIds
 from npyolox.io.results.readers import Results, read_results
@@ -29,11 +30,16 @@ class Predictions(NamedTuple):
 
     Attributes:
         tables: For each image, ``[n, 6]`` x1, y1, x2, y2, confidence, class.
+        categories: The category of each number in the tables' last column.
+        by_class: The category of each of the model's classes. For COCO results, those differ.
+        names: Those of the model's classes.
         covered: The categories that could have been found, by index; ``None`` if a file hides it.
     """
 
     tables: list[Array]
     categories: Pairing
+    by_class: Pairing
+    names: Sequence[str] | None
     covered: set[int] | None
     notes: list[str]
 
@@ -50,20 +56,22 @@ def from_detector(detector: Detector, truth: Annotations) -> Predictions:
     count = len(info.names) if info.names else info.num_classes
     categories = _pair_classes(truth, tables, dict(enumerate(info.names or ())), count)
     covered = {categories.get(own, -1) for own in (categories if wanted is None else wanted)}
-    return Predictions(tables, categories, covered, [])
+    return Predictions(tables, categories, categories, info.names, covered, [])
 
 
 def from_file(
-    path: PathLike,
-    truth: Annotations,
-    listed: Annotations,
-    photos: list[str],
-    names: Sequence[str] | None,
+    path: PathLike, truth: Annotations, listed: Annotations, photos: list[str], lent: Readings
 ) -> Predictions:
-    """Read results. ``listed`` are all the annotations, and ``photos`` all in the folder."""
+    """Read results.
+
+    Args:
+        listed, photos: All the annotations, and all the photos in the folder.
+        lent: The readings of the class names that the user gave, if any.
+    """
     _refuse_a_part(Path(path))
-    results, settings = read_results(path, class_names=names), _settings_of_run(Path(path))
-    names = names or settings.get("names")
+    settings = _settings_of_run(Path(path))
+    names = lent[0] if lent else settings.get("names")
+    results = read_results(path, class_names=names)
     if results.kind == "coco":
         keys = _pair_image_ids(results, truth, listed, photos)
     else:
@@ -75,58 +83,80 @@ def from_file(
     notes = _check_coverage(results, truth, keys, Path(path))
 
     if results.kind == "coco":
-        categories = _pair_category_ids(results, truth, tables, names)
-        by_class = pairing.by_names(truth, dict(enumerate(names or ())))
+        categories = _pair_category_ids(
+            results, truth, tables, lent or ([tuple(names)] if names else [])
+        )
+        # Ids rise with the classes, unless the annotations have others than the model.
+        by_class = dict(enumerate(categories[own] for own in sorted(categories)))
+        if names and len(names) != len(by_class):
+            named = pairing.by_names(truth, dict(enumerate(names)))
+            by_class = named if max(named.values()) >= 0 else by_class
     else:
         if any(((own[:, 5] < 0) | (own[:, 5] > MOST_CLASSES)).any() for own in tables):
             raise InputError(f"{path}: a class id is outside 0 to {MOST_CLASSES}")
+        names = _reading_that_fits(lent, truth, tables, path) if lent else names
         own = {number: name for number, name in results.names.items() if name != str(number)}
-        given = dict(enumerate(names)) if names else own
-        if not names and own and own.items() <= dict(enumerate(COCO_NAMES)).items():
-            given = dict(enumerate(COCO_NAMES))
-        by_class = categories = _pair_classes(truth, tables, given, len(names) if names else None)
-        if names and any((table[:, 5] >= len(names)).any() for table in tables) and not settings:
-            raise InputError(f"{path}: a class id is outside 0 to {len(names) - 1}; check --names")
-    covered = None
-    if names and max(by_class.values()) >= 0:
-        covered = {by_class.get(own, -1) for own in settings.get("classes") or by_class}
-    return Predictions(tables, categories, covered, notes)
+        if own and own.items() <= dict(enumerate(COCO_NAMES)).items():
+            own = dict(enumerate(COCO_NAMES))
+        given, count = (dict(enumerate(names)), len(names)) if names else (own, None)
+        by_class = categories = _pair_classes(truth, tables, given, count)
+    covered = {by_class.get(own, -1) for own in settings.get("classes") or by_class}
+    return Predictions(tables, categories, by_class, names, covered if names else None, notes)
+
+
+def _reading_that_fits(
+    lent: Readings, truth: Annotations, tables: list[Array], path: PathLike
+) -> Sequence[str]:
+    """Names from another file may be another model's, or start with Roboflow's dummy."""
+    highest = max(int(table[:, 5].max(initial=0)) for table in tables)
+    if not (possible := [names for names in lent if highest < len(names)]):
+        raise InputError(
+            f"{path}: it has the class id {highest}, but {len(lent[0])} names were given"
+        )
+    pairings = [pairing.by_names(truth, dict(enumerate(names))) for names in possible]
+    if max(pairings[0].values()) < 0:  # they name no category, so they only count the classes
+        return possible[0]
+    pairings = [pairing.renamed(truth, tables, own) for own in pairings]
+    refusal = f"{path}: its boxes show that its classes do not have the given names, in that order"
+    return possible[pairings.index(pairing.choose(truth, tables, pairings, refusal))]
 
 
 def _pair_classes(
     truth: Annotations, tables: list[Array], names: dict[int, str], count: int | None
 ) -> Pairing:
-    numbered = all(own.name == str(own.id) for own in truth.categories)
-    named = pairing.by_names(truth, names)
-    matched = {number: own for number, own in named.items() if own >= 0}
-    ranked = pairing.by_rank(truth, count)
-    if matched and not numbered:
-        # Where some names differ but the rest are in their places, the classes were renamed.
-        renamed = [own for own in ranked if count and matched.items() <= own.items()]
-        return renamed[0] if renamed and len(matched) < len(named) else named
-    others = [pairing.by_ids(truth)] if count is None else []
+    named, numbered = pairing.by_names(truth, names), pairing.are_numbered(truth)
+    if max(named.values(), default=-1) >= 0 and not numbered:
+        return pairing.renamed(truth, tables, named)
     if numbered:  # a YOLO data set without names may stop short of the model's last classes
-        others = [{**dict.fromkeys(range(count or MOST_CLASSES), -1), **pairing.by_ids(truth)}]
-    coco = pairing.as_coco(truth, False) if not names and count in (None, 80) else []
+        pairings = [{**dict.fromkeys(range(count or MOST_CLASSES), -1), **pairing.by_ids(truth)}]
+        advice = "the labels have no names, so give their data.yaml, or put a classes.txt there"
+    else:
+        pairings = pairing.by_rank(truth, count)
+        pairings += pairing.as_coco(truth, False) if not names and count in (None, 80) else []
+        pairings += [pairing.by_ids(truth)] if count is None else []
+        advice = "give --names with the categories' names in training order"
     return pairing.choose(
         truth,
         tables,
-        [*ranked, *coco, *others],
-        f"cannot match {f'the {count} classes' if count else 'the classes of the results'} to the "
-        f"{len(truth.categories)} categories of the annotations, by name or by their boxes; give "
-        "--names with the categories' names in training order",
+        pairings,
+        f"cannot match {f'the {count} class(es)' if count else 'the classes of the results'} to "
+        f"the {len(truth.categories)} of the annotations, by name or by their boxes; {advice}",
     )
 
 
 def _pair_category_ids(
-    results: Results, truth: Annotations, tables: list[Array], names: Sequence[str] | None
+    results: Results, truth: Annotations, tables: list[Array], readings: Readings
 ) -> Pairing:
     """COCO results should hold the annotations' ids, but may hold COCO's own, or class numbers."""
     usual = pairing.by_ids(truth)
     coco = pairing.as_coco(truth, True)
     if coco and usual.items() <= coco[0].items():  # the annotations cover some of COCO's classes
         usual = coco[0]
-    named = [pairing.by_names(truth, dict(enumerate(names)))] if names else []
+    named = [
+        pairing.by_names(truth, dict(enumerate(names, first)))
+        for names in readings
+        for first in (0, 1)
+    ]
     strange = {int(own) for table in tables for own in set(table[:, 5].tolist())} - usual.keys()
     what = (
         f"category_id {min(strange)} is not in the annotations"
@@ -137,8 +167,8 @@ def _pair_category_ids(
         truth,
         tables,
         [usual, *coco, *named, *pairing.by_rank(truth), *pairing.as_coco(truth, False)],
-        f"{results.path}: {what}; write results with `npyolox detect --format coco "
-        "--annotations FILE`",
+        f"{results.path}: {what}; give --names, or write results with `npyolox detect --format "
+        "coco --annotations FILE`",
     )
 
 
@@ -236,6 +266,8 @@ def _refuse_a_part(path: Path) -> None:
         raise InputError(f"{path}: its run is unfinished; complete it with --resume")
     if path.is_file() and path.name.startswith("detections") and SHARD.search(path.name):
         raise InputError(f"{path} is one shard of a run; give the folder that holds them all")
+    if path.is_file() and path.name.startswith("annotations") and RunFiles.all_in(path.parent):
+        raise InputError(f"{path} is a data set; to score the run that wrote it, give its folder")
     if _runs_of(path) and any(path.parent.glob("detections*.partial.jsonl")):
         raise InputError(f"{path}: its run is unfinished; complete it with --resume")
 

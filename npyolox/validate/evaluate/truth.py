@@ -12,7 +12,7 @@ from npyolox._base.files import PathLike
 from npyolox.errors import ImageError, InputError
 from npyolox.io.annotations import Annotations, read_coco
 from npyolox.io.pairing import pair_names
-from npyolox.io.results.run_files import check_finished
+from npyolox.io.results.run_files import RunFiles, check_finished
 from npyolox.io.yolo_dataset import read_yolo_dataset
 from npyolox.photos.images import read_shape
 
@@ -24,13 +24,16 @@ def read_annotations(path: PathLike, photos: list[str]) -> Annotations:
     path = Path(path)
     if path.is_dir():
         check_finished(path)
-        if files := sorted(path.glob("annotations.json")) or sorted(
-            path.glob("annotations-*-of-*.json")
-        ):
+        files = [*path.glob("annotations.json"), *sorted(path.glob("annotations-*-of-*.json"))]
+        if files and (path / "data.yaml").exists():  # one of the two may have been corrected
+            raise InputError(f"{path} holds two data sets; name its {files[0].name} or data.yaml")
+        if files:
             return read_coco(*files)
-    if path.is_dir() or path.suffix.lower() in (".yaml", ".yml"):
-        return read_yolo_dataset(path, photos)
-    return read_coco(path)
+    if not path.is_dir() and path.suffix.lower() not in (".yaml", ".yml"):
+        return read_coco(path)
+    if RunFiles.all_in(path.parent):
+        check_finished(path.parent)
+    return read_yolo_dataset(path, photos)
 
 
 def narrow(listed: Annotations, photos: list[str], path: PathLike) -> Annotations:
@@ -39,7 +42,10 @@ def narrow(listed: Annotations, photos: list[str], path: PathLike) -> Annotation
     pairs = {photo: photo for photo in photos} if index.keys() == set(photos) else None
     pairs = dict(sorted((pairs or pair_names(photos, index)).items()))
     if not pairs:
-        raise InputError(f"{path} lists none of these photos, such as {photos[0]}")
+        raise InputError(
+            f"{path} lists none of these photos: it has names such as {next(iter(index), 'none')}, "
+            f"not {photos[0]}"
+        )
     notes = list(listed.notes)
     if absent := len(index) - len(pairs):
         notes.append(f"{absent} annotated image(s) are not in the folder and were not scored.")

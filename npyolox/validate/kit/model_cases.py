@@ -34,7 +34,11 @@ def model_cases(pipeline: Pipeline, image: ImageLike, name: str) -> Iterator[Cas
     if pipeline.classes is not None:
         decoded = _only_classes(decoded, pipeline.classes, preset.labels == "best")
     candidates = reference.select(decoded, preset)[:, :6]
-    found = reference.postprocess(decoded, letterbox, preset)[: pipeline.max_det]
+    found = reference.postprocess(decoded, letterbox, preset)
+    if pipeline.max_per_class:
+        ranks = [(found[:row, 5] == own).sum() for row, own in enumerate(found[:, 5])]
+        found = found[np.less(ranks, pipeline.max_per_class)]
+    found = found[: pipeline.max_det]
 
     recipe = {"recipe": asdict(info.recipe), "scaled_for": info.input_shape}
     rules = {
@@ -56,6 +60,7 @@ def model_cases(pipeline: Pipeline, image: ImageLike, name: str) -> Iterator[Cas
     given = {**numbered(outputs), **sizes}
     yield Case(f"candidates-{name}", "candidates", _RULE, given, {"detections": candidates}, rules)
     settings = {**rules, **recipe, "max_det": pipeline.max_det}
+    settings |= {"max_per_class": pipeline.max_per_class} if pipeline.max_per_class else {}
     yield Case(f"postprocess-{name}", "postprocess", _RULE, given, {"detections": found}, settings)
 
 
@@ -63,6 +68,8 @@ def _decoded_rows(heads: Heads) -> Array:
     """Bring any layout to the ``[A, 5+C]`` rows that `reference.decode` returns."""
     blocks = [np.column_stack([part[0] for part in view]) for view in heads.views]
     rows, coding = as_floats("outputs", np.concatenate(blocks)), heads.layout.boxes
+    if not len(rows):  # its own NMS has left nothing, which is one row that cannot pass
+        return np.array([[0, 0, 0, 0, -1, 1]], np.float32)
     if not heads.layout.activated:
         rows = reference.flatten([rows.T[None]])
     if heads.layout.root:

@@ -71,7 +71,7 @@ def test_the_yolo_one_passes_ultralytics_checks(cli):
 
 @pytest.mark.parametrize(
     ("photos", "truth"),
-    [("p", "out/annotations.json"), ("p", "out/data.yaml"), ("p", "out/labels"), ("p", "out")],
+    [("p", "out/annotations.json"), ("p", "out/data.yaml"), ("p", "out/labels")],
 )
 def test_a_data_set_against_its_run_scores_100(cli, photos, truth):
     cli(*DETECT, *BOTH, "-o", "out")
@@ -92,6 +92,8 @@ def test_shards_and_resuming(cli):
         b["id"] for n in parts if n.startswith("anno") for b in json.loads(parts[n])["annotations"]
     ]
     assert len(set(ids)) == len(ids) == len(json.loads(whole["annotations.json"])["annotations"])
+    assert cli("eval", "p", "parts", "--results", "whole").refused("two data sets")
+    Path("parts/data.yaml").unlink()
     assert json.loads(cli("eval", "p", "parts", "--results", "whole", "--json").out)["AP"] == 100
 
     for name in (

@@ -129,7 +129,7 @@ def test_the_mean_covers_what_was_asked_for(cli, clean):
     assert cli(*EVAL, "--results", "one.jsonl").refused("hold nothing of 8", "--classes")
     boxes = clean.classes[name].instances
     text = cli(*EVAL[:3], "--results", "one").out
-    assert f"on 11 images, {boxes} boxes and 1 classes" in text
+    assert f"on 11 images, {boxes} boxes and 1 class(es)" in text
 
 
 def test_incomplete_and_doubled_results_are_refused(cli, clean):
@@ -192,6 +192,51 @@ def test_a_class_without_objects_has_no_ap_but_false_alarms(clean):
     result = evaluate("p", "t.json", "run")
     assert result.per_class[CLASS_NAMES[0]] is None and len(result.classes) == 8
     assert result.best.precision < clean.best.precision - 3
+
+
+def test_lent_names_are_held_against_the_boxes(cli, clean):
+    edit(lambda d: [own.update(supercategory="all") for own in d["categories"]])
+    edit(dummy("all"))
+    shutil.move("bare/labels", "theirs")
+    assert ap(cli(*EVAL, "--results", "theirs", "--names", "t.json")) == clean.overall["AP"]
+    commonest = sorted(CLASS_NAMES, key=lambda name: -clean.classes[name].instances)[:2]
+    swap = dict(zip(commonest, commonest[::-1], strict=True))
+    swapped = ",".join(swap.get(name, name) for name in CLASS_NAMES)
+    assert cli(*EVAL, "--results", "theirs", "--names", swapped).refused("given names")
+    assert cli(*EVAL, "--results", "run", "--names", "a,b").refused("2 names were given")
+
+
+def test_a_renamed_class_counts_only_if_its_boxes_agree(cli, clean):
+    first, second = sorted(CLASS_NAMES, key=lambda name: -clean.classes[name].instances)[:2]
+    ids = {CLASS_NAMES.index(name) + 1 for name in (first, second)}
+    edit(
+        lambda d: [own.update(name=f"x{own['id']}") for own in d["categories"] if own["id"] in ids]
+    )
+    assert ap(cli(*EVAL, "--results", "run")) == clean.overall["AP"]
+    edit(
+        lambda d: [
+            b.update(category_id=sum(ids) - b["category_id"])
+            for b in d["annotations"]
+            if b["category_id"] in ids
+        ]
+    )
+    assert "lacks 2 class(es)" in cli(*EVAL, "--results", "run").err
+    assert cli(*EVAL, "--results", "bare/labels").refused("cannot match")
+
+
+def test_a_yolo_set_with_splits(cli, clean):
+    cli("detect", "p", "-m", "shapes", "--format", "yolo-dataset", "-o", "made")
+    for split in "train", "valid":
+        for part in "images", "labels":
+            shutil.copytree(f"made/{part}", f"set/{split}/{part}")
+    shutil.copy("made/data.yaml", "set")
+    shutil.copytree("p", "elsewhere/valid")
+    Path("set/valid/labels/1.txt").unlink()
+    for photos, truth in ("set/valid/images", "set/valid"), ("elsewhere/valid", "set/data.yaml"):
+        result = json.loads(cli("eval", photos, truth, "-m", "shapes", "--json").out)
+        assert (
+            "1 photo(s) have no label" in result["notes"][0] and CLASS_NAMES[1] in result["classes"]
+        )
 
 
 def test_pictures(cli, clean):

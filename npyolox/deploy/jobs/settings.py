@@ -1,0 +1,34 @@
+"""What an output folder remembers of the detector that filled it."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from npyolox.conventions.layouts import LAYOUTS
+from npyolox.conventions.presets import PRESETS
+from npyolox.conventions.recipes import RECIPES
+from npyolox.model.pipeline import Pipeline
+
+
+def detector_settings(pipeline: Pipeline) -> dict[str, Any]:
+    """Return all that decides the detections, as JSON gives it back.
+
+    What is not in use is ``None``, as it is in the folders of a version that lacked it.
+    """
+    info, tiling = pipeline.info, pipeline.tiling
+    settings = {
+        "the model's SHA-256": pipeline.model.file.digests(),
+        "preset": PRESETS.spell(pipeline.preset),
+        "recipe": RECIPES.spell(info.recipe),
+        "layout": LAYOUTS.spell(info.layout),
+        "imgsz": info.input_shape,
+        "names": info.names,
+        "classes": pipeline.classes and sorted(set(pipeline.classes)),
+        "max_det": pipeline.max_det,
+        "max_per_class": pipeline.max_per_class,
+        "rect": pipeline.rect,
+        "conf by class": pipeline.class_conf or None,
+        "tiles": tiling and (tiling.shape, tiling.overlap),
+    }
+    return dict(json.loads(json.dumps(settings)))
