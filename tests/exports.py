@@ -237,8 +237,8 @@ class Export:
         names = {name: name and f"x{number}" for number, name in enumerate(sorted(needed))}
         names.update((port.name, port.name) for port in self.more_inputs)
         weights = [tensor for tensor in graph.initializer if tensor.name in needed]
-        for node in nodes:
-            node.name = ""
+        for number, node in enumerate(nodes):
+            node.name = f"n{number}"
             node.input[:], node.output[:] = (
                 [names[n] for n in node.input],
                 [names[n] for n in node.output],

@@ -29,7 +29,7 @@ _CAMERAS = {
 }
 # Bytes that no list of paths holds, or the one video format that starts as text.
 _VIDEO_START = re.compile(rb"[\x01-\x08\x0e-\x1a\x1c-\x1f]|^YUV4MPEG")
-_QUICK_START = {"analyzeduration": "500000", "rtsp_flags": "prefer_tcp"}  # microseconds
+_QUICK_START = {"analyzeduration": "500000"}  # microseconds
 
 
 @dataclass(frozen=True, repr=False)  # its target may hold a password
@@ -82,7 +82,9 @@ class LiveSource:
         """Return a PyAV container, whose network reads fail after ``timeout`` silent seconds."""
         if self.kind == "network":
             protocols = _PROTOCOLS[self.target.partition("://")[0]]
-            return open_input(av, self.target, protocols, timeout=timeout, options=_QUICK_START)
+            reliable = {"rtsp_flags": "prefer_tcp"} if self.target.startswith("rtsp") else {}
+            options = {**_QUICK_START, **reliable}
+            return open_input(av, self.target, protocols, timeout=timeout, options=options)
         if self.kind == "camera":
             driver, pattern = _CAMERAS.get(sys.platform, _CAMERAS["linux"])
             named = self.target.startswith("camera:")
