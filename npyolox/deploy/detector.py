@@ -320,7 +320,7 @@ def tried_on(
     quick: bool = False,
 ) -> Detector:
     """Return a detector with the recipe that these photos and videos speak for."""
-    sample = shuffled_stills(sources, LEAST_PHOTOS)
+    sample = functools.partial(shuffled_stills, sources, LEAST_PHOTOS)
     workers = workers or detector.model.threads
     return with_pipeline(detector, settle_recipe(detector.pipeline, sample, workers, quick))
 

@@ -219,7 +219,7 @@ class LiveReader:
                 self._started = self._started or now
                 seconds = now - self._started
                 if self.is_file:
-                    played = index * float(period) if frame.time is None else frame.time
+                    played = index * period if frame.pts is None else frame.pts * stream.time_base
                     first_time = played if first_time is None else first_time
                     seconds = played - first_time
                 own = Frame(

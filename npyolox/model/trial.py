@@ -6,8 +6,7 @@ the recipe and under one rival, until one of the two has a clear lead.
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
@@ -70,19 +69,20 @@ class _Tally:
 
 
 def settle_recipe(
-    pipeline: Pipeline, sample: Iterable[ImageLike], workers: int, quick: bool
+    pipeline: Pipeline, sample: Callable[[], Iterable[ImageLike]], workers: int, quick: bool
 ) -> Pipeline:
     """Return the pipeline with the recipe that the photos speak for, and their evidence.
 
     Args:
-        sample: Read only as far as needed, so it should be shuffled.
+        sample: Gives the photos, anew for each question. They are read only as far as needed, so
+            they should be shuffled.
         quick: Stop once the assumed recipe leads, though not clearly enough to be called known.
     """
     info = pipeline.info
     parts = [part for part in ("normalization", "channels") if part in info.assumed]
-    for part, photos in zip(parts, itertools.tee(sample, len(parts)), strict=True):
+    for part in parts:
         rival = other_choice(info.recipe, part)
-        tally = _hold_trial(pipeline, (info.recipe, rival), photos, workers, quick)
+        tally = _hold_trial(pipeline, (info.recipe, rival), sample(), workers, quick)
         if not tally.photos:
             continue
         winner, loser = (rival, info.recipe) if tally.rival_wins else (info.recipe, rival)

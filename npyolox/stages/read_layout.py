@@ -138,7 +138,7 @@ def other_family(shapes: Shapes, input_shape: Shape) -> str | None:
 
 def _is_plainly_usual(heads: Heads) -> bool:
     """Settle the two commonest layouts in microseconds, from two corners of the finest level."""
-    if heads.layout is not _USUAL[0] and heads.layout is not _USUAL[1]:
+    if heads.layout not in _USUAL:
         return False
     (height, width), stride = heads.input_shape, heads.strides[0]
     for cell in (0, height * width // stride**2 - 1):
