@@ -221,7 +221,7 @@ class LiveReader:
                 if self.is_file:
                     played = index * period if frame.pts is None else frame.pts * stream.time_base
                     first_time = played if first_time is None else first_time
-                    seconds = played - first_time
+                    seconds = float(played - first_time)
                 own = Frame(
                     next(self._numbers), Fraction(seconds), period, converter.deferred(frame)
                 )

@@ -87,7 +87,7 @@ class Pipeline:
             return sized.detect([part], threads=1)[0]
 
         workers = threads or self.model.threads
-        found = detect_in_tiles(pixels, tiling, detect, workers, self.preset.agnostic)
+        found = detect_in_tiles(pixels, tiling, detect, workers, self.preset)
         if self.preset.clip != "none":
             inset = 1 if self.preset.clip == "last-pixel" else 0
             found.xyxy = clip_boxes(found.xyxy, np.subtract(pixels.shape[:2], inset))

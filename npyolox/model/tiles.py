@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from npyolox._base.arrays import Array, Shape, as_count
+from npyolox.conventions.presets import Preset
 from npyolox.detections import COLUMNS, Detections
 from npyolox.errors import InputError
 from npyolox.ops.boxes import box_iou
@@ -29,7 +30,7 @@ _OVERLAP, _FIXED_OVERLAP = 0.3, 128  # of a tile's side; and the most, in pixels
 _STEP = 3  # from one level of tiles to the next
 _MARGIN = 4  # input pixels: a box that comes this near to a seam may go on beyond it
 _SURELY_WHOLE = 0.7  # of the overlap
-_SAME_OBJECT = 0.5  # the IoU of its boxes from two tiles
+_SAME_OBJECT = 0.5  # the IoU of its boxes from two tiles, unless the preset asks for less
 _SAME_PART = 0.4
 
 
@@ -129,7 +130,7 @@ def detect_in_tiles(
     tiling: Tiling,
     detect: Callable[[Array, Shape], Detections],
     workers: int,
-    agnostic: bool,
+    preset: Preset,
 ) -> Detections:
     """Return the detections of an ``[H, W, 3]`` photo, unclipped and best first.
 
@@ -155,8 +156,8 @@ def detect_in_tiles(
     coarse = found[np.repeat([bool(tile.smallest) for tile in tiles], list(map(len, parts)))]
     fragments = [_is_fragment(*pair, coarse, tiling) for pair in zip(parts, tiles, strict=True)]
     found = found[~np.concatenate(fragments)]
-    rivals = found.class_id * (not agnostic)
-    return found[batched_nms(found.xyxy, found.confidence, rivals, _SAME_OBJECT)]
+    rivals = found.class_id * (not preset.agnostic)
+    return found[batched_nms(found.xyxy, found.confidence, rivals, min(preset.iou, _SAME_OBJECT))]
 
 
 def _is_fragment(found: Detections, tile: Tile, coarse: Detections, tiling: Tiling) -> Array:
