@@ -96,7 +96,7 @@ def postprocess(
     heads = tap("heads", heads)
     labels = get_names(names, heads.num_classes)
     wanted = None if classes is None else get_class_ids(classes, labels, heads.num_classes)
-    by_class = class_confs(conf, labels, heads.num_classes)
+    by_class = None if conf is None else class_confs(conf, labels, heads.num_classes)
     limit = None if max_det is None else as_count("max_det", max_det, least=0)
 
     boxes = _one_per_item(letterboxes, heads)
