@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from outcomes import visible
 
 from npyolox import Detector, preprocess
 from npyolox.testing import assert_detections_close
@@ -16,11 +17,6 @@ DETECT = "detect", "photos", "-m", "shapes", "-o"
 @pytest.fixture(autouse=True)
 def stored(here):
     shutil.unpack_archive(Path(__file__).parent / "data" / "version-1.zip")
-
-
-def visible(folder):
-    files = (path for path in Path(folder).rglob("[!.]*") if path.is_file())
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
 
 
 @pytest.mark.parametrize("results", ["jsonl/detections.jsonl", "jsonl", "coco", "yolo"])

@@ -11,6 +11,7 @@ import pytest
 import supervision as sv
 import yaml
 from films import film
+from outcomes import visible
 from PIL import Image
 from pycocotools.coco import COCO
 
@@ -28,11 +29,6 @@ def nested(here):
         Path("p", name).parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(make_scene(seed, (200 + 20 * seed, 320)).image).save(Path("p", name))
     Image.new("RGB", (90, 60), "grey").save("p/a/empty.jpg")
-
-
-def visible(folder):
-    files = (path for path in Path(folder).rglob("[!.]*") if path.is_file())
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
 
 
 def assert_in_place(dataset, shapes, count):

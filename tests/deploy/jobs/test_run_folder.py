@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from films import film
+from outcomes import visible
 from PIL import Image
 
 from npyolox._base import outputs
@@ -21,11 +22,6 @@ YOLO = "--format", "yolo"
 @pytest.fixture
 def detect(cli, photos):
     return lambda *words: cli("detect", "-m", "shapes", *words)
-
-
-def visible(folder):
-    files = (path for path in Path(folder).rglob("[!.]*") if path.is_file())
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
 
 
 def stop_at(monkeypatch, count):

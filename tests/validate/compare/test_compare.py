@@ -7,6 +7,7 @@ import pytest
 from exports import derive
 from noisy import noisy_port, with_precision
 from opencv_port import FAULTS, Port, turned, write_table
+from outcomes import ids
 from PIL import Image
 
 from npyolox import PRESETS, Detector, InputError, compare, preprocess
@@ -14,10 +15,6 @@ from npyolox.model.official import SHAPES_MODEL
 from npyolox.scenes import make_scene
 
 PORT = Port(SHAPES_MODEL)
-
-
-def ids(report):
-    return [cause.id for cause in report.causes]
 
 
 def save_port(result, folder=".", suffix=".npy"):

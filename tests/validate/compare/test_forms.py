@@ -9,6 +9,7 @@ import onnxruntime
 import pytest
 from exports import derive
 from opencv_port import Port
+from outcomes import ids
 from PIL import Image
 
 from npyolox import InputError, compare
@@ -30,10 +31,6 @@ def result(flat, busy):
 def port(here):
     Path("port").mkdir()
     return Path("port")
-
-
-def ids(report):
-    return [cause.id for cause in report.causes]
 
 
 def table(header, rows):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from noisy import noisy_port
 from opencv_port import write_table
+from outcomes import ids
 
 from npyolox import Detector, compare
 
@@ -43,10 +44,6 @@ def folder(data, tmp_path_factory):
 @pytest.fixture(scope="module")
 def nano(data):
     return data / "models/nano-megvii-416.onnx"
-
-
-def ids(report):
-    return [cause.id for cause in report.causes]
 
 
 @pytest.mark.parametrize("port", PORTS)
