@@ -89,13 +89,13 @@ def make_street_signs(side: int) -> Array:
     pen.text((195, 195), "STOP", "white", ImageFont.load_default(104), "mm", stroke_width=3)
 
     def on_dial(hour: float, radius: float) -> tuple[float, float]:
-        return 470 + radius * math.sin(hour * math.pi / 6), 470 - radius * math.cos(
-            hour * math.pi / 6
-        )
+        angle = hour * math.pi / 6
+        return 470 + radius * math.sin(angle), 470 - radius * math.cos(angle)
 
     pen.circle(on_dial(0, 0), 150, "white", "black", 12)
+    numerals = ImageFont.load_default(36)
     for hour in range(1, 13):
-        pen.text(on_dial(hour, 112), str(hour), "black", ImageFont.load_default(36), "mm")
+        pen.text(on_dial(hour, 112), str(hour), "black", numerals, "mm")
     for hour, length, width in (10, 65, 10), (2, 95, 6):
         pen.line([on_dial(0, 0), on_dial(hour, length)], "black", width)
     return np.array(picture.resize((side, side), Image.Resampling.BILINEAR))

@@ -23,6 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from npyolox import LAYOUTS, RECIPES
     from npyolox.model.recognition import RECIPE_PARTS
+    from npyolox.model.trial import TRIED_PARTS
 
     detector = make_detector(arguments, photos=arguments.photos)
     info, model = detector.info, detector.model
@@ -43,7 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
     said = [info.evidence[key] for key in ("recipe", *RECIPE_PARTS) if key in info.evidence]
     if parts := [words for part, words in RECIPE_PARTS.items() if part in info.assumed]:
         said.append(f"still assumed: {', '.join(parts)}")
-        if not arguments.photos and info.assumed & {"channels", "normalization"}:
+        if not arguments.photos and info.assumed.intersection(TRIED_PARTS):
             said.append("photos after MODEL can settle all but the padding")
     evidence = {**info.evidence, "recipe": "; ".join(said)}
     ports = {"inputs": model.inputs, "outputs": model.outputs}

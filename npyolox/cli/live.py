@@ -13,8 +13,9 @@ from npyolox._base.arrays import as_count
 from npyolox.cli.options import drawing_style, make_detector, run_mode
 from npyolox.cli.printing import print_results, say
 from npyolox.deploy.jobs.pictures import Pictures
-from npyolox.deploy.jobs.recording import LIVE_FORMATS, Recording, Seen
-from npyolox.deploy.live import watch
+from npyolox.deploy.jobs.plan import check_video_formats
+from npyolox.deploy.jobs.recording import Recording
+from npyolox.deploy.live import Seen, watch
 from npyolox.errors import ImageError, InputError
 from npyolox.io.live import LiveReader
 from npyolox.io.live_sources import LiveSource
@@ -24,8 +25,7 @@ from npyolox.io.results import writers
 def run_live(source: LiveSource, arguments: argparse.Namespace) -> int:
     """Detect until the source ends, the time is up, or a signal comes."""
     formats = arguments.format or ["jsonl"]
-    if others := [kind for kind in formats if kind not in LIVE_FORMATS]:
-        raise InputError(f"the {others[0]} format has no place for video frames; use jsonl or csv")
+    check_video_formats(formats)
     if arguments.scheduler or arguments.shard != (0, 1):
         raise InputError("a live source is read here, whole; leave out --scheduler and --shard")
     pictures = Pictures(arguments.draw, arguments.crops, drawing_style(arguments))
@@ -36,10 +36,8 @@ def run_live(source: LiveSource, arguments: argparse.Namespace) -> int:
         recording = Recording(
             folder, run_mode(arguments), source, formats, pictures, detector.pipeline
         )
-    stride, first = (
-        as_count("--vid-stride", arguments.vid_stride),
-        recording.first_number if recording else 0,
-    )
+    stride = as_count("--vid-stride", arguments.vid_stride)
+    first = recording.first_number if recording else 0
     reader = LiveReader(source, arguments.duration, arguments.drop, stride, first)
     count, failure = 0, None
 

@@ -44,6 +44,11 @@ class Preset:
             object.__setattr__(self, name, as_fraction(name, getattr(self, name)))
 
 
+def clip_inset(preset: Preset) -> int:
+    """Return how many pixels short of the photo's width and height a clipped box ends."""
+    return 1 if preset.clip == "last-pixel" else 0
+
+
 PRESETS = Named(
     "preset",
     {

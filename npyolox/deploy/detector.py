@@ -122,12 +122,11 @@ class Detector:
             dynamic, stride = loaded.size == (None, None), max(info.strides, default=32)
             tiling = Tiling.of(tile_size, tile_overlap, info.input_shape, dynamic, stride)
             self.pipeline = replace(self.pipeline, tiling=tiling)
-        self.pipeline = tried_on(self, samples).pipeline
+        if samples:
+            self.pipeline = tried_on(self, samples).pipeline
         listed = names_file(names)
-        self.files = (
-            *file.paths,
-            *([listed.absolute()] if listed else []),
-        )  # no output may replace
+        # No output may replace these.
+        self.files = (*file.paths, *([listed.absolute()] if listed else []))
 
     @property
     def model(self) -> Model:
@@ -185,10 +184,7 @@ class Detector:
             Boxes in the pixels of the upright photo.
         """
         as_choice("channels", channels, ("rgb", "bgr"))
-        pipeline, many = (
-            self.pipeline.with_rules(conf, iou, classes),
-            isinstance(image, list | tuple),
-        )
+        pipeline = self.pipeline.with_rules(conf, iou, classes)
         results, queue = [], iter(image if isinstance(image, list | tuple) else [image])
         while batch := list(itertools.islice(queue, self.model.batch or _DYNAMIC_BATCH)):
             photos = [pipeline.read(one, channels) for one in batch]
@@ -197,7 +193,7 @@ class Detector:
                 found.source = os.fspath(one) if isinstance(one, str | os.PathLike) else None
                 describe(found, photo)
             results += detected
-        return results if many else results[0]
+        return results if isinstance(image, list | tuple) else results[0]
 
     @overload
     def stream(

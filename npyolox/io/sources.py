@@ -243,12 +243,18 @@ def source_root(sources: Iterable[str], paths: Iterable[str]) -> str:
     return common_folder(map(os.path.abspath, {*named, *map(os.path.dirname, paths)}))
 
 
-def _within_common_folder(paths: list[str]) -> list[str]:
-    full = list(map(os.path.abspath, paths))
-    root = common_folder(map(os.path.dirname, full))
+def relative_names(paths: Iterable[str], root: str) -> dict[str, str]:
+    """Return each file's path below the root, with forward slashes."""
+    full = {path: os.path.abspath(path) for path in paths}
     # Without a common folder they start with a drive, whose colon no name may hold.
-    inner = (path[len(root) :] if root else path.replace(":", "") for path in full)
-    return [path.lstrip(os.sep).replace(os.sep, "/") for path in inner]
+    inner = {path: own[len(root) :] if root else own.replace(":", "") for path, own in full.items()}
+    return {path: own.lstrip(os.sep).replace(os.sep, "/") for path, own in inner.items()}
+
+
+def _within_common_folder(paths: list[str]) -> list[str]:
+    root = common_folder(os.path.dirname(os.path.abspath(path)) for path in paths)
+    names = relative_names(paths, root)
+    return [names[path] for path in paths]
 
 
 def _folder_then_name(path: str) -> Any:

@@ -158,7 +158,7 @@ def decode(
             packets += 1
             first_byte = packet.pos if first_byte is None else first_byte
             if packet.is_corrupt:
-                broken = [*broken[:1], packets]
+                broken = [*broken[:1], packets]  # the first and the latest are enough
             if packet.dts is not None:
                 if last is not None and packet.dts < last:  # it flags the seam of joined files too
                     broken = [number for number in broken if number < packets - 3]

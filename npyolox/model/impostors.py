@@ -8,7 +8,7 @@ from npyolox._base.arrays import Array
 from npyolox.conventions.layouts import LAYOUTS
 from npyolox.errors import ModelError
 from npyolox.model.probe import probabilities
-from npyolox.stages.heads import Heads, list_shapes
+from npyolox.stages.heads import Heads, first_rows, list_shapes
 
 _COARSEST_STEP = 0.2  # between two values of an output that holds probabilities
 _OVERSHOOT = 1.01  # of an approximate or quantised sigmoid
@@ -19,7 +19,7 @@ def refuse_impostor(heads: Heads, blank: list[Array]) -> None:
     """Raise for what is wrong however the outputs' channels are ordered."""
     if not any(np.isfinite(output).any() for output in blank):
         raise ModelError("it returns only NaN; its weights are damaged, so export it again")
-    rows = np.concatenate([np.column_stack([part[0] for part in view]) for view in heads.views])
+    rows = first_rows(heads)
     rows = rows[:: len(rows) // 1000 + 1]
     values = np.unique(rows[np.isfinite(rows)])
     in_pixels = len(values) > 16 and values[-1] > 32  # logits could afford a coarse step

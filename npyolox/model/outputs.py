@@ -45,8 +45,12 @@ def read_outputs(model: Model, shape: Shape, layout: Layout | None) -> Reader:
         heads = arrange(blank, shape, layout)
         impostors.refuse_impostor(heads, blank)
         impostors.refuse_wrong_layout(heads)
-        if impostors.may_lack_objectness(heads) and _lacks_objectness(probe, heads.num_classes):
-            raise ModelError("its rows hold no objectness, which every layout has; give no layout")
+        if impostors.may_lack_objectness(heads):
+            inside = _look_inside(model, shape)
+            if _lacks_objectness(model, inside, heads.num_classes):
+                raise ModelError(
+                    "its rows hold no objectness, which every layout has; give no layout"
+                )
         return Reader(model, layout, "given as an option", (probe, layout))
 
     shapes = tuple(output.shape for output in blank)
@@ -73,15 +77,15 @@ def read_outputs(model: Model, shape: Shape, layout: Layout | None) -> Reader:
             "channels gives low objectness and sane boxes on a blank image. It may be untrained, "
             "another YOLO, or apply a sigmoid twice; check how it was exported"
         )
-    if impostors.may_lack_objectness(reading.heads) and _lacks_objectness(
-        probe, reading.heads.num_classes
-    ):
-        if inside := _look_inside(model, shape):
-            return cut_back(model, shape, inside, "its rows hold no objectness")
-        raise ModelError(
-            f"its outputs of shape {list_shapes(shapes)} seem to be boxes and class scores with no "
-            "objectness, and no YOLOX heads are in its graph; run it with its own tools"
-        )
+    if impostors.may_lack_objectness(reading.heads):
+        inside = _look_inside(model, shape)
+        if _lacks_objectness(model, inside, reading.heads.num_classes):
+            if inside:
+                return cut_back(model, shape, inside, "its rows hold no objectness")
+            raise ModelError(
+                f"its outputs of shape {list_shapes(shapes)} seem to be boxes and class scores "
+                "with no objectness, and no YOLOX heads are in its graph; run it with its own tools"
+            )
     scores = "scores stay within 0..1, so the sigmoid is applied"
     boxes = f"box centres follow the grid, so they are decoded ({layout.boxes})"
     sentence = (
@@ -104,13 +108,16 @@ def cut_back(
     from npyolox.model.inside import read_tail
 
     tail = tail or read_tail(model, inside, shape)
-    heads, layout = model.edited(inside.cut().SerializeToString()), Layout(root=tail.root)
+    probe, layout = _probe_heads(model, shape, inside), Layout(root=tail.root)
     preset = PRESETS["default"]
     if tail.preset:
         preset = replace(tail.preset, conf=max(tail.preset.conf, preset.conf))
-    anchors = Probe(heads, shape, inside.blank), layout
     evidence = f"{why}, so it is read from the raw heads inside its graph"
-    return Reader(heads, layout, evidence, anchors, preset, tail.max_per_class)
+    return Reader(probe.model, layout, evidence, (probe, layout), preset, tail.max_per_class)
+
+
+def _probe_heads(model: Model, shape: Shape, inside: Inside) -> Probe:
+    return Probe(model.edited(inside.cut().SerializeToString()), shape, inside.blank)
 
 
 def _with_own_nms(model: Model, shape: Shape, layout: Layout | None) -> Reader:
@@ -123,12 +130,12 @@ def _with_own_nms(model: Model, shape: Shape, layout: Layout | None) -> Reader:
         return _by_shapes(
             model, shape, layout, f"no YOLOX heads can be found before that: {advice}"
         )
-    from npyolox.model.inside import Tail, read_tail
+    from npyolox.model.inside import read_tail
 
     try:
         tail = read_tail(model, inside, shape)
     except ModelError as error:  # a quantiser or a high threshold can hide the planted anchor
-        anchors = cut_back(model, shape, inside, "", Tail(None, False, None, None)).anchors
+        anchors = _probe_heads(model, shape, inside), Layout()
         return _by_shapes(model, shape, layout, str(error))._replace(anchors=anchors)
     if layout and tail.final and layout != tail.final:
         raise ModelError(f"its layout is {LAYOUTS.spell(tail.final)}; give that one, or none")
@@ -155,11 +162,10 @@ def _by_shapes(model: Model, shape: Shape, layout: Layout | None, why_not: str) 
     return Reader(model, layout, "its outputs are a table of detections", None, AS_EXPORTED)
 
 
-def _lacks_objectness(probe: Probe, classes_if_not: int | None) -> bool:
+def _lacks_objectness(model: Model, inside: Inside | None, classes_if_not: int | None) -> bool:
     """Whether the graph has no layer for objectness, or one more class than its rows show."""
-    if not probe.model.file.is_onnx:
+    if not model.file.is_onnx:
         return False
-    inside = _look_inside(probe.model, probe.shape)
     return inside is None or inside.num_classes - 1 == classes_if_not
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from npyolox._base.arrays import Array, Shape
 from npyolox.conventions.class_names import Classes, Conf, class_confs, common_conf, get_class_ids
-from npyolox.conventions.presets import Preset, get_preset
+from npyolox.conventions.presets import Preset, clip_inset, get_preset
 from npyolox.detections import Detections
 from npyolox.errors import InputError
 from npyolox.model.file import naming
@@ -89,8 +89,8 @@ class Pipeline:
         workers = threads or self.model.threads
         found = detect_in_tiles(pixels, tiling, detect, workers, self.preset)
         if self.preset.clip != "none":
-            inset = 1 if self.preset.clip == "last-pixel" else 0
-            found.xyxy = clip_boxes(found.xyxy, np.subtract(pixels.shape[:2], inset))
+            limits = np.subtract(pixels.shape[:2], clip_inset(self.preset))
+            found.xyxy = clip_boxes(found.xyxy, limits)
         return found[: self.max_det]
 
     def read(

@@ -22,6 +22,7 @@ from npyolox.model.recognition import other_choice
 from npyolox.ops.boxes import box_iou
 from npyolox.photos.images import ImageLike, read_photo
 
+TRIED_PARTS = ("normalization", "channels")  # of a recipe, in the order in which they are tried
 LEAST_PHOTOS = 5  # fewer cannot give a clear lead
 
 _RULES = Preset(conf=0.1)
@@ -79,7 +80,7 @@ def settle_recipe(
         quick: Stop once the assumed recipe leads, though not clearly enough to be called known.
     """
     info = pipeline.info
-    parts = [part for part in ("normalization", "channels") if part in info.assumed]
+    parts = [part for part in TRIED_PARTS if part in info.assumed]
     for part in parts:
         rival = other_choice(info.recipe, part)
         tally = _hold_trial(pipeline, (info.recipe, rival), sample(), workers, quick)

@@ -125,10 +125,8 @@ def draw_labelled(
     corners = np.rint(np.nan_to_num(boxes).clip(0, (width - 1, height - 1) * 2)).astype(int)
     corners[:, 2:] = np.maximum(corners[:, 2:], corners[:, :2])
     sides = np.sqrt((corners[:, 2:] - corners[:, :2]).prod(1)).tolist()
-    rows, side = (
-        list(zip(corners.tolist(), sides, labels, colours, strict=True)),
-        (width + height) / 2,
-    )
+    rows = list(zip(corners.tolist(), sides, labels, colours, strict=True))
+    side = (width + height) / 2
 
     pen, widest = ImageDraw.Draw(picture), max(round(side / 300), 1)
     for box, own, _, colour in reversed(rows):

@@ -194,6 +194,11 @@ def find_channels(order: str, count: int) -> Channels:
     return Channels(spans["box"], spans["objectness"].start, spans["class"])
 
 
+def first_rows(heads: Heads) -> Array:
+    """Return the first batch item as ``[A, 5+C]`` rows of box, objectness and classes."""
+    return np.concatenate([np.column_stack([part[0] for part in view]) for view in heads.views])
+
+
 def box_offsets(heads: Heads) -> Array:
     """Return ``[A, 4]`` tx, ty, tw, th, encoding them again if the model decodes."""
     box = np.concatenate([view.box[0] for view in heads.views], dtype=np.float64)

@@ -21,7 +21,7 @@ from npyolox.conventions.class_names import (
     get_names,
 )
 from npyolox.conventions.layouts import LAYOUTS, Layout
-from npyolox.conventions.presets import AS_EXPORTED, PRESETS, Preset, get_preset
+from npyolox.conventions.presets import AS_EXPORTED, PRESETS, Preset, clip_inset, get_preset
 from npyolox.detections import Detections
 from npyolox.errors import InputError, ModelError
 from npyolox.ops.activation import logit_floor, sigmoid
@@ -186,8 +186,7 @@ def suppress(
     if letterboxes and rules.nms_space == "input":
         xyxy = to_images(xyxy, item, letterboxes)
     if letterboxes and rules.clip != "none":
-        inset = 1 if rules.clip == "last-pixel" else 0
-        sizes = np.array([own.image_shape for own in letterboxes]) - inset
+        sizes = np.array([own.image_shape for own in letterboxes]) - clip_inset(rules)
         xyxy = clip_boxes(xyxy, sizes.take(item, 0))
     columns = xyxy, confidence[kept], class_id[kept], objectness[kept], anchor[kept]
     results = [Detections(*own) for own in split_by_item(columns, item, batch_size, max_det)]

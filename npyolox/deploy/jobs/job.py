@@ -26,7 +26,7 @@ from npyolox.deploy import streaming
 from npyolox.deploy.detector import Detector, tried_on, with_pipeline
 from npyolox.deploy.jobs.ledger import ForeignFileError, Reading, read_source
 from npyolox.deploy.jobs.pictures import Pictures, Result
-from npyolox.deploy.jobs.plan import Plan
+from npyolox.deploy.jobs.plan import Plan, check_video_formats, joined_formats
 from npyolox.deploy.jobs.run_folder import Mode, RunFolder
 from npyolox.deploy.jobs.settings import detector_settings
 from npyolox.detections import Detections
@@ -36,7 +36,8 @@ from npyolox.io.results import datasets, writers
 from npyolox.io.results.coco import CocoIds
 from npyolox.io.results.run_files import RunFiles
 from npyolox.io.results.writers import Record
-from npyolox.io.sources import is_video, output_stems
+from npyolox.io.sources import is_video, output_stems, relative_names
+from npyolox.model.trial import TRIED_PARTS
 
 _SHRUNK = 6  # times: beyond this, most objects are too small for the model
 # These come of one file's name. Any other failure to write, such as a full disk, ends the job.
@@ -92,10 +93,7 @@ class Job:
         self.shrunk_in_vain = 0  # large photos in which nothing was found
         if self.videos:
             require("av", "video")
-            if stills := [kind for kind in self.formats if kind not in ("jsonl", "csv", "yolo")]:
-                raise InputError(
-                    f"the {stills[0]} format has no place for video frames; use jsonl or csv"
-                )
+            check_video_formats(self.formats)
         if {"yolo", "yolo-dataset"} <= set(self.formats):
             raise InputError("yolo and yolo-dataset both write labels/; choose one")
         info = self.detector.info
@@ -109,7 +107,7 @@ class Job:
     def _with_earlier_recipe(self) -> Detector | None:
         """Take over what the photos settled before, if this job would only assume it."""
         pipeline, info = self.detector.pipeline, self.detector.info
-        open_parts = info.assumed & {"channels", "normalization"}
+        open_parts = info.assumed.intersection(TRIED_PARTS)
         for run in RunFiles.all_in(self.joins) if self.joins and open_parts else ():
             settings = run.read_manifest()["settings"]
             if settings.get("the model's SHA-256") == pipeline.model.file.digests():
@@ -162,7 +160,7 @@ class Job:
         if kind == "yolo":
             return (line for record in records for line in writers.yolo_lines(record))
         if kind == "coco-dataset":
-            files = datasets.relative_names(self.paths, self.root)
+            files = relative_names(self.paths, self.root)
             return datasets.annotation_lines(records, files, self._names, self.shard)
         if kind == "yolo-dataset":
             return iter([datasets.data_yaml(self._names)])
@@ -300,9 +298,9 @@ class Job:
         ids = self._coco_ids.images if "coco" in self.formats else None
         mirror = None
         if "yolo-dataset" in self.formats:
-            mirror = datasets.mirrored_stems(datasets.relative_names(self.paths, self.root))
+            mirror = datasets.mirrored_stems(relative_names(self.paths, self.root))
         folders = datasets.class_folders(self._names) if self.crops else None
-        format = "+".join(sorted(set(self.formats)))
+        format = joined_formats(self.formats)
         return Plan(self.own, self._stems, format, self.draw, tag, ids, mirror, folders)
 
     def _settings(self) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from npyolox.errors import InputError
 from npyolox.io.results.run_files import TABLES
 from npyolox.io.results.writers import Record
 from npyolox.io.sources import is_video
@@ -85,6 +86,17 @@ class Plan:
     def _stem(record: Record, stems: dict[str, str]) -> str:
         frame = f"/{record['frame']:06d}" if "frame" in record else ""
         return stems[record["source"]] + frame
+
+
+def joined_formats(formats: Sequence[str]) -> str:
+    """Return formats as a plan and a manifest hold them, whatever order they were given in."""
+    return "+".join(sorted(set(formats)))
+
+
+def check_video_formats(formats: Sequence[str]) -> None:
+    """Refuse the formats that can hold photos only."""
+    if stills := [kind for kind in formats if kind not in ("jsonl", "csv", "yolo")]:
+        raise InputError(f"the {stills[0]} format has no place for video frames; use jsonl or csv")
 
 
 def picture_suffix(source: str) -> str:

@@ -21,10 +21,10 @@ from npyolox._base.files import parse_json, read_text
 from npyolox._base.outputs import Output, atomic
 from npyolox.deploy.jobs.ledger import Appender, ForeignFileError, digest_of
 from npyolox.deploy.jobs.pictures import Pictures
-from npyolox.deploy.jobs.plan import Plan
+from npyolox.deploy.jobs.plan import Plan, joined_formats
 from npyolox.deploy.jobs.run_folder import Mode, cannot_resume, locked
 from npyolox.deploy.jobs.settings import detector_settings
-from npyolox.detections import Detections
+from npyolox.deploy.live import Seen
 from npyolox.errors import InputError
 from npyolox.io.live_sources import LiveSource
 from npyolox.io.results import writers
@@ -34,10 +34,7 @@ from npyolox.io.video import Frame, write_video
 from npyolox.model.pipeline import Pipeline
 
 FORMAT_VERSION = 1
-LIVE_FORMATS = ("jsonl", "csv", "yolo")
 _TAIL = 1 << 22  # bytes: more than any one line
-
-Seen = tuple[Frame, Array, Detections]
 
 
 class Recording:
@@ -61,13 +58,13 @@ class Recording:
         self._bom = writers.needs_bom((source.name, *names))
         folders = class_folders(names) if pictures.crops else None
         stems = {source.name: source.stem}
-        self._plan = Plan([], stems, "+".join(sorted(set(formats))), False, class_folders=folders)
+        self._plan = Plan([], stems, joined_formats(formats), False, class_folders=folders)
         own = {"source": source.name, "format": self._plan.format}
         self._settings = {**own, **detector_settings(pipeline)}
         # The journal is written in any format, so that frames can be numbered on.
         self._journal = RunFiles(folder).records(self._plan.format)
         self._table = folder / "detections.csv" if "csv" in formats else None
-        self._earlier = self._earlier_files()
+        self._earlier_files()  # for its refusals, before a source is opened
         last = _last_line(self._journal) if mode == "resume" else b""
         self.first_number = parse_json(last.decode(), self._journal)["frame"] + 1 if last else 0
 
@@ -77,12 +74,12 @@ class Recording:
             return
         self._folder.mkdir(parents=True, exist_ok=True)
         with locked(RunFiles(self._folder)), contextlib.ExitStack() as stack:
-            self._earlier = self._earlier_files()  # again, now that no other can start
-            for name in self._earlier if self._mode == "overwrite" else ():
+            earlier = self._earlier_files()  # again, now that no other can start
+            for name in earlier if self._mode == "overwrite" else ():
                 (self._folder / name).unlink(missing_ok=True)
             video = self._unused_video() if self._pictures.draw else None
             own = [own for own in (self._journal, self._table, video) if own]
-            files = dict(self._earlier) if self._mode == "resume" else {}
+            files = earlier if self._mode == "resume" else {}
             files.update((path.relative_to(self._folder).as_posix(), "") for path in own)
             self._save_manifest(files)
 

@@ -16,13 +16,6 @@ _DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)  # 
 _LONGEST_FOLDER = 50  # characters, each of up to four bytes
 
 
-def relative_names(paths: Iterable[str], root: str) -> dict[str, str]:
-    """Return each file's path below the root, with forward slashes."""
-    full = {path: os.path.abspath(path) for path in paths}
-    inner = {path: own[len(root) :] if root else own.replace(":", "") for path, own in full.items()}
-    return {path: own.lstrip(os.sep).replace(os.sep, "/") for path, own in inner.items()}
-
-
 def mirrored_stems(names: dict[str, str]) -> dict[str, str]:
     """Return each photo's place within ``images/`` and ``labels/``, without a suffix."""
     # Loaders find a label by replacing the last "images" in its photo's path.

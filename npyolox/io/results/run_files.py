@@ -1,9 +1,9 @@
 """The hidden files of a run folder, which say what a run is, what it read and what it wrote.
 
-The manifest holds the settings, with several formats joined by ``+``.
- The ledger is a line of JSON for each event, appended before the
-event's results: ``{"cwd"}``, from which relative sources are meant; ``{"read", "stamp", "digest",
-"as"}``; and ``{"wrote", "digest", "synced"}``. Version 1 has no ledger.
+The manifest holds the settings, with several formats joined by ``+``. The ledger is a line of
+JSON for each event, appended before the event's results: ``{"cwd"}``, from which relative sources
+are meant; ``{"read", "stamp", "digest", "as"}``; and ``{"wrote", "digest", "synced"}``. Version 1
+has no ledger.
 """
 
 from __future__ import annotations

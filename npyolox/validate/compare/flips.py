@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from npyolox._base.arrays import Array
+from npyolox.conventions.presets import clip_inset
 from npyolox.detections import Detections
 from npyolox.ops.boxes import box_iou, clip_boxes
 from npyolox.validate.compare.photo import Photo, without_nms
@@ -248,8 +249,8 @@ class _Candidates:
         doubtful = ~sure & ~taken
         reach = weights[doubtful] @ abs(boxes[doubtful] - merged) / total
         if preset.clip != "none":
-            inset = 1 if preset.clip == "last-pixel" else 0
-            merged = clip_boxes(merged, np.subtract(self._photo.shape(self._setup.upright), inset))
+            limits = np.subtract(self._photo.shape(self._setup.upright), clip_inset(preset))
+            merged = clip_boxes(merged, limits)
         return merged, reach
 
     def _reason(self, row: int, others: Array) -> str:

@@ -22,13 +22,13 @@ def check_layers(trial: Trial, base: Setup, report: Report) -> None:
     """Add the stage to the report."""
     import onnx
 
-    from npyolox.model.graph import Graph
+    from npyolox.model.inside import run_to
 
     model = trial.pipeline.model
     if not model.file.is_onnx:
         raise InputError(f"{model.file.name}: layers can be compared only in an .onnx model")
-    graph = Graph(onnx.load_from_string(model.file.data))
-    makers = {name: node.op_type for node in graph.nodes for name in node.output if name}
+    proto = onnx.load_from_string(model.file.data)
+    makers = {name: node.op_type for node in proto.graph.node for name in node.output if name}
     spelled = {_as_file(name): name for name in makers}
     tensors: dict[str, dict[str, str]] = {}  # by photo: the graph's name, and theirs
     for photo, layers in trial.port.layers.items():
@@ -41,13 +41,12 @@ def check_layers(trial: Trial, base: Setup, report: Report) -> None:
                 )
             tensors.setdefault(photo, {})[name] = own
     names = [name for name in makers if any(name in own for own in tensors.values())]
-    graph.set_outputs(names)
-    opened = model.edited(graph.finish().SerializeToString())
+    run = run_to(model, proto, names)
 
     errors = dict.fromkeys(names, 0.0)
     for photo, theirs in tensors.items():
         fed = trial.fed_as_theirs(photo, base)
-        values = opened.run(fed.our_input(base) if fed.input is None else fed.input)
+        values = run(fed.our_input(base) if fed.input is None else fed.input)
         for name, ours in zip(names, values, strict=True):
             if name in theirs:
                 given = trial.port.layer_of(photo, theirs[name], ours.size)
