@@ -9,7 +9,7 @@ import peers
 from harness import DATA, OURS, SCRATCH, Table, model, photos, race
 
 from npyolox import Detector, evaluate, prepare
-from npyolox.io.sources import sample_evenly
+from npyolox.io.sampling import sample_evenly
 
 CALIBRATED = 16  # as `prepare` chooses them among the 79 photos
 

@@ -18,7 +18,7 @@ import peers
 from harness import DATA, Table
 
 from npyolox._base.cpus import usable_cpus
-from npyolox._base.outputs import Output
+from npyolox._base.outputs import OutputFile
 from npyolox.render.figures import new_figure, save_figure
 
 SUITES = ("default_size", "stages", "suppression", "deployment", "tiles", "width", "departures")
@@ -102,7 +102,7 @@ def plot(tables: list[Table]) -> None:
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.axvline(1, color="grey", linewidth=0.8)
     axes.set_ylim(len(ratios) - 0.5, -0.5)
-    save_figure(figure, Output(DOCS / "benchmarks.png", overwrite=True))
+    save_figure(figure, OutputFile(DOCS / "benchmarks.png", overwrite=True))
 
 
 if __name__ == "__main__":

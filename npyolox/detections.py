@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from npyolox._base.arrays import Array, Shape
-from npyolox._base.extras import require
-from npyolox.conventions.class_names import MOST_CLASSES
+from npyolox._base.extras import import_optional
+from npyolox.conventions.class_names import MAX_CLASSES
 from npyolox.errors import InputError
 
 if TYPE_CHECKING:
@@ -120,8 +120,8 @@ class Detections:
             table = [[*row["box"], row["confidence"], row["class_id"]] for row in rows]
             found = cls.from_table(np.array(table, np.float64).reshape(len(rows), 6))
             named = {row["class_id"]: row.get("class_name") for row in rows}
-            if not 0 <= min(named, default=0) <= max(named, default=0) <= MOST_CLASSES:
-                raise ValueError(f"a class id is outside 0 to {MOST_CLASSES}")
+            if not 0 <= min(named, default=0) <= max(named, default=0) <= MAX_CLASSES:
+                raise ValueError(f"a class id is outside 0 to {MAX_CLASSES}")
             if any(name not in (None, str(index)) for index, name in named.items()):
                 found.names = tuple(named.get(i) or str(i) for i in range(max(named) + 1))
             if record.get("height") is not None:
@@ -158,7 +158,7 @@ class Detections:
 
     def to_supervision(self) -> Any:
         """Return a copy as ``supervision.Detections``."""
-        return require("supervision", "supervision").Detections(
+        return import_optional("supervision", "supervision").Detections(
             xyxy=self.xyxy.copy(),
             confidence=self.confidence.copy(),
             class_id=self.class_id.copy(),

@@ -24,7 +24,7 @@ def without_passwords(address: str) -> str:
     )
 
 
-def shorten(message: str) -> str:
+def sanitize_message(message: str) -> str:
     """Cut the middle out of a message that quotes too much. Its ends say cause and fix.
 
     No address in it keeps its password.
@@ -39,7 +39,7 @@ class InputError(ValueError):
     """An argument, option or file cannot be used. The base of every error raised here."""
 
     def __init__(self, message: str) -> None:
-        super().__init__(shorten(message))
+        super().__init__(sanitize_message(message))
 
 
 class ImageError(InputError):

@@ -31,9 +31,8 @@ def test_rows_tuples_supervision_and_html(shapes, scene):
     box, confidence, class_id, name = found.tolist()[0]
     assert list(map(type, (*box, confidence, class_id, name))) == [float] * 5 + [int, str]
     theirs = found.to_supervision()
-    assert (theirs.xyxy == found.xyxy).all() and list(theirs["class_name"]) == list(
-        table.class_name
-    )
+    assert (theirs.xyxy == found.xyxy).all()
+    assert list(theirs["class_name"]) == list(table.class_name)
     assert len(found[:0].to_supervision()) == 0
     found.names = ("<b>",) * 9
     assert found._repr_html_().count("<td>&lt;b&gt;</td>") == len(found)

@@ -111,6 +111,7 @@ def test_help_names_the_conventions_and_no_file_of_the_repository(capsys):
         with pytest.raises(SystemExit):
             main([command, "--help"])
     text = re.sub(r"-\n\s+", "-", capsys.readouterr().out)
-    assert ".md" not in text and all(name in text for name in (*LAYOUTS, *PRESETS, *RECIPES))
+    assert ".md" not in text
+    assert all(name in text for name in (*LAYOUTS, *PRESETS, *RECIPES))
     for preset in PRESETS.values():
         assert re.search(rf"{preset.conf},\s+(iou\s+)?{preset.iou}", text)

@@ -33,7 +33,8 @@ def test_a_finished_run_resumes_with_a_new_photo_and_can_be_replaced(cli, folder
     before = visible(folder)
     shutil.copy("photos/1.jpg", "photos/7.jpg")
     assert cli(*DETECT, folder, "--resume", *options).err.startswith("4 result(s)")
-    assert visible(folder).keys() >= before.keys() and visible(folder) != before
+    assert visible(folder).keys() >= before.keys()
+    assert visible(folder) != before
     assert cli("compare", "photos", folder, "-m", "shapes").status == 0
     assert cli(*DETECT, folder, "--overwrite", "--format", "csv").status == 0
     assert list(visible(folder)) == ["detections.csv"]
@@ -58,6 +59,7 @@ def test_a_kit(cli):
 
 def test_a_prepared_model(shapes, scene):
     detector = Detector("prepared.onnx")
-    assert detector.info == shapes.info and "metadata" in detector.info.evidence["recipe"]
+    assert detector.info == shapes.info
+    assert "metadata" in detector.info.evidence["recipe"]
     assert_detections_close(detector(scene.image), shapes(scene.image))
     assert len(Detector("prepared.onnx", rect=True)(scene.image)) == len(scene.xyxy)

@@ -46,7 +46,7 @@ def as_boxes(name: str, boxes: ArrayLike) -> Array:
     return array
 
 
-def one_per_box(name: str, values: Array, count: int) -> Array:
+def check_one_per_box(name: str, values: Array, count: int) -> Array:
     """Return ``values`` if its shape is ``[count]``."""
     if values.shape != (count,):
         raise InputError(f"{name} must have shape [{count}], one per box, got {list(values.shape)}")
@@ -63,10 +63,10 @@ def as_fraction(name: str, value: float) -> float:
     raise InputError(f"{name} must be a number from 0 to 1, got {value!r}")
 
 
-def as_count(name: str, value: int, least: int = 1) -> int:
-    """Return ``value`` if it is a whole number, ``least`` or more."""
-    if not isinstance(value, _WHOLE) or value < least:
-        raise InputError(f"{name} must be a whole number, {least} or more, got {value!r}")
+def as_count(name: str, value: int, minimum: int = 1) -> int:
+    """Return ``value`` if it is a whole number, ``minimum`` or more."""
+    if not isinstance(value, _WHOLE) or value < minimum:
+        raise InputError(f"{name} must be a whole number, {minimum} or more, got {value!r}")
     return int(value)
 
 

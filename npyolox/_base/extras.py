@@ -8,7 +8,7 @@ from typing import Any
 from npyolox.errors import InputError
 
 
-def require(module: str, extra: str) -> Any:
+def import_optional(module: str, extra: str) -> Any:
     """Import a library that an extra installs, or say how to get it."""
     try:
         return importlib.import_module(module)

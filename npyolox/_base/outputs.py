@@ -15,7 +15,7 @@ from npyolox.errors import InputError
 _SYNCED_ONE_BY_ONE = 50  # files; more are flushed much sooner all at once
 
 
-class Output:
+class OutputFile:
     """A file that a command is to write. It is checked at once, before any work is done.
 
     Args:
@@ -29,7 +29,9 @@ class Output:
     ) -> None:
         self.name = os.fspath(path)
         self._path = os.path.realpath(path)
-        refuse_inputs([self._path], inputs, f"{self.name} is also an input; choose another output")
+        refuse_to_overwrite_inputs(
+            [self._path], inputs, f"{self.name} is also an input; choose another output"
+        )
         if os.path.basename(self.name) in ("", ".", "..") or os.path.isdir(self._path):
             raise InputError(f"{self.name} is a folder; give a file's name")
         for spelling in self.name, self._path:
@@ -38,27 +40,27 @@ class Output:
             raise InputError(f"{self.name} exists; pass --overwrite or choose another name")
 
     @contextlib.contextmanager
-    def draft(self) -> Iterator[Path]:
+    def temporary_file(self) -> Iterator[Path]:
         """Give a path to write to. The file is on disk under its own name when this ends."""
-        with atomic(self._path, owner=str(os.getpid())) as draft:
+        with atomic_write(self._path, owner=str(os.getpid())) as draft:
             yield draft
-            sync([draft])
+            sync_to_disk([draft])
         _sync_one(os.path.dirname(self._path))
 
     def write(self, data: bytes) -> None:
         """Write the whole file."""
-        with self.draft() as draft:
+        with self.temporary_file() as draft:
             draft.write_bytes(data)
 
 
 @contextlib.contextmanager
-def atomic(path: PathLike, owner: str = "") -> Iterator[Path]:
+def atomic_write(path: PathLike, owner: str = "") -> Iterator[Path]:
     """Give a hidden path to write to, which takes the final name only if all goes well.
 
     Every output is written through this. ``owner`` sets apart the drafts of writers that hold no
     lock. An error names the final file.
     """
-    draft = draft_of(path, owner)
+    draft = temporary_path_for(path, owner)
     try:
         _refuse_special(path, follow_links=False)
         if not os.path.isdir(folder := os.path.dirname(path) or "."):
@@ -78,7 +80,7 @@ def atomic(path: PathLike, owner: str = "") -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def naming_output(path: PathLike) -> Iterator[None]:
+def name_file_in_errors(path: PathLike) -> Iterator[None]:
     """Name a file in the errors of writing to it, which come without a name."""
     try:
         yield
@@ -87,14 +89,14 @@ def naming_output(path: PathLike) -> Iterator[None]:
         raise
 
 
-def draft_of(path: PathLike, owner: str = "") -> Path:
+def temporary_path_for(path: PathLike, owner: str = "") -> Path:
     """Return where a file lies while it is written."""
     folder, name = os.path.split(path)
     # A digest, since the final name may be as long as a name can be.
     return Path(folder, f".{hashlib.sha256(os.fsencode(name)).hexdigest()[:16]}{owner}.part")
 
 
-def sync(paths: Collection[PathLike]) -> None:
+def sync_to_disk(paths: Collection[PathLike]) -> None:
     """Wait until these files, and their names, would survive a power cut."""
     if len(paths) > _SYNCED_ONE_BY_ONE and hasattr(os, "sync"):
         os.sync()
@@ -103,7 +105,9 @@ def sync(paths: Collection[PathLike]) -> None:
         _sync_one(path)
 
 
-def refuse_inputs(outputs: Iterable[PathLike], inputs: Iterable[PathLike], message: str) -> None:
+def refuse_to_overwrite_inputs(
+    outputs: Iterable[PathLike], inputs: Iterable[PathLike], message: str
+) -> None:
     """Raise if an output is one of the inputs, by any spelling or link. ``{}`` stands for it."""
     existing = {_identity(path): path for path in outputs if os.path.exists(path)}
     for path in inputs if existing else ():

@@ -10,7 +10,7 @@ import json
 import os
 from typing import Any
 
-from npyolox._base.outputs import Output
+from npyolox._base.outputs import OutputFile
 from npyolox.cli.options import (
     add_model_options,
     add_output_file,
@@ -18,7 +18,7 @@ from npyolox.cli.options import (
     detector_options,
     make_detector,
 )
-from npyolox.cli.printing import printable
+from npyolox.cli.printing import escape_unprintable
 from npyolox.errors import InputError
 
 _TOLERANCES = {
@@ -65,7 +65,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from npyolox.io.sources import expand
+    from npyolox.io.sources import expand_source
     from npyolox.validate.compare.comparison import compare, presets_to_try
 
     if arguments.output and os.path.isdir(arguments.image):
@@ -75,7 +75,7 @@ def run(arguments: argparse.Namespace) -> int:
     )
     read: list[Any] = [
         *detector.files,
-        *expand(arguments.image),
+        *expand_source(arguments.image),
         arguments.theirs,
         arguments.annotations,
     ]
@@ -84,7 +84,7 @@ def run(arguments: argparse.Namespace) -> int:
         if path and not path.lower().endswith(suffix):  # so it is never one of the port's files
             raise InputError(f"{path}: that report's name must end in {suffix}")
     outputs = {
-        name: Output(path, filter(None, read), arguments.overwrite)
+        name: OutputFile(path, filter(None, read), arguments.overwrite)
         for name, path in named.items()
         if path
     }
@@ -96,7 +96,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(json.dumps(report.to_dict(), indent=2))
     else:
-        print(*map(printable, report.lines()), sep="\n")
+        print(*map(escape_unprintable, report.lines()), sep="\n")
 
     if outputs:
         from npyolox.render.boxes import draw_comparison, save_picture

@@ -7,9 +7,9 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from npyolox._base.outputs import Output
+from npyolox._base.outputs import OutputFile
 from npyolox.cli.options import add_output_file, output_file
-from npyolox.cli.printing import print_table, printable
+from npyolox.cli.printing import escape_unprintable, print_table
 from npyolox.errors import InputError
 
 
@@ -28,7 +28,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.seed < 0:
         raise InputError(f"--seed must be 0 or more, got {arguments.seed}")
     detector = Detector("shapes")
-    output = output_file(arguments, *detector.files) or Output(_unused_name())
+    output = output_file(arguments, *detector.files) or OutputFile(_unused_name())
     scene = make_scene(arguments.seed)
     found = detector(scene.image)
     overlaps = box_iou(scene.xyxy, found.xyxy) * (scene.class_id[:, None] == found.class_id)
@@ -48,7 +48,9 @@ def run(arguments: argparse.Namespace) -> int:
 
     save_picture(draw_boxes(scene.image, found), output)
     print(
-        printable(f"Found {len(matched)} of {len(scene.xyxy)} shapes. The picture is {output.name}")
+        escape_unprintable(
+            f"Found {len(matched)} of {len(scene.xyxy)} shapes. The picture is {output.name}"
+        )
     )
     print("This model knows only shapes. For a real photo (downloads yolox-s, 36 MB, once):")
     print("  npyolox detect photo.jpg --draw -o results")

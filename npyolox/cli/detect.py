@@ -24,10 +24,10 @@ from npyolox.cli.options import (
     add_tile_options,
     detector_options,
     drawing_style,
-    note_how_it_is_read,
+    print_recognition_notes,
     run_mode,
 )
-from npyolox.cli.printing import print_results, say
+from npyolox.cli.printing import print_message, print_results
 from npyolox.errors import InputError
 
 if TYPE_CHECKING:
@@ -92,7 +92,8 @@ def run(arguments: argparse.Namespace) -> int:
     from npyolox._base.arrays import as_count
     from npyolox.deploy.jobs.job import Job
     from npyolox.io.live_sources import LiveSource
-    from npyolox.io.sources import is_video, source_root
+    from npyolox.io.output_names import source_root
+    from npyolox.io.sources import is_video
 
     if len(arguments.sources) == 1 and (live := LiveSource.of(arguments.sources[0])):
         from npyolox.cli.live import run_live
@@ -106,7 +107,7 @@ def run(arguments: argparse.Namespace) -> int:
     def report(error: InputError) -> None:
         nonlocal failures
         failures += 1
-        say(f"npyolox: error: {error}")
+        print_message(f"npyolox: error: {error}")
 
     passed_over: Counter[str] = Counter()
     paths = _paths(arguments.sources, passed_over)
@@ -132,7 +133,7 @@ def run(arguments: argparse.Namespace) -> int:
         joins=Path(arguments.output) if arguments.output and not arguments.overwrite else None,
         passed_over=passed_over,
     )
-    note_how_it_is_read(job.detector, arguments)
+    print_recognition_notes(job.detector, arguments)
     # A bar would be torn by results that are printed to the same terminal.
     show_bar = many and sys.stderr.isatty() and bool(arguments.output or not sys.stdout.isatty())
     with _progress(None if job.videos else len(job.own), show_bar) as job.on_progress:
@@ -142,13 +143,13 @@ def run(arguments: argparse.Namespace) -> int:
             lines = functools.partial(job.lines, arguments.format[0]) if arguments.format else None
             print_results((result.found for result in job.results(job.own)), lines)
     if job.shrunk_in_vain:
-        say(
+        print_message(
             f"npyolox: note: nothing was found in {job.shrunk_in_vain} large image(s), which were "
             "shrunk over six times; for small objects, try --tile"
         )
     if passed_over:
         counts = (f"{count} {kind}" for kind, count in passed_over.items())
-        say(f"npyolox: note: passed over {'; '.join(counts)}")
+        print_message(f"npyolox: note: passed over {'; '.join(counts)}")
     if failures and len(paths) == 1 and not job.count:
         return 2
     if arguments.overwrite and failures and not job.count and job.shard[1] == 1:
@@ -156,20 +157,20 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.output or failures:
         where = f", in {arguments.output}" if arguments.output else ""
         errors = f"; {failures} file(s) had errors" if failures else ""
-        say(f"{job.count} result(s){where}{errors}")
+        print_message(f"{job.count} result(s){where}{errors}")
     return int(failures > 0)
 
 
 def _paths(sources: list[str], passed_over: Counter[str]) -> list[str]:
-    from npyolox.io.sources import distinct, expand, read_path_list
+    from npyolox.io.sources import expand_source, read_path_list, unique_paths
 
     paths = []
     for source in sources:
         if source == "-":
             paths += read_path_list(sys.stdin.buffer if sys.stdin else io.BytesIO(), passed_over)
         else:
-            paths += expand(source, passed_over)
-    return distinct(paths)
+            paths += expand_source(source, passed_over)
+    return unique_paths(paths)
 
 
 def _write(job: Job, arguments: argparse.Namespace) -> None:

@@ -8,7 +8,7 @@ import json
 import os
 from typing import TYPE_CHECKING
 
-from npyolox._base.outputs import Output
+from npyolox._base.outputs import OutputFile
 from npyolox.cli.options import (
     add_model_options,
     add_output_file,
@@ -16,10 +16,10 @@ from npyolox.cli.options import (
     add_tile_options,
     detector_options,
     make_detector,
-    note_how_it_is_read,
     output_file,
+    print_recognition_notes,
 )
-from npyolox.cli.printing import print_table, say
+from npyolox.cli.printing import print_message, print_table
 from npyolox.errors import InputError
 
 if TYPE_CHECKING:
@@ -44,10 +44,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from npyolox.io.sources import expand
+    from npyolox.io.sources import expand_source
     from npyolox.validate.evaluate.evaluation import evaluate
 
-    photos, given = expand(arguments.images), detector_options(arguments)
+    photos, given = expand_source(arguments.images), detector_options(arguments)
     inputs = [*photos, arguments.annotations, arguments.results, arguments.model, arguments.names]
     plot = output_file(arguments, *inputs)
     if not arguments.results:
@@ -71,7 +71,7 @@ def run(arguments: argparse.Namespace) -> int:
     )
 
     for note in result.notes:
-        say(f"npyolox: note: {note}")
+        print_message(f"npyolox: note: {note}")
     if arguments.json:
         print(json.dumps(result.to_dict(), indent=2))
     else:
@@ -97,7 +97,7 @@ def _detector(arguments: argparse.Namespace, photos: list[str]) -> Detector:
     if arguments.iou is None and not own_nms:
         detector = with_pipeline(detector, detector.pipeline.with_rules(iou=_IOU))
     detector = tried_on(detector, photos, quick=True)
-    note_how_it_is_read(detector, arguments)
+    print_recognition_notes(detector, arguments)
     return detector
 
 
@@ -120,13 +120,13 @@ def _print(result: Evaluation) -> None:
 
 
 def _draw(result: Evaluation, folder: str, inputs: list[str], overwrite: bool) -> None:
-    from npyolox.io.sources import output_stems
+    from npyolox.io.output_names import output_stems
     from npyolox.render.boxes import draw_errors, save_picture
 
     stems = output_stems([own.source for own in result.worst])
     names = (os.path.join(folder, f"{stems[own.source]}.jpg") for own in result.worst)
     for own, output in zip(
-        result.worst, [Output(n, inputs, overwrite) for n in names], strict=True
+        result.worst, [OutputFile(n, inputs, overwrite) for n in names], strict=True
     ):
         save_picture(draw_errors(own.source, own.hits, own.missed, own.false_alarms), output)
-    say(f"{len(result.worst)} picture(s), in {folder}")
+    print_message(f"{len(result.worst)} picture(s), in {folder}")

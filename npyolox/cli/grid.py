@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import re
 
-from npyolox._base.outputs import Output
+from npyolox._base.outputs import OutputFile
 from npyolox.cli.options import (
     add_model_options,
     add_output_file,
@@ -32,7 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
     from npyolox.validate.grid import plot_grid
 
     detector = make_detector(arguments)
-    output = Output(arguments.output, [arguments.image, *detector.files], arguments.overwrite)
+    output = OutputFile(arguments.output, [arguments.image, *detector.files], arguments.overwrite)
     figure = plot_grid(arguments.image, detector, level=arguments.level, cells=arguments.cell)
     save_figure(figure, output)
     return 0

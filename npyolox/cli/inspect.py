@@ -6,7 +6,7 @@ import argparse
 import json
 
 from npyolox.cli.options import add_model_options, make_detector
-from npyolox.cli.printing import printable
+from npyolox.cli.printing import escape_unprintable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +27,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     detector = make_detector(arguments, photos=arguments.photos)
     info, model = detector.info, detector.model
-    layout, recipe = LAYOUTS.spell(info.layout), RECIPES.spell(info.recipe)
+    layout, recipe = LAYOUTS.to_text(info.layout), RECIPES.to_text(info.recipe)
     call = f"npyolox.Detector({arguments.model!r}"
     call += f", layout={layout!r}" if model.file.paths else ""  # not that of the heads inside it
     call += f", recipe={recipe!r}"
@@ -67,5 +67,5 @@ def run(arguments: argparse.Namespace) -> int:
     for name, value in facts.items():
         lines += [(name, str(value or "none")), ("", f"  {evidence[name]}")]
     for name, text in [*lines, ("call", call)]:
-        print(printable(f"{name:<12} {text}"))
+        print(escape_unprintable(f"{name:<12} {text}"))
     return 0

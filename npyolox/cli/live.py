@@ -11,11 +11,11 @@ from pathlib import Path
 
 from npyolox._base.arrays import as_count
 from npyolox.cli.options import drawing_style, make_detector, run_mode
-from npyolox.cli.printing import print_results, say
+from npyolox.cli.printing import print_message, print_results
 from npyolox.deploy.jobs.pictures import Pictures
 from npyolox.deploy.jobs.plan import check_video_formats
 from npyolox.deploy.jobs.recording import Recording
-from npyolox.deploy.live import Seen, watch
+from npyolox.deploy.live import LiveResult, watch
 from npyolox.errors import ImageError, InputError
 from npyolox.io.live import LiveReader
 from npyolox.io.live_sources import LiveSource
@@ -41,7 +41,7 @@ def run_live(source: LiveSource, arguments: argparse.Namespace) -> int:
     reader = LiveReader(source, arguments.duration, arguments.drop, stride, first)
     count, failure = 0, None
 
-    def results() -> Iterator[Seen]:
+    def results() -> Iterator[LiveResult]:
         nonlocal count, failure
         try:
             for seen in watch(detector.pipeline, reader):
@@ -68,13 +68,13 @@ def run_live(source: LiveSource, arguments: argparse.Namespace) -> int:
     if failure and not count:
         raise failure
     if failure:
-        say(f"npyolox: error: {failure}")
+        print_message(f"npyolox: error: {failure}")
     where = f", in {arguments.output}" if arguments.output else ""
     losses = f"; the connection was lost {reader.losses} time(s)" if reader.losses else ""
     keep = " (--no-drop keeps all)" if reader.dropped and source.kind == "pipe" else ""
-    say(f"{count} result(s){where}; {reader.dropped} frame(s) dropped{keep}{losses}")
+    print_message(f"{count} result(s){where}; {reader.dropped} frame(s) dropped{keep}{losses}")
     if count and "channels" in detector.info.assumed:
-        say(
+        print_message(
             f"npyolox: note: the channel order ({detector.info.recipe.channels}) was assumed; "
             "`npyolox prepare --photos` settles it, and --recipe states it"
         )

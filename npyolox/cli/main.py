@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from npyolox import __version__
-from npyolox.cli.printing import say
+from npyolox.cli.printing import print_message
 from npyolox.errors import InputError
 
 COMMANDS = {
@@ -41,25 +41,31 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: say(f"npyolox: warning: {message}")
+            warnings.showwarning = lambda message, *_, **__: print_message(
+                f"npyolox: warning: {message}"
+            )
             status = _run(words)
         sys.stdout.flush()
         return status
     except InputError as error:
-        say(f"npyolox: error: {error}")
+        print_message(f"npyolox: error: {error}")
         return 2
     except BrokenPipeError:
         _discard_output()
         return 141
     except OSError as error:
-        say(f"npyolox: error: {error.filename or 'standard output'}: {error.strerror or error}")
+        print_message(
+            f"npyolox: error: {error.filename or 'standard output'}: {error.strerror or error}"
+        )
         _discard_output()
         return 2
     except MemoryError:
-        say("npyolox: error: out of memory; try fewer --threads, or a smaller model or --imgsz")
+        print_message(
+            "npyolox: error: out of memory; try fewer --threads, or a smaller model or --imgsz"
+        )
         return 2
     except KeyboardInterrupt as interrupt:
-        say("; ".join(["npyolox: interrupted", *interrupt.args]))
+        print_message("; ".join(["npyolox: interrupted", *interrupt.args]))
         return 130
 
 

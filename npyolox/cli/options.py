@@ -7,8 +7,8 @@ import re
 from typing import TYPE_CHECKING, Any
 
 from npyolox._base.files import PathLike
-from npyolox._base.outputs import Output
-from npyolox.cli.printing import say
+from npyolox._base.outputs import OutputFile
+from npyolox.cli.printing import print_message
 
 if TYPE_CHECKING:
     from npyolox.deploy.detector import Detector
@@ -138,9 +138,9 @@ def drawing_style(arguments: argparse.Namespace) -> dict[str, Any]:
     """Return the options of `draw_boxes` that were given as flags, once they prove usable."""
     style = {name: own for name in _STYLE if (own := getattr(arguments, name)) is not None}
     if style:
-        from npyolox.render.boxes import check_style
+        from npyolox.render.boxes import check_drawing_style
 
-        check_style(**style)
+        check_drawing_style(**style)
     return style
 
 
@@ -160,18 +160,20 @@ def make_detector(arguments: argparse.Namespace, **settings: Any) -> Detector:
     from npyolox.deploy.detector import Detector
 
     detector = Detector(**{**detector_options(arguments), **settings})
-    note_how_it_is_read(detector, arguments)
+    print_recognition_notes(detector, arguments)
     return detector
 
 
-def note_how_it_is_read(detector: Detector, arguments: argparse.Namespace) -> None:
+def print_recognition_notes(detector: Detector, arguments: argparse.Namespace) -> None:
     """Say what recognition has put right."""
     from npyolox.conventions.recipes import RECIPES
 
     if why := detector.info.evidence.get("changed"):
-        say(f"npyolox: note: using --recipe {RECIPES.spell(detector.info.recipe)}: {why}")
+        print_message(
+            f"npyolox: note: using --recipe {RECIPES.to_text(detector.info.recipe)}: {why}"
+        )
     if detector.info.layout.arrangement == "scrambled" and not arguments.layout:
-        say(
+        print_message(
             "npyolox: note: this export is scrambled (its maps were reshaped to rows with no "
             "transpose) and is read accordingly; `npyolox prepare` repairs it for other programs"
         )
@@ -184,11 +186,11 @@ def add_output_file(parser: argparse.ArgumentParser, what: str, *flags: str) -> 
     parser.add_argument("--overwrite", action="store_true", help="replace that file if it exists")
 
 
-def output_file(arguments: argparse.Namespace, *inputs: PathLike | None) -> Output | None:
+def output_file(arguments: argparse.Namespace, *inputs: PathLike | None) -> OutputFile | None:
     """Return the file that `add_output_file` asked for, if one was named."""
     if arguments.output is None:
         return None
-    return Output(arguments.output, filter(None, inputs), arguments.overwrite)
+    return OutputFile(arguments.output, filter(None, inputs), arguments.overwrite)
 
 
 def _size(text: str) -> tuple[int, int]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import argparse
 
 from npyolox.cli.options import add_model_options, add_output_file, make_detector
-from npyolox.cli.printing import print_table, printable, say
+from npyolox.cli.printing import escape_unprintable, print_message, print_table
 from npyolox.errors import InputError
 
 
@@ -57,11 +57,11 @@ def run(arguments: argparse.Namespace) -> int:
         branches=not arguments.no_branches,
         int8=arguments.int8,
         photos=arguments.photos,
-        on_progress=lambda step: say(f"npyolox: {step}") if arguments.int8 else None,
+        on_progress=lambda step: print_message(f"npyolox: {step}") if arguments.int8 else None,
         overwrite=arguments.overwrite,
         **gate,
     )
     print_table(outcomes.items(), left=2)
     same = "" if arguments.int8 else ", which gives the original's detections"
-    print(printable(f"Wrote {arguments.output}{same}."))
+    print(escape_unprintable(f"Wrote {arguments.output}{same}."))
     return 0

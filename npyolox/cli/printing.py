@@ -6,20 +6,20 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from npyolox.errors import shorten
+from npyolox.errors import sanitize_message
 
 if TYPE_CHECKING:
     from npyolox.detections import Detections
 
 
-def printable(text: str) -> str:
+def escape_unprintable(text: str) -> str:
     """Escape what would break a line or drive a terminal. File names may hold anything."""
     return "".join(c if c.isprintable() or c == "\u3000" else ascii(c)[1:-1] for c in text)
 
 
-def say(message: str) -> None:
+def print_message(message: str) -> None:
     """Print one line to standard error."""
-    print(shorten(printable(message)), file=sys.stderr)
+    print(sanitize_message(escape_unprintable(message)), file=sys.stderr)
 
 
 def print_results(
@@ -30,7 +30,7 @@ def print_results(
     def line(found: Detections) -> str:
         frame = "" if found.frame is None else f" frame {found.frame}"
         time = f" at {found.time.astimezone():%H:%M:%S}" if found.time else ""
-        return printable(f"{found.source}{frame}{time}: {found.summary()}") + "\n"
+        return escape_unprintable(f"{found.source}{frame}{time}: {found.summary()}") + "\n"
 
     for text in lines(found.to_dict() for found in results) if lines else map(line, results):
         print(text, end="", flush=True)
@@ -38,7 +38,7 @@ def print_results(
 
 def print_table(rows: Iterable[Sequence[object]], left: int = 1) -> None:
     """Print aligned columns: the first ``left`` of them to the left, the rest to the right."""
-    cells = [[printable(str(cell)) for cell in row] for row in rows]
+    cells = [[escape_unprintable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         padded = (

@@ -14,7 +14,7 @@ from npyolox.cli.options import (
     make_detector,
     output_file,
 )
-from npyolox.cli.printing import print_table, printable, say
+from npyolox.cli.printing import escape_unprintable, print_message, print_table
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -37,10 +37,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from npyolox.io.sources import expand
+    from npyolox.io.sources import expand_source
     from npyolox.profiling.timings import profile
 
-    paths = [path for source in arguments.images for path in expand(source)]
+    paths = [path for source in arguments.images for path in expand_source(source)]
     detector = make_detector(arguments, photos=paths)
     output = output_file(arguments, *detector.files, *paths)
     result = profile(
@@ -48,7 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.images,
         runs=arguments.runs,
         options=not arguments.no_options,
-        on_progress=lambda step: say(f"npyolox: {step}") if sys.stderr.isatty() else None,
+        on_progress=lambda step: print_message(f"npyolox: {step}") if sys.stderr.isatty() else None,
     )
     if output:
         from npyolox.profiling.plot import plot_profile
@@ -97,5 +97,5 @@ def run(arguments: argparse.Namespace) -> int:
         print()
         print_table(((own.name, own.command) for own in result.options[1:]), left=2)
     for hint in result.hints:
-        print(printable(f"Hint: {hint}"))
+        print(escape_unprintable(f"Hint: {hint}"))
     return 0

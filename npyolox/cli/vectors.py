@@ -17,7 +17,7 @@ from npyolox.cli.options import (
     detector_options,
     make_detector,
 )
-from npyolox.cli.printing import printable
+from npyolox.cli.printing import escape_unprintable
 from npyolox.errors import InputError
 from npyolox.validate.kit.selection import STAGES, Selection
 
@@ -59,7 +59,11 @@ def run(arguments: argparse.Namespace) -> int:
         chosen = [case for case in cases if selection.keeps(case.stage, case.settings)]
         if not chosen:
             raise InputError("no case has that stage, recipe, preset and layout")
-        print(printable(f"Wrote {write_kit(arguments.output, chosen)} cases to {arguments.output}"))
+        print(
+            escape_unprintable(
+                f"Wrote {write_kit(arguments.output, chosen)} cases to {arguments.output}"
+            )
+        )
         return 0
 
     grades = check_kit(arguments.check, selection)
@@ -69,7 +73,7 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         for case, verdict, reason in grades:
             if verdict != "skipped":
-                print(printable(f"{verdict}  {case}" + (f": {reason}" if reason else "")))
+                print(escape_unprintable(f"{verdict}  {case}" + (f": {reason}" if reason else "")))
         print(
             f"{counts['pass']} passed, {counts['fail']} failed, {counts['skipped']} in "
             "stages with no answers"

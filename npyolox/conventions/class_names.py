@@ -26,7 +26,7 @@ COCO_NAMES = (
 # COCO numbers its categories from 1 to 90 and leaves ten numbers unused.
 COCO_IDS = tuple(i for i in range(1, 91) if i not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83))
 
-MOST_CLASSES = 100_000
+MAX_CLASSES = 100_000
 
 OTHER_CLASSES = "*"
 
@@ -49,11 +49,11 @@ def get_names(names: Sequence[str] | None, num_classes: int | None) -> tuple[str
         return None
     left_at_80 = num_classes == len(COCO_NAMES) and len(names) < len(COCO_NAMES)
     if num_classes not in (None, len(names)) and not left_at_80:
-        raise miscounted(len(names), num_classes)
+        raise wrong_name_count_error(len(names), num_classes)
     return names if isinstance(names, tuple) else tuple(map(str, names))
 
 
-def miscounted(names: int, num_classes: int | None, why: str = "") -> InputError:
+def wrong_name_count_error(names: int, num_classes: int | None, why: str = "") -> InputError:
     """Return the error for a list of names of the wrong length."""
     return InputError(
         f"got {names} class names for a model with {num_classes} classes{why}; "
@@ -85,12 +85,12 @@ def get_class_ids(
     return ids
 
 
-def common_conf(conf: Conf | None) -> float | None:
+def default_threshold(conf: Conf | None) -> float | None:
     """Return the threshold of the classes that have none of their own, if one is given."""
     return conf.get(OTHER_CLASSES) if isinstance(conf, Mapping) else conf
 
 
-def class_confs(
+def per_class_thresholds(
     conf: Conf | None, names: Sequence[str] | None, num_classes: int | None
 ) -> dict[int, float]:
     """Return the thresholds of the classes that have their own, by id."""
@@ -102,6 +102,6 @@ def class_confs(
     }
 
 
-def name_key(name: str) -> str:
+def normalize_class_name(name: str) -> str:
     """Spell a name so that ``Traffic_Light`` and ``traffic light`` are one."""
     return " ".join(name.casefold().replace("_", " ").split())

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from npyolox._base.arrays import as_count
-from npyolox.conventions.named import Named, check_choices
+from npyolox.conventions.named import NamedConventions, check_choices
 
 Arrangement = Literal["nchw", "nhwc", "flat", "scrambled", "final"]
 BoxCoding = Literal["offsets", "cxcywh", "xyxy", "normalized"]
@@ -67,7 +67,7 @@ def final_layout(columns: str) -> Layout:
     return Layout("final", activated=True, boxes="xyxy", columns=columns)
 
 
-LAYOUTS = Named(
+LAYOUTS = NamedConventions(
     "layout",
     {
         "heads": Layout(),

@@ -16,7 +16,7 @@ T = TypeVar("T", bound="DataclassInstance")
 _BOOLEANS = {"true": True, "false": False}
 
 
-class Named(dict[str, T]):
+class NamedConventions(dict[str, T]):
     """The instances of one frozen dataclass that have names."""
 
     def __init__(self, kind: str, named: dict[str, T]) -> None:
@@ -47,7 +47,7 @@ class Named(dict[str, T]):
             chosen = replace(chosen, **{field: value})
         return chosen
 
-    def spell(self, instance: T) -> str:
+    def to_text(self, instance: T) -> str:
         """Return the text that resolves to ``instance``: the nearest name, and what differs."""
         spellings = []
         for name, named in self.items():

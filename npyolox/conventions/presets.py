@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from npyolox._base.arrays import as_flag, as_fraction
-from npyolox.conventions.named import Named, check_choices
+from npyolox.conventions.named import NamedConventions, check_choices
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def clip_inset(preset: Preset) -> int:
     return 1 if preset.clip == "last-pixel" else 0
 
 
-PRESETS = Named(
+PRESETS = NamedConventions(
     "preset",
     {
         "default": Preset(merge="weighted", clip="edge"),
@@ -62,7 +62,7 @@ PRESETS = Named(
 
 
 # For a model with its own NMS: no IoU is above 1, so its boxes stay as they are.
-AS_EXPORTED = Preset(iou=1, clip="edge")
+NO_SECOND_NMS = Preset(iou=1, clip="edge")
 
 
 def get_preset(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from npyolox.conventions.named import Named, check_choices
+from npyolox.conventions.named import NamedConventions, check_choices
 from npyolox.errors import InputError
 
 Normalization = Literal["none", "unit", "imagenet"]
@@ -59,7 +59,7 @@ class Recipe:
             raise InputError(f"pad_value must be from 0 to 255, got {self.pad_value}")
 
 
-RECIPES = Named(
+RECIPES = NamedConventions(
     "recipe",
     {
         "megvii": Recipe(),

@@ -11,7 +11,7 @@ import uuid
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from npyolox._base.extras import require
+from npyolox._base.extras import import_optional
 from npyolox.deploy.streaming import Workers
 from npyolox.errors import InputError
 from npyolox.model.pipeline import Pipeline
@@ -19,7 +19,7 @@ from npyolox.model.pipeline import Pipeline
 if TYPE_CHECKING:
     import distributed
 else:
-    distributed = require("distributed", "cluster")
+    distributed = import_optional("distributed", "cluster")
 
 # All in seconds.
 _ANSWER = 10  # the longest that a scheduler may take to answer

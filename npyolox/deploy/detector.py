@@ -17,7 +17,7 @@ from PIL import Image
 from npyolox._base.arrays import Array, ShapeLike, as_choice, as_count, as_flag, as_shape
 from npyolox._base.cpus import usable_cpus
 from npyolox._base.files import PathLike
-from npyolox.conventions.class_names import Classes, Conf, common_conf
+from npyolox.conventions.class_names import Classes, Conf, default_threshold
 from npyolox.conventions.layouts import LAYOUTS, Layout
 from npyolox.conventions.presets import Preset, get_preset
 from npyolox.conventions.recipes import RECIPES, Recipe
@@ -27,18 +27,18 @@ from npyolox.detections import Detections
 from npyolox.errors import ImageError, InputError
 from npyolox.io.live import LiveReader
 from npyolox.io.live_sources import LiveSource
-from npyolox.io.names import Names, names_file, read_names
-from npyolox.io.stills import expand_sources, shuffled_stills
-from npyolox.model.file import naming
+from npyolox.io.names import Names, names_file, read_name_lists
+from npyolox.io.sampling import expand_sources, shuffled_sample
+from npyolox.model.file import name_model_in_errors
 from npyolox.model.metadata import ModelInfo
 from npyolox.model.official import DEFAULT_MODEL, find_model
-from npyolox.model.pipeline import Pipeline, describe
+from npyolox.model.pipeline import Pipeline, apply_photo_metadata
 from npyolox.model.recognition import fixed_size, recognise
 from npyolox.model.session import Model, Providers, check_providers
 from npyolox.model.tiles import Tiling
 from npyolox.model.trial import LEAST_PHOTOS, settle_recipe
 from npyolox.photos.images import ImageLike
-from npyolox.stages.taps import Tap, untouched
+from npyolox.stages.taps import Tap, identity_tap
 
 T = TypeVar("T")
 Sources = Iterable[ImageLike | streaming.Item] | ImageLike
@@ -95,10 +95,10 @@ class Detector:
         threads: int | None = None,
         providers: Providers = None,
     ) -> None:
-        get_preset(preset, common_conf(conf), iou, agnostic)
-        limit = None if max_det is None else as_count("max_det", max_det, least=0)
+        get_preset(preset, default_threshold(conf), iou, agnostic)
+        limit = None if max_det is None else as_count("max_det", max_det, minimum=0)
         cpus = usable_cpus() if threads is None else as_count("threads", threads)
-        readings, samples = () if names is None else read_names(names), expand_sources(photos)
+        readings, samples = () if names is None else read_name_lists(names), expand_sources(photos)
         # Every option is checked first, so that a mistyped one is not blamed on the model.
         own_layout = None if layout == "auto" else LAYOUTS.resolve(layout)
         own_recipe = None if recipe == "auto" else RECIPES.resolve(recipe)
@@ -106,14 +106,14 @@ class Detector:
         rect, providers = as_flag("rect", rect), check_providers(providers)
 
         file = find_model(model)
-        with naming(file.name):
+        with name_model_in_errors(file.name):
             loaded = Model(file, cpus, providers)
             if rect and loaded.size != (None, None):
                 raise fixed_size(loaded, "rect, which needs a dynamic size, cannot be used")
             loaded, info = recognise(
                 loaded, layout=own_layout, recipe=own_recipe, imgsz=size, names=readings
             )
-        rules = get_preset(preset, common_conf(conf), iou, agnostic, info.preset)
+        rules = get_preset(preset, default_threshold(conf), iou, agnostic, info.preset)
         per_class = info.max_per_class if preset is None else None
         self.pipeline = Pipeline(loaded, info, rules, None, limit, rect, per_class).with_rules(
             conf, classes=classes
@@ -170,7 +170,7 @@ class Detector:
         conf: Conf | None = None,
         iou: float | None = None,
         classes: Classes | None = None,
-        tap: Tap = untouched,
+        tap: Tap = identity_tap,
     ) -> Detections | list[Detections]:
         """Detect in one image, or in each of a list, filling the model's batch.
 
@@ -191,7 +191,7 @@ class Detector:
             detected = pipeline.detect([tap("image", own.pixels) for own in photos], tap=tap)
             for one, photo, found in zip(batch, photos, detected, strict=True):
                 found.source = os.fspath(one) if isinstance(one, str | os.PathLike) else None
-                describe(found, photo)
+                apply_photo_metadata(found, photo)
             results += detected
         return results if isinstance(image, list | tuple) else results[0]
 
@@ -316,7 +316,7 @@ def tried_on(
     quick: bool = False,
 ) -> Detector:
     """Return a detector with the recipe that these photos and videos speak for."""
-    sample = functools.partial(shuffled_stills, sources, LEAST_PHOTOS)
+    sample = functools.partial(shuffled_sample, sources, LEAST_PHOTOS)
     workers = workers or detector.model.threads
     return with_pipeline(detector, settle_recipe(detector.pipeline, sample, workers, quick))
 

@@ -11,10 +11,10 @@ from npyolox.io.live import LiveReader
 from npyolox.io.video import Frame
 from npyolox.model.pipeline import Pipeline
 
-Seen = tuple[Frame, Array, Detections]
+LiveResult = tuple[Frame, Array, Detections]
 
 
-def watch(pipeline: Pipeline, reader: LiveReader) -> Generator[Seen, None, None]:
+def watch(pipeline: Pipeline, reader: LiveReader) -> Generator[LiveResult, None, None]:
     """Yield each frame that is taken, with its ``[H, W, 3]`` pixels and its detections."""
     with contextlib.closing(iter(reader)) as arrivals:
         for frame, time, _, dropped in arrivals:

@@ -18,13 +18,19 @@ from PIL import Image
 from npyolox._base.arrays import Array
 from npyolox.detections import Detections
 from npyolox.errors import ImageError, InputError
-from npyolox.io.sources import VIDEOS, expand, is_address, is_video, refuse_address
-from npyolox.model.pipeline import Pipeline, describe
+from npyolox.io.sources import (
+    SKIPPED_VIDEOS,
+    address_not_allowed_error,
+    expand_source,
+    is_address,
+    is_video,
+)
+from npyolox.model.pipeline import Pipeline, apply_photo_metadata
 from npyolox.photos.images import (
     ImageLike,
     Photo,
     load_image,
-    read_contents,
+    read_file_bytes,
     read_open_file,
     read_photo,
 )
@@ -88,7 +94,7 @@ def to_items(
                 yield source
             elif isinstance(source, str | os.PathLike):
                 if is_address(name := os.fspath(source)):
-                    raise refuse_address(name)
+                    raise address_not_allowed_error(name)
                 for path in _photos_in(name) if os.path.isdir(name) else [name]:
                     if is_video(path):
                         yield from _frames(path, vid_stride, skip)
@@ -154,7 +160,7 @@ def process(
             continue
         found = next(results)
         found.source, found.frame, found.timestamp = item.source, item.frame, item.timestamp
-        describe(found, photo)
+        apply_photo_metadata(found, photo)
         if then and photo.full_shape:
             photo = read_photo(item.image, name=item.source)  # type: ignore[arg-type]
         outcomes.append(then(photo.pixels, found) if then else found)
@@ -187,11 +193,13 @@ def _out_of_memory(item: Item) -> ImageError:
 def _photos_in(folder: str) -> list[str]:
     passed_over: Counter[str] = Counter()
     try:
-        paths = expand(folder, passed_over)
+        paths = expand_source(folder, passed_over)
     except InputError as error:  # one empty folder among the sources does not end the stream
         raise ImageError(str(error)) from None
-    if passed_over[VIDEOS]:
-        warnings.warn(f"{folder}: passed over {passed_over[VIDEOS]} {VIDEOS}", stacklevel=1)
+    if passed_over[SKIPPED_VIDEOS]:
+        warnings.warn(
+            f"{folder}: passed over {passed_over[SKIPPED_VIDEOS]} {SKIPPED_VIDEOS}", stacklevel=1
+        )
     return paths
 
 
@@ -206,6 +214,6 @@ def _frames(path: str, stride: int, skip: Skip | None) -> Iterator[Item]:
 def _with_contents(item: Item) -> Item:
     image = _fetched(item).image
     try:
-        return item._replace(image=read_contents(image) if isinstance(image, str) else image)
+        return item._replace(image=read_file_bytes(image) if isinstance(image, str) else image)
     except ImageError as error:
         return Item(error)

@@ -11,7 +11,7 @@ import numpy as np
 
 from npyolox._base.arrays import Array, Shape
 from npyolox._base.files import PathLike, parse_json, read_text
-from npyolox.conventions.class_names import COCO_IDS, COCO_NAMES, name_key
+from npyolox.conventions.class_names import COCO_IDS, COCO_NAMES, normalize_class_name
 from npyolox.errors import InputError
 
 _FLAGS = {"0": 0, "1": 1, "0.0": 0, "1.0": 1, "false": 0, "true": 1, "none": 0, "": 0}
@@ -55,7 +55,7 @@ class Annotations:
     def by_name(self) -> dict[str, int]:
         """Return each name's category, by index. Of two with one name, it is the one in use."""
         order = np.argsort(self.instances, kind="stable").tolist()
-        return {name_key(self.categories[index].name): index for index in order}
+        return {normalize_class_name(self.categories[index].name): index for index in order}
 
 
 def read_coco(*paths: PathLike) -> Annotations:
@@ -105,14 +105,16 @@ def read_coco(*paths: PathLike) -> Annotations:
         truth.notes.append(f"{unlisted} box(es) of unlisted images or categories were left out.")
     truth.boxes = np.array(rows, np.float64).reshape(-1, 8)
     named = truth.by_name()
-    merged = np.array([named[name_key(own.name)] for own in truth.categories], np.float64)
+    merged = np.array(
+        [named[normalize_class_name(own.name)] for own in truth.categories], np.float64
+    )
     truth.boxes[:, 7] = merged[truth.boxes[:, 7].astype(np.intp)]
     return truth
 
 
 def is_coco(categories: Sequence[Category]) -> bool:
     """Whether these are some of COCO's categories, under its ids."""
-    own = {(category.id, name_key(category.name)) for category in categories}
+    own = {(category.id, normalize_class_name(category.name)) for category in categories}
     return own <= set(zip(COCO_IDS, COCO_NAMES, strict=True))
 
 

@@ -12,12 +12,12 @@ from datetime import datetime, timezone
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-from npyolox._base.extras import require
+from npyolox._base.extras import import_optional
 from npyolox.errors import ImageError, InputError
 from npyolox.io.frame_pixels import FrameConverter
 from npyolox.io.live_sources import LiveSource
 from npyolox.io.pace import tell_file_from_camera
-from npyolox.io.video import Frame, decode
+from npyolox.io.video import Frame, decode_packets
 
 # All in seconds.
 FIRST_FRAME = 15.0  # an address that has given none by then is given up
@@ -63,7 +63,7 @@ class LiveReader:
         stride: int = 1,
         first_number: int = 0,
     ) -> None:
-        self._av = require("av", "video")
+        self._av = import_optional("av", "video")
         if duration is not None and not duration > 0:
             raise InputError(f"duration must be a number of seconds above 0, got {duration}")
         self.source, self._duration, self._drop, self._stride = source, duration, drop, stride
@@ -212,7 +212,9 @@ class LiveReader:
                 self._drop = not self.is_file
             converter = FrameConverter(self._av, self.source.name, stream.sample_aspect_ratio)
             first_time = None
-            for index, frame in enumerate(decode(self._av, container, stream, packets, damage)):
+            for index, frame in enumerate(
+                decode_packets(self._av, container, stream, packets, damage)
+            ):
                 if not self.is_file:  # usual on joining between two key frames, and without end
                     damage.clear()
                 now = time.monotonic()

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from npyolox._base.files import PathLike, parse_json, read_text
-from npyolox.conventions.class_names import COCO_NAMES, MOST_CLASSES
+from npyolox.conventions.class_names import COCO_NAMES, MAX_CLASSES
 from npyolox.errors import InputError
 
 Names = Sequence[str] | Mapping[int, str] | PathLike
-Readings = list[tuple[str, ...]]
+NameLists = list[tuple[str, ...]]
 
 _NUMBERED = re.compile(r"(\d+)(?:\s*[:,;=]\s*|\s+)(\S.*)")
 _PBTXT_FIELD = re.compile(r"""\b(id|name|display_name)\s*:\s*(?:(\d+)|(["'])(.*?)\3)""")
@@ -30,14 +30,14 @@ def names_file(names: Names | None) -> Path | None:
     return Path(names) if looks_like_path or os.path.isfile(names) else None
 
 
-def read_names(names: Names) -> Readings:
+def read_name_lists(names: Names) -> NameLists:
     """Return each way to read the names, the likeliest first. A model's class count decides."""
     if path := names_file(names):
         readings = _from_file(path)
     elif isinstance(names, str):
         readings = [COCO_NAMES if names.lower() == "coco" else _split(names, ",")]
     else:
-        readings = from_data(names, "names")
+        readings = name_lists_from_data(names, "names")
     if not all(readings):
         raise InputError(f"{path or 'names'}: no class names; write one name a line")
     return readings
@@ -53,13 +53,13 @@ def read_yaml(path: PathLike) -> Any:
         raise InputError(f"{path}: not valid YAML: {' '.join(str(error).split())}") from None
 
 
-def from_data(data: Any, where: object) -> Readings:
+def name_lists_from_data(data: Any, where: object) -> NameLists:
     """Read a list, a map between ids and names, a YOLO data set's settings, or COCO's."""
     if isinstance(data, Mapping):
         lowered = {str(key).lower(): value for key, value in data.items()}
         for key in "names", "categories", "classes", "labels", "id2label":
             if isinstance(lowered.get(key), list | Mapping):
-                return from_data(lowered[key], where)
+                return name_lists_from_data(lowered[key], where)
         for pairs in data.items(), [(number, name) for name, number in data.items()]:
             ids = {str(number) for number, _ in pairs}
             if all(map(str.isdecimal, ids)) and ids & {"0", "1"}:
@@ -78,18 +78,18 @@ def from_data(data: Any, where: object) -> Readings:
     return [ranked, ranked[1:]] if len(ranked) > 1 and ranked[0] in parents else [ranked]
 
 
-def _from_file(path: Path) -> Readings:
+def _from_file(path: Path) -> NameLists:
     suffix, text = path.suffix.lower(), read_text(path)
     if suffix in (".yaml", ".yml") or re.search(r"^names *:", text, re.MULTILINE):
-        return from_data(read_yaml(path), path)
+        return name_lists_from_data(read_yaml(path), path)
     if suffix == ".json" or re.match(r'\s*[\[{]\s*["{]', text):
-        return from_data(parse_json(text, path), path)
+        return name_lists_from_data(parse_json(text, path), path)
     if suffix == ".py":  # as YOLOX keeps them
-        return from_data(_first_literal(text, path), path)
+        return name_lists_from_data(_first_literal(text, path), path)
     if re.search(r"^\s*item\s*\{", text, re.MULTILINE):  # TensorFlow's label map
         items = (_PBTXT_FIELD.findall(item) for item in re.split(r"\bitem\s*\{", text)[1:])
         rows = [{key: number or name for key, number, _, name in item} for item in items]
-        return from_data(
+        return name_lists_from_data(
             [{**row, "name": row.get("display_name", row.get("name"))} for row in rows], path
         )
     lines = _split(text, "\n")
@@ -105,11 +105,11 @@ def _from_file(path: Path) -> Readings:
     return [lines]
 
 
-def _by_id(pairs: list[tuple[int, str]], where: object) -> Readings:
+def _by_id(pairs: list[tuple[int, str]], where: object) -> NameLists:
     """Ids with gaps may be the classes' own numbers, or only give their order, as COCO's do."""
     named = dict(sorted(pairs))
-    if len(named) < len(pairs) or max(named, default=0) > MOST_CLASSES:
-        raise InputError(f"{where}: a class id is given twice, or is above {MOST_CLASSES}")
+    if len(named) < len(pairs) or max(named, default=0) > MAX_CLASSES:
+        raise InputError(f"{where}: a class id is given twice, or is above {MAX_CLASSES}")
     ranked = tuple(named.values())
     placed = tuple(named.get(index, str(index)) for index in range(max(named, default=-1) + 1))
     return [placed, ranked] if 0 in named else [ranked, placed]

@@ -7,15 +7,12 @@ import glob
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
-from npyolox._base.files import common_folder
 from npyolox.errors import ImageError, InputError, without_passwords
 from npyolox.io.results.run_files import PICTURE_FOLDERS, drawn_pictures
-
-T = TypeVar("T")
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff"),
@@ -26,7 +23,7 @@ VIDEO_SUFFIXES = (
     *(".wmv", ".asf", ".flv", ".3gp", ".3g2", ".ogv", ".vob", ".mxf", ".dav"),
     *(".h264", ".264", ".h265", ".265", ".hevc", ".mjpeg", ".mjpg", ".m2v", ".y4m", ".ivf"),
 )
-VIDEOS = "video(s), which are read only if named"
+SKIPPED_VIDEOS = "video(s), which are read only if named"
 _WILDCARD = re.compile(r"[*?[]")
 _LIST_SAMPLE = 1 << 16  # bytes
 
@@ -41,20 +38,20 @@ def is_address(source: str) -> bool:
     return bool(re.match(r"[A-Za-z][\w+]+://", source))
 
 
-def refuse_address(source: str) -> ImageError:
+def address_not_allowed_error(source: str) -> ImageError:
     """Return the error for an address among other sources. Nothing is ever opened for one."""
     return ImageError(
         f"{without_passwords(source)}: an address is opened only as the one source of a detection"
     )
 
 
-def expand(source: str, passed_over: Counter[str] | None = None) -> list[str]:
+def expand_source(source: str, passed_over: Counter[str] | None = None) -> list[str]:
     """Return the files that a file, a folder or a glob stands for, each once, in natural order.
 
     None is an error. What a search finds and leaves out is counted in ``passed_over``, by kind.
     """
     if is_address(source):
-        raise refuse_address(source)
+        raise address_not_allowed_error(source)
     search = _Search(source, Counter() if passed_over is None else passed_over)
     if os.path.isdir(source):
         files = search.photos_in(source)
@@ -103,7 +100,7 @@ class _Search:
                 files += self.photos_in(match)
             elif self._takes(*os.path.split(match), videos=True):
                 files.append(match)
-        return distinct(files)
+        return unique_paths(files)
 
     def _glob(self, pattern: str) -> Iterator[str]:
         """Like ``glob`` with ``**``, which itself follows a loop of links without end."""
@@ -158,7 +155,7 @@ class _Search:
         elif name.lower().endswith(IMAGE_SUFFIXES) or (videos and is_video(name)):
             return True
         else:
-            reason = VIDEOS if is_video(name) else "file(s) without a photo's suffix"
+            reason = SKIPPED_VIDEOS if is_video(name) else "file(s) without a photo's suffix"
         self._passed_over[reason] += 1
         return False
 
@@ -194,67 +191,19 @@ def read_path_list(stream: IO[bytes], passed_over: Counter[str]) -> list[str]:
         )
     files = []
     for path in entries(head + stream.read()):
-        files += expand(path, passed_over) if os.path.isdir(path) or is_address(path) else [path]
+        files += (
+            expand_source(path, passed_over) if os.path.isdir(path) or is_address(path) else [path]
+        )
     return files
 
 
-def sample_evenly(items: Sequence[T], count: int) -> list[T]:
-    """Return at most ``count`` items, spread over the whole sequence, in order."""
-    count = min(count, len(items))
-    return [items[index * len(items) // count] for index in range(count)]
-
-
-def distinct(paths: Iterable[str]) -> list[str]:
+def unique_paths(paths: Iterable[str]) -> list[str]:
     """Return each path once, however its folder was spelled or linked, in order."""
     real, first = functools.cache(os.path.realpath), dict[tuple[str, str], str]()
     for path in paths:
         folder, name = os.path.split(path)
         first.setdefault((real(folder), name), path)
     return list(first.values())
-
-
-def output_stems(paths: list[str]) -> dict[str, str]:
-    """Give each file a name of its own for its results, safe where letter case does not count.
-
-    That is its stem. Files that share one also get their folders, then their suffix, then a
-    number, as far as needed.
-    """
-    sharing: dict[str, list[str]] = {}
-    for path in paths:
-        sharing.setdefault(os.path.splitext(os.path.basename(path))[0].casefold(), []).append(path)
-    stems, taken = {}, set()
-    for group in sorted(sharing.values(), key=len):  # lone files keep their stems
-        full = _within_common_folder(group) if len(group) > 1 else [os.path.basename(group[0])]
-        short = [os.path.splitext(name)[0] for name in full]
-        enough = len({name.casefold() for name in short}) == len(group)
-        for path, name in zip(group, short if enough else full, strict=True):
-            stem, number = name, 1
-            while stem.casefold() in taken:
-                number += 1
-                stem = f"{name}-{number}"
-            taken.add(stem.casefold())
-            stems[path] = stem
-    return stems
-
-
-def source_root(sources: Iterable[str], paths: Iterable[str]) -> str:
-    """Return the folder that holds every file, and every folder that was named as a source."""
-    named = (source for source in sources if os.path.isdir(source))
-    return common_folder(map(os.path.abspath, {*named, *map(os.path.dirname, paths)}))
-
-
-def relative_names(paths: Iterable[str], root: str) -> dict[str, str]:
-    """Return each file's path below the root, with forward slashes."""
-    full = {path: os.path.abspath(path) for path in paths}
-    # Without a common folder they start with a drive, whose colon no name may hold.
-    inner = {path: own[len(root) :] if root else own.replace(":", "") for path, own in full.items()}
-    return {path: own.lstrip(os.sep).replace(os.sep, "/") for path, own in inner.items()}
-
-
-def _within_common_folder(paths: list[str]) -> list[str]:
-    root = common_folder(os.path.dirname(os.path.abspath(path)) for path in paths)
-    names = relative_names(paths, root)
-    return [names[path] for path in paths]
 
 
 def _folder_then_name(path: str) -> Any:

@@ -12,7 +12,7 @@ from npyolox._base.arrays import Array
 from npyolox._base.files import read_text
 from npyolox.errors import InputError
 
-SUFFIXES = (".npy", ".bin", ".raw")
+TENSOR_SUFFIXES = (".npy", ".bin", ".raw")
 TEXT_SUFFIXES = (".txt", ".csv")
 _TO_SPACES = str.maketrans(",;[]", "    ")
 
@@ -43,7 +43,7 @@ def read_tensor(path: Path, dtype: DTypeLike = "<f4") -> Array:
     return array
 
 
-def as_shaped(array: Array, shape: tuple[int, ...], name: object) -> Array:
+def reshape_to_expected(array: Array, shape: tuple[int, ...], name: object) -> Array:
     """Give an array the expected shape if it is flat, or lacks only axes of length 1."""
     squeezed = tuple(side for side in shape if side != 1)
     if array.size == math.prod(shape) and (array.ndim == 1 or array.squeeze().shape == squeezed):

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from npyolox._base.arrays import Array
-from npyolox._base.extras import require
+from npyolox._base.extras import import_optional
 from npyolox._base.files import PathLike
 from npyolox.errors import ImageError
 from npyolox.io.frame_pixels import FrameConverter
@@ -59,7 +59,7 @@ def open_input(av: Any, source: Any, protocols: str, **settings: Any) -> Any:
 
 def read_frames(path: str) -> Iterator[Frame]:
     """Yield every frame that can be decoded, then raise `ImageError` if some could not."""
-    av = require("av", "video")
+    av = import_optional("av", "video")
     if os.path.exists(path) and not os.path.isfile(path):
         raise ImageError(f"{path}: a pipe (FIFO) or a device, not a video's file")
     try:
@@ -75,7 +75,9 @@ def read_frames(path: str) -> Iterator[Frame]:
         converter = FrameConverter(av, path, stream.sample_aspect_ratio)
         damage: list[str] = []
         count, time, end = 0, Fraction(-1), Fraction(0)
-        for count, frame in enumerate(decode(av, container, stream, container.demux(), damage), 1):
+        for count, frame in enumerate(
+            decode_packets(av, container, stream, container.demux(), damage), 1
+        ):
             # AVI stores no presentation times, and FFmpeg's guesses at them come out of order.
             ticks = frame.dts if container.format.name == "avi" else frame.pts
             if count == 1:
@@ -97,7 +99,7 @@ def write_video(path: PathLike, frames: Iterable[tuple[Frame, Array]], live: boo
 
     A ``live`` one is written in fragments of a second, so that it plays wherever it is cut off.
     """
-    av = require("av", "video")
+    av = import_optional("av", "video")
     frames = iter(frames)
     if (first := next(frames, None)) is None:
         raise ImageError("it has no frames to draw")
@@ -141,7 +143,7 @@ def write_video(path: PathLike, frames: Iterable[tuple[Frame, Array]], live: boo
         encode(None)
 
 
-def decode(
+def decode_packets(
     av: Any, container: Any, stream: Any, demuxed: Iterable[Any], damage: list[str]
 ) -> Iterator[Any]:
     """Yield frames, stepping over bad packets and noting in ``damage`` what went wrong."""

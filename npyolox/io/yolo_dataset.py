@@ -8,13 +8,13 @@ from pathlib import Path
 import numpy as np
 
 from npyolox._base.files import read_text
-from npyolox.conventions.class_names import MOST_CLASSES
+from npyolox.conventions.class_names import MAX_CLASSES
 from npyolox.errors import InputError
 from npyolox.io.annotations import AnnotatedImage, Annotations, Category
-from npyolox.io.names import from_data, read_names, read_yaml
+from npyolox.io.names import name_lists_from_data, read_name_lists, read_yaml
 from npyolox.io.pairing import pair_names
 from npyolox.io.results.readers import is_label_file
-from npyolox.photos.images import read_shape
+from npyolox.photos.images import read_image_shape
 
 _SLACK = 0.05  # of the photo: how far a label may reach beyond it
 
@@ -34,7 +34,7 @@ def read_yolo_dataset(path: Path, photos: list[str]) -> Annotations:
 
     images, rows = [], []
     for index, photo in enumerate(photos):
-        height, width = shape = read_shape(photo)
+        height, width = shape = read_image_shape(photo)
         images.append(AnnotatedImage(index + 1, photo, shape))
         for class_id, *fractions in _read_label(labels[photo], names) if photo in labels else ():
             box = np.multiply(fractions, (width, height) * 2)
@@ -53,7 +53,7 @@ def _names(path: Path) -> tuple[str, ...]:
         raise InputError(f"{path}: a keypoint data set; give one of boxes")
     if isinstance(settings, dict) and "names" not in settings and "nc" in settings:
         return ()
-    readings = from_data(settings, path)
+    readings = name_lists_from_data(settings, path)
     return max(readings, key=len)  # here an id is a class's own number, whatever the gaps
 
 
@@ -68,7 +68,7 @@ def _names_near(folder: Path) -> tuple[str, ...]:
                 return _names(place / name)
         for name in "classes.txt", "obj.names":
             if (place / name).is_file():
-                return read_names(place / name)[0]
+                return read_name_lists(place / name)[0]
     return ()
 
 
@@ -119,7 +119,7 @@ def _read_label(path: Path, names: tuple[str, ...]) -> list[tuple[float, ...]]:
             corner, size = points.min(0), np.ptp(points, 0)
         else:
             raise InputError(f"{where}: expected class cx cy w h, got {line!r}")
-        if not class_id.is_integer() or not 0 <= class_id < (len(names) or MOST_CLASSES):
+        if not class_id.is_integer() or not 0 <= class_id < (len(names) or MAX_CLASSES):
             raise InputError(f"{where}: the data set has no class {class_id:g}")
         if not all(0 <= value <= 1 + _SLACK for value in (*size, *(corner + size / 2))):
             raise InputError(f"{where}: a box must be given in fractions of the photo, 0 to 1")

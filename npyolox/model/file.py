@@ -12,10 +12,12 @@ from pathlib import Path
 from npyolox.errors import InputError, ModelError
 
 # In a prepared model, cells whose objectness logit is below this constant may get no classes.
-FLOOR_INPUT = "npyolox_floor"
+OBJECTNESS_FLOOR_INPUT = "npyolox_floor"
 # A model that holds only an input of that name, float32 [1]. Stored in the file, that input would
 # make onnxruntime warn other programs; and to build it, every start would have to import onnx.
-FLOOR_DECLARATION = b":\x1dZ\x1b\n\rnpyolox_floor\x12\n\n\x08\x08\x01\x12\x04\n\x02\x08\x01"
+OBJECTNESS_FLOOR_DECLARATION = (
+    b":\x1dZ\x1b\n\rnpyolox_floor\x12\n\n\x08\x08\x01\x12\x04\n\x02\x08\x01"
+)
 
 _NOT_ONNX = {
     rb"\Z": "an empty file; download or export it again",
@@ -59,7 +61,7 @@ class ModelFile:
         if b"location" in data and data.startswith(b"\x08"):
             from npyolox.model.graph import join_external_weights
 
-            with naming(str(path)):
+            with name_model_in_errors(str(path)):
                 joined, others = join_external_weights(data, own.parent)
             if others:
                 digests = map(_sha256, (data, *map(Path.read_bytes, others)))
@@ -73,8 +75,8 @@ class ModelFile:
 
     def with_floor_input(self) -> bytes:
         """Return its bytes, with a prepared model's floor as an input: protobuf merges the two."""
-        prepared = self.is_onnx and FLOOR_INPUT.encode() in self.data
-        return self.data + FLOOR_DECLARATION if prepared else self.data
+        prepared = self.is_onnx and OBJECTNESS_FLOOR_INPUT.encode() in self.data
+        return self.data + OBJECTNESS_FLOOR_DECLARATION if prepared else self.data
 
     def digests(self) -> list[str]:
         """Return the SHA-256 that each of its files had when it was read."""
@@ -91,7 +93,7 @@ class ModelFile:
 
 
 @contextlib.contextmanager
-def naming(name: str) -> Iterator[None]:
+def name_model_in_errors(name: str) -> Iterator[None]:
     """Blame a model, by name, for what goes wrong within."""
     try:
         yield

@@ -8,7 +8,7 @@ from npyolox._base.arrays import Array
 from npyolox.conventions.layouts import LAYOUTS
 from npyolox.errors import ModelError
 from npyolox.model.probe import probabilities
-from npyolox.stages.heads import Heads, first_rows, list_shapes
+from npyolox.stages.heads import Heads, first_image_rows, format_shapes
 
 _COARSEST_STEP = 0.2  # between two values of an output that holds probabilities
 _OVERSHOOT = 1.01  # of an approximate or quantised sigmoid
@@ -19,7 +19,7 @@ def refuse_impostor(heads: Heads, blank: list[Array]) -> None:
     """Raise for what is wrong however the outputs' channels are ordered."""
     if not any(np.isfinite(output).any() for output in blank):
         raise ModelError("it returns only NaN; its weights are damaged, so export it again")
-    rows = first_rows(heads)
+    rows = first_image_rows(heads)
     rows = rows[:: len(rows) // 1000 + 1]
     values = np.unique(rows[np.isfinite(rows)])
     in_pixels = len(values) > 16 and values[-1] > 32  # logits could afford a coarse step
@@ -34,7 +34,7 @@ def refuse_impostor(heads: Heads, blank: list[Array]) -> None:
     if quiet.any() and free > 4 and not has_three_anchors(heads):
         raise ModelError(
             f"it has a keypoint or rotated-box head: in its outputs of shape "
-            f"{list_shapes(own.shape for own in blank)}, {free} values of each anchor are "
+            f"{format_shapes(own.shape for own in blank)}, {free} values of each anchor are "
             "coordinates, not a box's 4. npyolox reads boxes only; run it with its own tools"
         )
 
@@ -52,7 +52,7 @@ def refuse_wrong_layout(heads: Heads) -> None:
     else:
         return
     raise ModelError(
-        f"the layout {LAYOUTS.spell(heads.layout)} {fault} on a blank image, so it is not this "
+        f"the layout {LAYOUTS.to_text(heads.layout)} {fault} on a blank image, so it is not this "
         "model's; `npyolox inspect` without it tells what the model is"
     )
 

@@ -16,7 +16,7 @@ import onnx
 
 from npyolox._base.arrays import Array, Shape
 from npyolox.conventions.layouts import Layout, final_layout
-from npyolox.conventions.presets import AS_EXPORTED, Preset
+from npyolox.conventions.presets import NO_SECOND_NMS, Preset
 from npyolox.errors import InputError, ModelError
 from npyolox.model.graph import Graph
 from npyolox.model.session import Model
@@ -88,7 +88,7 @@ class Inside(NamedTuple):
         return graph.finish()
 
 
-def run_to(
+def make_tensor_runner(
     source: Model, proto: onnx.ModelProto, names: list[str]
 ) -> Callable[[Array], list[Array]]:
     """Return a function from an input to those tensors of ``proto``, run as ``source`` is."""
@@ -106,7 +106,9 @@ def find_heads(
     if not layers:
         return
     try:
-        blanks = run_to(model, proto, list(layers))(np.zeros((1, 3, *shape), np.float32))
+        blanks = make_tensor_runner(model, proto, list(layers))(
+            np.zeros((1, 3, *shape), np.float32)
+        )
         if any(blank.ndim != 4 or blank.dtype.kind != "f" for blank in blanks):
             return
         sizes = sorted({(own.shape[2], own.shape[3]) for own in blanks}, reverse=True)
@@ -173,7 +175,7 @@ def read_tail(model: Model, inside: Inside, shape: Shape) -> Tail:
     unset: list[float] = [0, Preset.iou, 0]
     cap, iou, conf = settings + unset[len(settings) :]
     preset = replace(
-        AS_EXPORTED,
+        NO_SECOND_NMS,
         conf=round(max(conf, 0), 6),
         iou=round(iou, 6),
         labels="all" if every else "best",

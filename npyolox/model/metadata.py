@@ -10,7 +10,7 @@ from typing import Any
 
 from npyolox._base.arrays import Shape, as_shape
 from npyolox.conventions.layouts import LAYOUTS, Layout
-from npyolox.conventions.presets import AS_EXPORTED, PRESETS, Preset
+from npyolox.conventions.presets import NO_SECOND_NMS, PRESETS, Preset
 from npyolox.conventions.recipes import RECIPES, Recipe
 from npyolox.errors import InputError, ModelError
 
@@ -52,11 +52,11 @@ def to_metadata(info: ModelInfo) -> dict[str, str]:
     stored = {
         "version": FORMAT_VERSION,
         "input_shape": info.input_shape,
-        "layout": LAYOUTS.spell(info.layout),
+        "layout": LAYOUTS.to_text(info.layout),
         "strides": info.strides,
         "num_classes": info.num_classes,
-        "recipe": RECIPES.spell(info.recipe),
-        "preset": PRESETS.spell(info.preset),
+        "recipe": RECIPES.to_text(info.recipe),
+        "preset": PRESETS.to_text(info.preset),
         "max_per_class": info.max_per_class,
         "assumed": sorted(info.assumed),
     }
@@ -75,7 +75,7 @@ def from_metadata(metadata: Mapping[str, str]) -> ModelInfo | None:
         if stored["version"] > FORMAT_VERSION:
             raise InputError(f"it has format version {stored['version']}; upgrade npyolox")
         layout = LAYOUTS.resolve(stored["layout"])
-        preset = AS_EXPORTED if layout.columns else stored.get("preset", "default")
+        preset = NO_SECOND_NMS if layout.columns else stored.get("preset", "default")
         return ModelInfo(
             as_shape("input_shape", stored["input_shape"]),
             layout,

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from npyolox._base.files import PathLike, file_digest
-from npyolox._base.outputs import Output
+from npyolox._base.outputs import OutputFile
 from npyolox.errors import ModelError
 from npyolox.model.file import ModelFile
 
@@ -64,7 +64,7 @@ def download(name: str, folder: PathLike | None = None) -> Path:
 
     url = f"{(os.environ.get('NPYOLOX_MIRROR') or RELEASE_URL).rstrip('/')}/{path.name}"
     try:
-        with Output(path, overwrite=True).draft() as draft:
+        with OutputFile(path, overwrite=True).temporary_file() as draft:
             _fetch(url, draft)
             if file_digest(draft) != SHA256[official]:
                 raise OSError(0, "what arrived has the wrong SHA-256")

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from npyolox._base.arrays import Shape
 from npyolox.conventions.layouts import LAYOUTS, Layout
-from npyolox.conventions.presets import AS_EXPORTED, PRESETS, Preset
+from npyolox.conventions.presets import NO_SECOND_NMS, PRESETS, Preset
 from npyolox.errors import InputError, ModelError
 from npyolox.model import impostors
 from npyolox.model.probe import Probe
 from npyolox.model.session import Model
-from npyolox.stages.heads import arrange, follow, list_shapes
-from npyolox.stages.read_layout import best_reading, other_family, suitable_plans
+from npyolox.stages.heads import arrange_heads, format_shapes, view_as_heads
+from npyolox.stages.layout_inference import best_layout_candidate, matching_structures, other_family
 
 if TYPE_CHECKING:
     from npyolox.model.inside import Inside, Tail
@@ -42,7 +42,7 @@ def read_outputs(model: Model, shape: Shape, layout: Layout | None) -> Reader:
     probe = Probe(model, shape)
     blank = probe.blocks()
     if layout:
-        heads = arrange(blank, shape, layout)
+        heads = arrange_heads(blank, shape, layout)
         impostors.refuse_impostor(heads, blank)
         impostors.refuse_wrong_layout(heads)
         if impostors.may_lack_objectness(heads):
@@ -55,16 +55,16 @@ def read_outputs(model: Model, shape: Shape, layout: Layout | None) -> Reader:
 
     shapes = tuple(output.shape for output in blank)
     try:
-        plan = suitable_plans(shapes, shape)[0]
+        plan = matching_structures(shapes, shape)[0]
         if plan.layout.columns:
             kind = other_family(shapes, shape) or "a detector without anchors or NMS, not YOLOX"
-            raise ModelError(f"outputs of shape {list_shapes(shapes)} seem to be those of {kind}")
+            raise ModelError(f"outputs of shape {format_shapes(shapes)} seem to be those of {kind}")
     except InputError:
         if inside := _look_inside(model, shape):
             return cut_back(model, shape, inside, "its outputs match no layout")
         raise
-    impostors.refuse_impostor(follow(plan, blank), blank)
-    reading = best_reading(blank, shape)
+    impostors.refuse_impostor(view_as_heads(plan, blank), blank)
+    reading = best_layout_candidate(blank, shape)
     layout = reading.heads.layout
     if impostors.has_three_anchors(reading.heads):
         raise ModelError(
@@ -73,7 +73,7 @@ def read_outputs(model: Model, shape: Shape, layout: Layout | None) -> Reader:
         )
     if not reading.plausible:
         raise ModelError(
-            f"its outputs have YOLOX's shape, {list_shapes(shapes)}, but no order of their "
+            f"its outputs have YOLOX's shape, {format_shapes(shapes)}, but no order of their "
             "channels gives low objectness and sane boxes on a blank image. It may be untrained, "
             "another YOLO, or apply a sigmoid twice; check how it was exported"
         )
@@ -83,7 +83,7 @@ def read_outputs(model: Model, shape: Shape, layout: Layout | None) -> Reader:
             if inside:
                 return cut_back(model, shape, inside, "its rows hold no objectness")
             raise ModelError(
-                f"its outputs of shape {list_shapes(shapes)} seem to be boxes and class scores "
+                f"its outputs of shape {format_shapes(shapes)} seem to be boxes and class scores "
                 "with no objectness, and no YOLOX heads are in its graph; run it with its own tools"
             )
     scores = "scores stay within 0..1, so the sigmoid is applied"
@@ -138,7 +138,7 @@ def _with_own_nms(model: Model, shape: Shape, layout: Layout | None) -> Reader:
         anchors = _probe_heads(model, shape, inside), Layout()
         return _by_shapes(model, shape, layout, str(error))._replace(anchors=anchors)
     if layout and tail.final and layout != tail.final:
-        raise ModelError(f"its layout is {LAYOUTS.spell(tail.final)}; give that one, or none")
+        raise ModelError(f"its layout is {LAYOUTS.to_text(tail.final)}; give that one, or none")
     inner = cut_back(model, shape, inside, "the table after its NMS cannot be read", tail)
     if not (layout := layout or tail.final):
         return inner
@@ -146,20 +146,20 @@ def _with_own_nms(model: Model, shape: Shape, layout: Layout | None) -> Reader:
     if own := tail.preset:
         cap = f", keeps {tail.max_per_class} a class" if tail.max_per_class else ""
         evidence += f"; its own NMS is at IoU {own.iou:g}{cap} and drops scores below {own.conf:g}"
-    return Reader(model, layout, evidence, inner.anchors, AS_EXPORTED)
+    return Reader(model, layout, evidence, inner.anchors, NO_SECOND_NMS)
 
 
 def _by_shapes(model: Model, shape: Shape, layout: Layout | None, why_not: str) -> Reader:
     """Take a given layout, or mmdeploy's: only its shapes leave no doubt about the columns."""
     blank = Probe(model, shape).blocks()
     try:
-        arrange(blank, shape, layout := layout or LAYOUTS["mmdeploy"])
+        arrange_heads(blank, shape, layout := layout or LAYOUTS["mmdeploy"])
     except InputError as error:
-        shapes = list_shapes(own.shape for own in blank)
+        shapes = format_shapes(own.shape for own in blank)
         raise ModelError(
             f"it has its own NMS, with outputs of shape {shapes}, and {why_not}"
         ) from error
-    return Reader(model, layout, "its outputs are a table of detections", None, AS_EXPORTED)
+    return Reader(model, layout, "its outputs are a table of detections", None, NO_SECOND_NMS)
 
 
 def _lacks_objectness(model: Model, inside: Inside | None, classes_if_not: int | None) -> bool:

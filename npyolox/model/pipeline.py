@@ -9,22 +9,28 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from npyolox._base.arrays import Array, Shape
-from npyolox.conventions.class_names import Classes, Conf, class_confs, common_conf, get_class_ids
+from npyolox.conventions.class_names import (
+    Classes,
+    Conf,
+    default_threshold,
+    get_class_ids,
+    per_class_thresholds,
+)
 from npyolox.conventions.presets import Preset, clip_inset, get_preset
 from npyolox.detections import Detections
 from npyolox.errors import InputError
-from npyolox.model.file import naming
+from npyolox.model.file import name_model_in_errors
 from npyolox.model.metadata import ModelInfo
 from npyolox.model.session import Model
 from npyolox.model.tiles import Tiling, detect_in_tiles
 from npyolox.ops.activation import logit_floor
 from npyolox.ops.boxes import clip_boxes
-from npyolox.ops.grid import round_up
+from npyolox.ops.grid import round_up_to_stride
 from npyolox.ops.letterbox import Letterbox
 from npyolox.photos.images import ImageLike, Photo, read_photo
 from npyolox.stages.postprocess import postprocess
 from npyolox.stages.preprocess import fit_letterbox, preprocess
-from npyolox.stages.taps import Tap, untouched
+from npyolox.stages.taps import Tap, identity_tap
 
 
 @dataclass(frozen=True)
@@ -50,19 +56,19 @@ class Pipeline:
         known = self.info.names, self.info.num_classes
         return replace(
             self,
-            preset=get_preset(self.preset, common_conf(conf), iou),
+            preset=get_preset(self.preset, default_threshold(conf), iou),
             classes=self.classes if classes is None else get_class_ids(classes, *known),
-            class_conf=self.class_conf if conf is None else class_confs(conf, *known),
+            class_conf=self.class_conf if conf is None else per_class_thresholds(conf, *known),
         )
 
     def detect(
-        self, photos: Sequence[Array], threads: int | None = None, tap: Tap = untouched
+        self, photos: Sequence[Array], threads: int | None = None, tap: Tap = identity_tap
     ) -> list[Detections]:
         """Detect in ``[H, W, 3]`` RGB photos, at most a batch of them.
 
         ``tap`` sees ``input`` and ``outputs``, then the stages of `postprocess`.
         """
-        if self.tiling and tap is not untouched:
+        if self.tiling and tap is not identity_tap:
             raise InputError("a tap follows one pass over a photo; leave out tile")
         if self.tiling:
             return [self._detect_in_tiles(pixels, self.tiling, threads) for pixels in photos]
@@ -108,7 +114,7 @@ class Pipeline:
 
     def infer(self, tensor: Array, threads: int | None = None, conf: float = 0) -> list[Array]:
         """Run the model. A prepared one may skip the classes of anchors that cannot reach conf."""
-        with naming(self.model.file.name):
+        with name_model_in_errors(self.model.file.name):
             return self.model.run(tensor, threads, self.floor(conf))
 
     def floor(self, conf: float) -> float:
@@ -120,10 +126,10 @@ class Pipeline:
         outputs: list[Array],
         shape: Shape,
         letterboxes: Sequence[Letterbox] | None,
-        tap: Tap = untouched,
+        tap: Tap = identity_tap,
     ) -> list[Detections]:
         """Run `postprocess` with these settings."""
-        with naming(self.model.file.name):
+        with name_model_in_errors(self.model.file.name):
             results = postprocess(
                 outputs,
                 shape,
@@ -145,7 +151,7 @@ class Pipeline:
         if not self.rect:
             return self.info.input_shape
         fitted = fit_letterbox(pixels, self.info.input_shape, self.info.recipe)
-        return round_up(fitted.resized_shape, max(self.info.strides, default=32))
+        return round_up_to_stride(fitted.resized_shape, max(self.info.strides, default=32))
 
     def letterbox_for(self, pixels: Array) -> Letterbox:
         """Return where a photo lies in its tensor, without resizing it."""
@@ -161,7 +167,7 @@ def _capped(found: Detections, most: int) -> Detections:
     return found[np.sort(order[rank < most])]
 
 
-def describe(found: Detections, photo: Photo) -> None:
+def apply_photo_metadata(found: Detections, photo: Photo) -> None:
     """Tell detections of their photo's file, and bring them to its full size."""
     found.pages = photo.pages
     if photo.full_shape:

@@ -13,7 +13,7 @@ from npyolox.conventions.recipes import RECIPES, Normalization, Recipe
 from npyolox.errors import ModelError
 from npyolox.model.session import Model
 from npyolox.ops.activation import sigmoid
-from npyolox.stages.heads import Heads, arrange, box_offsets
+from npyolox.stages.heads import Heads, arrange_heads, box_offsets
 from npyolox.stages.preprocess import preprocess
 
 # Two signals of the input's scale. Each says "0..255" below its first bound, "normalised" above
@@ -52,7 +52,7 @@ class Probe:
         if recipe not in self._answers:
             tensor, _ = preprocess(make_street_signs(min(self.shape)), self.shape, recipe)
             self._answers[recipe] = self.model.run(tensor)
-        return probabilities(arrange(self._answers[recipe], self.shape, layout))
+        return probabilities(arrange_heads(self._answers[recipe], self.shape, layout))
 
 
 class Scale(NamedTuple):
@@ -81,7 +81,7 @@ def measure_scale(probe: Probe, layout: Layout) -> Scale:
 
     def response(grey: float, contrast: float) -> float:
         plain, blocks = (
-            box_offsets(arrange(probe.blocks(grey, own), probe.shape, layout))
+            box_offsets(arrange_heads(probe.blocks(grey, own), probe.shape, layout))
             for own in (0, contrast)
         )
         with np.errstate(invalid="ignore"):  # far outside its range a model may overflow

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from npyolox._base.arrays import Array, Shape
-from npyolox.conventions.class_names import COCO_NAMES, get_names, miscounted
+from npyolox.conventions.class_names import COCO_NAMES, get_names, wrong_name_count_error
 from npyolox.conventions.layouts import LAYOUTS, Layout
 from npyolox.conventions.recipes import RECIPES, Recipe
 from npyolox.errors import InputError, ModelError
@@ -17,7 +17,7 @@ from npyolox.model.outputs import Reader, read_outputs
 from npyolox.model.probe import Probe, Scale, measure_scale, sees_street_signs, unsettled
 from npyolox.model.session import Model
 from npyolox.ops.grid import check_input_shape
-from npyolox.stages.heads import arrange
+from npyolox.stages.heads import arrange_heads
 
 DEFAULT_SIZE = 640
 RECIPE_PARTS = {"channels": "channel order", "normalization": "normalisation", "padding": "padding"}
@@ -123,7 +123,7 @@ def _count(reader: Reader) -> tuple[tuple[int, ...], int | None, str]:
     if reader.anchors is None:
         return (), None, "its own NMS hides them"
     probe, layout = reader.anchors
-    heads = arrange(_declared_outputs(probe.model) or probe.blocks(), probe.shape, layout)
+    heads = arrange_heads(_declared_outputs(probe.model) or probe.blocks(), probe.shape, layout)
     if reader.layout.columns:
         return (), heads.num_classes, f"its heads have {heads.strides}; its outputs have no anchors"
     return heads.strides, heads.num_classes, f"they give the outputs' {heads.grid.shape[1]} anchors"
@@ -191,7 +191,7 @@ def _check_unused(reader: Reader, info: ModelInfo, count: int) -> None:
         probe, layout = reader.anchors
         _, classes = probe.street_signs(layout, info.recipe)
         if (classes.argmax(1) >= count).mean() > _IN_USE or _is_coco(probe, layout, info)[0]:
-            raise miscounted(count, info.num_classes, ", and it uses the others too")
+            raise wrong_name_count_error(count, info.num_classes, ", and it uses the others too")
 
 
 def other_choice(recipe: Recipe, part: str) -> Recipe:

@@ -19,7 +19,7 @@ import numpy as np
 
 from npyolox._base.arrays import Array
 from npyolox.errors import InputError, ModelError
-from npyolox.model.file import FLOOR_INPUT, ModelFile
+from npyolox.model.file import OBJECTNESS_FLOOR_INPUT, ModelFile
 
 # onnxruntime's own builds report usage to Microsoft unless this is set before they load.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -72,7 +72,9 @@ class Model:
             [{"name": port.name, "type": port.type, "shape": port.shape} for port in ports]
             for ports in (session.get_inputs(), session.get_outputs())
         )
-        self._has_floor = any(i.name == FLOOR_INPUT for i in session.get_overridable_initializers())
+        self._has_floor = any(
+            i.name == OBJECTNESS_FLOOR_INPUT for i in session.get_overridable_initializers()
+        )
 
         # PaddleDetection also takes the photo's scale and size, as [B, 2] each.
         images = [port for port in self.inputs if port["shape"][1:] != [2]]
@@ -103,7 +105,7 @@ class Model:
     def run(self, tensor: Array, threads: int | None = None, floor: float = -np.inf) -> list[Array]:
         """Return the outputs for ``[B, 3, H, W]``. A fixed batch is filled up, then cut back.
 
-        Several threads may call this at once. For ``floor``, see `FLOOR_INPUT`.
+        Several threads may call this at once. For ``floor``, see `OBJECTNESS_FLOOR_INPUT`.
         """
         session = self._session(threads or self.threads)
         try:
@@ -168,7 +170,7 @@ class Model:
             tensor = tensor.transpose(0, 2, 3, 1)
         feed[self.input_name] = np.ascontiguousarray(tensor, self.dtype)
         if self._has_floor:
-            feed[FLOOR_INPUT] = np.array([floor], np.float32)
+            feed[OBJECTNESS_FLOOR_INPUT] = np.array([floor], np.float32)
         return feed
 
     def _session(self, threads: int) -> Any:

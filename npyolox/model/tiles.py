@@ -21,7 +21,7 @@ from npyolox.conventions.presets import Preset
 from npyolox.detections import COLUMNS, Detections
 from npyolox.errors import InputError
 from npyolox.ops.boxes import box_iou
-from npyolox.ops.grid import round_up
+from npyolox.ops.grid import round_up_to_stride
 from npyolox.ops.nms.functions import batched_nms
 
 # Set on mosaics of COCO photos. From 1024 to 1536 pixels, AP and time hardly differ.
@@ -77,12 +77,12 @@ class Tiling:
         fixed_input = None if dynamic else input_shape
         shape = fixed_input or (_DYNAMIC_SIZE, _DYNAMIC_SIZE)
         if size is not None:
-            scale = as_count("tile_size", size, least=64) / max(shape)
+            scale = as_count("tile_size", size, minimum=64) / max(shape)
             shape = round(shape[0] * scale), round(shape[1] * scale)
         if overlap is None:
             most = _FIXED_OVERLAP if fixed_input else _DYNAMIC_OVERLAP
             overlap = min(round(_OVERLAP * min(shape)), most)
-        if as_count("tile_overlap", overlap, least=0) > min(shape) / 2:
+        if as_count("tile_overlap", overlap, minimum=0) > min(shape) / 2:
             raise InputError(f"tile_overlap is in pixels, up to half of a tile: {min(shape) // 2}")
         return cls(shape, overlap, fixed_input, stride, max(input_shape))
 
@@ -96,7 +96,7 @@ class Tiling:
             )
             for (top, bottom), (left, right) in itertools.product(rows, columns):
                 shrunk = math.ceil((bottom - top) / factor), math.ceil((right - left) / factor)
-                shape = self.fixed_input or round_up(shrunk, self.stride)
+                shape = self.fixed_input or round_up_to_stride(shrunk, self.stride)
                 yield Tile(left, top, right, bottom, shape, smallest)
             if len(rows) == len(columns) == 1:
                 break
@@ -107,7 +107,7 @@ class Tiling:
                 factor = whole if self.fixed_input else max(whole, factor)
         # A large tile may still show an object at a size that the model does not know.
         if (excess := max(shape) / self.reach) > 1.25:
-            shape = round_up(
+            shape = round_up_to_stride(
                 (math.ceil(shape[0] / excess), math.ceil(shape[1] / excess)), self.stride
             )
             yield Tile(0, 0, image_shape[1], image_shape[0], shape, factor * self.reach / 4)

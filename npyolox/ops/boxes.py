@@ -27,7 +27,7 @@ def clip_boxes(boxes: Array, shapes: ArrayLike) -> Array:
     return clipped
 
 
-def measurable(boxes: Array) -> Array:
+def rescale_to_avoid_overflow(boxes: Array) -> Array:
     """Return finite boxes in a precision, and at a scale, at which no area overflows."""
     if np.vdot(boxes, boxes) < _LARGEST_SINGLE**2:
         return boxes
@@ -38,8 +38,8 @@ def measurable(boxes: Array) -> Array:
     return boxes.astype(np.float64) * (2.0 ** min(500 - math.frexp(largest)[1], 0))
 
 
-def with_areas(boxes: Array) -> Array:
-    """Turn ``[N, 4]`` corners into the ``[5, N]`` rows x1, y1, x2, y2, area that `iou` reads.
+def corner_area_table(boxes: Array) -> Array:
+    """Turn ``[N, 4]`` corners into the ``[5, N]`` rows x1, y1, x2, y2, area that `table_iou` reads.
 
     An empty or inverted box gets an epsilon as its area, so that its IoU is 0, not 0/0.
     """
@@ -50,8 +50,8 @@ def with_areas(boxes: Array) -> Array:
     return table
 
 
-def iou(first: Array, second: Array) -> Array:
-    """Return the IoU of two ``[5, ...]`` tables from `with_areas`, which broadcast."""
+def table_iou(first: Array, second: Array) -> Array:
+    """Return the IoU of two ``[5, ...]`` tables from `corner_area_table`, which broadcast."""
     sides = np.minimum(first[2:4], second[2:4])
     sides -= np.maximum(first[:2], second[:2])
     np.maximum(sides, 0, out=sides)
@@ -74,11 +74,13 @@ def box_iou(boxes1: ArrayLike, boxes2: ArrayLike) -> Array:
     """
     pair = as_boxes("boxes1", boxes1), as_boxes("boxes2", boxes2)
     both = np.concatenate(pair)
-    table = with_areas(measurable(np.where(np.isfinite(both).all(1, keepdims=True), both, 0)))
+    table = corner_area_table(
+        rescale_to_avoid_overflow(np.where(np.isfinite(both).all(1, keepdims=True), both, 0))
+    )
     rows, columns, dtype = table[:, : len(pair[0])], table[:, len(pair[0]) :], both.dtype
     result = np.empty((rows.shape[1], columns.shape[1]), dtype)
     step = _BLOCK // (columns.shape[1] + 1) + 1
     for start in range(0, len(result), step):
         block = slice(start, start + step)
-        result[block] = iou(rows[:, block, None], columns[:, None])
+        result[block] = table_iou(rows[:, block, None], columns[:, None])
     return result

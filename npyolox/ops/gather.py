@@ -12,12 +12,12 @@ import numpy as np
 from npyolox._base.arrays import Array
 
 
-def items_at_once(conf: float) -> int:
+def images_per_chunk(conf: float) -> int:
     """Return how many batch items to take together, so that their candidates stay in the cache."""
     return 4 if conf < 0.01 else 64
 
 
-def not_below(values: Array, floor: float) -> tuple[Array, Array]:
+def indices_not_below(values: Array, floor: float) -> tuple[Array, Array]:
     """Return the rows and columns of the ``[B, n]`` values that reach ``floor`` or are NaN."""
     # A column of a wide array compares several times faster once it is copied together.
     flat = (~(np.ascontiguousarray(values).ravel() < floor)).nonzero()[0]
@@ -39,7 +39,7 @@ def take_rows(rows: Array, items: Array, cells: Array) -> Array:
     return taken
 
 
-def split_by_item(
+def split_by_image(
     columns: Sequence[Array], items: Array, batch_size: int, most: int | None
 ) -> list[Sequence[Any]]:
     """Return each item's part of some columns whose rows go item by item: its first ``most``."""
@@ -53,7 +53,7 @@ def split_by_item(
     return [[column[part] for column in columns] for part in parts]
 
 
-def join(arrays: list[Array], axis: int = 0) -> Array:
+def concatenate_if_several(arrays: list[Array], axis: int = 0) -> Array:
     """Concatenate, without copying a single array."""
     return arrays[0] if len(arrays) == 1 else np.concatenate(arrays, axis)
 

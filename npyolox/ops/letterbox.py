@@ -77,7 +77,7 @@ class Letterbox:
         return np.array(self.offset * 2, like.dtype), np.array(self.scale * 2, like.dtype)
 
 
-def to_images(boxes: Array, items: Array, letterboxes: Sequence[Letterbox]) -> Array:
+def unletterbox_batch(boxes: Array, items: Array, letterboxes: Sequence[Letterbox]) -> Array:
     """Map ``[N, 4]`` corners to the photos of a batch, each by its item's letterbox."""
     if len(letterboxes) == 1:
         return letterboxes[0].to_image(boxes)

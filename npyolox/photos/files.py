@@ -12,7 +12,7 @@ import numpy as np
 from PIL import ExifTags, Image, ImageFile
 
 from npyolox._base.arrays import Array
-from npyolox._base.extras import require
+from npyolox._base.extras import import_optional
 from npyolox.errors import ImageError
 from npyolox.ops.pixels import to_8_bits, white_level
 
@@ -41,7 +41,7 @@ class Decoded(NamedTuple):
     pixels: Array | None = None
 
 
-def decode(file: IO[bytes], least_side: int | None, packed: bool) -> Decoded:
+def decode_image_file(file: IO[bytes], least_side: int | None, packed: bool) -> Decoded:
     """Decode a file, with the choices that `read_photo` describes."""
     picture, reduction, pixels = read_header(file), 1, None
     size = picture.size
@@ -109,7 +109,7 @@ def _identify(file: IO[bytes]) -> ImageFile.ImageFile:
                 continue
     if head[4:8] == b"ftyp" and head[8:11] in _HEIC_BRANDS:
         file.seek(0)
-        heic: ImageFile.ImageFile = require("pillow_heif", "heic").HeifImageFile(file)
+        heic: ImageFile.ImageFile = import_optional("pillow_heif", "heic").HeifImageFile(file)
         return heic
     if not head:
         raise ImageError("the file is empty")

@@ -15,7 +15,7 @@ from PIL import ExifTags, Image, ImageFile
 from npyolox._base.arrays import Array, Shape
 from npyolox.errors import ImageError, InputError
 from npyolox.ops.pixels import Orientation, as_rgb, to_8_bits, white_level
-from npyolox.photos.files import decode, read_header
+from npyolox.photos.files import decode_image_file, read_header
 
 ImageLike = str | os.PathLike[str] | bytes | IO[bytes] | Image.Image | Array
 
@@ -76,10 +76,12 @@ def read_photo(
     if isinstance(image, np.ndarray):
         return Photo(as_rgb(image, channels))
     if isinstance(image, Image.Image):
-        with blaming(getattr(image, "filename", "") or "the PIL image"):
+        with name_image_in_errors(getattr(image, "filename", "") or "the PIL image"):
             return Photo(_to_array(image, upright))
     with _opened(image, name) as file:
-        picture, pages, reduction, (width, height), pixels = decode(file, least_side, packed)
+        picture, pages, reduction, (width, height), pixels = decode_image_file(
+            file, least_side, packed
+        )
         pixels = _to_array(picture, upright, pixels)
         swapped = pixels.shape[:2] != picture.size[::-1]
         full_shape = (width, height) if swapped else (height, width)
@@ -96,7 +98,7 @@ def read_orientation(image: ImageLike) -> int:
         return _orientation(read_header(file))
 
 
-def read_shape(image: ImageLike) -> Shape:
+def read_image_shape(image: ImageLike) -> Shape:
     """Return the upright (height, width) of a photo's file, from its header alone."""
     with _opened(image) as file:
         picture = read_header(file)
@@ -107,7 +109,7 @@ def read_shape(image: ImageLike) -> Shape:
 
 def read_open_file(file: IO[bytes]) -> bytes:
     """Return all of an open file, wherever it has been read to."""
-    with blaming("the open file"):
+    with name_image_in_errors("the open file"):
         if getattr(file, "closed", False) or isinstance(file, io.TextIOBase):
             raise ImageError("it must be open, in binary mode")
         if hasattr(file, "seekable") and file.seekable():
@@ -115,7 +117,7 @@ def read_open_file(file: IO[bytes]) -> bytes:
         return file.read()
 
 
-def read_contents(path: str) -> bytes:
+def read_file_bytes(path: str) -> bytes:
     """Return a photo's file as it is, to send to another machine."""
     with _opened(path) as file:
         return file.read()
@@ -139,7 +141,7 @@ def resize_with_pillow(pixels: Array, shape: Shape, method: str) -> Array:
 
 
 @contextlib.contextmanager
-def blaming(name: str) -> Iterator[None]:
+def name_image_in_errors(name: str) -> Iterator[None]:
     """Turn whatever goes wrong with a photo into an `ImageError` that names it and the cause."""
     try:
         yield
@@ -158,7 +160,7 @@ def _opened(image: object, name: str | None = None) -> Iterator[IO[bytes]]:
     if hasattr(image, "read"):
         image = read_open_file(image)  # type: ignore[arg-type]
     if isinstance(image, bytes | bytearray | memoryview):
-        with blaming(name or "the image bytes"):
+        with name_image_in_errors(name or "the image bytes"):
             yield io.BytesIO(image)
         return
     if not isinstance(image, str | os.PathLike):
@@ -168,7 +170,7 @@ def _opened(image: object, name: str | None = None) -> Iterator[IO[bytes]]:
     def without_waiting(path: str, flags: int) -> int:  # a FIFO would wait for a writer for ever
         return os.open(path, flags | getattr(os, "O_NONBLOCK", 0))
 
-    with blaming(os.fspath(image)), open(image, "rb", opener=without_waiting) as file:
+    with name_image_in_errors(os.fspath(image)), open(image, "rb", opener=without_waiting) as file:
         mode = os.fstat(file.fileno()).st_mode
         if stat.S_ISREG(mode):
             yield file

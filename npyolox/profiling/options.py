@@ -16,8 +16,8 @@ from npyolox.conventions.class_names import OTHER_CLASSES
 from npyolox.conventions.recipes import RECIPES
 from npyolox.deploy.detector import Detector
 from npyolox.errors import InputError
-from npyolox.io.sources import sample_evenly
-from npyolox.ops.grid import round_up
+from npyolox.io.sampling import sample_evenly
+from npyolox.ops.grid import round_up_to_stride
 from npyolox.photos.images import ImageLike, read_photo
 from npyolox.stages.agreement import agreement, agreement_sums
 
@@ -113,10 +113,12 @@ def _settings(
             yield (
                 f"{kind}, rect, reduced decode",
                 reduced,
-                f"{making} --rect --recipe {RECIPES.spell(recipe)}",
+                f"{making} --rect --recipe {RECIPES.to_text(recipe)}",
             )
         for share in _SMALLER if not flags else ():
-            size = round_up((int(height * share), int(width * share)), max(plain.info.strides))
+            size = round_up_to_stride(
+                (int(height * share), int(width * share)), max(plain.info.strides)
+            )
             flag = f"--imgsz {size[0]}x{size[1]}"
             smaller = Detector(folder / name, rect=True, imgsz=size, **same)
             yield f"{kind}, rect, {size[0]}x{size[1]}", smaller, f"{making} --rect {flag}"

@@ -15,8 +15,7 @@ import numpy as np
 from npyolox._base.arrays import as_count
 from npyolox._base.files import PathLike
 from npyolox.deploy.detector import Detector
-from npyolox.io.sources import sample_evenly
-from npyolox.io.stills import expand_stills
+from npyolox.io.sampling import expand_to_images, sample_evenly
 from npyolox.photos.images import ImageLike, load_image, to_pillow
 from npyolox.profiling.options import Option, try_options
 from npyolox.render.boxes import draw_boxes, encode_picture
@@ -83,7 +82,7 @@ def profile(
     """
     runs = as_count("runs", runs)
     named = [images] if isinstance(images, str | os.PathLike) else images
-    given = expand_stills(named)
+    given = expand_to_images(named)
     detector = model if isinstance(model, Detector) else Detector(model, photos=given)
     images = sample_evenly(given, runs) or [_scene()]
     network = detector.model

@@ -15,7 +15,7 @@ from PIL import Image, ImageColor, ImageDraw
 
 from npyolox._base.arrays import Array, as_count
 from npyolox._base.files import PathLike
-from npyolox._base.outputs import Output
+from npyolox._base.outputs import OutputFile
 from npyolox.detections import Detections
 from npyolox.errors import InputError
 from npyolox.photos.images import ImageLike, load_image, to_pillow
@@ -76,12 +76,12 @@ def draw_boxes(
         _colours(detections, colors),
         os.fspath(font) if isinstance(font, os.PathLike) else font,
         None if line_width is None else as_count("line_width", line_width),
-        None if label_size is None else as_count("label_size", label_size, least=4),
+        None if label_size is None else as_count("label_size", label_size, minimum=4),
     )
     return picture
 
 
-def check_style(**style: Any) -> None:
+def check_drawing_style(**style: Any) -> None:
     """Raise now what `draw_boxes` would raise later for these options."""
     one = Detections.from_table(np.array([[0, 0, 9, 9, 1, 0]], float))
     draw_boxes(np.zeros((9, 9, 3), np.uint8), one, **style)
@@ -174,7 +174,7 @@ def encode_picture(picture: Image.Image, name: PathLike) -> bytes:
     return buffer.getvalue()
 
 
-def save_picture(picture: Image.Image, output: Output) -> None:
+def save_picture(picture: Image.Image, output: OutputFile) -> None:
     """Write a picture whole or not at all."""
     output.write(encode_picture(picture, output.name))
 

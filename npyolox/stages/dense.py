@@ -11,7 +11,7 @@ from npyolox.conventions.presets import get_preset
 from npyolox.errors import InputError
 from npyolox.ops.activation import sigmoid
 from npyolox.ops.decode import decode_boxes
-from npyolox.stages.heads import NO_GRID, Heads, Outputs, arrange, as_arrays, find_channels
+from npyolox.stages.heads import NO_GRID, Heads, Outputs, arrange_heads, as_arrays, find_channels
 from npyolox.stages.postprocess import select_candidates, suppress
 
 
@@ -29,7 +29,7 @@ def decode_outputs(outputs: Outputs, input_shape: ShapeLike) -> Array:
     """
     shape = as_shape("input_shape", input_shape)
     maps = [as_floats("outputs", output) for output in as_arrays(outputs)]
-    heads = arrange(maps, shape, LAYOUTS["heads"])
+    heads = arrange_heads(maps, shape, LAYOUTS["heads"])
     planes = np.empty((len(maps[0]), maps[0].shape[1], heads.grid.shape[1]), maps[0].dtype)
     decoded, start = planes.swapaxes(1, 2), 0
     size = np.array(shape[::-1] * 2, planes.dtype)

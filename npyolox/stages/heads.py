@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from npyolox._base.arrays import Array, Shape
-from npyolox.conventions.class_names import MOST_CLASSES
+from npyolox.conventions.class_names import MAX_CLASSES
 from npyolox.conventions.layouts import LAYOUTS, Layout
 from npyolox.errors import InputError
-from npyolox.ops.grid import level_sizes, make_grid, strides_of_maps, strides_of_rows
+from npyolox.ops.grid import anchors_per_level, make_grid, strides_of_maps, strides_of_rows
 
 Outputs = Sequence[ArrayLike] | Array
 Shapes = tuple[tuple[int, ...], ...]
@@ -98,7 +98,7 @@ class Heads:
         return replace(self, blocks=blocks, channels=channels, layout=layout)
 
 
-class Plan(NamedTuple):
+class OutputStructure(NamedTuple):
     """What outputs' shapes mean under a layout."""
 
     layout: Layout
@@ -117,17 +117,19 @@ def as_arrays(outputs: Outputs) -> list[Array]:
     return list(map(np.asarray, outputs))
 
 
-def list_shapes(shapes: Iterable[Sequence[object]]) -> str:
+def format_shapes(shapes: Iterable[Sequence[object]]) -> str:
     """Spell shapes for a message."""
     return ", ".join(str(list(shape)) for shape in shapes)
 
 
-def arrange(arrays: list[Array], input_shape: Shape, layout: Layout) -> Heads:
+def arrange_heads(arrays: list[Array], input_shape: Shape, layout: Layout) -> Heads:
     """View a model's outputs as `Heads`, or say why their shapes do not suit the layout."""
-    return follow(make_plan(tuple([array.shape for array in arrays]), input_shape, layout), arrays)
+    return view_as_heads(
+        match_structure(tuple([array.shape for array in arrays]), input_shape, layout), arrays
+    )
 
 
-def follow(plan: Plan, arrays: list[Array]) -> Heads:
+def view_as_heads(plan: OutputStructure, arrays: list[Array]) -> Heads:
     """View outputs of the shapes that a plan was made for."""
     layout, input_shape, strides, levels, channels = plan
     if layout.arrangement == "final":
@@ -141,7 +143,9 @@ def follow(plan: Plan, arrays: list[Array]) -> Heads:
         blocks = [arrays]
     elif layout.arrangement == "scrambled":
         batch, _, width = arrays[0].shape
-        pieces = np.split(arrays[0], np.cumsum(level_sizes(input_shape, strides))[:-1], axis=1)
+        pieces = np.split(
+            arrays[0], np.cumsum(anchors_per_level(input_shape, strides))[:-1], axis=1
+        )
         blocks = [[piece.reshape(batch, width, piece.shape[1]).swapaxes(1, 2)] for piece in pieces]
     else:
         blocks = [[_rows(arrays[index], layout) for index in level] for level in levels]
@@ -149,23 +153,25 @@ def follow(plan: Plan, arrays: list[Array]) -> Heads:
 
 
 @functools.lru_cache(maxsize=256)
-def make_plan(shapes: Shapes, input_shape: Shape, layout: Layout) -> Plan:
+def match_structure(shapes: Shapes, input_shape: Shape, layout: Layout) -> OutputStructure:
     """Work out the levels and strides, or raise if the shapes do not suit the layout."""
     ranks = [len(shape) for shape in shapes]
     misfit = InputError(
-        f"outputs of shape {list_shapes(shapes)} do not suit the layout {LAYOUTS.spell(layout)}"
+        f"outputs of shape {format_shapes(shapes)} do not suit the layout {LAYOUTS.to_text(layout)}"
     )
     if layout.arrangement == "final":
         if not _holds_columns(shapes, layout.columns):
             raise misfit
-        return Plan(layout, input_shape, (), [], find_channels(layout.order, 6))
+        return OutputStructure(layout, input_shape, (), [], find_channels(layout.order, 6))
     if len({shape[:1] for shape in shapes}) != 1:
         raise misfit
     if layout.arrangement in ("flat", "scrambled"):
         if ranks != [3] or shapes[0][2] < 6 or layout.split:
             raise misfit
         strides = strides_of_rows(input_shape, shapes[0][1], layout.finest_stride)
-        return Plan(layout, input_shape, strides, [[0]], find_channels(layout.order, shapes[0][2]))
+        return OutputStructure(
+            layout, input_shape, strides, [[0]], find_channels(layout.order, shapes[0][2])
+        )
     if set(ranks) != {4}:
         raise misfit
 
@@ -182,7 +188,9 @@ def make_plan(shapes: Shapes, input_shape: Shape, layout: Layout) -> Plan:
         if (named["box"], named["objectness"]) != (4, 1):
             raise misfit
     strides = strides_of_maps(input_shape, sizes)
-    return Plan(layout, input_shape, strides, levels, find_channels(layout.order, sum(width)))
+    return OutputStructure(
+        layout, input_shape, strides, levels, find_channels(layout.order, sum(width))
+    )
 
 
 @functools.lru_cache(maxsize=64)
@@ -194,7 +202,7 @@ def find_channels(order: str, count: int) -> Channels:
     return Channels(spans["box"], spans["objectness"].start, spans["class"])
 
 
-def first_rows(heads: Heads) -> Array:
+def first_image_rows(heads: Heads) -> Array:
     """Return the first batch item as ``[A, 5+C]`` rows of box, objectness and classes."""
     return np.concatenate([np.column_stack([part[0] for part in view]) for view in heads.views])
 
@@ -250,7 +258,7 @@ def _final(arrays: list[Array], columns: str) -> View:
         if name != "-"
     }
     *corners, scores, labels = (named[name] for name in FINAL_COLUMNS)
-    if (scores > 1.01).any() or (labels % 1 > 0).any() or (labels > np.float32(MOST_CLASSES)).any():
+    if (scores > 1.01).any() or (labels % 1 > 0).any() or (labels > np.float32(MAX_CLASSES)).any():
         raise InputError(
             f"its detections do not have the columns {columns}: a score is above 1, or a class "
             "is no class id"

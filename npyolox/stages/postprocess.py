@@ -15,32 +15,32 @@ from npyolox._base.arrays import Array, ShapeLike, as_count, as_floats, as_shape
 from npyolox.conventions.class_names import (
     Classes,
     Conf,
-    class_confs,
-    common_conf,
+    default_threshold,
     get_class_ids,
     get_names,
+    per_class_thresholds,
 )
 from npyolox.conventions.layouts import LAYOUTS, Layout
-from npyolox.conventions.presets import AS_EXPORTED, PRESETS, Preset, clip_inset, get_preset
+from npyolox.conventions.presets import NO_SECOND_NMS, PRESETS, Preset, clip_inset, get_preset
 from npyolox.detections import Detections
 from npyolox.errors import InputError, ModelError
 from npyolox.ops.activation import logit_floor, sigmoid
 from npyolox.ops.boxes import clip_boxes, cxcywh_to_xyxy
 from npyolox.ops.decode import decode_boxes
 from npyolox.ops.gather import (
-    items_at_once,
-    join,
-    not_below,
-    split_by_item,
+    concatenate_if_several,
+    images_per_chunk,
+    indices_not_below,
+    split_by_image,
     surely_finite,
     take_rows,
 )
-from npyolox.ops.letterbox import Letterbox, to_images
-from npyolox.ops.nms.functions import best_first, warn_non_finite
+from npyolox.ops.letterbox import Letterbox, unletterbox_batch
+from npyolox.ops.nms.functions import argsort_by_score, warn_non_finite
 from npyolox.ops.nms.greedy import find_leaders, merge_groups
-from npyolox.stages.heads import Heads, Outputs, arrange, as_arrays
-from npyolox.stages.read_layout import read_layout
-from npyolox.stages.taps import Tap, untouched
+from npyolox.stages.heads import Heads, Outputs, arrange_heads, as_arrays
+from npyolox.stages.layout_inference import infer_layout
+from npyolox.stages.taps import Tap, identity_tap
 
 
 class Candidates(NamedTuple):
@@ -67,7 +67,7 @@ def postprocess(
     agnostic: bool | None = None,
     names: Sequence[str] | None = None,
     layout: str | Layout = "auto",
-    tap: Tap = untouched,
+    tap: Tap = identity_tap,
 ) -> list[Detections]:
     """Turn a model's outputs into one `Detections` for each batch item.
 
@@ -88,19 +88,19 @@ def postprocess(
     """
     shape, arrays = as_shape("input_shape", input_shape), as_arrays(outputs)
     if layout == "auto":
-        heads = read_layout(arrays, shape)
+        heads = infer_layout(arrays, shape)
     else:
-        heads = arrange(arrays, shape, LAYOUTS.resolve(layout))
-    default = AS_EXPORTED if heads.layout.arrangement == "final" else PRESETS["default"]
-    rules = get_preset(preset, common_conf(conf), iou, agnostic, default)
+        heads = arrange_heads(arrays, shape, LAYOUTS.resolve(layout))
+    default = NO_SECOND_NMS if heads.layout.arrangement == "final" else PRESETS["default"]
+    rules = get_preset(preset, default_threshold(conf), iou, agnostic, default)
     heads = tap("heads", heads)
     labels = get_names(names, heads.num_classes)
     wanted = None if classes is None else get_class_ids(classes, labels, heads.num_classes)
-    by_class = None if conf is None else class_confs(conf, labels, heads.num_classes)
-    limit = None if max_det is None else as_count("max_det", max_det, least=0)
+    by_class = None if conf is None else per_class_thresholds(conf, labels, heads.num_classes)
+    limit = None if max_det is None else as_count("max_det", max_det, minimum=0)
 
     boxes = _one_per_item(letterboxes, heads)
-    at_once = items_at_once(rules.conf) if tap is untouched else 1  # a tap sees single images
+    at_once = images_per_chunk(rules.conf) if tap is identity_tap else 1  # a tap sees single images
     if heads.batch_size <= at_once:
         parts = [(heads, boxes)]
     else:
@@ -152,7 +152,7 @@ def select_candidates(
     ).nonzero()[0]
     if wanted is not None:
         chosen = chosen[np.isin(class_id[chosen], wanted)]
-    chosen = chosen[best_first(score[chosen])]
+    chosen = chosen[argsort_by_score(score[chosen])]
     if heads.batch_size > 1:
         chosen = chosen[item[row[chosen]].argsort(kind="stable")]
     row = row[chosen]
@@ -167,12 +167,12 @@ def suppress(
     rules: Preset,
     letterboxes: Sequence[Letterbox] | None = None,
     max_det: int | None = None,
-    tap: Tap = untouched,
+    tap: Tap = identity_tap,
 ) -> list[Detections]:
     """Run NMS on a batch's candidates, and map what is left to each photo."""
     xyxy, confidence, class_id, objectness, anchor, item = candidates
     if letterboxes and rules.nms_space == "photo":
-        xyxy = to_images(xyxy, item, letterboxes)
+        xyxy = unletterbox_batch(xyxy, item, letterboxes)
     measured = xyxy + np.array([0, 0, 1, 1], xyxy.dtype) if rules.plus_one else xyxy
     rivals = None if rules.agnostic else class_id
     if batch_size > 1:  # two items are kept apart just as two classes are
@@ -184,12 +184,12 @@ def suppress(
 
     item = item[kept]
     if letterboxes and rules.nms_space == "input":
-        xyxy = to_images(xyxy, item, letterboxes)
+        xyxy = unletterbox_batch(xyxy, item, letterboxes)
     if letterboxes and rules.clip != "none":
         sizes = np.array([own.image_shape for own in letterboxes]) - clip_inset(rules)
         xyxy = clip_boxes(xyxy, sizes.take(item, 0))
     columns = xyxy, confidence[kept], class_id[kept], objectness[kept], anchor[kept]
-    results = [Detections(*own) for own in split_by_item(columns, item, batch_size, max_det)]
+    results = [Detections(*own) for own in split_by_image(columns, item, batch_size, max_det)]
     for found, letterbox in zip(results, letterboxes or (), strict=False):
         found.image_shape = letterbox.image_shape
     return results
@@ -204,12 +204,18 @@ def _gather(heads: Heads, floor: float) -> tuple[Array, Array, Array]:
     items, indices, pieces, anchors = [], [], [], 0
     for block in heads.blocks:
         objectness = heads.objectness(block)
-        item, cell = not_below(objectness, floor)
+        item, cell = indices_not_below(objectness, floor)
         items.append(item)
         indices.append(anchors + cell)
-        pieces.append(join([take_rows(part, item, cell) for part in block], axis=1))
+        pieces.append(
+            concatenate_if_several([take_rows(part, item, cell) for part in block], axis=1)
+        )
         anchors += objectness.shape[1]
-    item, anchor, rows = join(items), join(indices), as_floats("outputs", join(pieces))
+    item, anchor, rows = (
+        concatenate_if_several(items),
+        concatenate_if_several(indices),
+        as_floats("outputs", concatenate_if_several(pieces)),
+    )
     if surely_finite(rows):
         return item, anchor, rows
 

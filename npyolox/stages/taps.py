@@ -18,6 +18,6 @@ Stage = Literal[
 Tap = Callable[[Stage, Any], Any]
 
 
-def untouched(stage: Stage, value: Any) -> Any:
+def identity_tap(stage: Stage, value: Any) -> Any:
     """The tap that changes nothing."""
     return value

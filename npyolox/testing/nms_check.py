@@ -11,9 +11,9 @@ import numpy as np
 
 from npyolox import reference
 from npyolox._base.arrays import as_floats
-from npyolox._base.extras import require
+from npyolox._base.extras import import_optional
 from npyolox.ops.boxes import box_iou
-from npyolox.validate.kit.edges import NMS_EDGES, NmsInput
+from npyolox.validate.kit.nms_edge_cases import NMS_EDGE_CASES, NmsInput
 
 Nms = Callable[..., Any]
 _CLEAR = (0.4501, 0.2001, 0.7001)  # no IoU of small whole boxes equals these
@@ -53,7 +53,7 @@ def nms_departures(function: Nms, *, batched: bool = False, examples: int = 200)
     """
     from npyolox.testing.strategies import boxes, nms_inputs
 
-    hypothesis = require("hypothesis", "testing")
+    hypothesis = import_optional("hypothesis", "testing")
     settings = hypothesis.settings(
         max_examples=examples,
         phases=("generate", "shrink"),
@@ -73,7 +73,10 @@ def nms_departures(function: Nms, *, batched: bool = False, examples: int = 200)
 
     found: list[Departure] = []
     greedy = "a box is dropped if and only if a better kept box overlaps it"
-    for name, (rule, edge) in {"greedy": (greedy, NMS_EDGES["chain"][1]), **NMS_EDGES}.items():
+    for name, (rule, edge) in {
+        "greedy": (greedy, NMS_EDGE_CASES["chain"][1]),
+        **NMS_EDGE_CASES,
+    }.items():
         if name == "classes" and not batched:
             continue
         example = edge if name != "greedy" and problem(edge) else None

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from npyolox._base.arrays import Array, Shape
-from npyolox._base.extras import require
-from npyolox.validate.kit.edges import NmsInput
+from npyolox._base.extras import import_optional
+from npyolox.validate.kit.nms_edge_cases import NmsInput
 
 if TYPE_CHECKING:
     from hypothesis import strategies as st
 else:
-    st = require("hypothesis.strategies", "testing")
+    st = import_optional("hypothesis.strategies", "testing")
 
 
 def boxes(

@@ -13,7 +13,7 @@ from npyolox.conventions.presets import Preset
 from npyolox.errors import InputError
 from npyolox.ops.boxes import cxcywh_to_xyxy
 from npyolox.ops.decode import decode_boxes
-from npyolox.ops.grid import cells_at, make_grid
+from npyolox.ops.grid import grid_shape, make_grid
 from npyolox.photos.images import ImageLike, resize_with_pillow
 from npyolox.render.boxes import class_colour
 from npyolox.render.figures import new_figure
@@ -121,7 +121,7 @@ def _plot_photo(
     went = {anchor: number[leader] for anchor, leader in groups if leader in number}
     if cells is not None and level is not None:
         own = np.flatnonzero(heads.grid[2] == strides[level])
-        shape = cells_at(heads.input_shape, strides[level])
+        shape = grid_shape(heads.input_shape, strides[level])
         anchors = own[_indices(cells, shape)].tolist()
         candidates = select_candidates(heads, Preset(conf=0))
     else:
@@ -137,7 +137,7 @@ def _plot_photo(
         axes.imshow(backdrop, extent=(left, left + width, top + height, top), alpha=0.4)
         here = [anchor for anchor in anchors if heads.grid[2, anchor] == stride and anchor in boxes]
         marks = [_Mark(heads.grid[:2, anchor] * stride, boxes[anchor]) for anchor in here]
-        _draw_level(axes, cells_at(heads.input_shape, stride), stride, marks)
+        _draw_level(axes, grid_shape(heads.input_shape, stride), stride, marks)
         shares = Counter(went[anchor] for anchor in here if anchor in went)
         _draw_detections(
             axes, letterbox.to_input(found.xyxy), found.class_name, shares, Counter(went.values())

@@ -54,7 +54,8 @@ def test_a_link_is_written_through(cli):
     Path("link.png").symlink_to("real.png")
     assert cli("demo", "-o", "none/../link.png").refused("--overwrite")
     assert cli("demo", "-o", "link.png", "--overwrite").status == 0
-    assert Path("link.png").is_symlink() and Path("real.png").read_bytes().startswith(b"\x89PNG")
+    assert Path("link.png").is_symlink()
+    assert Path("real.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_an_error_is_never_a_page_long(cli):

@@ -11,9 +11,9 @@ import pytest
 from PIL import Image
 
 from npyolox.cli.main import COMMANDS, main
+from npyolox.io.output_names import output_stems
 from npyolox.io.results.coco import CocoIds
 from npyolox.io.results.readers import read_results
-from npyolox.io.sources import output_stems
 from npyolox.testing import assert_detections_close
 
 
@@ -82,7 +82,8 @@ def test_names_stay_text(detect, name):
     with open("out/detections.csv", encoding="utf-8-sig", newline="") as file:
         row = next(csv.DictReader(file))
     assert (row["source"], row["class_name"]) == ("'" * (name[0] in "='") + name, "'+猫")
-    assert list(read_results("out").rows) == [name] and Path("out/drawn", name).exists()
+    assert list(read_results("out").rows) == [name]
+    assert Path("out/drawn", name).exists()
     assert detect(name).out.count("\n") == 1
 
 
@@ -94,7 +95,9 @@ def test_a_folder_run_survives_its_files(detect, photos):
     (photos / "1a.jpg").write_bytes((photos / "1.jpg").read_bytes()[:2000])
     (photos / "1b.heic").write_bytes(b"\0\0\0\x18ftypheic")
     run = detect("photos", "--format", "coco", "-o", "out")
-    assert run.status == 1 and "1a.jpg: damaged" in run.err and "1b.heic: damaged" in run.err
+    assert run.status == 1
+    assert "1a.jpg: damaged" in run.err
+    assert "1b.heic: damaged" in run.err
     assert {row["image_id"] for row in json.loads(Path("out/detections.json").read_text())} == set(
         "01234"
     )
@@ -109,7 +112,8 @@ def test_globs_and_standard_input(detect, monkeypatch):
     for listing in b"\xef\xbb\xbfphotos/3.jpg\r\n\r\ngone.jpg\r\n", b"photos/3.jpg\0gone.jpg\0":
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(listing)))
         run = detect("-", "--format", "jsonl")
-        assert (run.status, sources(run.out)) == (1, ["photos/3.jpg"]) and "gone.jpg" in run.err
+        assert (run.status, sources(run.out)) == (1, ["photos/3.jpg"])
+        assert "gone.jpg" in run.err
 
 
 def test_one_stem_twice_overwrites_nothing(detect):
@@ -157,9 +161,11 @@ def test_resume_takes_new_files_but_none_that_would_take_anothers_name(detect, p
     command = "photos", "-o", "out", "--format", "yolo", "--resume"
     detect(*command)
     shutil.copy(photos / "2.jpg", photos / "9.jpg")
-    assert detect(*command).status == 0 and len(before := snapshot("out/labels")) == 5
+    assert detect(*command).status == 0
+    assert len(before := snapshot("out/labels")) == 5
     shutil.copy(photos / "2.jpg", photos / "1.jpg")
-    assert detect(*command).refused("day/1.jpg") and snapshot("out/labels") == before
+    assert detect(*command).refused("day/1.jpg")
+    assert snapshot("out/labels") == before
 
 
 def test_shards_must_see_the_same_files_and_all_be_there(detect, cli, photos):
@@ -227,8 +233,11 @@ def test_help(command, capsys):
 
 def test_demo(cli):
     run = cli("demo")
-    assert run.status == 0 and "Found 5 of 5" in run.out and "npyolox detect photo.jpg" in run.out
-    assert "npyolox-demo-2.png" in cli("demo").out and Image.open("npyolox-demo.png").size == (
+    assert run.status == 0
+    assert "Found 5 of 5" in run.out
+    assert "npyolox detect photo.jpg" in run.out
+    assert "npyolox-demo-2.png" in cli("demo").out
+    assert Image.open("npyolox-demo.png").size == (
         640,
         480,
     )

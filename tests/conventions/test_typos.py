@@ -34,7 +34,8 @@ def test_a_detectors_settings_are_fixed(shapes, name):
 def test_a_bad_option_is_not_blamed_on_the_model(options):
     with pytest.raises(InputError, match=next(iter(options)).removesuffix("s")) as caught:
         Detector("shapes", **options)
-    assert not isinstance(caught.value, ModelError) and "shapes" not in str(caught.value)
+    assert not isinstance(caught.value, ModelError)
+    assert "shapes" not in str(caught.value)
 
 
 def test_a_flag_given_as_text():

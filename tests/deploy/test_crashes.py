@@ -52,7 +52,8 @@ def test_killed_runs_resume_to_the_same_results(many, cli, options):
             time.sleep(moments.uniform(0, 0.005))
             process.kill()
         journal = Path("out/detections.partial.jsonl").read_bytes()
-        assert process.returncode == -signal.SIGKILL and lines <= journal.count(b"\n") < COUNT
+        assert process.returncode == -signal.SIGKILL
+        assert lines <= journal.count(b"\n") < COUNT
     assert cli(*DETECT[3:], "-o", "out", "--resume", *options).status == 0
     assert results("out") == results("whole")
 
@@ -71,7 +72,8 @@ def test_ctrl_c_leaves_no_final_name_and_a_live_run_holds_its_folder(many, cli):
         process.send_signal(signal.SIGCONT)
         assert (process.stderr.read(), process.wait()) == (INTERRUPTED, 130)
     assert other.refused("another run")
-    assert second.refused("another run") and not Path("out/detections.json").exists()
+    assert second.refused("another run")
+    assert not Path("out/detections.json").exists()
 
 
 @pytest.mark.parametrize(("limit", "options"), [(20_000, []), (10_000, ["--draw"])])
@@ -82,7 +84,8 @@ def test_a_full_disk_leaves_nothing_half_written(many, cli, limit, options):
     done = subprocess.run(
         [*DETECT, "-o", "out", *options], capture_output=True, preexec_fn=small_disk
     )
-    assert done.returncode == 2 and done.stderr.count(b"\n") == 1
+    assert done.returncode == 2
+    assert done.stderr.count(b"\n") == 1
     assert re.search(rb"error: out/[\w./-]+: File too large", done.stderr)
     assert [path.name for path in results("out") if path.name[0] != "."] == [
         "detections.partial.jsonl"
@@ -192,7 +195,8 @@ def test_a_lost_cluster_ends_the_job_so_that_it_can_resume(dask, cli, victims, h
             error = run.communicate(timeout=60)[1]
         finally:
             run.kill()
-    assert (run.returncode, error.count("\n")) == (2, 1) and words in error, error
+    assert (run.returncode, error.count("\n")) == (2, 1), error
+    assert words in error
     assert cli(*DETECT[3:], "-o", "out", "--resume").err.startswith(f"{COUNT} result(s)")
 
 
@@ -203,4 +207,5 @@ def test_shards_that_overwrite_together_write_every_label(many, cli):
         shards = [subprocess.Popen([*command, *options, "--shard", f"{i}/6"]) for i in range(6)]
         assert [shard.wait() for shard in shards] == [0] * 6
     cli(*DETECT[3:], "-o", "whole", "--format", "yolo")
-    assert results("out/labels") == results("whole/labels") and len(results("out/labels")) == COUNT
+    assert results("out/labels") == results("whole/labels")
+    assert len(results("out/labels")) == COUNT

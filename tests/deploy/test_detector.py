@@ -46,9 +46,13 @@ def test_swapped_channels_show(shapes, scene):
 def test_detections_index_and_print(shapes, scene):
     found = shapes(scene.image)
     sure = found[found.confidence > found.confidence[2]]
-    assert len(sure) == 2 and sure.class_name.tolist() == found.class_name[:2].tolist()
-    assert found[-1].xyxy.shape == (1, 4) and len(found[[]]) == 0 and len(list(found)) == len(found)
-    assert str(found).count("\n") == len(found) and "1 red ellipse" in repr(found)
+    assert len(sure) == 2
+    assert sure.class_name.tolist() == found.class_name[:2].tolist()
+    assert found[-1].xyxy.shape == (1, 4)
+    assert len(found[[]]) == 0
+    assert len(list(found)) == len(found)
+    assert str(found).count("\n") == len(found)
+    assert "1 red ellipse" in repr(found)
 
 
 def test_options(scene):
@@ -80,7 +84,8 @@ def test_a_list_fills_the_batch(shapes, tmp_path, monkeypatch, name, sizes):
     seen, run = [], Model.run
     monkeypatch.setattr(Model, "run", lambda self, t, *a: seen.append(len(t)) or run(self, t, *a))
     assert_all_close(detector(SCENES), expected)
-    assert seen == sizes and detector([]) == []
+    assert seen == sizes
+    assert detector([]) == []
 
 
 def test_an_endless_stream_reads_little_ahead_and_stops_its_threads(shapes):
@@ -109,7 +114,8 @@ def test_a_stream_reports_errors_in_their_turn(shapes, photos):
     assert next(stream).source == "photos/0.jpg"
     with pytest.raises(ImageError, match=r"gone\.jpg"):
         next(stream)
-    assert len(list(shapes.stream(photos))) == 4 and len(list(shapes.stream(SCENES[0]))) == 1
+    assert len(list(shapes.stream(photos))) == 4
+    assert len(list(shapes.stream(SCENES[0]))) == 1
 
 
 def test_results_before_a_failing_source_are_not_lost(shapes):

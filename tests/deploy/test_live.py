@@ -40,8 +40,10 @@ def test_results_come_while_it_plays(shapes):
     with Camera() as camera:
         results = list(shapes.stream(camera.address, duration=1, pixels=True))
     last = results[-1]
-    assert len(results) > 1 and last.frame + 1 == sum(1 + found.dropped for found in results)
-    assert last.frame == number_of(last.pixels) and last.timestamp < 1
+    assert len(results) > 1
+    assert last.frame + 1 == sum(1 + found.dropped for found in results)
+    assert last.frame == number_of(last.pixels)
+    assert last.timestamp < 1
     assert set(shapes(SCENE).class_id) <= set(last.class_id)
     assert results[0].time < last.time <= datetime.now(timezone.utc)
     assert Detections.from_dict(last.to_dict()).to_dict() == last.to_dict()
@@ -58,7 +60,9 @@ def test_it_outlives_20_dropped_connections_and_a_stall(shapes, monkeypatch):
             numbers.append(found.frame)
             if len(camera.requests) > 21 and found.frame > 80:
                 break
-    assert len(camera.requests) >= 22 and numbers == sorted(set(numbers)) and len(said) == 1
+    assert len(camera.requests) >= 22
+    assert numbers == sorted(set(numbers))
+    assert len(said) == 1
 
 
 def test_a_slow_detector_gets_the_newest_frame(shapes):
@@ -69,7 +73,8 @@ def test_a_slow_detector_gets_the_newest_frame(shapes):
         due = (time.monotonic() - camera.started) * 25
         found = next(stream)
         stream.close()
-    assert found.dropped > 10 and number_of(found.pixels) > due - 12
+    assert found.dropped > 10
+    assert number_of(found.pixels) > due - 12
 
 
 def test_an_address_that_never_answers(cli, monkeypatch):
@@ -78,7 +83,8 @@ def test_an_address_that_never_answers(cli, monkeypatch):
         unused.bind(("127.0.0.1", 0))
         address = f"rtsp://me:hunter2@127.0.0.1:{unused.getsockname()[1]}/a"
         run = cli("detect", address, "-m", "shapes", "-o", "out")
-    assert run.refused("no video within", "refused") and "hunter2" not in run.err
+    assert run.refused("no video within", "refused")
+    assert "hunter2" not in run.err
     assert not Path("out").exists()
     with Camera(http=whole_file(b"", "401 Unauthorized")) as camera:
         assert cli("detect", camera.address, "-m", "shapes").refused("401")
@@ -107,7 +113,9 @@ def test_a_password_is_sent_and_kept_nowhere(cli):
         address = camera.address.replace("//", "//me:hunter2@") + "/v?token=hunter2"
         formats = "--format", "csv", "--format", "yolo", "--crops", "--draw"
         run = cli("detect", address, "-m", "shapes", "-o", "out", "--duration", 2, *formats)
-    assert run.status == 0 and b"hunter2" in camera.requests[0] and "was lost" in run.err
+    assert run.status == 0
+    assert b"hunter2" in camera.requests[0]
+    assert "was lost" in run.err
     files = [path for path in Path("out").rglob("*") if path.is_file()]
     assert {".csv", ".txt", ".jpg", ".mp4"} <= {path.suffix for path in files}
     assert not any(b"hunter2" in os.fsencode(path) + path.read_bytes() for path in files)
@@ -120,7 +128,8 @@ def test_a_password_is_sent_and_kept_nowhere(cli):
         [f"--{address}"],
     ):
         run = cli("detect", *words, "-m", "shapes")
-        assert run.status == 2 and "hunter2" not in run.err
+        assert run.status == 2
+        assert "hunter2" not in run.err
 
 
 def test_only_the_users_own_address_is_opened(cli, shapes, photos):
@@ -138,7 +147,8 @@ def test_only_the_users_own_address_is_opened(cli, shapes, photos):
         listed = subprocess.run(
             [*COMMAND, "-"], input=camera.address, text=True, capture_output=True
         )
-        assert listed.returncode == 2 and "only as the one source" in listed.stderr
+        assert listed.returncode == 2
+        assert "only as the one source" in listed.stderr
         with pytest.raises(ImageError, match="only as the one source"):
             list(shapes.stream([camera.address]))
     assert not camera.requests
@@ -187,8 +197,11 @@ def test_a_piped_file_is_not_resumed_and_its_damage_is_told(here):
         )
 
     cut = detect(data[: len(data) // 4])
-    assert cut.returncode == 1 and b"truncated" in cut.stderr and (before := records())
-    assert b"cannot be resumed" in detect(data, "--resume").stderr and records() == before
+    assert cut.returncode == 1
+    assert b"truncated" in cut.stderr
+    assert (before := records())
+    assert b"cannot be resumed" in detect(data, "--resume").stderr
+    assert records() == before
     assert b"preset was" in detect(data, "--resume", "--conf", "0.5").stderr
 
 
@@ -201,7 +214,8 @@ def test_a_camera_in_a_pipe_does_drop(here, shapes):
 
     threading.Thread(target=send).start()
     results = list(shapes.stream("camera", then=lambda _, found: time.sleep(0.2) or found))
-    assert len(results) < 30 and results[-1].frame == 69
+    assert len(results) < 30
+    assert results[-1].frame == 69
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
@@ -233,12 +247,12 @@ def test_a_recording_is_added_to_or_replaced_only_on_request(cli, photos):
         assert cli(*words, "--overwrite").refused("not as a run wrote it")
         assert cli(*words, "--resume").status == 0
         numbers = [record["frame"] for record in records()]
-        assert records()[: len(first)] == first != records() and numbers == sorted(set(numbers))
+        assert records()[: len(first)] == first != records()
+        assert numbers == sorted(set(numbers))
         assert len(list(Path("out/drawn").iterdir())) == 2
         assert cli(*words, "--overwrite").status == 0
-        assert (
-            records()[0]["time"] > first[-1]["time"] and len(list(Path("out/drawn").iterdir())) == 1
-        )
+        assert records()[0]["time"] > first[-1]["time"]
+        assert len(list(Path("out/drawn").iterdir())) == 1
         assert cli("detect", photos, "-m", "shapes", "-o", "out").refused("live recording")
         assert cli(*words, "--format", "coco").refused("video frames")
         assert cli("detect", camera.address, "-m", "shapes", "--duration", 0.1).out.count(" frame ")

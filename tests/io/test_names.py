@@ -6,7 +6,7 @@ from exports import derive
 
 from npyolox import Detector, InputError
 from npyolox.conventions.class_names import COCO_NAMES
-from npyolox.io.names import read_names
+from npyolox.io.names import read_name_lists
 from npyolox.model.official import SHAPES_MODEL
 
 NAMES = ("no", "red car", "猫", "007", "e", "f", "g", "h", "i")
@@ -43,7 +43,7 @@ def test_names_without_a_file(names):
 @pytest.mark.parametrize("text", ["30 km/h\n50 km/h", "1 euro\n2 euro", "0\n1"])
 def test_names_may_start_with_a_number(text, here):
     Path("n.txt").write_text(text)
-    assert read_names("n.txt") == [tuple(text.split("\n"))]
+    assert read_name_lists("n.txt") == [tuple(text.split("\n"))]
 
 
 @pytest.mark.parametrize(

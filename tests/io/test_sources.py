@@ -13,8 +13,8 @@ from films import film
 from PIL import Image
 
 from npyolox._base import files
-from npyolox.io import sources
-from npyolox.io.sources import expand
+from npyolox.io import output_names, sources
+from npyolox.io.sources import expand_source
 
 
 @pytest.fixture
@@ -43,7 +43,7 @@ def test_linked_folders_are_searched_once(detect):
         Path("top", link).symlink_to(target)
     Path("top/real/loop").symlink_to(".")
     for source in "top", "top/**/*.jpg", "top/**", "t*/**/**/?.jpg":
-        assert expand(source) == ["top/far/b.jpg", "top/real/a.jpg"]
+        assert expand_source(source) == ["top/far/b.jpg", "top/real/a.jpg"]
     assert done(detect("top/real", "top/again", "top/again/a.jpg")) == ["top/real/a.jpg"]
 
 
@@ -54,7 +54,7 @@ def test_only_the_pictures_that_a_run_drew_are_passed_over(detect):
         run = detect(source)
         assert done(run) == ["drawn/set/1.jpg", "drawn/set/drawn/mine.jpg"]
         assert "1 picture(s) that a run drew" in run.err
-    assert len(expand("drawn/set/drawn")) == len(expand("*/set/drawn/*.jpg")) == 2
+    assert len(expand_source("drawn/set/drawn")) == len(expand_source("*/set/drawn/*.jpg")) == 2
 
 
 def test_what_is_passed_over_is_counted(detect, shapes):
@@ -63,7 +63,9 @@ def test_what_is_passed_over_is_counted(detect, shapes):
     page = Image.open("photos/1.jpg")
     page.save("photos/scan.tif", save_all=True, append_images=[page, page])
     run = detect("photos")
-    assert run.status == 0 and len(done(run)) == 5 and run.err.count("\n") == 1
+    assert run.status == 0
+    assert len(done(run)) == 5
+    assert run.err.count("\n") == 1
     for words in "1 video", "2 further page", "1 hidden folder", "1 file(s) without":
         assert words in run.err
     with pytest.warns(UserWarning, match="passed over 1 video"):
@@ -74,7 +76,9 @@ def test_what_is_passed_over_is_counted(detect, shapes):
 def test_a_fifo_is_named_and_skipped(detect, name):
     os.mkfifo(f"photos/{name}")
     run = detect("photos/*", "-o", "out")
-    assert run.status == 1 and f"{name}: a pipe" in run.err and "4 result(s)" in run.err
+    assert run.status == 1
+    assert f"{name}: a pipe" in run.err
+    assert "4 result(s)" in run.err
 
 
 def test_a_pipe_with_a_photo_in_it_is_read(shapes, photos):
@@ -87,11 +91,12 @@ def test_a_pipe_with_a_photo_in_it_is_read(shapes, photos):
 
 def test_standard_input_that_is_no_list_is_never_walked(detect, monkeypatch):
     walked = []
-    monkeypatch.setattr(sources, "expand", lambda *arguments: walked.append(arguments))
+    monkeypatch.setattr(sources, "expand_source", lambda *arguments: walked.append(arguments))
     photo, video = Path("photos/1.jpg").read_bytes(), Path(film("a.mp4")).read_bytes()
     for content in photo + b"\0/\0", video, "./photos/1.jpg\n".encode("utf-16"), b"Notes\n/\n":
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(content)))
-        assert detect("-").refused("not a list of paths") and not walked
+        assert detect("-").refused("not a list of paths")
+        assert not walked
 
 
 def test_frames_come_in_natural_order_also_in_shards_and_on_resuming(detect):
@@ -99,7 +104,7 @@ def test_frames_come_in_natural_order_also_in_shards_and_on_resuming(detect):
     detect("f", "-o", "out")
     put("f/1.jpg")
     order = ["f/1.jpg", "f/2.jpg", "f/10.jpg", "f/d9/1.jpg", "f/d10/1.jpg"]
-    assert done(detect("f")) == expand("f/**/*.jpg") == order
+    assert done(detect("f")) == expand_source("f/**/*.jpg") == order
     detect("f", "-o", "out", "--resume")
     assert Path("out/detections.jsonl").read_text() == detect("f", "--format", "jsonl").out
     shards = [done(detect("f", "--shard", f"{index}/2")) for index in range(2)]
@@ -108,9 +113,9 @@ def test_frames_come_in_natural_order_also_in_shards_and_on_resuming(detect):
 
 
 def test_stems_on_two_windows_drives(monkeypatch):
-    for module in files, sources:
+    for module in files, output_names:
         monkeypatch.setattr(module, "os", types.SimpleNamespace(path=ntpath, sep="\\"))
-    assert list(sources.output_stems(["C:\\a\\1.jpg", "D:\\a\\1.jpg"]).values()) == [
+    assert list(output_names.output_stems(["C:\\a\\1.jpg", "D:\\a\\1.jpg"]).values()) == [
         "C/a/1",
         "D/a/1",
     ]

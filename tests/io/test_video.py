@@ -48,7 +48,8 @@ def test_the_drawn_video_plays_in_a_browser_at_the_sources_timing(cli):
         assert container.duration == pytest.approx(source.duration, abs=50_000)
     assert [round(frame.time * 1000) for frame in frames] == TIMES
     change = abs(frames[3].to_ndarray(format="rgb24")[:241, :321].astype(int) - SCENES[3]).max(2)
-    assert np.median(change) < 6 and (change > 60).sum() > 200  # the picture, with boxes on it
+    assert np.median(change) < 6
+    assert (change > 60).sum() > 200
 
 
 @pytest.mark.parametrize("flips", [{"hflip": True}, {"vflip": True}])
@@ -74,7 +75,8 @@ def test_reordered_frames_keep_their_times(here, name):
 def test_a_title_that_is_not_utf_8(here):
     data = Path(film("a.mkv")).read_bytes()
     Path("a.mkv").write_bytes(data.replace(b"Lavf", b"L\xe4vf"))
-    assert b"Lavf" in data and len(list(read_frames("a.mkv"))) == len(TIMES)
+    assert b"Lavf" in data
+    assert len(list(read_frames("a.mkv"))) == len(TIMES)
 
 
 def test_colours_follow_the_videos_own_matrix(here):
@@ -94,8 +96,10 @@ def test_a_damaged_tail_keeps_the_frames_before_it(cli, name, options):
         int(row["frame"])
         for row in csv.DictReader(Path("out/detections.csv").read_text().splitlines())
     }
-    assert run.status == 1 and f"{name}: damaged or truncated" in run.err
-    assert frames == set(range(len(frames))) and 10 < len(frames) < 50
+    assert run.status == 1
+    assert f"{name}: damaged or truncated" in run.err
+    assert frames == set(range(len(frames)))
+    assert 10 < len(frames) < 50
     assert len(list(read_frames("out/drawn/a.mp4"))) == len(frames)
 
 
@@ -217,7 +221,8 @@ def test_hdr_is_near_its_sdr_twin(here, curve):
     (frame,) = read_frames("a.mkv")
     np.testing.assert_array_equal(frame.pixels(), frame.pixels())
     error = abs(frame.pixels().astype(int) - PICTURE)
-    assert np.median(error) <= 1 and error.mean() < 6  # FFmpeg shifts saturated colours
+    assert np.median(error) <= 1
+    assert error.mean() < 6
 
 
 def test_odd_colour_tags_end_no_job(cli):

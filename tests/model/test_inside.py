@@ -49,7 +49,8 @@ def test_own_nms_as_exported_and_prepared(name, scene, tmp_path):
 
     assert prepare(detector, tmp_path / "cut.onnx")["own NMS cut off"] == "done"
     cut = Detector(tmp_path / "cut.onnx")
-    assert cut.info.layout.is_raw_heads and cut.model.size == (None, None)
+    assert cut.info.layout.is_raw_heads
+    assert cut.model.size == (None, None)
     assert_detections_close(cut(scene.image), expected)
     low = [len(Detector(tmp_path / own, conf=1e-4)(scene.image)) for own in ("m.onnx", "cut.onnx")]
     assert low[0] < low[1]
@@ -127,7 +128,8 @@ def test_focus_outside_the_graph_and_an_odd_size(data, coco_photos, shape, cli, 
     source = data / "models/nano-megvii-416.onnx"
     path = saved(lambda e: [e.without_focus(shape).flat()], here, source)
     detector, original = Detector(path), Detector(source)
-    assert detector.info.input_shape == shape and detector.info.names
+    assert detector.info.input_shape == shape
+    assert detector.info.names
     assert cli("prepare", path, "-o", "fast.onnx").status == 0
     fast, photo = Detector("fast.onnx"), coco_photos[2]
     assert not fast.model.focused
@@ -148,7 +150,8 @@ def test_focus_outside_the_graph_and_an_odd_size(data, coco_photos, shape, cli, 
 @pytest.mark.parametrize("given", [[], ["--layout", "megvii", "--recipe", "megvii"]])
 def test_a_keypoint_head_is_named(data, coco_photos, cli, given):
     run = cli("detect", coco_photos[0], "-m", data / "models/nano-keypoints-480.onnx", *given)
-    assert run.refused("keypoint", "[1, 4725, 15]") and "--layout" not in run.err
+    assert run.refused("keypoint", "[1, 4725, 15]")
+    assert "--layout" not in run.err
 
 
 @pytest.mark.parametrize(
@@ -182,7 +185,8 @@ def test_scores_that_a_quantiser_has_flattened(scale, tmp_path):
 )
 def test_only_a_classifier_is_called_one(shapes, words, cli):
     run = cli("inspect", constant_model("m.onnx", shapes))
-    assert run.refused(words) and ("classifier" in run.err) == (words == "classifier")
+    assert run.refused(words)
+    assert ("classifier" in run.err) == (words == "classifier")
 
 
 def test_a_tail_that_decodes_otherwise_is_refused(tmp_path):

@@ -42,7 +42,8 @@ def test_a_name_downloads_once_and_needs_no_probe(mirror, scene):
     for name in "yolox-nano", "YOLOX_nano":
         detector = Detector(name)
         assert len(detector(scene.image)) == len(scene.xyxy)
-    assert mirror[1] == ["/yolox_nano.onnx"] and "official" in detector.info.evidence["recipe"]
+    assert mirror[1] == ["/yolox_nano.onnx"]
+    assert "official" in detector.info.evidence["recipe"]
 
 
 def test_a_damaged_cache_is_fetched_again(mirror):
@@ -73,8 +74,10 @@ def test_offline_says_where_to_get_it_and_where_to_put_it(cli, photos, here):
 def test_a_busy_server_is_tried_again_and_its_status_is_told(mirror, cli):
     mirror[2].extend([503] * 5)
     assert cli("download", "yolox-nano").refused("HTTP 503")
-    assert cli("download", "yolox-nano").status == 0 and len(mirror[1]) == 6
-    assert cli("download", "yolox-tiny").refused("HTTP 404") and len(mirror[1]) == 7
+    assert cli("download", "yolox-nano").status == 0
+    assert len(mirror[1]) == 6
+    assert cli("download", "yolox-tiny").refused("HTTP 404")
+    assert len(mirror[1]) == 7
 
 
 def test_a_download_is_readable_to_others_and_leaves_poochs_logger_alone(mirror):

@@ -162,7 +162,8 @@ def test_external_weights(shapes, scene, tmp_path):
 
 def test_options_leave_one_check_and_the_embedded_model_needs_none(inferences):
     assert Detector(SHAPES_MODEL, layout="heads", recipe="legacy").info.recipe == RECIPES["legacy"]
-    assert inferences.pop() and Detector("shapes").info.assumed == set()
+    assert inferences.pop()
+    assert Detector("shapes").info.assumed == set()
     assert not inferences
 
 
@@ -242,7 +243,8 @@ def test_inspect_gives_evidence_and_a_call_that_works(cli, scene, shapes, here):
         9,
         "megvii",
     )
-    assert "no transpose" in facts["evidence"]["layout"] and "scrambled" in run.err
+    assert "no transpose" in facts["evidence"]["layout"]
+    assert "scrambled" in run.err
     assert "assumed" in facts["evidence"]["recipe"]
     detector = eval(facts["call"], {"npyolox": __import__("npyolox")})
     assert_detections_close(detector(scene.image), shapes(scene.image))

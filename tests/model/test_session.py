@@ -91,7 +91,9 @@ def app(environ, respond):
                 server.terminate()
     text = Path("log").read_text()
     assert answers == {Detector("shapes")(photo).summary().encode()}
-    assert text.count("Booting worker") >= 9 and "TIMEOUT" not in text and "SIGKILL" not in text
+    assert text.count("Booting worker") >= 9
+    assert "TIMEOUT" not in text
+    assert "SIGKILL" not in text
 
 
 def test_threads_stop_spinning_after_a_call(shapes):
@@ -103,7 +105,8 @@ def test_threads_stop_spinning_after_a_call(shapes):
 def test_a_provider_that_is_listed_but_does_not_load(cli, photos, monkeypatch, provider):
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [provider])
     run = cli("detect", photos, "-m", "shapes", "--providers", provider)
-    assert (run.status, run.out) == (2, "") and "failed to load" in run.err
+    assert (run.status, run.out) == (2, "")
+    assert "failed to load" in run.err
 
 
 def test_an_ort_file_runs_and_cannot_be_prepared(cli, shapes, scene):

@@ -52,9 +52,12 @@ def test_small_objects_are_found_once(tiled, shapes):
         return (box_iou(truth, found.xyxy) > 0.6).sum(1)
 
     found = tiled(mosaic)
-    assert (hits(found) == 1).mean() > 0.85 and (hits(shapes(mosaic)) > 0).mean() < 0.5
-    assert found.image_shape == (1200, 1600) and (np.diff(found.confidence) <= 0).all()
-    assert found.xyxy.min() >= 0 and (found.xyxy <= (1600, 1200) * 2).all()
+    assert (hits(found) == 1).mean() > 0.85
+    assert (hits(shapes(mosaic)) > 0).mean() < 0.5
+    assert found.image_shape == (1200, 1600)
+    assert (np.diff(found.confidence) <= 0).all()
+    assert found.xyxy.min() >= 0
+    assert (found.xyxy <= (1600, 1200) * 2).all()
 
 
 @pytest.mark.parametrize("side", [60, 150, 300, 500, 900])
@@ -69,7 +72,8 @@ def test_an_object_across_seams_comes_out_once(tiled, side):
         found = found[
             found.class_name == "red ellipse"
         ]  # a bit of its rim may look like a triangle
-        assert found.summary() == "1 red ellipse" and box_iou([box], found.xyxy) > 0.8
+        assert found.summary() == "1 red ellipse"
+        assert box_iou([box], found.xyxy) > 0.8
 
 
 def test_a_small_photo_is_not_tiled_and_options_are_checked(shapes):
@@ -85,8 +89,10 @@ def test_the_command_suggests_it(cli):
     ImageDraw.Draw(picture).ellipse((900, 300, 925, 325), (215, 50, 45), (107, 25, 22))
     picture.save("a.png")
     run = cli("detect", "a.png", "-m", "shapes")
-    assert "no detections" in run.out and run.err.count("--tile") == 1
+    assert "no detections" in run.out
+    assert run.err.count("--tile") == 1
     run = cli("detect", "a.png", "-m", "shapes", "--tile", "--format", "jsonl")
-    assert len(json.loads(run.out)["detections"]) == 1 and not run.err
+    assert len(json.loads(run.out)["detections"]) == 1
+    assert not run.err
     cli("detect", "a.png", "-m", "shapes", "--tile", "-o", "out")
     assert cli("detect", "a.png", "-m", "shapes", "-o", "out", "--resume").refused("tiles")

@@ -44,7 +44,8 @@ def test_the_commands_share_one_answer(data, coco_photos, cli):
     assert run.err.count("using --recipe megvii,channels=rgb") == 1
 
     facts = json.loads(cli("inspect", model, photos, "--json").out)
-    assert facts["assumed"] == ["padding"] and "rgb gives" in facts["evidence"]["recipe"]
+    assert facts["assumed"] == ["padding"]
+    assert "rgb gives" in facts["evidence"]["recipe"]
     assert cli("prepare", model, "-o", "known.onnx", "--photos", photos).status == 0
     prepare(model, "unknown.onnx")
     known, unknown = (Detector(name).info for name in ("known.onnx", "unknown.onnx"))
@@ -53,9 +54,11 @@ def test_the_commands_share_one_answer(data, coco_photos, cli):
 
     for shard in "0/2", "1/2":
         run = cli("detect", photos, "-m", "unknown.onnx", "-o", "out", "--shard", shard)
-        assert run.status == 0 and ("channels=rgb" in run.err) == (shard == "0/2")
+        assert run.status == 0
+        assert ("channels=rgb" in run.err) == (shard == "0/2")
     report = compare(photos, "out", model)
-    assert report and not report.causes
+    assert report
+    assert not report.causes
 
 
 def test_a_resumed_run_keeps_its_recipe(data, coco_photos, cli):
@@ -72,7 +75,8 @@ def test_one_photo_leaves_room_for_the_port_to_be_right(data, coco_photos, here)
     model = wanting(data, "megvii-416", "rgb", "none")
     theirs = Detector(model, recipe="megvii,channels=rgb")(coco_photos[0])
     cause = compare(coco_photos[0], theirs, model).causes[0]
-    assert cause.id == "channel-order" and "may be no fault" in cause.fix
+    assert cause.id == "channel-order"
+    assert "may be no fault" in cause.fix
 
 
 def test_a_known_recipe_and_a_few_photos_cost_nothing(data, coco_photos, monkeypatch):

@@ -42,7 +42,8 @@ def test_every_route_equals_the_reference_and_writes_no_input(path):
             np.testing.assert_allclose(
                 box, reference.merge(boxes[group], weights[group]), atol=1e-5
             )
-            assert (boxes[group].min(0) <= box).all() and (box <= boxes[group].max(0)).all()
+            assert (boxes[group].min(0) <= box).all()
+            assert (box <= boxes[group].max(0)).all()
 
     check()
 
@@ -132,7 +133,8 @@ def test_known_edges(boxes, threshold, kept, dtype, path):
     scores = np.linspace(0.9, 0.5, len(boxes))
     assert nms(np.array(boxes, dtype), scores, threshold).tolist() == kept
     indices, merged = weighted_nms(np.array(boxes, dtype), scores, threshold)
-    assert indices.tolist() == kept and np.isfinite(merged).all()
+    assert indices.tolist() == kept
+    assert np.isfinite(merged).all()
 
 
 @pytest.mark.parametrize("threshold", [0.05, 0.45, 0.9])
@@ -195,7 +197,8 @@ def test_a_non_finite_row_is_announced_and_harms_no_other(bad, where):
         kept, merged = weighted_nms(
             [[0, 0, 10, 10 * box], TEN], [score, 0.5], 0.5, weights=[weight, 1]
         )
-    assert kept.tolist() == [1] and merged.tolist() == [TEN]
+    assert kept.tolist() == [1]
+    assert merged.tolist() == [TEN]
 
 
 @pytest.mark.parametrize("threshold", [45, -1, np.nan, "0.5", None])

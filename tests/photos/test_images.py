@@ -12,7 +12,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from npyolox import Detector, ImageError, InputError, load_image
-from npyolox.io.names import read_names
+from npyolox.io.names import read_name_lists
 from npyolox.photos import files as photo_files
 from npyolox.photos import images
 from npyolox.scenes import make_scene
@@ -178,7 +178,7 @@ def test_arrays(shapes, scene):
 )
 def test_class_names_as_people_save_them(text, here):
     Path("names.txt").write_bytes(text.encode())
-    assert read_names("names.txt") == [("a b", "猫")]
+    assert read_name_lists("names.txt") == [("a b", "猫")]
     with pytest.raises(InputError, match="2 class names for a model with 9 classes"):
         Detector("shapes", names="names.txt")
 
@@ -187,7 +187,7 @@ def test_class_names_as_people_save_them(text, here):
 def test_class_names_in_another_encoding_are_refused(encoding, here):
     Path("names.txt").write_bytes("cat\n狗\n".encode(encoding))
     with pytest.raises(InputError, match="save it as UTF-8"):
-        read_names("names.txt")
+        read_name_lists("names.txt")
 
 
 @pytest.mark.filterwarnings("ignore:Corrupt EXIF")

@@ -28,7 +28,8 @@ def test_profile(cli, photos):
     assert sum(stage["share"] for stage in result["stages"].values()) == pytest.approx(1)
     assert all(0 < stage["p50"] <= stage["p95"] for stage in result["stages"].values())
     assert result["anchors"] == 1344 > result["candidates"] > result["detections"] > 1
-    assert list(result["sweep"]) == ["1", "2"] and "Conv" in result["operators"]
+    assert list(result["sweep"]) == ["1", "2"]
+    assert "Conv" in result["operators"]
     assert Image.open("p.png").size == (1200, 360)
     assert "nearly every anchor" in cli("profile", "-m", "shapes", "--runs", 1, "--conf", 0).out
 
@@ -44,9 +45,8 @@ def test_each_option_has_a_speed_an_agreement_and_a_command_that_works(cli, monk
     assert (
         options["prepared"]["agreement"] > 0.999 > options["prepared, rect, 160x160"]["agreement"]
     )
-    assert (
-        all(option["ms"] > 0 for option in options.values()) and Image.open("p.png").width == 1600
-    )
+    assert all(option["ms"] > 0 for option in options.values())
+    assert Image.open("p.png").width == 1600
     for name in "prepared, rect, 160x160", "int8, rect":
         for command in options[name]["command"].split("; "):
             assert cli(*shlex.split(command)[1:]).status == 0

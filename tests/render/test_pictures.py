@@ -62,7 +62,9 @@ def test_no_label_lies_on_another_and_the_best_comes_first():
     ]
     for label in filter(None, placed):
         covered[label.top : label.top + label.height, label.left : label.left + label.width] += 1
-    assert covered.max() == 1 and len(placed[0].masks) == 2 and placed[-1] is None
+    assert covered.max() == 1
+    assert len(placed[0].masks) == 2
+    assert placed[-1] is None
     assert {len(label.masks) for label in filter(None, placed)} == {1, 2}
 
 
@@ -73,7 +75,8 @@ def test_options():
             == drawn((200, 300), (50, 50, 150, 150), **other)
         ).all()
 
-    assert same({"scores": False}, {"labels": ["thing"]}) and not same({"scores": False}, {})
+    assert same({"scores": False}, {"labels": ["thing"]})
+    assert not same({"scores": False}, {})
     assert same({"labels": "#{index} {name} {confidence:.0%}"}, {"labels": ["#0 thing 90%"]})
     assert same({"colors": "red"}, {"colors": {"Thing": (255, 0, 0)}})
     assert same({"colors": ["#f00", "blue"]}, {"colors": (255, 0, 0)})

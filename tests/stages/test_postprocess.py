@@ -99,7 +99,8 @@ def test_decoding_inverts_an_encoder(level, x, y, width, height):
 @both_forms
 def test_known_anchors(form):
     (found,) = postprocess(form(planted((640, 640), {161: SURE})), (640, 640))
-    assert found.xyxy.tolist() == [[8, 16, 16, 24]] and found.anchor_index.tolist() == [161]
+    assert found.xyxy.tolist() == [[8, 16, 16, 24]]
+    assert found.anchor_index.tolist() == [161]
     (found,) = postprocess(form(planted((64, 96), {8: [0, 0, *SURE[2:]]})), (64, 96))
     assert found.xyxy.tolist() == [[60, -4, 68, 4]]
 
@@ -141,7 +142,8 @@ def test_extreme_logits_stay_finite(form):
         (64, 64), {0: [0, 0, 89, 1000, 1000, 1000, -1000, 0], 1: [0, 0, 89, -1000, *SURE[4:]]}
     )
     (found,) = postprocess(form(maps), 64)
-    assert len(found) == 2 and np.isfinite(found.xyxy).all()
+    assert len(found) == 2
+    assert np.isfinite(found.xyxy).all()
     assert np.isfinite(non_max_suppression(decode_outputs(maps, 64))[0]).all()
 
 
@@ -194,7 +196,8 @@ def test_nothing_found_gives_empty_arrays():
     maps = planted((64, 64), {})
     (found,) = postprocess(maps, 64, letterboxes=Letterbox.fit((9, 9), (64, 64)))
     assert (found.xyxy.shape, found.xyxy.dtype, found.class_id.dtype) == ((0, 4), "f4", np.intp)
-    assert str(found) == "no detections" and found.class_name.shape == (0,)
+    assert str(found) == "no detections"
+    assert found.class_name.shape == (0,)
     assert non_max_suppression(decode_outputs(maps, 64))[0].shape == (0, 7)
     assert postprocess([level[:0] for level in maps], 64) == []
 

@@ -44,7 +44,8 @@ def test_megvii_is_bgr_at_the_top_left_and_can_come_out_one_short():
     image, expected = noise((405, 720)), np.full((416, 416, 3), 114)
     expected[:233, :415] = cv2.resize(image[..., ::-1], (415, 233))
     tensor, letterbox = preprocess(image, (416, 416))
-    assert tensor.dtype == np.float32 and tensor.flags.c_contiguous
+    assert tensor.dtype == np.float32
+    assert tensor.flags.c_contiguous
     assert letterbox.resized_shape == (233, 415)
     np.testing.assert_array_equal(tensor[0].transpose(1, 2, 0), expected)
 

@@ -31,8 +31,7 @@ def test_the_grid_shows_the_cells_behind_the_detections(shapes, scene):
 
 def test_the_grid_command(cli, photos):
     command = "grid", photos / "1.jpg", "-m", "shapes"
-    assert (
-        cli(*command, "-o", "g.png", "--level", 2).status == 0 and Image.open("g.png").width == 500
-    )
+    assert cli(*command, "-o", "g.png", "--level", 2).status == 0
+    assert Image.open("g.png").width == 500
     assert cli(*command, "-o", "g.txt").refused(".svg")
     assert cli(*command, "-o", "h.png", "--level", 3).refused("0 to 2")

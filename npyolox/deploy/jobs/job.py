@@ -19,24 +19,25 @@ import numpy as np
 
 from npyolox._base.arrays import Array, as_count
 from npyolox._base.cpus import usable_cpus
-from npyolox._base.extras import require
+from npyolox._base.extras import import_optional
 from npyolox._base.files import common_folder, file_digest
 from npyolox.conventions.recipes import RECIPES
 from npyolox.deploy import streaming
 from npyolox.deploy.detector import Detector, tried_on, with_pipeline
-from npyolox.deploy.jobs.ledger import ForeignFileError, Reading, read_source
+from npyolox.deploy.jobs.ledger import Fingerprint, ForeignFileError, read_source
 from npyolox.deploy.jobs.pictures import Pictures, Result
-from npyolox.deploy.jobs.plan import Plan, check_video_formats, joined_formats
+from npyolox.deploy.jobs.plan import OutputPlan, check_video_formats, joined_formats
 from npyolox.deploy.jobs.run_folder import Mode, RunFolder
 from npyolox.deploy.jobs.settings import detector_settings
 from npyolox.detections import Detections
 from npyolox.errors import ImageError, InputError
 from npyolox.io.annotations import read_coco
+from npyolox.io.output_names import output_stems, relative_names
 from npyolox.io.results import datasets, writers
 from npyolox.io.results.coco import CocoIds
 from npyolox.io.results.run_files import RunFiles
 from npyolox.io.results.writers import Record
-from npyolox.io.sources import is_video, output_stems, relative_names
+from npyolox.io.sources import is_video
 from npyolox.model.trial import TRIED_PARTS
 
 _SHRUNK = 6  # times: beyond this, most objects are too small for the model
@@ -92,7 +93,7 @@ class Job:
         self.count = 0  # results so far, those of a resumed run included
         self.shrunk_in_vain = 0  # large photos in which nothing was found
         if self.videos:
-            require("av", "video")
+            import_optional("av", "video")
             check_video_formats(self.formats)
         if {"yolo", "yolo-dataset"} <= set(self.formats):
             raise InputError("yolo and yolo-dataset both write labels/; choose one")
@@ -169,7 +170,7 @@ class Job:
     def write(self, path: Path, mode: Mode = "new") -> None:
         """Run the job into a folder. After a crash, ``resume`` finishes it."""
         plan = self._plan
-        folder, readings = RunFolder(path, self._settings(), plan), dict[str, Reading]()
+        folder, readings = RunFolder(path, self._settings(), plan), dict[str, Fingerprint]()
 
         def fetch(source: str) -> bytes | str:
             image, readings[source] = read_source(source)
@@ -292,7 +293,7 @@ class Job:
         return CocoIds.assign(self._stems, info.num_classes, info.names, dataset)
 
     @functools.cached_property
-    def _plan(self) -> Plan:
+    def _plan(self) -> OutputPlan:
         index, count = self.shard
         tag = f"-{index}-of-{count}" if count > 1 else ""
         ids = self._coco_ids.images if "coco" in self.formats else None
@@ -301,7 +302,7 @@ class Job:
             mirror = datasets.mirrored_stems(relative_names(self.paths, self.root))
         folders = datasets.class_folders(self._names) if self.crops else None
         format = joined_formats(self.formats)
-        return Plan(self.own, self._stems, format, self.draw, tag, ids, mirror, folders)
+        return OutputPlan(self.own, self._stems, format, self.draw, tag, ids, mirror, folders)
 
     def _settings(self) -> dict[str, Any]:
         return {

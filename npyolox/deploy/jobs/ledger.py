@@ -12,9 +12,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from npyolox._base.files import file_digest
-from npyolox._base.outputs import atomic, draft_of, naming_output, sync
+from npyolox._base.outputs import (
+    atomic_write,
+    name_file_in_errors,
+    sync_to_disk,
+    temporary_path_for,
+)
 from npyolox.errors import InputError
-from npyolox.io.results.run_files import RunFiles, whole_lines
+from npyolox.io.results.run_files import RunFiles, complete_json_lines
 from npyolox.io.sources import is_video
 
 _HELD_BYTES = 1 << 22  # a larger photo is decoded from its file, to save memory
@@ -30,7 +35,7 @@ class ForeignFileError(InputError):
         )
 
 
-class Reading(NamedTuple):
+class Fingerprint(NamedTuple):
     """A source as it was when it was read.
 
     Attributes:
@@ -44,7 +49,7 @@ class Reading(NamedTuple):
     named: tuple[Any, ...] = ()
 
     @classmethod
-    def of(cls, path: str, earlier: Reading | None = None) -> Reading:
+    def of(cls, path: str, earlier: Fingerprint | None = None) -> Fingerprint:
         """Look at a source now."""
         stamp = _stamp(status := os.stat(path))
         if earlier and earlier.stamp == stamp:
@@ -52,17 +57,17 @@ class Reading(NamedTuple):
         return cls(stamp, digest_of(path) if stat.S_ISREG(status.st_mode) else "")
 
 
-def read_source(path: str) -> tuple[bytes | str, Reading]:
+def read_source(path: str) -> tuple[bytes | str, Fingerprint]:
     """Return a photo's bytes and their reading. What is not read in one go is left as its path."""
     try:
         status = os.stat(path)  # first, so that a change from now on is seen
         if not stat.S_ISREG(status.st_mode) or status.st_size > _HELD_BYTES or is_video(path):
-            return path, Reading.of(path)
+            return path, Fingerprint.of(path)
         with open(path, "rb", buffering=0) as file:
             data = file.readall()
     except OSError:  # reported when it is opened to be decoded
-        return path, Reading("", "")
-    return data, Reading(_stamp(status), digest_of(data))
+        return path, Fingerprint("", "")
+    return data, Fingerprint(_stamp(status), digest_of(data))
 
 
 def _stamp(status: os.stat_result) -> str:
@@ -90,7 +95,7 @@ class Appender:
             while rest:
                 rest = rest[self._file.write(rest) :]
         except BaseException:
-            with naming_output(self._path):
+            with name_file_in_errors(self._path):
                 self._file.truncate(self.size)
                 raise
         self.size += len(line)
@@ -111,18 +116,18 @@ class Ledger:
 
     def __init__(self, run: RunFiles) -> None:
         self.run, self.cwd = run, os.getcwd()
-        self.readings: dict[str, Reading] = {}
+        self.readings: dict[str, Fingerprint] = {}
         self.written: dict[str, tuple[str, ...]] = {}
         self.unsynced: set[str] = set()
         self._log: Appender | None = None
 
     def load(self) -> Ledger:
         """Read what is on disk."""
-        for _, entry in whole_lines(self.run.ledger):
+        for _, entry in complete_json_lines(self.run.ledger):
             if "cwd" in entry:
                 self.cwd = entry["cwd"]
             elif "read" in entry:
-                reading = Reading(entry["stamp"], entry["digest"], tuple(entry["as"]))
+                reading = Fingerprint(entry["stamp"], entry["digest"], tuple(entry["as"]))
                 self.readings[entry["read"]] = reading
             else:
                 self._remember(self.run.checked(entry["wrote"]), entry["digest"], entry["synced"])
@@ -131,20 +136,20 @@ class Ledger:
     def save(self, sources: Iterable[str]) -> None:
         """Write it anew, in an order that does not depend on the run's history, and log to that."""
         self.close()
-        with atomic(self.run.ledger) as draft:
+        with atomic_write(self.run.ledger) as draft:
             with draft.open("wb") as file:
                 file.write(_line({"cwd": self.cwd}))
                 file.writelines(self._read_line(s) for s in sources if s in self.readings)
                 for name in sorted(self.written):
                     file.writelines(self._wrote_line(name, own) for own in self.written[name])
-            sync([draft])
+            sync_to_disk([draft])
         self._log = Appender(self.run.ledger)
 
     def close(self) -> None:
         if self._log:
             self._log.close()
 
-    def note_reading(self, source: str, reading: Reading) -> None:
+    def note_reading(self, source: str, reading: Fingerprint) -> None:
         """Log a source, before its first result."""
         self.readings[source] = reading
         self._append(self._read_line(source))
@@ -173,7 +178,7 @@ class Ledger:
         """Write a file of the run."""
         digest = digest_of(data)
         self._claim(name, digest)
-        with atomic(os.path.join(self.run.folder, name)) as draft, open(draft, "wb") as file:
+        with atomic_write(os.path.join(self.run.folder, name)) as draft, open(draft, "wb") as file:
             file.write(data)
         self.written[name] = (digest,)
 
@@ -181,7 +186,7 @@ class Ledger:
     def drafting(self, name: str) -> Iterator[Path]:
         """Like `write`, for a file that is too large to hold: give a path to write to."""
         self._note_writing(name, "")  # so that a draft which a kill leaves behind is found
-        with atomic(self.run.folder / name) as draft:
+        with atomic_write(self.run.folder / name) as draft:
             yield draft
             self._claim(name, digest := digest_of(draft))
         self.written[name] = (digest,)
@@ -193,7 +198,7 @@ class Ledger:
             if self.owns(name):
                 path.unlink()
             with contextlib.suppress(OSError):
-                draft_of(path).unlink()
+                temporary_path_for(path).unlink()
             self.written.pop(name, None)
             self.unsynced.discard(name)
             with contextlib.suppress(OSError):  # a folder that holds more stays
@@ -207,7 +212,7 @@ class Ledger:
     def sync(self) -> None:
         """Wait until the run's files are on disk."""
         paths = [os.path.join(self.run.folder, name) for name in self.unsynced]
-        sync([self.run.folder, *filter(os.path.isfile, paths)])
+        sync_to_disk([self.run.folder, *filter(os.path.isfile, paths)])
         self.unsynced.clear()
 
     def _claim(self, name: str, digest: str) -> None:

@@ -9,7 +9,7 @@ from npyolox._base.arrays import Array
 from npyolox.deploy.jobs.plan import crop_suffix, picture_suffix
 from npyolox.detections import Detections
 from npyolox.errors import ImageError
-from npyolox.photos.images import blaming, to_pillow
+from npyolox.photos.images import name_image_in_errors, to_pillow
 
 
 class Result(NamedTuple):
@@ -34,7 +34,7 @@ class Pictures:
 
         source, picture = found.source or "", None
         try:
-            with blaming(source):
+            with name_image_in_errors(source):
                 cut = map(to_pillow, found.crops(pixels)) if self.crops else ()
                 crops = tuple(encode_picture(own, "a crop" + crop_suffix(source)) for own in cut)
                 if self.draw and found.frame is None:  # a video is drawn at the end

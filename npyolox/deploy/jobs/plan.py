@@ -14,7 +14,7 @@ from npyolox.io.sources import is_video
 
 
 @dataclass(frozen=True)
-class Plan:
+class OutputPlan:
     """The names of a run's outputs, within its folder.
 
     Attributes:

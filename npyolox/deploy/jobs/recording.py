@@ -18,13 +18,13 @@ import numpy as np
 
 from npyolox._base.arrays import Array
 from npyolox._base.files import parse_json, read_text
-from npyolox._base.outputs import Output, atomic
+from npyolox._base.outputs import OutputFile, atomic_write
 from npyolox.deploy.jobs.ledger import Appender, ForeignFileError, digest_of
 from npyolox.deploy.jobs.pictures import Pictures
-from npyolox.deploy.jobs.plan import Plan, joined_formats
+from npyolox.deploy.jobs.plan import OutputPlan, joined_formats
 from npyolox.deploy.jobs.run_folder import Mode, cannot_resume, locked
 from npyolox.deploy.jobs.settings import detector_settings
-from npyolox.deploy.live import Seen
+from npyolox.deploy.live import LiveResult
 from npyolox.errors import InputError
 from npyolox.io.live_sources import LiveSource
 from npyolox.io.results import writers
@@ -58,7 +58,7 @@ class Recording:
         self._bom = writers.needs_bom((source.name, *names))
         folders = class_folders(names) if pictures.crops else None
         stems = {source.name: source.stem}
-        self._plan = Plan([], stems, joined_formats(formats), False, class_folders=folders)
+        self._plan = OutputPlan([], stems, joined_formats(formats), False, class_folders=folders)
         own = {"source": source.name, "format": self._plan.format}
         self._settings = {**own, **detector_settings(pipeline)}
         # The journal is written in any format, so that frames can be numbered on.
@@ -68,7 +68,7 @@ class Recording:
         last = _last_line(self._journal) if mode == "resume" else b""
         self.first_number = parse_json(last.decode(), self._journal)["frame"] + 1 if last else 0
 
-    def write(self, results: Iterator[Seen]) -> None:
+    def write(self, results: Iterator[LiveResult]) -> None:
         """Write results until they end."""
         if (first := next(results, None)) is None:
             return
@@ -102,8 +102,8 @@ class Recording:
             )
 
     def _written(
-        self, results: Iterable[Seen], journal: Appender, table: Appender | None
-    ) -> Iterator[Seen]:
+        self, results: Iterable[LiveResult], journal: Appender, table: Appender | None
+    ) -> Iterator[LiveResult]:
         for frame, pixels, found in results:
             record = found.to_dict()
             journal.append(writers.jsonl_line(record).encode())
@@ -122,11 +122,11 @@ class Recording:
             for name, data in files.items():
                 if os.path.lexists(self._folder / name):
                     raise ForeignFileError(self._folder / name)
-                with atomic(self._folder / name) as draft:
+                with atomic_write(self._folder / name) as draft:
                     draft.write_bytes(data)
             yield frame, pixels, found
 
-    def _drawn(self, results: Iterable[Seen]) -> Iterator[tuple[Frame, Array]]:
+    def _drawn(self, results: Iterable[LiveResult]) -> Iterator[tuple[Frame, Array]]:
         from npyolox.render.boxes import draw_boxes
 
         for frame, pixels, found in results:
@@ -175,7 +175,9 @@ class Recording:
 
     def _save_manifest(self, files: dict[str, str]) -> None:
         manifest = {"version": FORMAT_VERSION, "settings": self._settings, "files": files}
-        Output(self._folder / LIVE_MANIFEST, overwrite=True).write(json.dumps(manifest).encode())
+        OutputFile(self._folder / LIVE_MANIFEST, overwrite=True).write(
+            json.dumps(manifest).encode()
+        )
 
 
 def _tail(path: Path) -> bytes:

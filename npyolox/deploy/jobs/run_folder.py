@@ -15,12 +15,22 @@ from pathlib import Path
 from typing import Any, Literal
 
 from npyolox._base.files import PathLike
-from npyolox._base.outputs import atomic, draft_of, refuse_inputs, sync
-from npyolox.deploy.jobs.ledger import Appender, ForeignFileError, Ledger, Reading
-from npyolox.deploy.jobs.plan import Plan
+from npyolox._base.outputs import (
+    atomic_write,
+    refuse_to_overwrite_inputs,
+    sync_to_disk,
+    temporary_path_for,
+)
+from npyolox.deploy.jobs.ledger import Appender, Fingerprint, ForeignFileError, Ledger
+from npyolox.deploy.jobs.plan import OutputPlan
 from npyolox.deploy.jobs.version_1 import infer_ledger
 from npyolox.errors import InputError
-from npyolox.io.results.run_files import FORMAT_VERSION, LIVE_MANIFEST, RunFiles, whole_lines
+from npyolox.io.results.run_files import (
+    FORMAT_VERSION,
+    LIVE_MANIFEST,
+    RunFiles,
+    complete_json_lines,
+)
 from npyolox.io.results.writers import Record, jsonl_line
 from npyolox.io.sources import is_video
 
@@ -40,7 +50,7 @@ class RunFolder:
         count: The results in the journal.
     """
 
-    def __init__(self, path: Path, settings: dict[str, Any], plan: Plan) -> None:
+    def __init__(self, path: Path, settings: dict[str, Any], plan: OutputPlan) -> None:
         self._run, self._plan = RunFiles(path, plan.tag), plan
         self._settings = json.loads(json.dumps(settings))
         self._finished = self._run.records(plan.format)
@@ -115,7 +125,7 @@ class RunFolder:
 
             ledgers = [self.ledger, *replaced]
             own = (self._run.folder / name for ledger in ledgers for name in ledger.written)
-            refuse_inputs(own, inputs, "{} is an input; choose another folder")
+            refuse_to_overwrite_inputs(own, inputs, "{} is an input; choose another folder")
             # A resumed run goes on around a file that is in the way of one source.
             for name in self._targets(each_source=not resumed):
                 path = os.path.join(self._run.folder, name)
@@ -145,15 +155,15 @@ class RunFolder:
         earlier = run.journal if run.journal.exists() else self._finished
         spell, kept = self._speller(), set[str | None](plan.tables.values())
         # Crops are cut as a source is detected in, so one that lacks any is done again.
-        readings: dict[str, Reading | None] = {}
-        for _, record in whole_lines(earlier) if plan.class_folders is not None else ():
+        readings: dict[str, Fingerprint | None] = {}
+        for _, record in complete_json_lines(earlier) if plan.class_folders is not None else ():
             record["source"] = source = spell(record["source"])
             if source in plan.stems and not all(map(self._is_whole, plan.crops(record))):
                 readings[source] = None
         _unmix_ids(ledger)
-        with atomic(run.journal) as draft:
+        with atomic_write(run.journal) as draft:
             with draft.open("wb") as file:
-                for _, record in whole_lines(earlier):
+                for _, record in complete_json_lines(earlier):
                     old = record["source"]
                     record["source"] = source = spell(old)
                     if source not in readings:
@@ -163,16 +173,16 @@ class RunFolder:
                         self._index(record, start, start + file.write(jsonl_line(record).encode()))
                         kept.update([plan.label(record), plan.picture(source), plan.copy(source)])
                         kept.update(plan.crops(record))
-            sync([draft])
+            sync_to_disk([draft])
         ledger.delete([name for name in ledger.unsynced if ledger.was_lost(name)])
         ledger.delete_all_but(kept)
         ledger.cwd = os.getcwd()
         ledger.readings = {source: own for source, own in readings.items() if own}
         ledger.save(plan.sources)
-        with atomic(run.manifest) as draft:
+        with atomic_write(run.manifest) as draft:
             draft.write_text(json.dumps({"version": FORMAT_VERSION, "settings": self._settings}))
-            sync([draft])
-        sync([run.manifest])
+            sync_to_disk([draft])
+        sync_to_disk([run.manifest])
 
     def _speller(self) -> Callable[[str], str]:
         """Return a function from the earlier spelling of a source to this run's."""
@@ -193,7 +203,7 @@ class RunFolder:
 
         return spell
 
-    def _still_holds(self, old: str, source: str) -> Reading | None:
+    def _still_holds(self, old: str, source: str) -> Fingerprint | None:
         """Return a source's reading if its results can stay, and nothing if it is to be redone."""
         if (then := self.ledger.readings.get(old)) is None:
             return None
@@ -204,7 +214,7 @@ class RunFolder:
                 f"{source}'s results would change; restore them, or pass --overwrite"
             )
         try:
-            now = Reading.of(source, then)
+            now = Fingerprint.of(source, then)
         except OSError as error:
             raise InputError(f"cannot resume: {source}: {error.strerror}; restore it") from None
         if not now.digest or now.digest != then.digest:
@@ -230,7 +240,7 @@ class RunFolder:
         self.ledger.sync()
         self.ledger.save(self._plan.sources)
         self._run.journal.unlink()
-        sync([self._run.ledger])
+        sync_to_disk([self._run.ledger])
 
     def _index(self, record: Record, start: int, stop: int) -> None:
         spans = self._spans.setdefault(record["source"], [])
@@ -291,5 +301,5 @@ def _remove(ledger: Ledger) -> None:
     run.journal.write_bytes(b"")
     ledger.delete_all_but(())
     for path in run.ledger, run.manifest, run.journal:
-        draft_of(path).unlink(missing_ok=True)
+        temporary_path_for(path).unlink(missing_ok=True)
         path.unlink(missing_ok=True)

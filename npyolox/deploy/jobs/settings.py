@@ -19,9 +19,9 @@ def detector_settings(pipeline: Pipeline) -> dict[str, Any]:
     info, tiling = pipeline.info, pipeline.tiling
     settings = {
         "the model's SHA-256": pipeline.model.file.digests(),
-        "preset": PRESETS.spell(pipeline.preset),
-        "recipe": RECIPES.spell(info.recipe),
-        "layout": LAYOUTS.spell(info.layout),
+        "preset": PRESETS.to_text(pipeline.preset),
+        "recipe": RECIPES.to_text(info.recipe),
+        "layout": LAYOUTS.to_text(info.layout),
         "imgsz": info.input_shape,
         "names": info.names,
         "classes": pipeline.classes and sorted(set(pipeline.classes)),

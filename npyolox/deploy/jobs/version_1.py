@@ -9,10 +9,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from npyolox.deploy.jobs.ledger import Ledger, Reading, digest_of
-from npyolox.deploy.jobs.plan import Plan
+from npyolox.deploy.jobs.ledger import Fingerprint, Ledger, digest_of
+from npyolox.deploy.jobs.plan import OutputPlan
 from npyolox.io.results import writers
-from npyolox.io.results.run_files import RunFiles, whole_lines
+from npyolox.io.results.run_files import RunFiles, complete_json_lines
 from npyolox.io.sources import is_video
 
 _COPY_SECONDS = 60  # copying a folder gives its files new times, in any order
@@ -27,10 +27,10 @@ def infer_ledger(run: RunFiles, manifest: dict[str, Any]) -> Ledger:
     ended = journal.stat().st_mtime
     # The journal may spell a source as an earlier start did.
     stems = {os.path.abspath(source): stem for source, stem in manifest["stems"].items()}
-    plan = Plan([], {}, settings["format"], settings["draw"], run.tag)
+    plan = OutputPlan([], {}, settings["format"], settings["draw"], run.tag)
 
     def records() -> Iterable[writers.Record]:
-        return (record for _, record in whole_lines(journal))
+        return (record for _, record in complete_json_lines(journal))
 
     def wrote(name: str, content: bytes | Path) -> None:
         ledger.written[run.checked(name)] = (digest_of(content),)
@@ -46,8 +46,8 @@ def infer_ledger(run: RunFiles, manifest: dict[str, Any]) -> Ledger:
         if name := plan.label(record):
             wrote(name, "".join(writers.yolo_lines(record)).encode())
 
-    if journal != run.journal and all(map(_is_ours, whole_lines(journal))):
-        wrote(journal.name, b"".join(line for line, _ in whole_lines(journal)))
+    if journal != run.journal and all(map(_is_ours, complete_json_lines(journal))):
+        wrote(journal.name, b"".join(line for line, _ in complete_json_lines(journal)))
     for table in plan.tables.values():
         # While a run is resumed, its table holds only the earlier results.
         whole = journal != run.journal and not settings["annotations"]
@@ -57,13 +57,13 @@ def infer_ledger(run: RunFiles, manifest: dict[str, Any]) -> Ledger:
     return ledger
 
 
-def _reading(source: str, ended: float) -> Reading:
+def _reading(source: str, ended: float) -> Fingerprint:
     """A source that is newer than the last result gets no digest, and so is done again."""
     with contextlib.suppress(OSError):
         status = os.stat(source)
         if max(status.st_mtime, status.st_ctime) <= ended:
-            return Reading.of(source)
-    return Reading("", "")
+            return Fingerprint.of(source)
+    return Fingerprint("", "")
 
 
 def _is_ours(entry: tuple[bytes, Any]) -> bool:

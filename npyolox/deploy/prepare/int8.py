@@ -16,9 +16,9 @@ import onnx
 from npyolox._base.arrays import Array
 from npyolox.detections import Detections
 from npyolox.errors import InputError, ModelError
-from npyolox.io.sources import sample_evenly
+from npyolox.io.sampling import sample_evenly
 from npyolox.model.graph import Graph
-from npyolox.model.inside import run_to
+from npyolox.model.inside import make_tensor_runner
 from npyolox.model.pipeline import Pipeline
 from npyolox.photos.images import ImageLike, load_image
 from npyolox.stages.agreement import agreement, agreement_sums
@@ -32,7 +32,7 @@ _SHARES_IN_FLOAT = (0, 0.06, 0.15, 0.3)  # of the layers, the most sensitive fir
 _OPSET = 13  # the first with a scale for each channel
 _SILU_FLOOR = -6.0  # below this SiLU is nought, so the steps are better spent above
 
-Tell = Callable[[str], object]
+ProgressCallback = Callable[[str], object]
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def quantize(
     finish: Callable[[onnx.ModelProto], onnx.ModelProto],
     photos: Sequence[ImageLike],
     min_agreement: float,
-    tell: Tell,
+    tell: ProgressCallback,
 ) -> Attempt:
     """Return the first attempt that passes the gate, or raise.
 
@@ -145,7 +145,7 @@ def _ranges(exact: Pipeline, model: onnx.ModelProto, tensors: list[Array]) -> di
     graph = Graph(model)
     kinds = ("Conv", "Sigmoid", "Mul", "Add", "Concat", "Relu", "LeakyRelu", "HardSigmoid", "Clip")
     names = [node.output[0] for node in graph.nodes if node.op_type in kinds]
-    run = run_to(exact.model, model, names)
+    run = make_tensor_runner(exact.model, model, names)
     extremes = np.array([[(own.min(), own.max()) for own in run(tensor)] for tensor in tensors])
     # The mean over photos: one photo's outlier would cost every other its precision.
     ranges = dict(zip(names, extremes.mean(0).tolist(), strict=True))
@@ -209,7 +209,7 @@ def _by_sensitivity(
         for nodes in (layers, [twins[layer.name] for layer in layers])
     ]
     runs = [
-        run_to(exact.model, own, list(dict.fromkeys(listed)))
+        make_tensor_runner(exact.model, own, list(dict.fromkeys(listed)))
         for own, listed in zip((model, quantized), names, strict=True)
     ]
     errors = np.zeros(2 * len(layers))

@@ -15,27 +15,27 @@ import onnx
 from npyolox._base.arrays import Array
 from npyolox.conventions.layouts import Layout
 from npyolox.model.graph import Graph, attributes
-from npyolox.model.inside import find_heads, run_to
+from npyolox.model.inside import find_heads, make_tensor_runner
 from npyolox.model.metadata import ModelInfo
 from npyolox.model.session import Model
-from npyolox.ops.grid import round_up
+from npyolox.ops.grid import round_up_to_stride
 
 
-class Draft(NamedTuple):
+class ModelVariant(NamedTuple):
     """A model and the layout of its outputs."""
 
     model: onnx.ModelProto
     layout: Layout
 
 
-def expose_heads(draft: Draft, info: ModelInfo, source: Model) -> Iterator[Draft]:
+def expose_heads(draft: ModelVariant, info: ModelInfo, source: Model) -> Iterator[ModelVariant]:
     """Cut the graph after its last convolutions, so that nothing is done to every anchor."""
     for inside in find_heads(source, info.input_shape, draft.model):
         if inside.strides == info.strides:
-            yield Draft(inside.cut(), Layout(root=draft.layout.root))
+            yield ModelVariant(inside.cut(), Layout(root=draft.layout.root))
 
 
-def fold_focus(draft: Draft, info: ModelInfo, source: Model) -> Iterator[Draft]:
+def fold_focus(draft: ModelVariant, info: ModelInfo, source: Model) -> Iterator[ModelVariant]:
     """Replace Focus (each 2x2 pixels as 12 channels, then a k x k kernel) by one 2k x 2k kernel."""
     graph = Graph(draft.model)
     stem = next((node for node in graph.nodes if node.op_type == "Conv"), None)
@@ -45,7 +45,7 @@ def fold_focus(draft: Draft, info: ModelInfo, source: Model) -> Iterator[Draft]:
     # Exporters slice in different orders, so see where each channel's first pixel came from.
     marked = _blank(info)
     marked[0, :, :2, :2] = np.arange(12).reshape(3, 2, 2)
-    origins = run_to(source, draft.model, [stem.input[0]])(marked)[0][0, :, 0, 0]
+    origins = make_tensor_runner(source, draft.model, [stem.input[0]])(marked)[0][0, :, 0, 0]
     outputs, _, height, width = weights.shape
     folded = weights[:, origins.argsort()].reshape(outputs, 3, 2, 2, height, width)
     folded = folded.transpose(0, 1, 4, 2, 5, 3).reshape(outputs, 3, 2 * height, 2 * width)
@@ -60,7 +60,7 @@ def fold_focus(draft: Draft, info: ModelInfo, source: Model) -> Iterator[Draft]:
     yield draft._replace(model=graph.finish())
 
 
-def chain_pools(draft: Draft, info: ModelInfo, source: Model) -> Iterator[Draft]:
+def chain_pools(draft: ModelVariant, info: ModelInfo, source: Model) -> Iterator[ModelVariant]:
     """Pool over 9 and 13 cells by pooling over 5 again and again, which gives the same maxima."""
     graph = Graph(draft.model)
     pools: dict[tuple[str, int], onnx.NodeProto] = {}
@@ -78,9 +78,9 @@ def chain_pools(draft: Draft, info: ModelInfo, source: Model) -> Iterator[Draft]
         yield draft._replace(model=graph.finish())
 
 
-def free_size(draft: Draft, info: ModelInfo, source: Model) -> Iterator[Draft]:
+def free_size(draft: ModelVariant, info: ModelInfo, source: Model) -> Iterator[ModelVariant]:
     """Make the input's height and width dynamic."""
-    if round_up(info.input_shape, max(info.strides, default=1)) != info.input_shape:
+    if round_up_to_stride(info.input_shape, max(info.strides, default=1)) != info.input_shape:
         return  # its levels are joined at sizes that fit this input alone
     graph = Graph(draft.model)
     sides = graph.image.type.tensor_type.shape.dim
@@ -95,7 +95,7 @@ def free_size(draft: Draft, info: ModelInfo, source: Model) -> Iterator[Draft]:
     yield draft._replace(model=graph.finish())
 
 
-def free_batch(draft: Draft, info: ModelInfo, source: Model) -> Iterator[Draft]:
+def free_batch(draft: ModelVariant, info: ModelInfo, source: Model) -> Iterator[ModelVariant]:
     """Make the batch size dynamic."""
     graph = Graph(draft.model)
     graph.image.type.tensor_type.shape.dim[0].dim_param = "batch"

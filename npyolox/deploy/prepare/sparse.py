@@ -4,7 +4,8 @@ A cell's classes depend on the patch around it, 5x5 in YOLOX. The patches of the
 laid side by side, the branch runs on that strip without padding, and what lies beyond the map is
 zeroed before each convolution, as its padding was. Where many cells pass, the branch runs whole.
 
-The threshold is the constant `FLOOR_INPUT`, minus infinity, so other programs get every value.
+The threshold is the constant `OBJECTNESS_FLOOR_INPUT`, minus infinity, so other programs get every
+value.
 """
 
 from __future__ import annotations
@@ -15,8 +16,8 @@ from typing import Any
 import numpy as np
 import onnx
 
-from npyolox.deploy.prepare.rewrites import Draft
-from npyolox.model.file import FLOOR_INPUT
+from npyolox.deploy.prepare.rewrites import ModelVariant
+from npyolox.model.file import OBJECTNESS_FLOOR_INPUT
 from npyolox.model.graph import Graph, attributes
 from npyolox.model.metadata import ModelInfo
 from npyolox.model.session import Model
@@ -26,10 +27,12 @@ _CELLS_PER_PATCH = 14  # one patch takes as long as this many cells of the whole
 _LEAST_OPSET = 11
 
 
-def filter_first(draft: Draft, info: ModelInfo, source: Model) -> Iterator[Draft]:
+def make_class_branch_sparse(
+    draft: ModelVariant, info: ModelInfo, source: Model
+) -> Iterator[ModelVariant]:
     """Put each level's class branch into an ``If`` that chooses between patches and the whole."""
     graph = Graph(draft.model)
-    if not draft.layout.is_raw_heads or graph.constant(FLOOR_INPUT) is not None:
+    if not draft.layout.is_raw_heads or graph.constant(OBJECTNESS_FLOOR_INPUT) is not None:
         return
     heads = [graph.makers[port.name] for port in graph.proto.output]
     halves = any(own.data_type == onnx.TensorProto.FLOAT16 for own in graph.proto.initializer)
@@ -37,7 +40,7 @@ def filter_first(draft: Draft, info: ModelInfo, source: Model) -> Iterator[Draft
         return
     if any(head.op_type != "Concat" or len(head.input) != 3 for head in heads):
         return
-    floor = graph.add_constant(FLOOR_INPUT, np.array([-np.inf], np.float32))
+    floor = graph.add_constant(OBJECTNESS_FLOOR_INPUT, np.array([-np.inf], np.float32))
     shared = {id(node) for node in graph.upstream(name for h in heads for name in h.input[:2])}
     for level, head in enumerate(heads):
         _, objectness, classes = head.input

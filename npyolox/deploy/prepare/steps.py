@@ -11,17 +11,17 @@ import onnx
 
 from npyolox._base.arrays import Array, as_fraction
 from npyolox._base.files import PathLike
-from npyolox._base.outputs import Output
-from npyolox.conventions.presets import AS_EXPORTED, Preset
+from npyolox._base.outputs import OutputFile
+from npyolox.conventions.presets import NO_SECOND_NMS, Preset
 from npyolox.deploy.detector import Detector, as_detector, tried_on
 from npyolox.deploy.prepare import rewrites
-from npyolox.deploy.prepare.int8 import DEFAULT_MIN_AGREEMENT, Tell, quantize
-from npyolox.deploy.prepare.rewrites import Draft
-from npyolox.deploy.prepare.sparse import filter_first
+from npyolox.deploy.prepare.int8 import DEFAULT_MIN_AGREEMENT, ProgressCallback, quantize
+from npyolox.deploy.prepare.rewrites import ModelVariant
+from npyolox.deploy.prepare.sparse import make_class_branch_sparse
 from npyolox.detections import Detections
 from npyolox.errors import InputError, ModelError
-from npyolox.io.stills import expand_sources, expand_stills
-from npyolox.model.file import naming
+from npyolox.io.sampling import expand_sources, expand_to_images
+from npyolox.model.file import name_model_in_errors
 from npyolox.model.inside import find_heads
 from npyolox.model.metadata import ModelInfo, to_metadata
 from npyolox.model.outputs import cut_back
@@ -30,10 +30,10 @@ from npyolox.model.session import Model
 from npyolox.photos.images import ImageLike, load_image
 from npyolox.scenes import make_scene, make_street_signs
 from npyolox.stages.agreement import agreement, agreement_sums
-from npyolox.stages.heads import arrange
+from npyolox.stages.heads import arrange_heads
 
 _SPARSE = "class branch run only where objectness passes"
-Rewrite = Callable[[Draft, ModelInfo, Model], Iterator[Draft]]
+Rewrite = Callable[[ModelVariant, ModelInfo, Model], Iterator[ModelVariant]]
 
 _STEPS: dict[str, Rewrite] = {
     "raw heads exposed": rewrites.expose_heads,
@@ -54,7 +54,7 @@ def prepare(
     int8: bool = False,
     photos: Sequence[ImageLike] | PathLike = (),
     min_agreement: float = DEFAULT_MIN_AGREEMENT,
-    on_progress: Tell = lambda message: None,
+    on_progress: ProgressCallback = lambda message: None,
     overwrite: bool = False,
 ) -> dict[str, str]:
     """Write a faster model, and return what became of each step.
@@ -71,14 +71,17 @@ def prepare(
         on_progress: Told of each slow step.
         overwrite: Replace ``output`` if it exists. An input is never replaced.
     """
-    detector, listed = as_detector(model), expand_stills(photos) if int8 else expand_sources(photos)
+    detector, listed = (
+        as_detector(model),
+        expand_to_images(photos) if int8 else expand_sources(photos),
+    )
     source = detector.model
     min_agreement = as_fraction("min_agreement", min_agreement)
     files = [own for own in (*check_images, *listed) if isinstance(own, str | os.PathLike)]
-    target = Output(output, [*detector.files, *files], overwrite)
+    target = OutputFile(output, [*detector.files, *files], overwrite)
     scenes = [make_scene(1).image, make_scene(2, (300, 200)).image, *map(load_image, check_images)]
 
-    with naming(source.file.name):
+    with name_model_in_errors(source.file.name):
         if not source.file.is_onnx:
             raise ModelError("an .ort file cannot be edited; prepare the .onnx that it came from")
         outcomes, original = {}, detector.pipeline
@@ -86,7 +89,7 @@ def prepare(
             original = tried_on(detector, listed).pipeline
         if original.info.layout.columns:
             original, outcomes["own NMS cut off"] = _without_nms(original, scenes)
-        draft = Draft(onnx.load_from_string(original.model.file.data), original.info.layout)
+        draft = ModelVariant(onnx.load_from_string(original.model.file.data), original.info.layout)
         if not branches and any(node.op_type == "If" for node in draft.model.graph.node):
             raise ModelError("it has branches already; prepare the original export")
         rewriter = _Rewriter(original, scenes)
@@ -96,7 +99,7 @@ def prepare(
         dense = draft
         if branches:
             on_progress(_SPARSE)
-            draft, outcomes[_SPARSE] = rewriter.apply(dense, filter_first)
+            draft, outcomes[_SPARSE] = rewriter.apply(dense, make_class_branch_sparse)
 
         if int8:
             if not dense.layout.is_raw_heads or source.dtype != "float32" or source.channels_last:
@@ -106,7 +109,11 @@ def prepare(
                 own = dense._replace(model=quantized)
                 if not branches:
                     return quantized
-                return _Rewriter(rewriter.load(own), scenes).apply(own, filter_first)[0].model
+                return (
+                    _Rewriter(rewriter.load(own), scenes)
+                    .apply(own, make_class_branch_sparse)[0]
+                    .model
+                )
 
             exact = replace(rewriter.load(draft), rect=False)
             attempt = quantize(exact, dense.model, finish, listed, min_agreement, on_progress)
@@ -139,7 +146,7 @@ def _without_nms(pipeline: Pipeline, photos: list[Array]) -> tuple[Pipeline, str
         max_per_class=heads.max_per_class,
     )
     cut = Pipeline(heads.model, info, heads.preset, max_per_class=heads.max_per_class)
-    whole = Pipeline(model, pipeline.info, replace(AS_EXPORTED, conf=0))
+    whole = Pipeline(model, pipeline.info, replace(NO_SECOND_NMS, conf=0))
     for photo in [*photos, make_street_signs(min(shape))]:
         (own,) = whole.detect([photo])
         # Down to its weakest box, since not every exporter's threshold and cap can be read.
@@ -157,7 +164,7 @@ class _Rewriter:
         self._source, self._photos = source, photos
         self._expected = _detect(Pipeline(source.model, source.info, _EVERY_ANCHOR), photos)
 
-    def apply(self, draft: Draft, rewrite: Rewrite) -> tuple[Draft, str]:
+    def apply(self, draft: ModelVariant, rewrite: Rewrite) -> tuple[ModelVariant, str]:
         """Return the first proposal that holds, or the draft as it was; and which of these."""
         outcome = "does not apply"
         for proposal in rewrite(draft, self._source.info, self._source.model):
@@ -166,7 +173,7 @@ class _Rewriter:
             outcome = "left out: the results would change"
         return draft, outcome
 
-    def holds(self, draft: Draft) -> bool:
+    def holds(self, draft: ModelVariant) -> bool:
         try:
             loaded = self.load(draft)
             every = Pipeline(loaded.model, loaded.info, _EVERY_ANCHOR)
@@ -174,7 +181,7 @@ class _Rewriter:
         except InputError:  # it does not load or run
             return False
 
-    def load(self, draft: Draft) -> Pipeline:
+    def load(self, draft: ModelVariant) -> Pipeline:
         model = self._source.model.edited(draft.model.SerializeToString())
         return replace(
             self._source, model=model, info=replace(self._source.info, layout=draft.layout)
@@ -210,7 +217,7 @@ def _gives(pipeline: Pipeline, photos: list[Array], expected: list[Detections]) 
         (height, width), size = pipeline.info.input_shape, pipeline.model.size
         shape = size[0] or height + step, size[1] or width + 2 * step
         outputs = pipeline.model.run(np.zeros((1, 3, *shape), np.float32))
-        return arrange(outputs, shape, pipeline.info.layout).strides == pipeline.info.strides
+        return arrange_heads(outputs, shape, pipeline.info.layout).strides == pipeline.info.strides
     return True
 
 

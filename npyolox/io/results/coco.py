@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from npyolox.conventions.class_names import COCO_IDS, name_key
+from npyolox.conventions.class_names import COCO_IDS, normalize_class_name
 from npyolox.errors import InputError
 from npyolox.io.annotations import Annotations
 from npyolox.io.pairing import pair_names
@@ -71,7 +71,7 @@ def _match_categories(
 ) -> list[int | None]:
     """Map classes to category ids by name or, failing that, by rising id, as YOLOX trains."""
     ids, by_name = [own.id for own in dataset.categories], dataset.by_name()
-    places = [by_name.get(name_key(name)) for name in names or ()]
+    places = [by_name.get(normalize_class_name(name)) for name in names or ()]
     matched = {place for place in places if place is not None}
     in_use = set(dataset.instances.nonzero()[0].tolist()) or set(by_name.values())
     if matched and (None not in places or matched >= in_use):

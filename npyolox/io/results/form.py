@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from npyolox._base.arrays import Array
-from npyolox.conventions.named import Named, check_choices
+from npyolox.conventions.named import NamedConventions, check_choices
 from npyolox.errors import InputError
 from npyolox.ops.boxes import cxcywh_to_xyxy
 
@@ -47,7 +47,7 @@ class Form:
     @classmethod
     def parse(cls, text: str | None) -> Form:
         """Read ``field=value,...``."""
-        return Named("form", {"": cls()}).resolve(f",{text}" if text else "")
+        return NamedConventions("form", {"": cls()}).resolve(f",{text}" if text else "")
 
     def quantization(self, index: int, count: int) -> tuple[float, float]:
         """Return the scale and zero point of one of ``count`` outputs."""

@@ -25,12 +25,12 @@ from npyolox.io.results.form import Form
 from npyolox.io.results.run_files import SHARD, RunFiles, check_finished
 from npyolox.io.results.table import Row, read_objects, read_table
 from npyolox.io.results.writers import Record
-from npyolox.io.tensors import SUFFIXES, read_tensor
+from npyolox.io.tensors import TENSOR_SUFFIXES, read_tensor
 from npyolox.ops.boxes import cxcywh_to_xyxy
 
 Kind = Literal["csv", "jsonl", "coco", "yolo"]
 Rows = dict[str | None, Array]
-RESULT_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", *SUFFIXES)
+RESULT_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", *TENSOR_SUFFIXES)
 _OUR_STEM = re.compile(rf"detections({SHARD.pattern})?", re.IGNORECASE)
 _SPACE, _COMMA = re.compile(r"\s*"), re.compile(r"\s*(,?)\s*")
 
@@ -170,7 +170,7 @@ def _read(
             (file.relative_to(path).as_posix()[:-4], _yolo_rows(read_text(file), file))
             for file in files
         )
-    if path.suffix.lower() in SUFFIXES:
+    if path.suffix.lower() in TENSOR_SUFFIXES:
         width = len(form.columns.split(":")) if form.columns else 6
         if (array := read_tensor(path)).size % width or array.shape[1:][-1:] not in ((), (width,)):
             raise InputError(

@@ -95,7 +95,7 @@ class RunFiles:
         return name
 
 
-def whole_lines(path: Path) -> Iterator[tuple[bytes, Any]]:
+def complete_json_lines(path: Path) -> Iterator[tuple[bytes, Any]]:
     """Yield each line of JSON with its value, up to the first that a crash cut or garbled."""
     if not path.is_file():
         return
@@ -114,7 +114,7 @@ def drawn_pictures(folder: Path) -> dict[Path, set[str]]:
     """Return the names of the pictures that the runs in a folder wrote, by their own folder."""
     pictures: dict[Path, set[str]] = {}
     for run in RunFiles.all_in(folder):
-        names = [entry.get("wrote", "") for _, entry in whole_lines(run.ledger)]
+        names = [entry.get("wrote", "") for _, entry in complete_json_lines(run.ledger)]
         for name in names or run.read_manifest().get("files", ()):
             if name.partition("/")[0] in PICTURE_FOLDERS:
                 pictures.setdefault((folder / name).parent, set()).add(Path(name).name)

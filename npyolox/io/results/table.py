@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from npyolox.conventions.class_names import name_key
+from npyolox.conventions.class_names import normalize_class_name
 from npyolox.errors import InputError
 from npyolox.io.results.form import BoxForm, Form, to_corners
-from npyolox.io.results.writers import CSV_COLUMNS, FORMULA
+from npyolox.io.results.writers import CSV_COLUMNS, SPREADSHEET_FORMULA
 
 NUMBERS = CSV_COLUMNS[1:7]
 _SPELLINGS = {
@@ -135,7 +135,9 @@ def _read_part(
 
     # A confidence always has decimals and never thousands, so it shows the decimal mark.
     comma = any("," in (_text(cells, columns["confidence"]) or "") for _, cells in body)
-    class_ids = {name_key(name): index for index, name in reversed(list(enumerate(names or ())))}
+    class_ids = {
+        normalize_class_name(name): index for index, name in reversed(list(enumerate(names or ())))
+    }
     wanted = [(name, columns[name]) for name in (*corners, "confidence", "class_id")]
     last, table = max(index for _, index in wanted), []
     for line, cells in body:
@@ -146,7 +148,7 @@ def _read_part(
             try:
                 values.append(_to_number(cells[index], comma))
             except ValueError:
-                label = name_key(_text(cells, index) or "")
+                label = normalize_class_name(_text(cells, index) or "")
                 if name != "class_id" or label not in class_ids:
                     or_name = ", or the name of a class of the model" if name == "class_id" else ""
                     raise InputError(
@@ -166,7 +168,9 @@ def _text(cells: list[str], index: int | None) -> str | None:
     """Return a cell, without the quote that kept a spreadsheet from running it."""
     if index is None or index >= len(cells):
         return None
-    return cells[index].removeprefix("'") if FORMULA.match(cells[index]) else cells[index]
+    return (
+        cells[index].removeprefix("'") if SPREADSHEET_FORMULA.match(cells[index]) else cells[index]
+    )
 
 
 def _split(text: str, delimiter: str) -> Lines:

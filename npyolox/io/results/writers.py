@@ -13,7 +13,7 @@ from npyolox.io.results.coco import CocoIds
 
 CSV_COLUMNS = ("source", "x1", "y1", "x2", "y2", "confidence", "class_id", "class_name")
 # A spreadsheet would run a cell that starts so. The quotes make the escape reversible.
-FORMULA = re.compile(r"'*[=+\-@\t\r]")
+SPREADSHEET_FORMULA = re.compile(r"'*[=+\-@\t\r]")
 
 Record = dict[str, Any]
 
@@ -95,4 +95,4 @@ def yolo_lines(record: Record, scores: bool = True) -> Iterator[str]:
 
 
 def _as_text(cell: str) -> str:
-    return "'" + cell if FORMULA.match(cell) else cell
+    return "'" + cell if SPREADSHEET_FORMULA.match(cell) else cell

@@ -7,7 +7,7 @@ import warnings
 import numpy as np
 from numpy.typing import ArrayLike
 
-from npyolox._base.arrays import Array, as_boxes, as_floats, as_fraction, one_per_box
+from npyolox._base.arrays import Array, as_boxes, as_floats, as_fraction, check_one_per_box
 from npyolox.errors import InputError
 from npyolox.ops.nms.greedy import find_leaders, merge_groups
 
@@ -66,7 +66,7 @@ def weighted_nms(
     return order.take(kept), merge_groups(ranked, leaders, shares, kept)
 
 
-def best_first(scores: Array) -> Array:
+def argsort_by_score(scores: Array) -> Array:
     """Return the ``[N]`` order of falling score; among equals, of rising index."""
     falling = 0 - scores  # unlike -scores, this makes one zero of 0.0 and -0.0
     if len(scores) < 200 or scores.dtype != np.float32:
@@ -94,22 +94,24 @@ def _group(
     """Return the order by score and, in that order, the boxes, their leaders and the kept."""
     corners = as_boxes("boxes", boxes).T
     count = corners.shape[1]
-    ranking = one_per_box("scores", as_floats("scores", scores), count)
+    ranking = check_one_per_box("scores", as_floats("scores", scores), count)
     threshold = as_fraction("iou_threshold", iou_threshold)
 
     finite = np.isfinite(ranking)
     if weights is not None:
-        finite &= np.isfinite(one_per_box("weights", weights, count))
+        finite &= np.isfinite(check_one_per_box("weights", weights, count))
     if not np.isfinite(corners).all():
         finite &= np.isfinite(corners).all(0)
-    order = best_first(ranking)
+    order = argsort_by_score(ranking)
     if not finite.all():
         order = order[finite[order]]
         warn_non_finite(count - len(order))
 
     classes = None
     if class_ids is not None:
-        classes = _small_ids(one_per_box("class_ids", np.asarray(class_ids), count)).take(order)
+        classes = _small_ids(check_one_per_box("class_ids", np.asarray(class_ids), count)).take(
+            order
+        )
     ranked = corners.T.take(order, 0)
     leaders = find_leaders(ranked, threshold, classes)
     return order, ranked, leaders, (leaders == np.arange(len(order))).nonzero()[0]

@@ -15,7 +15,7 @@ import functools
 import numpy as np
 
 from npyolox._base.arrays import Array
-from npyolox.ops.boxes import iou, measurable, with_areas
+from npyolox.ops.boxes import corner_area_table, rescale_to_avoid_overflow, table_iou
 from npyolox.ops.nms.sweep import Sweep, make_sweep
 
 # These three change the time taken, never the answer.
@@ -33,7 +33,7 @@ def find_leaders(boxes: Array, threshold: float, class_ids: Array | None = None)
         class_ids: ``[N]`` small whole numbers, or ``None`` for one class.
     """
     count = len(boxes)
-    leaders, table = np.arange(count), with_areas(measurable(boxes))
+    leaders, table = np.arange(count), corner_area_table(rescale_to_avoid_overflow(boxes))
     if count <= _FEW:
         pairs = _all_pairs(count)
         if class_ids is not None:
@@ -69,7 +69,9 @@ def _all_pairs(count: int) -> Array:
 
 def _overlapping(table: Array, threshold: float, pairs: Array) -> Array:
     """Keep the pairs whose IoU is above the threshold. No other line makes that decision."""
-    return pairs.compress(iou(table.take(pairs[0], 1), table.take(pairs[1], 1)) > threshold, 1)
+    return pairs.compress(
+        table_iou(table.take(pairs[0], 1), table.take(pairs[1], 1)) > threshold, 1
+    )
 
 
 def _claim(leaders: Array, pairs: Array) -> None:

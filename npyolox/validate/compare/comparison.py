@@ -12,9 +12,10 @@ from npyolox.conventions.presets import PRESETS, Preset, get_preset
 from npyolox.deploy.detector import Detector, as_detector
 from npyolox.errors import InputError
 from npyolox.io.annotations import read_coco
+from npyolox.io.output_names import output_stems
 from npyolox.io.results.coco import CocoIds
 from npyolox.io.results.form import Form
-from npyolox.io.sources import expand, output_stems
+from npyolox.io.sources import expand_source
 from npyolox.model.metadata import ModelInfo
 from npyolox.model.official import DEFAULT_MODEL
 from npyolox.model.recognition import RECIPE_PARTS
@@ -84,12 +85,12 @@ def compare(
     stated, detector = Form.parse(form), as_detector(model, **options)
     pipeline, info = detector.pipeline, detector.info
     if presets is None:
-        own = {PRESETS.spell(pipeline.preset): pipeline.preset}
+        own = {PRESETS.to_text(pipeline.preset): pipeline.preset}
         presets = own if isinstance(model, Detector) else presets_to_try(options, detector)
 
     images: dict[str, ImageLike] = {source or "the photo": image}
     if source and not single:
-        images = {path: path for path in expand(source)}
+        images = {path: path for path in expand_source(source)}
     dataset = read_coco(annotations) if annotations else None
     ids = CocoIds.assign(output_stems(list(images)), info.num_classes, info.names, dataset)
     port = Port(theirs, list(images), single, stated, ids, info.names)
@@ -118,12 +119,12 @@ def presets_to_try(options: dict[str, Any], detector: Detector) -> dict[str, Pre
     """Return the preset that a detector's options name, or else all, the likeliest first."""
     settings = options.get("conf"), options.get("iou"), options.get("agnostic")
     if (own := options.get("preset")) is not None:
-        return {own if isinstance(own, str) else PRESETS.spell(own): get_preset(own, *settings)}
+        return {own if isinstance(own, str) else PRESETS.to_text(own): get_preset(own, *settings)}
     likeliest = sorted(PRESETS, key=lambda name: name == "classic")
     named = {name: get_preset(name, *settings) for name in likeliest}
     if detector.info.preset == PRESETS["default"]:
         return named
-    return {PRESETS.spell(detector.pipeline.preset): detector.pipeline.preset, **named}
+    return {PRESETS.to_text(detector.pipeline.preset): detector.pipeline.preset, **named}
 
 
 def _doubt_assumptions(report: Report, info: ModelInfo) -> None:

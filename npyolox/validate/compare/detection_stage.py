@@ -13,12 +13,12 @@ from npyolox._base.arrays import Array
 from npyolox.conventions.presets import Preset
 from npyolox.detections import Detections
 from npyolox.io.results.form import Form
-from npyolox.io.sources import sample_evenly
+from npyolox.io.sampling import sample_evenly
 from npyolox.stages.agreement import agreement, agreement_sums
 from npyolox.validate.compare.diagnosis import Diagnosis, Evidence
 from npyolox.validate.compare.flips import LOOSE, Judgement, Slack, judge
 from npyolox.validate.compare.output_stage import UNREADABLE
-from npyolox.validate.compare.photo import Photo
+from npyolox.validate.compare.photo import ComparedPhoto
 from npyolox.validate.compare.report import Report, StageReport, Verdict, to_causes
 from npyolox.validate.compare.residuals import MOST_AGREEING, Noise
 from npyolox.validate.compare.setups import Setup
@@ -103,7 +103,7 @@ def check_detections(
 
 def _read_and_diagnose(
     trial: Trial, base: Setup, presets: Mapping[str, Preset], names: list[str]
-) -> tuple[Form, dict[str, Photo], Evidence, Diagnosis]:
+) -> tuple[Form, dict[str, ComparedPhoto], Evidence, Diagnosis]:
     """Diagnose in each form that their numbers could be in, and keep the one that fits best."""
     stated = trial.port.form
     plain = replace(stated, units="photo", scores="1")
@@ -137,7 +137,7 @@ def _read_and_diagnose(
     return min(attempts, key=lambda attempt: attempt[0])[1]
 
 
-def _photo(trial: Trial, name: str, base: Setup, form: Form) -> Photo:
+def _photo(trial: Trial, name: str, base: Setup, form: Form) -> ComparedPhoto:
     """Return a photo with their detections, and the last of their tensors that can stand in."""
     photo = trial.fed_as_theirs(name, base)
     outputs = None
@@ -149,7 +149,7 @@ def _photo(trial: Trial, name: str, base: Setup, form: Form) -> Photo:
     return _in_form(photo.given(found, photo.input, outputs), form, base)
 
 
-def _in_form(photo: Photo, form: Form, base: Setup) -> Photo:
+def _in_form(photo: ComparedPhoto, form: Form, base: Setup) -> ComparedPhoto:
     """Bring their detections to the photo's pixels and to scores up to 1."""
     assert photo.found is not None
     if (form.units, form.scores) == ("photo", "1"):
@@ -179,7 +179,7 @@ def _tally_all(
     base: Setup,
     form: Form,
     found: Diagnosis,
-    held: Mapping[str, Photo],
+    held: Mapping[str, ComparedPhoto],
     names: Sequence[str],
 ) -> dict[str, _Tally]:
     meant, slack, fitted = (
@@ -300,7 +300,7 @@ def _add_totals(
     report.pictures = trial.map(picture, worst or list(tallies)[:1])
 
 
-def _sorted_boxes(photo: Photo, judgement: Judgement) -> dict[str, list[Detections]]:
+def _sorted_boxes(photo: ComparedPhoto, judgement: Judgement) -> dict[str, list[Detections]]:
     """Return each kind of box. ``matched`` and ``flipped`` have ours, then theirs."""
     assert photo.found is not None
     ours, matching = judgement.ours, judgement.matching
@@ -317,7 +317,7 @@ def _stage_report(
     trial: Trial,
     verdict: Verdict,
     tallies: Mapping[str, _Tally],
-    judgements: list[tuple[Photo, Judgement]],
+    judgements: list[tuple[ComparedPhoto, Judgement]],
     slack: Slack,
     meant: Setup,
 ) -> StageReport:

@@ -17,7 +17,7 @@ from npyolox._base.arrays import Array
 from npyolox.conventions.presets import Preset
 from npyolox.validate.compare import residuals
 from npyolox.validate.compare.flips import LOOSE, TIGHT, Slack, judge, pair
-from npyolox.validate.compare.photo import Photo
+from npyolox.validate.compare.photo import ComparedPhoto
 from npyolox.validate.compare.residuals import MOST_AGREEING, MOST_NOISE, Noise
 from npyolox.validate.compare.search import adding, descend, in_order, price, prune, removes_most
 from npyolox.validate.compare.setups import Guess, Setup, Suspect
@@ -62,7 +62,7 @@ class Evidence:
 
     def __init__(
         self,
-        photos: Sequence[Photo],
+        photos: Sequence[ComparedPhoto],
         base: Setup,
         presets: Mapping[str, Preset],
         workers: Executor,
@@ -155,10 +155,10 @@ class Evidence:
         decoding = decoding_suspects(self._info, start.base_preset)
 
         def score(guesses: list[Guess]) -> dict[Guess, float]:
-            def cost(guess: Guess, some: Sequence[Photo]) -> float:
+            def cost(guess: Guess, some: Sequence[ComparedPhoto]) -> float:
                 return self._cost(start.guessing(guess), some) + 2 * price(guess)
 
-            def costs(guesses: list[Guess], some: Sequence[Photo]) -> dict[Guess, float]:
+            def costs(guesses: list[Guess], some: Sequence[ComparedPhoto]) -> dict[Guess, float]:
                 # Those that share an input go together, to share its inference.
                 groups: dict[Setup, list[Guess]] = {}
                 for guess in guesses:
@@ -335,16 +335,16 @@ class Evidence:
     def _is_quiet(self, noise: Noise) -> bool:
         return max(noise.relative_score, noise.relative_box) < MOST_AGREEING / 2
 
-    def _noise(self, setup: Setup, photos: Sequence[Photo] | None = None) -> Noise:
+    def _noise(self, setup: Setup, photos: Sequence[ComparedPhoto] | None = None) -> Noise:
         return residuals.measure_noise(photos or self._photos, setup, self._rounding)
 
-    def _cost(self, setup: Setup, photos: Sequence[Photo]) -> float:
+    def _cost(self, setup: Setup, photos: Sequence[ComparedPhoto]) -> float:
         return sum(float(self._costs(photo, setup).sum()) for photo in photos)
 
-    def _photo_costs(self, photo: Photo, setup: Setup) -> Array:
+    def _photo_costs(self, photo: ComparedPhoto, setup: Setup) -> Array:
         return residuals.costs(photo, setup, self._rounding)
 
-    def _photo_errors(self, photo: Photo, setup: Setup, noise: Noise, times: float) -> int:
+    def _photo_errors(self, photo: ComparedPhoto, setup: Setup, noise: Noise, times: float) -> int:
         return judge(photo, setup, Slack(noise, times)).errors
 
 

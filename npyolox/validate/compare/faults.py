@@ -16,8 +16,8 @@ from npyolox.ops.activation import sigmoid
 from npyolox.ops.filters import resize_filtered
 from npyolox.ops.grid import make_grid
 from npyolox.ops.letterbox import Letterbox
-from npyolox.ops.nms.functions import best_first
-from npyolox.stages.heads import Heads, arrange
+from npyolox.ops.nms.functions import argsort_by_score
+from npyolox.stages.heads import Heads, arrange_heads
 from npyolox.stages.postprocess import Candidates
 from npyolox.stages.preprocess import normalize
 from npyolox.validate.compare.setups import Edit, Seen
@@ -101,7 +101,9 @@ def sigmoid_cut_off(outputs: list[Array], seen: Seen) -> list[Array]:
 
 def _with_scores(outputs: list[Array], seen: Seen, change: Callable[[Array], Array]) -> list[Array]:
     copies = [output.copy() for output in outputs]
-    for _, own, classes in arrange(copies, seen["letterbox"].input_shape, seen["layout"]).views:
+    for _, own, classes in arrange_heads(
+        copies, seen["letterbox"].input_shape, seen["layout"]
+    ).views:
         own[:], classes[:] = change(own), change(classes)
     return copies
 
@@ -185,7 +187,7 @@ def scale_for(side: int) -> Edit:
 
 def reranked(candidates: Candidates, confidence: Array) -> Candidates:
     """Return the candidates with other confidences, best first again."""
-    order = best_first(confidence)
+    order = argsort_by_score(confidence)
     return Candidates(*(field[order] for field in candidates._replace(confidence=confidence)))
 
 

@@ -15,7 +15,7 @@ from npyolox._base.arrays import Array
 from npyolox.conventions.presets import clip_inset
 from npyolox.detections import Detections
 from npyolox.ops.boxes import box_iou, clip_boxes
-from npyolox.validate.compare.photo import Photo, without_nms
+from npyolox.validate.compare.photo import ComparedPhoto, without_nms
 from npyolox.validate.compare.residuals import Noise, box_sizes, score_sizes
 from npyolox.validate.compare.setups import Seen, Setup
 from npyolox.validate.compare.suspects import ANY_CLASS
@@ -106,7 +106,7 @@ class Judgement:
         return unpaired - len(self.flipped_missing) - len(self.flipped_extra)
 
 
-def pair(photo: Photo, setup: Setup, slack: Slack) -> Judgement:
+def pair(photo: ComparedPhoto, setup: Setup, slack: Slack) -> Judgement:
     """Match their detections with ours, and excuse nothing."""
     assert photo.found is not None
     ours, theirs = photo.detect(setup), photo.found
@@ -129,7 +129,7 @@ def pair(photo: Photo, setup: Setup, slack: Slack) -> Judgement:
     return Judgement(ours, matching)
 
 
-def judge(photo: Photo, setup: Setup, slack: Slack) -> Judgement:
+def judge(photo: ComparedPhoto, setup: Setup, slack: Slack) -> Judgement:
     """Match their detections with ours, and excuse what a flip explains."""
     judgement = pair(photo, setup, slack)
     if 0 < judgement.errors <= _MOST_FLIPS:
@@ -140,7 +140,9 @@ def judge(photo: Photo, setup: Setup, slack: Slack) -> Judgement:
 class _Candidates:
     """Every candidate that noise could have let through, in the form of a final detection."""
 
-    def __init__(self, photo: Photo, setup: Setup, slack: Slack, judgement: Judgement) -> None:
+    def __init__(
+        self, photo: ComparedPhoto, setup: Setup, slack: Slack, judgement: Judgement
+    ) -> None:
         self._photo, self._setup, self._slack, self._judgement = photo, setup, slack, judgement
         preset, ours, seen = setup.preset, judgement.ours, Seen()
         hair = float(slack.hairs(np.array([preset.conf]))[0])
@@ -285,7 +287,7 @@ def _as_compared(found: Detections, setup: Setup) -> Detections:
 
 
 def _clipped_otherwise(
-    ours: Array, theirs: Array, photo: Photo, setup: Setup, slack: Slack
+    ours: Array, theirs: Array, photo: ComparedPhoto, setup: Setup, slack: Slack
 ) -> Array:
     """Return ``[N]``: whether just one of two paired boxes was stopped at the photo's edge."""
     if slack.noise.rounding.box >= 0.5 or slack.box_tol is not None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from npyolox._base.arrays import Array
 from npyolox.conventions.recipes import NORMALIZATIONS
-from npyolox.validate.compare.photo import Photo
+from npyolox.validate.compare.photo import ComparedPhoto
 from npyolox.validate.compare.report import Report, StageReport, Verdict, to_causes
 from npyolox.validate.compare.search import in_order
 from npyolox.validate.compare.setups import Setup, Suspect
@@ -49,7 +49,7 @@ def check_input(trial: Trial, base: Setup, report: Report) -> Setup:
     setup, agrees, explained = base, worst <= allowed, True
     if not agrees:
 
-        def residual(photo: Photo, tensor: Array | None, setup: Setup) -> Array:
+        def residual(photo: ComparedPhoto, tensor: Array | None, setup: Setup) -> Array:
             return _by_part(_gaps(photo, tensor, setup), setup)
 
         residuals = [functools.partial(residual, *own) for own in zip(photos, tensors, strict=True)]
@@ -76,7 +76,7 @@ def check_input(trial: Trial, base: Setup, report: Report) -> Setup:
 
 
 def _untested(
-    photo: Photo, tensor: Array | None, base: Setup, suspects: list[Suspect], allowed: float
+    photo: ComparedPhoto, tensor: Array | None, base: Setup, suspects: list[Suspect], allowed: float
 ) -> list[str]:
     usual = {suspect.id: suspect for suspect in reversed(suspects)}
     return [
@@ -86,7 +86,7 @@ def _untested(
     ]
 
 
-def _gaps(photo: Photo, theirs: Array | None, setup: Setup) -> Array:
+def _gaps(photo: ComparedPhoto, theirs: Array | None, setup: Setup) -> Array:
     """Return the ``[3, H, W]`` errors."""
     assert theirs is not None
     if (ours := photo.our_input(setup)).shape != theirs.shape:

@@ -22,7 +22,7 @@ def check_layers(trial: Trial, base: Setup, report: Report) -> None:
     """Add the stage to the report."""
     import onnx
 
-    from npyolox.model.inside import run_to
+    from npyolox.model.inside import make_tensor_runner
 
     model = trial.pipeline.model
     if not model.file.is_onnx:
@@ -41,7 +41,7 @@ def check_layers(trial: Trial, base: Setup, report: Report) -> None:
                 )
             tensors.setdefault(photo, {})[name] = own
     names = [name for name in makers if any(name in own for own in tensors.values())]
-    run = run_to(model, proto, names)
+    run = make_tensor_runner(model, proto, names)
 
     errors = dict.fromkeys(names, 0.0)
     for photo, theirs in tensors.items():

@@ -11,11 +11,11 @@ import numpy as np
 
 from npyolox._base.arrays import Array
 from npyolox.conventions.presets import Preset
-from npyolox.ops.grid import level_sizes
+from npyolox.ops.grid import anchors_per_level
 from npyolox.stages.agreement import agreement, agreement_sums
-from npyolox.stages.heads import arrange, box_offsets
+from npyolox.stages.heads import arrange_heads, box_offsets
 from npyolox.validate.compare import faults
-from npyolox.validate.compare.photo import Photo, without_nms
+from npyolox.validate.compare.photo import ComparedPhoto, without_nms
 from npyolox.validate.compare.port import transpositions
 from npyolox.validate.compare.report import Cause, Report, StageReport, Verdict, to_causes
 from npyolox.validate.compare.residuals import MOST_AGREEING, MOST_NOISE, box_sizes, score_sizes
@@ -40,7 +40,7 @@ def check_outputs(trial: Trial, base: Setup, report: Report) -> Setup:
     given = trial.tolerances.get("output")
     allowed = _FLOAT32 if given is None else given
 
-    def load(name: str) -> tuple[Photo, list[Array]]:
+    def load(name: str) -> tuple[ComparedPhoto, list[Array]]:
         theirs = trial.their_outputs(photo := trial.fed_as_theirs(name, base), base)
         assert theirs is not None
         return photo, theirs
@@ -129,11 +129,11 @@ def check_outputs(trial: Trial, base: Setup, report: Report) -> Setup:
     return setup
 
 
-def _mean_errors(photo: Photo, theirs: list[Array], setup: Setup) -> Array:
+def _mean_errors(photo: ComparedPhoto, theirs: list[Array], setup: Setup) -> Array:
     return _errors(photo, theirs, setup).ravel()
 
 
-def _errors(photo: Photo, theirs: list[Array], setup: Setup) -> Array:
+def _errors(photo: ComparedPhoto, theirs: list[Array], setup: Setup) -> Array:
     """Return the ``[levels, 3]`` mean errors of each of the `GROUPS`."""
     info, shape = photo.pipeline.info, photo.letterbox(setup).input_shape
     levels, ours = max(len(info.strides), 1), photo.our_outputs(setup)
@@ -141,7 +141,9 @@ def _errors(photo: Photo, theirs: list[Array], setup: Setup) -> Array:
         return np.full((levels, 3), np.inf)
 
     def groups(outputs: list[Array]) -> list[Array]:
-        heads = arrange([own.astype(np.float32, copy=False) for own in outputs], shape, info.layout)
+        heads = arrange_heads(
+            [own.astype(np.float32, copy=False) for own in outputs], shape, info.layout
+        )
         _, own, classes = (
             np.concatenate([part[0] for part in parts]) for parts in zip(*heads.views, strict=True)
         )
@@ -154,12 +156,12 @@ def _errors(photo: Photo, theirs: list[Array], setup: Setup) -> Array:
 
     with np.errstate(all="ignore"):
         gaps = [abs(a - b) for a, b in zip(groups(ours), groups(theirs), strict=True)]
-    cuts = np.cumsum(level_sizes(shape, info.strides))[:-1]
+    cuts = np.cumsum(anchors_per_level(shape, info.strides))[:-1]
     means = np.array([[level.mean() for level in np.split(gap, cuts)] for gap in gaps]).T
     return np.asarray(np.nan_to_num(means, nan=np.inf, posinf=np.inf))
 
 
-def _on_best_anchors(photo: Photo, theirs: list[Array], setup: Setup) -> Array:
+def _on_best_anchors(photo: ComparedPhoto, theirs: list[Array], setup: Setup) -> Array:
     """Return ``[2, N]``: the relative box and score residuals of our best anchors."""
     if not all(np.isfinite(own).all() for own in theirs):
         return np.ones((2, 1))
@@ -187,7 +189,7 @@ def _logits(scores: Array, activated: bool) -> Array:
     )
 
 
-def _suspects(photo: Photo, theirs: list[Array], base: Setup) -> Iterator[Suspect]:
+def _suspects(photo: ComparedPhoto, theirs: list[Array], base: Setup) -> Iterator[Suspect]:
     """Yield what a converter or a runtime may have done, with numbers from their values."""
 
     def changing(name: str, does: str, change: Any) -> Suspect:
@@ -273,7 +275,10 @@ def _why_stale(measured: dict[str, dict[str, Any]], worst: list[Array]) -> str |
 
 
 def _describe(
-    trial: Trial, base: Setup, measured: dict[str, dict[str, Any]], worst: tuple[Photo, list[Array]]
+    trial: Trial,
+    base: Setup,
+    measured: dict[str, dict[str, Any]],
+    worst: tuple[ComparedPhoto, list[Array]],
 ) -> dict[str, Any]:
     """Return the mean error by level and group, and what their values show by themselves."""
     means = np.mean([own["means"] for own in measured.values()], axis=0)

@@ -18,7 +18,7 @@ from npyolox.validate.compare.setups import Seen, Setup
 _KEPT_INFERENCES = 6
 
 
-class Photo:
+class ComparedPhoto:
     """A photo and a port's stages for it. Its answers depend on nothing but their arguments.
 
     Args:
@@ -54,10 +54,10 @@ class Photo:
         found: Detections | None = None,
         input: Array | None = None,
         outputs: list[Array] | None = None,
-    ) -> Photo:
+    ) -> ComparedPhoto:
         """Return the same photo with just these of the port's stages."""
         own = self.pipeline, self.name, self._load, self.rotated
-        other = Photo(*own, found, input, outputs)
+        other = ComparedPhoto(*own, found, input, outputs)
         other._shapes = self._shapes
         if input is self.input:
             other._inferences = self._inferences

@@ -27,7 +27,7 @@ from npyolox.io.results.readers import (
 )
 from npyolox.io.results.run_files import RunFiles
 from npyolox.io.sources import IMAGE_SUFFIXES, VIDEO_SUFFIXES
-from npyolox.io.tensors import SUFFIXES, TEXT_SUFFIXES, as_shaped, read_tensor
+from npyolox.io.tensors import TENSOR_SUFFIXES, TEXT_SUFFIXES, read_tensor, reshape_to_expected
 
 Theirs = PathLike | Mapping[str, Any] | Detections | Array
 Tensor = Path | Array  # a file is read only when its turn comes
@@ -99,10 +99,10 @@ class Port:
         signed = form.input_zero_point < 0 or form.dtype == "int8"
         array = _read(given, int(np.prod(shape)), "i1" if signed else "u1")
         if array.shape[-1:] == (3,) or (array.ndim == 1 and channels_last):
-            array = as_shaped(array, (1, *shape[2:], 3), _name(given, "input")).transpose(
+            array = reshape_to_expected(array, (1, *shape[2:], 3), _name(given, "input")).transpose(
                 0, 3, 1, 2
             )
-        tensor = as_shaped(array, shape, _name(given, "input")).astype(np.float32)
+        tensor = reshape_to_expected(array, shape, _name(given, "input")).astype(np.float32)
         return np.asarray((tensor - form.input_zero_point) * form.input_scale, np.float32)
 
     def outputs_of(self, photo: str, shapes: Sequence[tuple[int, ...]]) -> list[Array]:
@@ -111,7 +111,11 @@ class Port:
         if len(given) != len(shapes):
             raise InputError(f"the model has {len(shapes)} output(s), but {len(given)} were given")
         sizes, dtype = [int(np.prod(shape)) for shape in shapes], str(self.form.dtype)
-        raw = [own for own in given if isinstance(own, Path) and own.suffix.lower() in SUFFIXES[1:]]
+        raw = [
+            own
+            for own in given
+            if isinstance(own, Path) and own.suffix.lower() in TENSOR_SUFFIXES[1:]
+        ]
         if dtype == "auto":  # all raw files have one type, which their sizes show
             width = (
                 sum(own.stat().st_size for own in raw) / sum(sizes) if len(raw) == len(given) else 4
@@ -148,9 +152,9 @@ class Port:
             shown = other != shape and array.ndim > 1 and array.shape in (other, other[1:])
             if shown or (self.form.transposed and array.ndim == 1):
                 return np.ascontiguousarray(
-                    as_shaped(array, other, name).transpose(np.argsort(axes))
+                    reshape_to_expected(array, other, name).transpose(np.argsort(axes))
                 )
-        return as_shaped(array, shape, name)
+        return reshape_to_expected(array, shape, name)
 
     def _take(self, stages: Mapping[str, Any]) -> None:
         (photo,) = self._photos
@@ -170,7 +174,10 @@ class Port:
                 self.detections[photo] = as_detections(value)
 
     def _read_file(self, path: Path) -> None:
-        if not _TENSOR_NAME.fullmatch(path.stem.lower()) or path.suffix.lower() not in SUFFIXES:
+        if (
+            not _TENSOR_NAME.fullmatch(path.stem.lower())
+            or path.suffix.lower() not in TENSOR_SUFFIXES
+        ):
             self._add_results(path, self._photos)
         elif self._single:
             self._add_tensor(self._photos[0], path)
@@ -227,13 +234,13 @@ class Port:
                 )
         elif _TENSOR_NAME.fullmatch(path.stem.lower()):
             self._add_tensor(photo, path)
-        elif path.suffix.lower() in SUFFIXES:
+        elif path.suffix.lower() in TENSOR_SUFFIXES:
             self._add_layer(photo, path.stem, path)
         else:
             raise InputError(_not_understood(path, "it is not input, output0... or detections"))
 
     def _add_tensor(self, photo: str, path: Path) -> None:
-        if path.suffix.lower() not in (*SUFFIXES, *TEXT_SUFFIXES):
+        if path.suffix.lower() not in (*TENSOR_SUFFIXES, *TEXT_SUFFIXES):
             raise InputError(_not_understood(path, "a tensor is .npy, .bin, .raw, .txt or .csv"))
         self.files.append(path)
         number = _TENSOR_NAME.fullmatch(path.stem.lower())[1]  # type: ignore[index]
@@ -245,7 +252,7 @@ class Port:
             held[key] = path
 
     def _add_layer(self, photo: str, name: str, path: Path) -> None:
-        if path.suffix.lower() not in (*SUFFIXES, *TEXT_SUFFIXES):
+        if path.suffix.lower() not in (*TENSOR_SUFFIXES, *TEXT_SUFFIXES):
             raise InputError(_not_understood(path, "a tensor is .npy, .bin, .raw, .txt or .csv"))
         self.files.append(path)
         self.layers.setdefault(photo, {})[name] = path

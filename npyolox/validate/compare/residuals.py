@@ -13,7 +13,7 @@ import numpy as np
 
 from npyolox._base.arrays import Array
 from npyolox.detections import Detections
-from npyolox.validate.compare.photo import Photo, without_nms
+from npyolox.validate.compare.photo import ComparedPhoto, without_nms
 from npyolox.validate.compare.setups import Setup
 from npyolox.validate.matching import Tolerance
 
@@ -103,7 +103,7 @@ def score_sizes(scores: Array) -> Array:
     return np.asarray(np.where(scores > 1, scores, 4 * held * (1 - held)))
 
 
-def costs(photo: Photo, setup: Setup, rounding: Tolerance) -> Array:
+def costs(photo: ComparedPhoto, setup: Setup, rounding: Tolerance) -> Array:
     """Return ``[N]``: for each of their best boxes, the least sum of log residuals of any anchor.
 
     Halving both residuals gains 2.1. An exact match costs 0.
@@ -112,7 +112,7 @@ def costs(photo: Photo, setup: Setup, rounding: Tolerance) -> Array:
     return np.asarray((_BOX_WEIGHT * np.log1p(box) + np.log1p(score) + other_class).min(1))
 
 
-def measure_noise(photos: Sequence[Photo], setup: Setup, rounding: Tolerance) -> Noise:
+def measure_noise(photos: Sequence[ComparedPhoto], setup: Setup, rounding: Tolerance) -> Noise:
     """Pool the residuals of all photos."""
     rows = []
     for photo in photos:
@@ -142,7 +142,7 @@ def rounding_of(results: Iterable[Detections]) -> Tolerance:
 
 
 def _against_anchors(
-    photo: Photo, setup: Setup, rounding: Tolerance
+    photo: ComparedPhoto, setup: Setup, rounding: Tolerance
 ) -> tuple[Array, Array, Array, tuple[Array, Array], tuple[Array, Array]]:
     """Hold their N best boxes against our M best anchors. Every array is ``[N, M]``.
 

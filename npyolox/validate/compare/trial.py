@@ -13,7 +13,7 @@ import numpy as np
 from npyolox._base.arrays import Array
 from npyolox.model.pipeline import Pipeline
 from npyolox.photos.images import ImageLike, load_image, read_orientation
-from npyolox.validate.compare.photo import Photo
+from npyolox.validate.compare.photo import ComparedPhoto
 from npyolox.validate.compare.port import Port
 from npyolox.validate.compare.setups import Setup
 
@@ -44,25 +44,25 @@ class Trial:
         listed = list(names)
         return dict(zip(listed, self.workers.map(function, listed), strict=True))
 
-    def photo(self, name: str) -> Photo:
+    def photo(self, name: str) -> ComparedPhoto:
         """Return a photo without any of the port's stages."""
         rotated = functools.partial(self._is_rotated, name)
-        return Photo(self.pipeline, name, functools.partial(self._pixels, name), rotated)
+        return ComparedPhoto(self.pipeline, name, functools.partial(self._pixels, name), rotated)
 
-    def their_input(self, photo: Photo, setup: Setup) -> Array | None:
+    def their_input(self, photo: ComparedPhoto, setup: Setup) -> Array | None:
         """Return the ``[1, 3, H, W]`` tensor that they fed, if they gave it."""
         if photo.name not in self.port.inputs:
             return None
         shape = (1, 3, *photo.letterbox(setup).input_shape)
         return self.port.input_of(photo.name, shape, self.pipeline.model.channels_last)
 
-    def their_outputs(self, photo: Photo, setup: Setup) -> list[Array] | None:
+    def their_outputs(self, photo: ComparedPhoto, setup: Setup) -> list[Array] | None:
         """Return what their runtime returned, if they gave it."""
         if photo.name not in self.port.outputs:
             return None
         return self.port.outputs_of(photo.name, [own.shape for own in photo.our_outputs(setup)])
 
-    def fed_as_theirs(self, name: str, setup: Setup) -> Photo:
+    def fed_as_theirs(self, name: str, setup: Setup) -> ComparedPhoto:
         """Return a photo whose input is theirs, if they gave a finite one."""
         tensor = self.their_input(photo := self.photo(name), setup)
         return (

@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 
 from npyolox._base.arrays import Array, as_count
-from npyolox._base.extras import require
+from npyolox._base.extras import import_optional
 from npyolox._base.files import PathLike
-from npyolox.conventions.class_names import Classes, get_class_ids, name_key
+from npyolox.conventions.class_names import Classes, get_class_ids, normalize_class_name
 from npyolox.deploy.detector import Detector
 from npyolox.detections import Detections
 from npyolox.errors import InputError
 from npyolox.io.annotations import Annotations
-from npyolox.io.names import Names, read_names
+from npyolox.io.names import Names, read_name_lists
 from npyolox.io.results.form import to_corners
-from npyolox.io.sources import expand
+from npyolox.io.sources import expand_source
 from npyolox.validate.evaluate import scoring
 from npyolox.validate.evaluate.predictions import Predictions, from_detector, from_file
 from npyolox.validate.evaluate.scoring import Matches, Threshold
@@ -115,15 +115,15 @@ def evaluate(
         classes: Score only these: categories by name, or the model's classes by name or id.
         worst: How many of the worst photos to keep.
     """
-    require("hotcoco", "eval")
-    worst, photos = as_count("worst", worst, least=0), expand(os.fspath(images))
+    import_optional("hotcoco", "eval")
+    worst, photos = as_count("worst", worst, minimum=0), expand_source(os.fspath(images))
     listed = read_annotations(annotations, photos)
     truth = narrow(listed, photos, annotations)
     if isinstance(scored, Detector):
         predictions = from_detector(scored, truth)
     else:
         predictions = from_file(
-            scored, truth, listed, photos, [] if names is None else read_names(names)
+            scored, truth, listed, photos, [] if names is None else read_name_lists(names)
         )
     notes = [*truth.notes, *predictions.notes]
 
@@ -227,11 +227,15 @@ def _classes_to_score(
 
 def _asked(classes: Classes, labels: list[str], predictions: Predictions) -> set[int]:
     """Return the categories that ``classes`` stand for."""
-    named = {name_key(label) for label in labels if not label.isdecimal()}
+    named = {normalize_class_name(label) for label in labels if not label.isdecimal()}
     asked, count = set[int](), max(predictions.by_class, default=-1) + 1
     for own in [classes] if isinstance(classes, str | int) else classes:
-        if name_key(str(own)) in named:
-            asked |= {i for i, label in enumerate(labels) if name_key(label) == name_key(str(own))}
+        if normalize_class_name(str(own)) in named:
+            asked |= {
+                i
+                for i, label in enumerate(labels)
+                if normalize_class_name(label) == normalize_class_name(str(own))
+            }
         else:
             ids = get_class_ids(own, predictions.names or (), count)
             asked |= {predictions.by_class.get(class_id, -1) for class_id in ids}

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from npyolox._base.arrays import Array
-from npyolox.conventions.class_names import COCO_IDS, COCO_NAMES, name_key
+from npyolox.conventions.class_names import COCO_IDS, COCO_NAMES, normalize_class_name
 from npyolox.errors import InputError
 from npyolox.io.annotations import Annotations
 from npyolox.io.results.form import to_corners
@@ -44,7 +44,9 @@ def located(truth: Annotations, tables: Sequence[Array]) -> Array:
 def by_names(truth: Annotations, names: Mapping[int, str]) -> Pairing:
     """Pair each class with the category of its name."""
     categories = truth.by_name()
-    return {number: categories.get(name_key(name), -1) for number, name in names.items()}
+    return {
+        number: categories.get(normalize_class_name(name), -1) for number, name in names.items()
+    }
 
 
 def by_rank(truth: Annotations, count: int | None = None) -> list[Pairing]:

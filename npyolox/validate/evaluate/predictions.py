@@ -11,16 +11,16 @@ import numpy as np
 
 from npyolox._base.arrays import Array
 from npyolox._base.files import PathLike
-from npyolox.conventions.class_names import COCO_NAMES, MOST_CLASSES
+from npyolox.conventions.class_names import COCO_NAMES, MAX_CLASSES
 from npyolox.deploy.detector import Detector
 from npyolox.errors import InputError
 from npyolox.io.annotations import Annotations
-from npyolox.io.names import Readings
+from npyolox.io.names import NameLists
+from npyolox.io.output_names import output_stems
 from npyolox.io.pairing import pair_names
 from npyolox.io.results.coco import CocoIds
 from npyolox.io.results.readers import Results, read_results
-from npyolox.io.results.run_files import SHARD, RunFiles, whole_lines
-from npyolox.io.sources import output_stems
+from npyolox.io.results.run_files import SHARD, RunFiles, complete_json_lines
 from npyolox.validate.evaluate import pairing
 from npyolox.validate.evaluate.pairing import Pairing
 
@@ -60,7 +60,7 @@ def from_detector(detector: Detector, truth: Annotations) -> Predictions:
 
 
 def from_file(
-    path: PathLike, truth: Annotations, listed: Annotations, photos: list[str], lent: Readings
+    path: PathLike, truth: Annotations, listed: Annotations, photos: list[str], lent: NameLists
 ) -> Predictions:
     """Read results.
 
@@ -92,8 +92,8 @@ def from_file(
             named = pairing.by_names(truth, dict(enumerate(names)))
             by_class = named if max(named.values()) >= 0 else by_class
     else:
-        if any(((own[:, 5] < 0) | (own[:, 5] > MOST_CLASSES)).any() for own in tables):
-            raise InputError(f"{path}: a class id is outside 0 to {MOST_CLASSES}")
+        if any(((own[:, 5] < 0) | (own[:, 5] > MAX_CLASSES)).any() for own in tables):
+            raise InputError(f"{path}: a class id is outside 0 to {MAX_CLASSES}")
         names = _reading_that_fits(lent, truth, tables, path) if lent else names
         own = {number: name for number, name in results.names.items() if name != str(number)}
         if own and own.items() <= dict(enumerate(COCO_NAMES)).items():
@@ -105,7 +105,7 @@ def from_file(
 
 
 def _reading_that_fits(
-    lent: Readings, truth: Annotations, tables: list[Array], path: PathLike
+    lent: NameLists, truth: Annotations, tables: list[Array], path: PathLike
 ) -> Sequence[str]:
     """Names from another file may be another model's, or start with Roboflow's dummy."""
     highest = max(int(table[:, 5].max(initial=0)) for table in tables)
@@ -128,7 +128,7 @@ def _pair_classes(
     if max(named.values(), default=-1) >= 0 and not numbered:
         return pairing.renamed(truth, tables, named)
     if numbered:  # a YOLO data set without names may stop short of the model's last classes
-        pairings = [{**dict.fromkeys(range(count or MOST_CLASSES), -1), **pairing.by_ids(truth)}]
+        pairings = [{**dict.fromkeys(range(count or MAX_CLASSES), -1), **pairing.by_ids(truth)}]
         advice = "the labels have no names, so give their data.yaml, or put a classes.txt there"
     else:
         pairings = pairing.by_rank(truth, count)
@@ -145,7 +145,7 @@ def _pair_classes(
 
 
 def _pair_category_ids(
-    results: Results, truth: Annotations, tables: list[Array], readings: Readings
+    results: Results, truth: Annotations, tables: list[Array], readings: NameLists
 ) -> Pairing:
     """COCO results should hold the annotations' ids, but may hold COCO's own, or class numbers."""
     usual = pairing.by_ids(truth)
@@ -248,7 +248,7 @@ def _check_coverage(
     if absent and (runs := _runs_of(path)):
         journals = (run.records(run.read_manifest()["settings"]["format"]) for run in runs)
         done = pair_names(
-            photos, [row["source"] for own in journals for _, row in whole_lines(own)]
+            photos, [row["source"] for own in journals for _, row in complete_json_lines(own)]
         )
         absent, shows = [photo for photo in absent if photo not in done], True
     if absent and shows:

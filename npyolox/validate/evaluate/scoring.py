@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from npyolox._base.arrays import Array
-from npyolox._base.extras import require
+from npyolox._base.extras import import_optional
 
 MATCH_IOU = 0.5
 _DETECTIONS_AT_ONCE = 50_000  # the library hands its matches over as dicts, of 600 bytes a box
@@ -95,7 +95,7 @@ def best_threshold(confidence: Array, verdicts: Array, instances: int) -> Thresh
 
 def _evaluator(boxes: Array, detections: Array, classes: int) -> Any:
     """Ids start at 1: of images, of categories, and of boxes in the order given."""
-    hotcoco = require("hotcoco", "eval")
+    hotcoco = import_optional("hotcoco", "eval")
     images = np.union1d(boxes[:, 6], detections[:, 5]).astype(int) + 1
     truth = hotcoco.COCO.from_arrays(
         [{"id": own, "file_name": "", "width": 0, "height": 0} for own in images.tolist()],

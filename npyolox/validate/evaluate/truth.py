@@ -14,7 +14,7 @@ from npyolox.io.annotations import Annotations, read_coco
 from npyolox.io.pairing import pair_names
 from npyolox.io.results.run_files import RunFiles, check_finished
 from npyolox.io.yolo_dataset import read_yolo_dataset
-from npyolox.photos.images import read_shape
+from npyolox.photos.images import read_image_shape
 
 _OVERHANG = 0.1  # of the photo: a box that reaches further beyond it is in another form
 
@@ -64,7 +64,7 @@ def narrow(listed: Annotations, photos: list[str], path: PathLike) -> Annotation
     for photo, name in pairs.items():
         image = listed.images[index[name]]
         try:
-            shape = read_shape(photo)
+            shape = read_image_shape(photo)
         except ImageError:
             if image.shape is None:  # with a size, results can do without the photo
                 raise

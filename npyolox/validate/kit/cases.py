@@ -27,8 +27,8 @@ from npyolox.validate.kit.case import (
     numbered,
     reference_input,
 )
-from npyolox.validate.kit.edges import NMS_EDGES, NmsInput
 from npyolox.validate.kit.model_cases import model_cases
+from npyolox.validate.kit.nms_edge_cases import NMS_EDGE_CASES, NmsInput
 
 _WIDE = (64, 96)
 _SURE = [0.5, 0.5, 0, 0, 9, 9, -9, -9]  # an anchor that holds an object of class 0
@@ -159,9 +159,9 @@ def _nms_cases() -> Iterator[Case]:
             few = boxes[:50]
             yield make_case("iou", name, rule, {"boxes": few}, overlaps)
 
-    for name, (rule, given) in NMS_EDGES.items():
+    for name, (rule, given) in NMS_EDGE_CASES.items():
         yield from suppressing(name, rule, given)
-    chain = NMS_EDGES["chain"][1]
+    chain = NMS_EDGE_CASES["chain"][1]
     rule = "a group that weighs nothing keeps its leader's box"
     yield from suppressing("zero-weights", rule, chain, [0, 0, 0])
     rule = "a box with a NaN or infinite weight is left out and harms no other"

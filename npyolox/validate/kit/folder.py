@@ -15,10 +15,10 @@ import numpy as np
 
 from npyolox._base.arrays import Array
 from npyolox._base.files import PathLike, parse_json, read_text
-from npyolox._base.outputs import naming_output
+from npyolox._base.outputs import name_file_in_errors
 from npyolox.errors import InputError
 from npyolox.io.results.readers import as_detections
-from npyolox.io.tensors import SUFFIXES, as_shaped, read_tensor
+from npyolox.io.tensors import TENSOR_SUFFIXES, read_tensor, reshape_to_expected
 from npyolox.validate.kit.case import Case
 from npyolox.validate.kit.selection import Selection
 from npyolox.validate.matching import Tolerance, match
@@ -50,7 +50,10 @@ def write_kit(folder: PathLike, cases: Iterable[Case]) -> int:
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{folder} is not an empty folder, and may hold answers; choose another")
     target.mkdir(parents=True, exist_ok=True)
-    with naming_output(folder), tempfile.TemporaryDirectory(prefix=".kit", dir=target) as draft:
+    with (
+        name_file_in_errors(folder),
+        tempfile.TemporaryDirectory(prefix=".kit", dir=target) as draft,
+    ):
         entries = [_write_case(Path(draft, case.name), case) for case in cases]
         manifest = {"format": "npyolox-vectors", "version": FORMAT_VERSION, "cases": entries}
         Path(draft, "manifest.json").write_text(json.dumps(manifest, indent=1) + "\n")
@@ -155,7 +158,9 @@ def _fault(folder: Path, case: dict[str, Any]) -> str | None:
         )
     for name, spec in case["expected"].items():
         files = [
-            path for suffix in SUFFIXES if (path := folder / "answers" / f"{name}{suffix}").exists()
+            path
+            for suffix in TENSOR_SUFFIXES
+            if (path := folder / "answers" / f"{name}{suffix}").exists()
         ]
         if not files:
             return f"no answers/{name}.bin or .npy"
@@ -171,7 +176,7 @@ def _fault(folder: Path, case: dict[str, Any]) -> str | None:
 def _difference(answer: Array, expected: Array, spec: dict[str, Any]) -> str | None:
     if answer.size != expected.size:
         return f"expected {expected.size} values, got {answer.size}"
-    answer = as_shaped(answer, expected.shape, "the answer").astype(np.float64)
+    answer = reshape_to_expected(answer, expected.shape, "the answer").astype(np.float64)
     if "score_atol" in spec:  # rows may come in any order
         pixels = spec["atol"] + spec["rtol"] * abs(expected).max(initial=0)
         pairs = match(

@@ -12,7 +12,7 @@ from npyolox import reference
 from npyolox._base.arrays import Array, as_floats
 from npyolox.model.pipeline import Pipeline
 from npyolox.photos.images import ImageLike, load_image
-from npyolox.stages.heads import Heads, arrange, first_rows
+from npyolox.stages.heads import Heads, arrange_heads, first_image_rows
 from npyolox.validate.kit.case import Case, layout_settings, numbered, reference_input
 
 _RULE = "a real model on a picture"
@@ -30,7 +30,7 @@ def model_cases(pipeline: Pipeline, image: ImageLike, name: str) -> Iterator[Cas
         letterbox = letterbox._replace(offset=offset)
 
     outputs = pipeline.infer(tensor)
-    decoded = _decoded_rows(arrange(outputs, shape, info.layout))
+    decoded = _decoded_rows(arrange_heads(outputs, shape, info.layout))
     if pipeline.classes is not None:
         decoded = _only_classes(decoded, pipeline.classes, preset.labels == "best")
     candidates = reference.select(decoded, preset)[:, :6]
@@ -66,7 +66,7 @@ def model_cases(pipeline: Pipeline, image: ImageLike, name: str) -> Iterator[Cas
 
 def _decoded_rows(heads: Heads) -> Array:
     """Bring any layout to the ``[A, 5+C]`` rows that `reference.decode` returns."""
-    rows, coding = as_floats("outputs", first_rows(heads)), heads.layout.boxes
+    rows, coding = as_floats("outputs", first_image_rows(heads)), heads.layout.boxes
     if not len(rows):  # its own NMS has left nothing, which is one row that cannot pass
         return np.array([[0, 0, 0, 0, -1, 1]], np.float32)
     if not heads.layout.activated:

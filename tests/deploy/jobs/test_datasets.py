@@ -32,7 +32,8 @@ def nested(here):
 
 
 def assert_in_place(dataset, shapes, count):
-    assert list(dataset.classes) == list(CLASS_NAMES) and len(dataset) == count
+    assert list(dataset.classes) == list(CLASS_NAMES)
+    assert len(dataset) == count
     for path, _, theirs in dataset:
         ours = shapes(path)
         np.testing.assert_allclose(theirs.xyxy, ours.xyxy, atol=0.01)
@@ -43,7 +44,8 @@ def test_other_tools_load_them(cli, shapes):
     assert cli(*DETECT, *BOTH, "-o", "out").status == 0
     with contextlib.redirect_stdout(io.StringIO()):
         coco = COCO("out/annotations.json")
-    assert len(coco.imgs) == 7 and all(type(key) is int for key in (*coco.imgs, *coco.anns))
+    assert len(coco.imgs) == 7
+    assert all(type(key) is int for key in (*coco.imgs, *coco.anns))
     assert_in_place(sv.DetectionDataset.from_coco("p", "out/annotations.json"), shapes, 7)
     for folder, count in {"": 1, "a": 2, "b": 3, "b/c": 1}.items():  # it reads no subfolders
         places = f"out/images/{folder}", f"out/labels/{folder}", "out/data.yaml"
@@ -55,7 +57,9 @@ def test_the_yolo_one_passes_ultralytics_checks(cli):
     shutil.copytree("p/a", "p/images")
     cli(*DETECT, "--format", "yolo-dataset", "--preset", "megvii", "--conf", 0.001, "-o", "out")
     settings = yaml.safe_load(Path("out/data.yaml").read_text())
-    assert settings["nc"] == len(settings["names"]) and settings["train"] and settings["val"]
+    assert settings["nc"] == len(settings["names"])
+    assert settings["train"]
+    assert settings["val"]
     photos = [str(own) for own in Path("out", settings["train"]).rglob("*.*")]
     assert len(photos) == 9
     for photo in photos:
@@ -150,7 +154,8 @@ def test_thresholds_by_class(cli, shapes):
     low, name = shapes("p/1.jpg", conf=0.001), shapes("p/1.jpg").class_name[0]
     expected = low[np.where(low.class_name == name, low.confidence >= 1, low.confidence >= 0.001)]
     found = Detector("shapes", conf={name: 1, "*": 0.001})("p/1.jpg")
-    assert 0 < len(found) < len(low) and found.to_dict() == expected.to_dict()
+    assert 0 < len(found) < len(low)
+    assert found.to_dict() == expected.to_dict()
     run = cli("detect", "p/1.jpg", "-m", "shapes", "--conf", f"0.001,{name}=1", "--format", "jsonl")
     assert len(json.loads(run.out)["detections"]) == len(found)
     assert cli(*DETECT, "--conf", "cat=0.5").refused("conf: the model has no class 'cat'")

@@ -80,7 +80,8 @@ def test_a_damaged_clip_that_is_mended(detect):
     Path("a.mkv").write_bytes(whole)
     assert detect("a.mkv", "-o", "out", *YOLO, "--draw", "--resume").status == 0
     detect("a.mkv", "-o", "fresh", *YOLO, "--draw")
-    assert visible("out") == visible("fresh") and len(visible("out/labels")) == 50
+    assert visible("out") == visible("fresh")
+    assert len(visible("out/labels")) == 50
 
 
 @pytest.mark.parametrize("gone", ["labels", "drawn"])
@@ -89,7 +90,8 @@ def test_missing_outputs_are_written_again(detect, gone):
     detect(*command)
     before = visible("out")
     shutil.rmtree(f"out/{gone}")
-    assert detect(*command).status == 0 and visible("out") == before
+    assert detect(*command).status == 0
+    assert visible("out") == before
 
 
 def test_coco_ids_keep_their_type(detect):
@@ -114,8 +116,10 @@ def test_a_label_written_by_hand_is_kept(detect, mode, mended):
     if mended:
         shutil.copy("photos/1.jpg", "photos/4.jpg")
     run = detect("photos", "-o", "out", *YOLO, mode)
-    assert run.status and ("4.txt exists" in run.err or not mended)
-    assert visible("out/labels")["4.txt"] == b"mine" and len(visible("out/labels")) == 5
+    assert run.status
+    assert "4.txt exists" in run.err or not mended
+    assert visible("out/labels")["4.txt"] == b"mine"
+    assert len(visible("out/labels")) == 5
 
 
 def test_an_edited_label_outlives_resuming_and_another_format(detect):
@@ -183,7 +187,8 @@ def test_what_a_power_cut_blanked_is_written_again(detect, monkeypatch):
     Path("out/drawn/1.jpg").write_bytes(bytes(999))
     journal = Path("out/detections.partial.jsonl")
     journal.write_bytes(journal.read_bytes()[:-50] + bytes(49) + b"\n")
-    assert detect(*command, "out").status == 0 and visible("out") == visible("fresh")
+    assert detect(*command, "out").status == 0
+    assert visible("out") == visible("fresh")
 
 
 def test_a_resumed_video_has_each_frame_once_and_its_own_boxes(detect, monkeypatch):
@@ -192,7 +197,8 @@ def test_a_resumed_video_has_each_frame_once_and_its_own_boxes(detect, monkeypat
     with monkeypatch.context() as patch:
         stop_at(patch, 2)
         detect(*command[1:], "out")
-    assert detect(*command, "out").status == 0 and visible("out") == visible("fresh")
+    assert detect(*command, "out").status == 0
+    assert visible("out") == visible("fresh")
 
 
 def test_one_file_that_cannot_be_drawn_or_named_costs_no_other(detect):
@@ -201,8 +207,11 @@ def test_one_file_that_cannot_be_drawn_or_named_costs_no_other(detect):
         shutil.copy("photos/1.jpg", f"photos/{'1' * 251}.{suffix}")
     for _ in range(2):
         run = detect("photos", "-o", "out", *YOLO, "--draw", "--resume")
-        assert run.status == 1 and "0a.tif: " in run.err and "more than JPEG can hold" in run.err
-        assert "11.png: cannot write" in run.err and "too long" in run.err
+        assert run.status == 1
+        assert "0a.tif: " in run.err
+        assert "more than JPEG can hold" in run.err
+        assert "11.png: cannot write" in run.err
+        assert "too long" in run.err
         assert (len(visible("out/labels")), len(visible("out/drawn"))) == (5, 4)
 
 

@@ -28,20 +28,22 @@ def test_a_gated_model_agrees_on_other_photos_and_is_safe_without_vnni(cli, spee
         Image.fromarray(image).save(f"photos/{index}.png")
     handlers = list(logging.root.handlers)
     run = cli("prepare", "shapes", "-o", "m.onnx", "--int8", "--photos", "photos")
-    assert run.status == 0 and "on 8 other photos" in run.out and "quantising" in run.err
+    assert run.status == 0
+    assert "on 8 other photos" in run.out
+    assert "quantising" in run.err
     assert logging.root.handlers == handlers
     detector, unseen = Detector("m.onnx"), [make_scene(seed).image for seed in range(50, 60)]
     assert 0.9 < agreement(sum(agreement_sums(shapes(own), detector(own)) for own in unseen)) < 1
-    assert detector.info == shapes.info and "If" in {
-        n.op_type for n in onnx.load("m.onnx").graph.node
-    }
+    assert detector.info == shapes.info
+    assert "If" in {n.op_type for n in onnx.load("m.onnx").graph.node}
     weights = [
         own
         for own in map(onnx.numpy_helper.to_array, onnx.load("m.onnx").graph.initializer)
         if own.dtype == np.int8
     ]
     # Two products of a byte and a weight must fit in 16 bits.
-    assert len(weights) > 10 and 2 * 255 * max(int(abs(own).max()) for own in weights) < 2**15
+    assert len(weights) > 10
+    assert 2 * 255 * max(int(abs(own).max()) for own in weights) < 2**15
     assert cli("prepare", "m.onnx", "-o", "n.onnx", "--int8", "--photos", "photos").status == 2
 
 
@@ -68,7 +70,8 @@ def test_sensitive_layers_are_left_in_float_until_it_passes(here, speed):
         min_agreement=0.8,
         on_progress=told.append,
     )
-    assert sum("agreement" in line for line in told) > 1 and "with 0 more" not in outcomes["int8"]
+    assert sum("agreement" in line for line in told) > 1
+    assert "with 0 more" not in outcomes["int8"]
 
 
 @pytest.mark.parametrize(("speed_up", "gate"), [(1.0, 0.5), (2.0, 1.0)])

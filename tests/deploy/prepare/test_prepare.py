@@ -10,7 +10,7 @@ import pytest
 from npyolox import LAYOUTS, RECIPES, Detector, ModelError, preprocess
 from npyolox.deploy.prepare import steps as preparing
 from npyolox.deploy.prepare.steps import prepare
-from npyolox.model.file import FLOOR_DECLARATION, FLOOR_INPUT
+from npyolox.model.file import OBJECTNESS_FLOOR_DECLARATION, OBJECTNESS_FLOOR_INPUT
 from npyolox.model.official import SHAPES_MODEL
 from npyolox.model.session import Model
 from npyolox.scenes import make_scene
@@ -101,8 +101,10 @@ def test_other_programs_get_every_value_and_no_warning(prepared, shapes, scene, 
     ):
         np.testing.assert_allclose(ours, original, atol=1e-3)
     assert capfd.readouterr() == ("", "")
-    (port,) = onnx.load_from_string(FLOOR_DECLARATION).graph.input
-    assert port == onnx.helper.make_tensor_value_info(FLOOR_INPUT, onnx.TensorProto.FLOAT, [1])
+    (port,) = onnx.load_from_string(OBJECTNESS_FLOOR_DECLARATION).graph.input
+    assert port == onnx.helper.make_tensor_value_info(
+        OBJECTNESS_FLOOR_INPUT, onnx.TensorProto.FLOAT, [1]
+    )
 
 
 @pytest.mark.parametrize("cells", [0, 1, 5, 400])

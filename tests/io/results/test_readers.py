@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 
 from npyolox import InputError
+from npyolox.io.output_names import output_stems
 from npyolox.io.pairing import pair_names
 from npyolox.io.results.readers import read_results
-from npyolox.io.sources import output_stems
 
 HEADER = "x1,y1,x2,y2,confidence,class_id\n"
 BODY = "-1.5,2,1234.5,40.25,0.875,3\n5,6,7,8,0.5,0\n"

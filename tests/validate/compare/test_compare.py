@@ -40,7 +40,8 @@ def test_each_fault_is_named_from_detections_alone(fault, busy, megvii):
     )
     assert (report.verdict, report.first_divergence) == ("differs", "detections")
     # On one photo, a cap is as good as a higher threshold.
-    assert ids(report)[fault == "max-detections"] == fault and report.stages[0].explained
+    assert ids(report)[fault == "max-detections"] == fault
+    assert report.stages[0].explained
 
 
 @pytest.mark.parametrize("suffix", [".npy", ".bin"])
@@ -55,10 +56,8 @@ def test_a_correct_port_agrees_at_every_stage(busy, cli, suffix):
         None,
         [],
     )
-    assert (
-        list(report["stages"]) == ["input", "outputs", "detections"]
-        and "megvii" in report["follows"]
-    )
+    assert list(report["stages"]) == ["input", "outputs", "detections"]
+    assert "megvii" in report["follows"]
     assert cli("compare", busy, f"input{suffix}", "-m", "shapes").status == 0
 
 
@@ -94,8 +93,10 @@ def test_faults_in_the_outputs(busy, tmp_path, ours, theirs, cause):
 def test_faults_in_two_stages_and_a_picture(busy, cli):
     save_port(PORT(busy, ["pad-value", "half-cell-offset"]))
     run = cli("compare", busy, ".", "-m", "shapes", "--preset", "megvii", "--picture", "c.png")
-    assert run.status == 1 and "First difference: input" in run.out
-    assert "Cause: pad-value" in run.out and "Cause: half-cell-offset" in run.out
+    assert run.status == 1
+    assert "First difference: input" in run.out
+    assert "Cause: pad-value" in run.out
+    assert "Cause: half-cell-offset" in run.out
     colours = {colour for _, colour in Image.open("c.png").getcolors(1 << 24)}
     assert {(0, 114, 220), (213, 60, 0)} <= colours
 
@@ -104,31 +105,37 @@ def test_the_smallest_tolerance_passes_and_a_smaller_one_does_not(busy, megvii):
     rows = PORT(busy)["detections"]
     rows[:, :4] += np.random.default_rng(0).uniform(-2, 2, (len(rows), 4))
     report = compare(busy, rows[::-1], megvii)
-    assert not report and not report.causes and "No known cause" in str(report)
+    assert not report
+    assert not report.causes
+    assert "No known cause" in str(report)
     least = report.stages[0].min_tolerance["box"]
-    assert compare(busy, rows, megvii, box_tol=least) and not compare(
-        busy, rows, megvii, box_tol=least * 0.9
-    )
+    assert compare(busy, rows, megvii, box_tol=least)
+    assert not compare(busy, rows, megvii, box_tol=least * 0.9)
 
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_the_preset_is_named(busy, preset):
     report = compare(busy, Detector("shapes", preset=preset)(busy), "shapes")
-    assert report and preset in report.follows and len(report.follows) < 3
+    assert report
+    assert preset in report.follows
+    assert len(report.follows) < 3
 
 
 def test_a_photo_that_cannot_tell_says_so(megvii):
     square = make_scene(1, (256, 256), 2).image
     report = compare(square, megvii(square), megvii)
-    assert report and {"pad-value", "stretch", "agnostic-nms"} <= set(report.cannot_tell)
-    assert "channel-order" not in report.cannot_tell and "cannot tell" in str(report)
+    assert report
+    assert {"pad-value", "stretch", "agnostic-nms"} <= set(report.cannot_tell)
+    assert "channel-order" not in report.cannot_tell
+    assert "cannot tell" in str(report)
 
 
 def test_flips_are_told_from_errors(busy, megvii):
     found = megvii(busy)
     edge = Detector("shapes", preset="megvii", conf=float(found.confidence[-1]) - 1e-4)
     report = compare(busy, found[:-1], edge)
-    assert report and [flip["reason"] for flip in report.stages[0].details["flips"]] == [
+    assert report
+    assert [flip["reason"] for flip in report.stages[0].details["flips"]] == [
         "score on the threshold"
     ]
     assert not compare(busy, found[1:], edge)
@@ -149,9 +156,8 @@ def test_ties_and_overlaps_on_the_threshold_are_flips(reason, iou, row):
     report = compare(
         np.zeros((256, 256, 3), np.uint8), {"outputs": outputs, "detections": rows[row]}, detector
     )
-    assert report.stages[1].match and {
-        flip["reason"] for flip in report.stages[1].details["flips"]
-    } == {reason}
+    assert report.stages[1].match
+    assert {flip["reason"] for flip in report.stages[1].details["flips"]} == {reason}
 
 
 @pytest.mark.parametrize("stage", ["input", "outputs", "detections"])
@@ -159,7 +165,8 @@ def test_nan_fails(busy, megvii, stage):
     result = PORT(busy)
     (result[stage][0] if stage == "outputs" else result[stage]).flat[0] = np.nan
     report = compare(busy, result, megvii)
-    assert report.first_divergence == stage and "NaN" in str(report)
+    assert report.first_divergence == stage
+    assert "NaN" in str(report)
     assert json.dumps(report.to_dict(), allow_nan=False)
 
 
@@ -278,7 +285,8 @@ def test_whole_number_boxes_agree(busy, megvii, whole):
     rows = PORT(busy)["detections"]
     rows[:, :4] = whole(rows[:, :4])
     report = compare(busy, rows, megvii)
-    assert report and report.noise["looks_like"] == "whole-number boxes"
+    assert report
+    assert report.noise["looks_like"] == "whole-number boxes"
 
 
 @pytest.mark.parametrize("change", [lambda s: s * 0.9, lambda s: s**1.1])
@@ -286,7 +294,8 @@ def test_an_unknown_fault_gets_no_guess(busy, megvii, change):
     rows = PORT(busy)["detections"]
     rows[:, 4] = change(rows[:, 4])
     report = compare(busy, rows, megvii)
-    assert (report.verdict, report.causes) == ("differs", []) and "No known cause" in str(report)
+    assert (report.verdict, report.causes) == ("differs", [])
+    assert "No known cause" in str(report)
 
 
 def test_a_fault_of_a_few_photos_among_many(here, megvii):
@@ -320,9 +329,12 @@ def test_reports_for_ci_and_colleagues_keep_names_as_text(cli, photos):
     command = "compare", photos, "all.csv", "-m", "shapes", "--junit", "r.xml", "--html", "r.html"
     assert cli(*command).status == 1
     (failure,) = ElementTree.parse("r.xml").iter("failure")
-    assert "grid-swap" in failure.get("message") and "<script>&" in failure.text
+    assert "grid-swap" in failure.get("message")
+    assert "<script>&" in failure.text
     page = Path("r.html").read_text(encoding="utf-8")
-    assert "<script>" not in page and "&lt;script&gt;" in page and "add the column to tx" in page
+    assert "<script>" not in page
+    assert "&lt;script&gt;" in page
+    assert "add the column to tx" in page
     assert page.count('src="data:image/jpeg') == page.count("src=") == 8
     assert cli(*command).refused("--overwrite")
     write_table("all.csv", {path.name: PORT(path)["detections"] for path in photos.iterdir()})

@@ -141,7 +141,8 @@ def test_quantised_outputs(busy, flat, result, port, dtype, zero_point):
     with pytest.raises(InputError, match="--form dtype=int8,scale="):
         compare(busy, port, flat)
     report = compare(busy, port, flat, form=f"dtype={dtype},scale=0.03,zero_point={zero_point}")
-    assert ids(report) == ["quantized-output"] and "quantised in steps of 0.03" in str(report)
+    assert ids(report) == ["quantized-output"]
+    assert "quantised in steps of 0.03" in str(report)
 
 
 @pytest.mark.parametrize(
@@ -164,7 +165,8 @@ def test_the_error_is_given_by_level_and_group(busy, megvii):
     outputs[1][:, 4] += 3
     report = compare(busy, {"outputs": outputs}, megvii)
     errors = report.stages[0].details["errors"]
-    assert report.verdict == "differs" and errors["stride 16"].pop("objectness") > 1
+    assert report.verdict == "differs"
+    assert errors["stride 16"].pop("objectness") > 1
     assert max(error for level in errors.values() for error in level.values()) < 1e-3
 
 
@@ -177,7 +179,8 @@ def test_a_folder_for_each_photo(flat, photos, port, lag):
         np.savetxt(folder / "detections.csv", stages["detections"], delimiter=",")
     report = compare(photos, port, flat)
     assert [stage.name for stage in report.stages] == ["outputs", "detections"]
-    assert ids(report) == ["stale-output"][:lag] and report.stages[1].match
+    assert ids(report) == ["stale-output"][:lag]
+    assert report.stages[1].match
     assert compare(photos / "0.jpg", port, flat)
 
 
@@ -234,4 +237,5 @@ def test_class_names_may_differ_in_case_and_spacing(cli, shapes, scene):
         )
     ]
     Path("port.json").write_text(json.dumps(entries))
-    assert entries and cli("compare", "photo.png", "port.json", "-m", "shapes").status == 0
+    assert entries
+    assert cli("compare", "photo.png", "port.json", "-m", "shapes").status == 0

@@ -67,7 +67,8 @@ def test_tensors_of_a_healthy_and_of_a_ruined_int8_model(data, folder, nano):
     )
     assert (healthy.verdict, healthy.match) == ("low-precision", True)
     assert (ruined.match, ids(ruined)) == (False, ["quantized-output"])
-    assert "clamped to 0..0.996" in str(ruined) and ruined.stages[0].min_tolerance is None
+    assert "clamped to 0..0.996" in str(ruined)
+    assert ruined.stages[0].min_tolerance is None
 
 
 def test_what_two_ports_write_by_themselves(data, folder, nano):
@@ -78,9 +79,8 @@ def test_what_two_ports_write_by_themselves(data, folder, nano):
     ):
         own = compare(photo, ports / file, nano, form=form, preset=PORTS[file.split("/")[0]][0])
         retyped = compare(photo, (ports / file).parent, nano, preset=PORTS[file.split("/")[0]][0])
-        assert (own.verdict, ids(own)) == (retyped.verdict, ids(retyped)) and own.stages[
-            0
-        ].explained
+        assert (own.verdict, ids(own)) == (retyped.verdict, ids(retyped))
+        assert own.stages[0].explained
         assert own.agreement == pytest.approx(retyped.agreement, abs=1e-4)
 
 

@@ -43,7 +43,8 @@ def annotated(count, names=CLASS_NAMES, ids=CATEGORY_IDS):
 def test_the_embedded_model_reaches_its_ap50(cli):
     result = json.loads(cli(*annotated(300), "-m", "shapes").out)
     print(result)
-    assert result["AP50"] >= 90 and min(result["per_class"].values()) > 50
+    assert result["AP50"] >= 90
+    assert min(result["per_class"].values()) > 50
     assert sum(result["per_class"].values()) / 9 == pytest.approx(result["AP"], abs=0.01)
 
 

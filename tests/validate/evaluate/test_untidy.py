@@ -162,7 +162,8 @@ def test_a_stray_file_is_not_read_and_a_cut_is_named(cli, clean):
             Path(folder, name).unlink()
         shutil.copy("cut/detections.jsonl", f"{folder}/detections_old.jsonl")
         run = cli(*EVAL, "--results", folder)
-        assert ap(run) == clean.overall["AP"] and not run.err
+        assert ap(run) == clean.overall["AP"]
+        assert not run.err
     assert "cut at a threshold" in cli(*EVAL, "--results", "cut").err
 
 
@@ -172,7 +173,8 @@ def test_300_objects_found_perfectly(cli, clean):
     edit(lambda data: data.update(annotations=rows, images=data["images"][:1]))
     Path("r.json").write_text(json.dumps(rows))
     run = cli(*EVAL, "--results", "r.json")
-    assert ap(run) == 100 and "cap of 100 was lifted" in run.err
+    assert ap(run) == 100
+    assert "cap of 100 was lifted" in run.err
 
 
 def test_the_thresholds_give_what_they_promise(cli, clean):
@@ -190,7 +192,8 @@ def test_the_thresholds_give_what_they_promise(cli, clean):
 def test_a_class_without_objects_has_no_ap_but_false_alarms(clean):
     edit(lambda d: d.update(annotations=[b for b in d["annotations"] if b["category_id"] != 1]))
     result = evaluate("p", "t.json", "run")
-    assert result.per_class[CLASS_NAMES[0]] is None and len(result.classes) == 8
+    assert result.per_class[CLASS_NAMES[0]] is None
+    assert len(result.classes) == 8
     assert result.best.precision < clean.best.precision - 3
 
 
@@ -234,14 +237,14 @@ def test_a_yolo_set_with_splits(cli, clean):
     Path("set/valid/labels/1.txt").unlink()
     for photos, truth in ("set/valid/images", "set/valid"), ("elsewhere/valid", "set/data.yaml"):
         result = json.loads(cli("eval", photos, truth, "-m", "shapes", "--json").out)
-        assert (
-            "1 photo(s) have no label" in result["notes"][0] and CLASS_NAMES[1] in result["classes"]
-        )
+        assert "1 photo(s) have no label" in result["notes"][0]
+        assert CLASS_NAMES[1] in result["classes"]
 
 
 def test_pictures(cli, clean):
     words = *EVAL, "--results", "run", "--plot", "pr.png", "--draw", "worst", "--worst", 2
-    assert cli(*words).status == 0 and Image.open("pr.png").size == (1500, 750)
+    assert cli(*words).status == 0
+    assert Image.open("pr.png").size == (1500, 750)
     assert sorted(own.name for own in Path("worst").iterdir()) == sorted(
         Path(own.source).name for own in clean.worst[:2]
     )

@@ -77,7 +77,8 @@ def test_grading(kit, cli, suffix):
     assert cli("vectors", "--check", kit).refused("no answers")
     answer_perfectly(kit, suffix)
     run = cli("vectors", "--check", kit)
-    assert run.status == 0 and " 0 failed, 0 in stages" in run.out
+    assert run.status == 0
+    assert " 0 failed, 0 in stages" in run.out
 
     def spoil(case, name, change):
         (kit / case / "answers" / f"{name}{suffix}").unlink()

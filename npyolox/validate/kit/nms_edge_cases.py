@@ -36,7 +36,7 @@ def _case(
 _TEN: list[float] = [0, 0, 10, 10]
 
 # name: (the rule, an input that shows it)
-NMS_EDGES = {
+NMS_EDGE_CASES = {
     "plain-iou": ("IoU has no +1", _case([_TEN, [4, 0, 14, 10]], 0.45)),
     "normalised": (
         "boxes may be in any unit",

@@ -16,8 +16,15 @@ import numpy as np
 from npyolox._base.arrays import Array, Shape
 from npyolox.conventions.layouts import LAYOUTS, BoxCoding, Layout, Order, final_layout
 from npyolox.errors import InputError, ModelError
-from npyolox.ops.grid import SizeError, level_sizes
-from npyolox.stages.heads import Heads, Plan, Shapes, follow, list_shapes, make_plan
+from npyolox.ops.grid import InputSizeError, anchors_per_level
+from npyolox.stages.heads import (
+    Heads,
+    OutputStructure,
+    Shapes,
+    format_shapes,
+    match_structure,
+    view_as_heads,
+)
 
 _QUIET = -2.0  # the median objectness logit of a real head is far below this...
 _OFFSETS = (-4.0, 6.0)  # ...and its median tx, ty, tw and th lie well within these
@@ -38,7 +45,7 @@ _ARRANGED = [
 ]
 
 
-class Reading(NamedTuple):
+class LayoutCandidate(NamedTuple):
     """What the outputs look like when taken as one layout."""
 
     heads: Heads
@@ -56,28 +63,30 @@ class Reading(NamedTuple):
         return min(self.offsets) - self.objectness
 
 
-def read_layout(arrays: list[Array], input_shape: Shape) -> Heads:
+def infer_layout(arrays: list[Array], input_shape: Shape) -> Heads:
     """View outputs in the layout that they show.
 
     Values that look like no trained head, as made-up ones may, are taken in the usual order.
     """
-    heads = follow(suitable_plans(tuple([array.shape for array in arrays]), input_shape)[0], arrays)
+    heads = view_as_heads(
+        matching_structures(tuple([array.shape for array in arrays]), input_shape)[0], arrays
+    )
     if heads.layout.arrangement == "final" or not heads.batch_size or _is_plainly_usual(heads):
         return heads
-    return best_reading(arrays, input_shape).heads
+    return best_layout_candidate(arrays, input_shape).heads
 
 
-def best_reading(arrays: list[Array], input_shape: Shape) -> Reading:
+def best_layout_candidate(arrays: list[Array], input_shape: Shape) -> LayoutCandidate:
     """Return the one plausible reading, or the first if none is. Refuse a close call."""
-    plans = suitable_plans(tuple(array.shape for array in arrays), input_shape)
-    readings = [_read(follow(plan, arrays)) for plan in plans]
+    plans = matching_structures(tuple(array.shape for array in arrays), input_shape)
+    readings = [_read(view_as_heads(plan, arrays)) for plan in plans]
     if readings[0].heads.layout.arrangement == "flat" and readings[0].heads.layout.activated:
         return readings[0]  # scrambled rows would have box values among their scores
     plausible = [reading for reading in readings if reading.plausible]
     best = max((reading.contrast for reading in plausible), default=0)
     ranked = [reading for reading in plausible if best - reading.contrast < _CLEAR_LEAD]
     if len(ranked) > 1 and ranked[0].heads.layout != LAYOUTS["heads"]:
-        one, other = (LAYOUTS.spell(reading.heads.layout) for reading in ranked[:2])
+        one, other = (LAYOUTS.to_text(reading.heads.layout) for reading in ranked[:2])
         raise ModelError(
             f"the outputs fit two layouts; choose {one!r} or {other!r} with layout= (--layout)"
         )
@@ -85,13 +94,13 @@ def best_reading(arrays: list[Array], input_shape: Shape) -> Reading:
 
 
 @functools.lru_cache(maxsize=64)
-def suitable_plans(shapes: Shapes, input_shape: Shape) -> list[Plan]:
+def matching_structures(shapes: Shapes, input_shape: Shape) -> list[OutputStructure]:
     """Return the arrangements and orders that these shapes allow, the commonest first."""
     plans, about_size = [], []
     for layout in _ARRANGED:
         try:
-            plans.append(make_plan(shapes, input_shape, layout))
-        except SizeError as error:
+            plans.append(match_structure(shapes, input_shape, layout))
+        except InputSizeError as error:
             about_size.append(error)
         except InputError:
             continue
@@ -100,7 +109,7 @@ def suitable_plans(shapes: Shapes, input_shape: Shape) -> list[Plan]:
     # Anchors without their batch axis, or of another input size, can pass for final detections.
     if plans and not (len(shapes) == 1 and _are_anchors(shapes[0])):
         return plans
-    listed = list_shapes(shapes)
+    listed = format_shapes(shapes)
     if stranger := other_family(shapes, input_shape):
         raise ModelError(f"outputs of shape {listed} seem to be those of {stranger}")
     if about_size and (len(shapes) > 1 or len(shapes[0]) == 3):
@@ -118,7 +127,7 @@ def _are_anchors(shape: tuple[int, ...]) -> bool:
 
 def other_family(shapes: Shapes, input_shape: Shape) -> str | None:
     """Name the kind of model that has outputs of these shapes, if it is a known one."""
-    anchors = sum(level_sizes(input_shape, (8, 16, 32)))
+    anchors = sum(anchors_per_level(input_shape, (8, 16, 32)))
     first = shapes[0]
     if len(first) == 2 and first[0] == anchors:
         return "YOLOX without the batch axis; pass the whole output, [B, A, 5+C]"
@@ -154,9 +163,9 @@ def _is_plainly_usual(heads: Heads) -> bool:
     return True
 
 
-def _read(heads: Heads) -> Reading:
+def _read(heads: Heads) -> LayoutCandidate:
     """Measure the finest level of the first image, and fill in what the values show."""
-    count = level_sizes(heads.input_shape, heads.strides[:1])[0]
+    count = anchors_per_level(heads.input_shape, heads.strides[:1])[0]
     cells = np.linspace(0, count - 1, min(count, _SAMPLES)).astype(np.intp)
     box, objectness, classes = (part[0, cells].astype(np.float32) for part in heads.views[0])
     scores = [classes, *(view.objectness for view in heads.views)]
@@ -170,7 +179,7 @@ def _read(heads: Heads) -> Reading:
         typical = math.log(max(typical, 1e-9) / max(1 - typical, 1e-9))
     offsets = _median(box).tolist() if coding == "offsets" else [0.0] * 4
     layout = replace(heads.layout, activated=activated, boxes=coding)
-    return Reading(replace(heads, layout=layout), typical, offsets)
+    return LayoutCandidate(replace(heads, layout=layout), typical, offsets)
 
 
 def _box_coding(box: Array, grid: Array, input_shape: Shape) -> BoxCoding:

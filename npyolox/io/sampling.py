@@ -7,25 +7,37 @@ import itertools
 import os
 import random
 from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
 
 from npyolox._base.files import PathLike
 from npyolox.errors import ImageError
-from npyolox.io.sources import expand, is_video
+from npyolox.io.sources import expand_source, is_video
 from npyolox.photos.images import ImageLike
 
 _MOST_SAMPLED = 160
 _FRAMES, _FRAMES_READ = 48, 3000  # kept of all videos, and looked through in each
 
 
+T = TypeVar("T")
+
+
+def sample_evenly(items: Sequence[T], count: int) -> list[T]:
+    """Return at most ``count`` items, spread over the whole sequence, in order."""
+    count = min(count, len(items))
+    return [items[index * len(items) // count] for index in range(count)]
+
+
 def expand_sources(images: Iterable[ImageLike] | PathLike) -> list[ImageLike]:
     """Return a list of images and videos, with the paths of each folder or glob."""
     listed: list[ImageLike] = []
     for image in [images] if isinstance(images, str | os.PathLike) else images:
-        listed += expand(os.fspath(image)) if isinstance(image, str | os.PathLike) else [image]
+        listed += (
+            expand_source(os.fspath(image)) if isinstance(image, str | os.PathLike) else [image]
+        )
     return listed
 
 
-def shuffled_stills(sources: Sequence[ImageLike], least: int) -> Iterator[ImageLike]:
+def shuffled_sample(sources: Sequence[ImageLike], least: int) -> Iterator[ImageLike]:
     """Yield photos, then frames, in an order that depends only on which sources there are.
 
     Nothing comes of fewer than ``least`` photos and no video, nor of a pipe, which reads once.
@@ -59,7 +71,7 @@ def _thinning_frames(path: str) -> Iterator[ImageLike]:
                 yield frame.pixels()
 
 
-def expand_stills(images: Iterable[ImageLike] | PathLike) -> list[ImageLike]:
+def expand_to_images(images: Iterable[ImageLike] | PathLike) -> list[ImageLike]:
     """Return a list of images: a folder's or a glob's paths, and some of a video's frames."""
     listed = expand_sources(images)
     videos = [own for own in listed if isinstance(own, str) and is_video(own)]
