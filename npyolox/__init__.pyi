@@ -11,7 +11,7 @@ from npyolox.detections import Detections as Detections
 from npyolox.errors import ImageError as ImageError
 from npyolox.errors import InputError as InputError
 from npyolox.errors import ModelError as ModelError
-from npyolox.model.metadata import ModelInfo as ModelInfo
+from npyolox.model.info import ModelInfo as ModelInfo
 from npyolox.ops.activation import sigmoid as sigmoid
 from npyolox.ops.boxes import box_iou as box_iou
 from npyolox.ops.letterbox import Letterbox as Letterbox

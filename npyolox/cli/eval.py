@@ -88,15 +88,18 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _detector(arguments: argparse.Namespace, photos: list[str]) -> Detector:
     from npyolox.conventions.presets import PRESETS
-    from npyolox.deploy.detector import Detector, tried_on, with_pipeline
+    from npyolox.deploy.detector import Detector, with_overrides
+    from npyolox.model.recognition.recipe_comparison import RecipeSample
 
-    detector = Detector(**{"conf": _CONF, **detector_options(arguments), "classes": None})
+    detector = Detector(
+        **{"conf": _CONF, **detector_options(arguments), "classes": None},
+        photos=RecipeSample(photos, stop_early=True),
+    )
     with contextlib.suppress(InputError):  # they may be the categories' names instead
-        detector = with_pipeline(detector, detector.pipeline.with_rules(classes=arguments.classes))
+        detector = with_overrides(detector, classes=arguments.classes)
     own_nms = detector.info.preset != PRESETS["default"] and not arguments.preset
     if arguments.iou is None and not own_nms:
-        detector = with_pipeline(detector, detector.pipeline.with_rules(iou=_IOU))
-    detector = tried_on(detector, photos, quick=True)
+        detector = with_overrides(detector, iou=_IOU)
     print_recognition_notes(detector, arguments)
     return detector
 

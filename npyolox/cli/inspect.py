@@ -1,15 +1,28 @@
-"""Show how a model is fed and read, with the evidence, and the matching Detector call."""
+"""Show how a model's input is prepared and how its outputs are read, with the evidence for each.
+
+The last line is a Detector call that states these settings.
+"""
 
 from __future__ import annotations
 
 import argparse
 import json
+from typing import TYPE_CHECKING, Any
 
 from npyolox.cli.options import add_model_options, make_detector
 from npyolox.cli.printing import escape_unprintable
+from npyolox.conventions.layouts import LAYOUTS
+from npyolox.conventions.recipes import RECIPES
+from npyolox.model.facts import COMPARABLE_RECIPE_PARTS
+
+if TYPE_CHECKING:
+    from npyolox.deploy.detector import Detector
+
+_MAX_PRINTED_NAMES = 5
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the command's arguments to its parser."""
     add_model_options(parser, flag=False)
     parser.add_argument(
         "photos",
@@ -21,51 +34,68 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from npyolox import LAYOUTS, RECIPES
-    from npyolox.model.recognition import RECIPE_PARTS
-    from npyolox.model.trial import TRIED_PARTS
-
+    """Run the command, and return its exit status."""
     detector = make_detector(arguments, photos=arguments.photos)
-    info, model = detector.info, detector.model
-    layout, recipe = LAYOUTS.to_text(info.layout), RECIPES.to_text(info.recipe)
-    call = f"npyolox.Detector({arguments.model!r}"
-    call += f", layout={layout!r}" if model.file.paths else ""  # not that of the heads inside it
-    call += f", recipe={recipe!r}"
-    if None in model.size:
-        call += f", imgsz={info.input_shape}"
-    call += f", names={arguments.names!r})" if arguments.names else ")"
-    facts = {
+    info = detector.info
+    evidence = info.evidence
+    if not arguments.photos and info.assumed.intersection(COMPARABLE_RECIPE_PARTS):
+        evidence["recipe"] += " Give photos after MODEL to check all of this except the padding."
+    report = {
+        "model": detector.model.file.name,
+        "inputs": detector.model.declared_inputs,
+        "outputs": detector.model.declared_outputs,
         "input_shape": list(info.input_shape),
-        "layout": layout,
+        "layout": LAYOUTS.to_text(info.layout),
         "strides": list(info.strides),
         "classes": info.num_classes,
-        "recipe": recipe,
+        "recipe": RECIPES.to_text(info.recipe),
+        "names": info.names,
+        "assumed": sorted(info.assumed),
+        "evidence": evidence,
+        "call": _detector_call(detector, arguments),
     }
-    said = [info.evidence[key] for key in ("recipe", *RECIPE_PARTS) if key in info.evidence]
-    if parts := [words for part, words in RECIPE_PARTS.items() if part in info.assumed]:
-        said.append(f"still assumed: {', '.join(parts)}")
-        if not arguments.photos and info.assumed.intersection(TRIED_PARTS):
-            said.append("photos after MODEL can settle all but the padding")
-    evidence = {**info.evidence, "recipe": "; ".join(said)}
-    ports = {"inputs": model.inputs, "outputs": model.outputs}
     if arguments.json:
-        more = {
-            "names": info.names,
-            "assumed": sorted(info.assumed),
-            "evidence": evidence,
-            "call": call,
-        }
-        print(json.dumps({"model": model.file.name, **ports, **facts, **more}, indent=2))
-        return 0
-
-    lines = [("model", model.file.name)]
-    for kind, listed in ports.items():
-        lines += [(kind[:-1], f"{p['name']}: {p['type']} {p['shape']}") for p in listed]
-    if info.names:
-        shown = ", ".join(info.names[:5]) + (", ..." if len(info.names) > 5 else "")
-        facts["classes"] = f"{info.num_classes or len(info.names)} ({shown})"
-    for name, value in facts.items():
-        lines += [(name, str(value or "none")), ("", f"  {evidence[name]}")]
-    for name, text in [*lines, ("call", call)]:
-        print(escape_unprintable(f"{name:<12} {text}"))
+        print(json.dumps(report, indent=2))
+    else:
+        _print_report(report)
     return 0
+
+
+def _detector_call(detector: Detector, arguments: argparse.Namespace) -> str:
+    """Return Python code that makes the same detector with explicit options."""
+    info = detector.info
+    call_arguments = [repr(arguments.model)]
+    # A model without paths was cut at its raw heads, so its layout is not that of the user's file.
+    if detector.model.file.paths:
+        call_arguments.append(f"layout={LAYOUTS.to_text(info.layout)!r}")
+    call_arguments.append(f"recipe={RECIPES.to_text(info.recipe)!r}")
+    if not detector.model.input.has_fixed_size:
+        call_arguments.append(f"imgsz={info.input_shape}")
+    if arguments.names:
+        call_arguments.append(f"names={arguments.names!r}")
+    return f"npyolox.Detector({', '.join(call_arguments)})"
+
+
+def _print_report(report: dict[str, Any]) -> None:
+    _print_line("model", report["model"])
+    for label, tensors in (("input", report["inputs"]), ("output", report["outputs"])):
+        for tensor in tensors:
+            _print_line(label, f"{tensor['name']}: {tensor['type']} {tensor['shape']}")
+    for topic, sentences in report["evidence"].items():
+        value = report[topic]
+        if topic == "classes" and report["names"]:
+            value = _describe_classes(report["classes"], report["names"])
+        _print_line(topic, str(value or "none"))
+        _print_line("", f"  {sentences}")
+    _print_line("call", report["call"])
+
+
+def _describe_classes(num_classes: int | None, names: tuple[str, ...]) -> str:
+    printed_names = list(names[:_MAX_PRINTED_NAMES])
+    if len(names) > _MAX_PRINTED_NAMES:
+        printed_names.append("...")
+    return f"{num_classes or len(names)} ({', '.join(printed_names)})"
+
+
+def _print_line(label: str, text: str) -> None:
+    print(escape_unprintable(f"{label:<12} {text}"))

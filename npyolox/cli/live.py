@@ -10,8 +10,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from npyolox._base.arrays import as_count
-from npyolox.cli.options import drawing_style, make_detector, run_mode
+from npyolox.cli.options import make_detector
 from npyolox.cli.printing import print_message, print_results
+from npyolox.deploy.detector import detection_pipeline
+from npyolox.deploy.jobs.output_options import OutputOptions
 from npyolox.deploy.jobs.pictures import Pictures
 from npyolox.deploy.jobs.plan import check_video_formats
 from npyolox.deploy.jobs.recording import Recording
@@ -22,19 +24,20 @@ from npyolox.io.live_sources import LiveSource
 from npyolox.io.results import writers
 
 
-def run_live(source: LiveSource, arguments: argparse.Namespace) -> int:
+def run_live(source: LiveSource, output: OutputOptions, arguments: argparse.Namespace) -> int:
     """Detect until the source ends, the time is up, or a signal comes."""
-    formats = arguments.format or ["jsonl"]
+    output.check(has_several_images=True)
+    formats = output.formats_or_default
     check_video_formats(formats)
     if arguments.scheduler or arguments.shard != (0, 1):
         raise InputError("a live source is read here, whole; leave out --scheduler and --shard")
-    pictures = Pictures(arguments.draw, arguments.crops, drawing_style(arguments))
+    pictures = Pictures(output.draw, output.crops, output.style)
     detector, recording = make_detector(arguments), None
     names = detector.info.names or ()
     if arguments.output:
         folder = Path(arguments.output)
         recording = Recording(
-            folder, run_mode(arguments), source, formats, pictures, detector.pipeline
+            folder, output.mode, source, formats, pictures, detection_pipeline(detector)
         )
     stride = as_count("--vid-stride", arguments.vid_stride)
     first = recording.first_number if recording else 0
@@ -44,7 +47,7 @@ def run_live(source: LiveSource, arguments: argparse.Namespace) -> int:
     def results() -> Iterator[LiveResult]:
         nonlocal count, failure
         try:
-            for seen in watch(detector.pipeline, reader):
+            for seen in watch(detection_pipeline(detector), reader):
                 if first and reader.is_file:  # its frames would be there twice
                     raise InputError(
                         "a streamed file cannot be resumed; name it, or pass --overwrite"

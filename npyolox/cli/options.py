@@ -12,7 +12,6 @@ from npyolox.cli.printing import print_message
 
 if TYPE_CHECKING:
     from npyolox.deploy.detector import Detector
-    from npyolox.deploy.jobs.run_folder import Mode
 
 _STYLE = "font", "labels", "scores", "colors", "line_width", "label_size"
 _OPTIONS = (
@@ -144,11 +143,6 @@ def drawing_style(arguments: argparse.Namespace) -> dict[str, Any]:
     return style
 
 
-def run_mode(arguments: argparse.Namespace) -> Mode:
-    """Return what is to become of an earlier run in the output folder."""
-    return "resume" if arguments.resume else "overwrite" if arguments.overwrite else "new"
-
-
 def detector_options(arguments: argparse.Namespace) -> dict[str, Any]:
     """Return the keyword arguments of `Detector` that were given as flags."""
     given = {name: getattr(arguments, name, None) for name in ("model", *_OPTIONS)}
@@ -168,10 +162,12 @@ def print_recognition_notes(detector: Detector, arguments: argparse.Namespace) -
     """Say what recognition has put right."""
     from npyolox.conventions.recipes import RECIPES
 
-    if why := detector.info.evidence.get("changed"):
-        print_message(
-            f"npyolox: note: using --recipe {RECIPES.to_text(detector.info.recipe)}: {why}"
-        )
+    changes = [
+        comparison.summary for comparison in detector.info.recipe_comparisons if comparison.changed
+    ]
+    if changes:
+        recipe = RECIPES.to_text(detector.info.recipe)
+        print_message(f"npyolox: note: using --recipe {recipe}: {'; '.join(changes)}")
     if detector.info.layout.arrangement == "scrambled" and not arguments.layout:
         print_message(
             "npyolox: note: this export is scrambled (its maps were reshaped to rows with no "

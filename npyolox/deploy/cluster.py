@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from npyolox._base.extras import import_optional
 from npyolox.deploy.streaming import Workers
 from npyolox.errors import InputError
-from npyolox.model.pipeline import Pipeline
+from npyolox.model.tiled_pipeline import AnyPipeline
 
 if TYPE_CHECKING:
     import distributed
@@ -31,11 +31,12 @@ _RECOUNT = 2
 class _ModelPlugin(distributed.WorkerPlugin):
     """The scheduler keeps a plugin and gives it once to each worker, even a late one."""
 
-    def __init__(self, pipeline: Pipeline) -> None:
+    def __init__(self, pipeline: AnyPipeline) -> None:
         self.pipeline = pipeline
 
     def setup(self, worker: Any) -> None:
-        self.pipeline.model.release()  # this plugin holds it, and it must leave with the plugin
+        # The model must be freed when the plugin is removed.
+        self.pipeline.model.remove_from_unpickle_cache()
 
 
 class _Cleaner(distributed.SchedulerPlugin):
@@ -54,7 +55,7 @@ class _Cleaner(distributed.SchedulerPlugin):
             await scheduler.unregister_worker_plugin(None, self.name)
 
 
-def _pipeline_on_worker(name: str) -> Pipeline:
+def _pipeline_on_worker(name: str) -> AnyPipeline:
     plugin = distributed.get_worker().plugins[name]
     assert isinstance(plugin, _ModelPlugin)
     return plugin.pipeline
@@ -105,7 +106,7 @@ class _Watch:
 
 
 @contextlib.contextmanager
-def cluster_workers(pipeline: Pipeline, address: str) -> Iterator[Workers]:
+def cluster_workers(pipeline: AnyPipeline, address: str) -> Iterator[Workers]:
     """Connect to a scheduler. Dask itself runs a lost worker's tasks again elsewhere."""
     try:
         client = distributed.Client(address, timeout=_ANSWER, set_as_default=False)

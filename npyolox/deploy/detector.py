@@ -1,11 +1,14 @@
-"""`Detector`: from options to a pipeline, and from any kind of image to its detections."""
+"""`Detector`, the main class of the package.
+
+Its constructor checks the options, loads the model, has it recognised, and builds a `Pipeline`.
+Its methods accept every kind of image that users have, and pass the pixels to that pipeline.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import copy
 import functools
-import itertools
 import os
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import replace
@@ -28,50 +31,59 @@ from npyolox.errors import ImageError, InputError
 from npyolox.io.live import LiveReader
 from npyolox.io.live_sources import LiveSource
 from npyolox.io.names import Names, names_file, read_name_lists
-from npyolox.io.sampling import expand_sources, shuffled_sample
+from npyolox.io.sampling import expand_sources
 from npyolox.model.file import name_model_in_errors
-from npyolox.model.metadata import ModelInfo
+from npyolox.model.info import ModelInfo
 from npyolox.model.official import DEFAULT_MODEL, find_model
 from npyolox.model.pipeline import Pipeline, apply_photo_metadata
-from npyolox.model.recognition import fixed_size, recognise
+from npyolox.model.recognition.input_size import fixed_size_error
+from npyolox.model.recognition.recipe_comparison import RecipeSample, resolve_assumed_recipe
+from npyolox.model.recognition.recognise import recognise
 from npyolox.model.session import Model, Providers, check_providers
-from npyolox.model.tiles import Tiling
-from npyolox.model.trial import LEAST_PHOTOS, settle_recipe
+from npyolox.model.tiled_pipeline import AnyPipeline, TiledPipeline
+from npyolox.model.tiling import Tiling
 from npyolox.photos.images import ImageLike
 from npyolox.stages.taps import Tap, identity_tap
 
 T = TypeVar("T")
 Sources = Iterable[ImageLike | streaming.Item] | ImageLike
+# The package's own commands pass a `RecipeSample`, to control how recipes are compared.
+Photos = Iterable[ImageLike] | PathLike | RecipeSample
 
-_DYNAMIC_BATCH = 8  # bounds the memory that a long list of images takes
+# A model with a dynamic batch size gets this many images at a time, which limits the memory that a
+# long list of images takes.
+_DYNAMIC_BATCH_SIZE = 8
 
 
 class Detector:
-    """Finds objects in photos with a YOLOX ONNX model. Safe to call from several threads.
+    """Finds objects in photos with a YOLOX ONNX model. It is safe to call from several threads.
 
-    It keeps the weights that it loaded, also when pickled. Its settings are fixed.
+    A detector keeps the weights that it loaded, also when it is pickled. Its settings cannot be
+    changed after it is made.
 
     Args:
         model: An official name such as ``yolox-s``, ``shapes``, or any export's path or bytes.
-        preset: The post-processing rules; ``conf``, ``iou`` and ``agnostic`` override parts.
-            Without one, ``default``, or those of the NMS that the model was exported with.
-        conf: One threshold, or a dict of them by class name or id, with ``"*"`` for the rest.
-        recipe: How a photo becomes a tensor. ``auto`` works it out from the model.
-        layout: How the outputs are arranged. ``auto`` works it out from the model.
-        classes: Keep only these classes, by id or name.
-        max_det: Keep at most this many detections an image.
+        preset: The post-processing rules. ``conf``, ``iou`` and ``agnostic`` override parts of it.
+            The default is ``default``, or the rules of the NMS that the model was exported with.
+        conf: The confidence threshold. It can be a dict of thresholds by class name or id, with
+            ``"*"`` for all other classes.
+        recipe: How a photo becomes the input tensor. ``auto`` works it out from the model.
+        layout: How the model's outputs are arranged. ``auto`` works it out from the model.
+        classes: Keep only these classes, given by id or name.
+        max_det: Keep at most this many detections per image.
         names: The class names: a list, a dict by id, ``"cat,dog"``, ``"coco"`` or a file.
-        photos: Photos, folders or videos like those that it will see. They settle the channel
-            order and normalisation, where these are only assumed.
+        photos: Typical photos, folders or videos. If the model's channel order or normalisation
+            would have to be assumed, it is found out from these.
         imgsz: The input's side or (height, width), for a model with a dynamic size.
-        rect: Pad only to the next multiple of the largest stride. Needs a dynamic size.
+        rect: Pad only to the next multiple of the largest stride. This needs a dynamic size.
         tile: Detect in a large photo at its own resolution, tile by tile.
-        tile_size, tile_overlap: In the photo's pixels. Either one turns ``tile`` on.
-        threads: How many CPUs to use. By default, all that the process may.
-        providers: onnxruntime execution providers, in order of preference. By default the CPU.
+        tile_size, tile_overlap: These are in the photo's pixels. Either one turns ``tile`` on.
+        threads: How many CPUs to use. The default is all that the process is allowed.
+        providers: onnxruntime execution providers, in order of preference. The default is the CPU.
     """
 
-    __slots__ = ("__weakref__", "files", "pipeline")  # so `detector.conf = 0.8` is an error
+    # With slots, a statement that would have no effect, such as `detector.conf = 0.8`, is an error.
+    __slots__ = ("__weakref__", "files", "pipeline", "tiling")
 
     def __init__(
         self,
@@ -86,7 +98,7 @@ class Detector:
         max_det: int | None = None,
         agnostic: bool | None = None,
         names: Names | None = None,
-        photos: Iterable[ImageLike] | PathLike = (),
+        photos: Photos = (),
         imgsz: ShapeLike | None = None,
         rect: bool = False,
         tile: bool = False,
@@ -95,38 +107,58 @@ class Detector:
         threads: int | None = None,
         providers: Providers = None,
     ) -> None:
+        # The options are checked before the model is loaded. A mistyped one then fails at once,
+        # and its error does not start with the model's name.
         get_preset(preset, default_threshold(conf), iou, agnostic)
-        limit = None if max_det is None else as_count("max_det", max_det, minimum=0)
-        cpus = usable_cpus() if threads is None else as_count("threads", threads)
-        readings, samples = () if names is None else read_name_lists(names), expand_sources(photos)
-        # Every option is checked first, so that a mistyped one is not blamed on the model.
-        own_layout = None if layout == "auto" else LAYOUTS.resolve(layout)
-        own_recipe = None if recipe == "auto" else RECIPES.resolve(recipe)
-        size = None if imgsz is None else as_shape("imgsz", imgsz)
-        rect, providers = as_flag("rect", rect), check_providers(providers)
+        if max_det is not None:
+            max_det = as_count("max_det", max_det, minimum=0)
+        threads = usable_cpus() if threads is None else as_count("threads", threads)
+        name_lists = () if names is None else read_name_lists(names)
+        recipe_sample = _as_recipe_sample(photos)
+        layout_option = None if layout == "auto" else LAYOUTS.resolve(layout)
+        recipe_option = None if recipe == "auto" else RECIPES.resolve(recipe)
+        size_option = None if imgsz is None else as_shape("imgsz", imgsz)
+        rect = as_flag("rect", rect)
+        uses_tiles = as_flag("tile", tile) or tile_size is not None or tile_overlap is not None
+        providers = check_providers(providers)
 
-        file = find_model(model)
-        with name_model_in_errors(file.name):
-            loaded = Model(file, cpus, providers)
-            if rect and loaded.size != (None, None):
-                raise fixed_size(loaded, "rect, which needs a dynamic size, cannot be used")
-            loaded, info = recognise(
-                loaded, layout=own_layout, recipe=own_recipe, imgsz=size, names=readings
+        model_file = find_model(model)
+        with name_model_in_errors(model_file.name):
+            network = Model(model_file, threads, providers)
+            if rect and not network.input.has_dynamic_size:
+                raise fixed_size_error(network, "rect, which needs a dynamic size, cannot be used")
+            network, info = recognise(
+                network,
+                layout=layout_option,
+                recipe=recipe_option,
+                imgsz=size_option,
+                name_lists=name_lists,
             )
-        rules = get_preset(preset, default_threshold(conf), iou, agnostic, info.preset)
-        per_class = info.max_per_class if preset is None else None
-        self.pipeline = Pipeline(loaded, info, rules, None, limit, rect, per_class).with_rules(
-            conf, classes=classes
-        )
-        if as_flag("tile", tile) or tile_size is not None or tile_overlap is not None:
-            dynamic, stride = loaded.size == (None, None), max(info.strides, default=32)
-            tiling = Tiling.of(tile_size, tile_overlap, info.input_shape, dynamic, stride)
-            self.pipeline = replace(self.pipeline, tiling=tiling)
-        if samples:
-            self.pipeline = tried_on(self, samples).pipeline
-        listed = names_file(names)
-        # No output may replace these.
-        self.files = (*file.paths, *([listed.absolute()] if listed else []))
+
+        # `pipeline` always runs a single pass. `tiling` says whether detection wraps it in tiles.
+        self.pipeline = Pipeline(
+            network,
+            info,
+            get_preset(preset, default_threshold(conf), iou, agnostic, default=info.preset),
+            max_det=max_det,
+            rect=rect,
+            max_per_class=info.max_per_class if preset is None else None,
+        ).with_overrides(conf, classes=classes)
+        self.tiling: Tiling | None = None
+        if uses_tiles:
+            self.tiling = Tiling.from_options(
+                tile_size,
+                tile_overlap,
+                info.input_shape,
+                network.input.has_dynamic_size,
+                info.largest_stride,
+            )
+        self._check_recipe_on_photos(recipe_sample)
+
+        # These are the files that the detector was made from. No command may overwrite them.
+        self.files = model_file.paths
+        if names_path := names_file(names):
+            self.files += (names_path.absolute(),)
 
     @property
     def model(self) -> Model:
@@ -172,28 +204,32 @@ class Detector:
         classes: Classes | None = None,
         tap: Tap = identity_tap,
     ) -> Detections | list[Detections]:
-        """Detect in one image, or in each of a list, filling the model's batch.
+        """Detect objects in one image, or in each image of a list.
+
+        The images of a list are run in batches, if the model takes batches.
 
         Args:
             image: A path, bytes, an open binary file, a PIL image or a uint8 ``[H, W, 3]`` array.
-            channels: ``bgr`` for an array from OpenCV.
-            conf, iou, classes: In place of the detector's own, for this call alone.
-            tap: Called as ``tap(stage, value)`` with each intermediate, which it must return.
+            channels: The channel order of an array. Pass ``bgr`` for an array from OpenCV.
+            conf, iou, classes: These replace the detector's settings for this call only.
+            tap: A function that is called as ``tap(stage, value)`` with each intermediate result.
+                It must return the value, or a replacement for it.
 
         Returns:
-            Boxes in the pixels of the upright photo.
+            The detections, with boxes in the pixels of the upright photo.
         """
         as_choice("channels", channels, ("rgb", "bgr"))
-        pipeline = self.pipeline.with_rules(conf, iou, classes)
-        results, queue = [], iter(image if isinstance(image, list | tuple) else [image])
-        while batch := list(itertools.islice(queue, self.model.batch or _DYNAMIC_BATCH)):
-            photos = [pipeline.read(one, channels) for one in batch]
-            detected = pipeline.detect([tap("image", own.pixels) for own in photos], tap=tap)
-            for one, photo, found in zip(batch, photos, detected, strict=True):
-                found.source = os.fspath(one) if isinstance(one, str | os.PathLike) else None
-                apply_photo_metadata(found, photo)
-            results += detected
-        return results if isinstance(image, list | tuple) else results[0]
+        if self.tiling and tap is not identity_tap:
+            raise InputError("a tap shows a single pass over a photo; use a detector without tile")
+        pipeline = detection_pipeline(self).with_overrides(conf, iou, classes)
+        if not isinstance(image, list | tuple):
+            return _detect_batch(pipeline, [image], channels, tap)[0]
+
+        batch_size = self.model.input.batch_size or _DYNAMIC_BATCH_SIZE
+        results = []
+        for start in range(0, len(image), batch_size):
+            results += _detect_batch(pipeline, image[start : start + batch_size], channels, tap)
+        return results
 
     @overload
     def stream(
@@ -244,51 +280,49 @@ class Detector:
         drop: bool | None = None,
         then: streaming.Then | None = None,
     ) -> Generator[Any, None, None]:
-        """Detect in many images at once, and yield the results in order, in bounded memory.
+        """Detect in many images in parallel, and yield the results in order.
+
+        Only a few images are in memory at a time, however many there are.
 
         Args:
-            sources: Any iterable, even an endless one, of images, folders and video files; or
-                one such path; or one live source: an address, a camera, a FIFO, or ``"-"``.
-            channels: ``bgr`` for arrays from OpenCV.
+            sources: An iterable of images, folders and video files, which may be endless; or one
+                such path; or one live source, which is an address, a camera, a FIFO or ``"-"``.
+            channels: The channel order of arrays. Pass ``bgr`` for arrays from OpenCV.
             vid_stride: Take every n-th frame of a video.
-            workers: How many images to work on at once. By default, ``threads``.
-            scheduler: The address of a Dask scheduler, to run there instead.
-            on_error: Called for an image that cannot be read, which is then skipped. Without
-                it, the error is raised in that image's turn.
-            skip: Called as ``skip(path, frame)``, with ``None`` for a photo's frame. True leaves
-                that one out.
-            pixels: Leave each image in its result, as ``found.pixels``.
+            workers: How many images to work on at once. The default is ``threads``.
+            scheduler: The address of a Dask scheduler, to run on its cluster instead.
+            on_error: Called with the error for an image that cannot be read, which is then
+                skipped. Without it, the error is raised in place of that image's result.
+            skip: Called as ``skip(path, frame)``, where ``frame`` is ``None`` for a photo. If it
+                returns true, that photo or frame is left out.
+            pixels: Keep each image in its result, as ``Detections.pixels``.
             duration: End a live source after this many seconds.
-            drop: Whether a live source's frames are dropped while the detector is busy. By default
-                they are, unless it turns out to be a file.
-            then: Called as ``then(pixels, found)`` by the worker that found them, to draw or crop
-                in parallel. The stream yields what it returns.
+            drop: Whether to drop the frames of a live source while the detector is busy. By
+                default they are dropped, unless the source turns out to be a file.
+            then: Called as ``then(pixels, detections)`` on the worker, to draw or crop in
+                parallel. The stream yields what it returns.
         """
         as_choice("channels", channels, ("rgb", "bgr"))
         vid_stride = as_count("vid_stride", vid_stride)
-        then = functools.partial(streaming.with_pixels, then) if pixels else then
-        if source := LiveSource.of(sources):
+        if pixels:
+            then = functools.partial(streaming.with_pixels, then)
+        pipeline = detection_pipeline(self)
+
+        if live_source := LiveSource.of(sources):
             if scheduler:
-                raise InputError("a live source is read here, frame by frame; give no scheduler")
-            reader = LiveReader(source, duration, drop, vid_stride)
-            with contextlib.closing(watch(self.pipeline, reader)) as seen:
-                yield from (then(image, found) if then else found for _, image, found in seen)
+                raise InputError("a live source cannot be read on a cluster; give no scheduler")
+            reader = LiveReader(live_source, duration, drop, vid_stride)
+            yield from _stream_live(pipeline, reader, then)
             return
         if duration is not None or drop is not None:
-            raise InputError("duration and drop are for a live source; a file is read whole")
-        listed: Any = [sources] if _is_one_source(sources) else sources
-        items = streaming.to_items(listed, channels, vid_stride, skip)
-        if scheduler:
-            from npyolox.deploy.cluster import cluster_workers
+            raise InputError("duration and drop apply only to a live source; leave them out")
 
-            starting = cluster_workers(self.pipeline, scheduler)
-        else:
-            if workers is None:
-                workers = streaming.count_workers(self.model.threads, listed)
-            starting = streaming.local_workers(self.pipeline, as_count("workers", workers))
+        source_list: Any = [sources] if _is_single_source(sources) else sources
+        items = streaming.to_items(source_list, channels, vid_stride, skip)
+        batch_size = self.model.input.batch_size or 1
         with (
-            starting as pool,
-            contextlib.closing(streaming.run(pool, items, self.model.batch or 1, then)) as results,
+            _start_workers(pipeline, source_list, workers, scheduler) as pool,
+            contextlib.closing(streaming.run(pool, items, batch_size, then)) as results,
         ):
             for result in results:
                 if not isinstance(result, ImageError):
@@ -301,38 +335,90 @@ class Detector:
     def __repr__(self) -> str:
         return f"Detector({self.model.file.name!r})"
 
+    def _check_recipe_on_photos(self, sample: RecipeSample) -> None:
+        """Start the comparison of recipes. Every command that takes photos gets here."""
+        if sample.sources:
+            info = resolve_assumed_recipe(self.pipeline, sample)
+            self.pipeline = replace(self.pipeline, info=info)
 
-def with_pipeline(detector: Detector, pipeline: Pipeline) -> Detector:
-    """Return a detector that shares another's model, with other settings."""
+
+def detection_pipeline(detector: Detector) -> AnyPipeline:
+    """Return the pipeline that a detector detects with, which is wrapped in tiles if it has any."""
+    if detector.tiling is None:
+        return detector.pipeline
+    return TiledPipeline(detector.pipeline, detector.tiling)
+
+
+def with_overrides(
+    detector: Detector, iou: float | None = None, classes: Classes | None = None
+) -> Detector:
+    """Return a detector that shares this one's model, with another IoU threshold or classes."""
     changed = copy.copy(detector)
-    changed.pipeline = pipeline
+    changed.pipeline = detector.pipeline.with_overrides(iou=iou, classes=classes)
     return changed
 
 
-def tried_on(
-    detector: Detector,
-    sources: Sequence[ImageLike],
-    workers: int | None = None,
-    quick: bool = False,
-) -> Detector:
-    """Return a detector with the recipe that these photos and videos speak for."""
-    sample = functools.partial(shuffled_sample, sources, LEAST_PHOTOS)
-    workers = workers or detector.model.threads
-    return with_pipeline(detector, settle_recipe(detector.pipeline, sample, workers, quick))
+def with_photos(detector: Detector, photos: Photos) -> Detector:
+    """Return the detector that would have been made with ``photos``, without loading it again."""
+    changed = copy.copy(detector)
+    changed._check_recipe_on_photos(_as_recipe_sample(photos))
+    return changed
 
 
 def as_detector(model: Detector | PathLike, **options: Any) -> Detector:
-    """Return a detector as it is, or load a model with those options."""
+    """Return a detector unchanged, or load a model with these options."""
     if not isinstance(model, Detector):
         return Detector(model, **options)
     if options:
-        raise InputError(f"a Detector is already set up; give {', '.join(options)} to it instead")
+        raise InputError(
+            f"the Detector is already set up; pass {', '.join(options)} when you make it"
+        )
     return model
 
 
-def _is_one_source(sources: Sources) -> bool:
+def _as_recipe_sample(photos: Photos) -> RecipeSample:
+    if isinstance(photos, RecipeSample):
+        return photos
+    return RecipeSample(expand_sources(photos))
+
+
+def _detect_batch(
+    pipeline: AnyPipeline, images: Sequence[ImageLike], channels: str, tap: Tap
+) -> list[Detections]:
+    photos = [pipeline.read(image, channels) for image in images]
+    results = pipeline.detect([tap("image", photo.pixels) for photo in photos], tap=tap)
+    for image, photo, detections in zip(images, photos, results, strict=True):
+        detections.source = os.fspath(image) if isinstance(image, str | os.PathLike) else None
+        apply_photo_metadata(detections, photo)
+    return results
+
+
+def _stream_live(
+    pipeline: AnyPipeline, reader: LiveReader, then: streaming.Then | None
+) -> Generator[Any, None, None]:
+    with contextlib.closing(watch(pipeline, reader)) as results:
+        for _, pixels, detections in results:
+            yield then(pixels, detections) if then else detections
+
+
+def _start_workers(
+    pipeline: AnyPipeline, sources: Iterable[object], num_workers: int | None, scheduler: str | None
+) -> contextlib.AbstractContextManager[streaming.Workers]:
+    """Return a context in which a Dask cluster or a pool of local threads is ready for tasks."""
+    if scheduler:
+        from npyolox.deploy.cluster import cluster_workers
+
+        return cluster_workers(pipeline, scheduler)
+    if num_workers is None:
+        num_workers = streaming.count_workers(pipeline.model.threads, sources)
+    return streaming.local_workers(pipeline, as_count("workers", num_workers))
+
+
+def _is_single_source(sources: Sources) -> bool:
+    """Return whether this is one image or path, and not an iterable of them."""
     if isinstance(sources, np.ndarray):
         return sources.dtype == np.uint8 and sources.ndim < 4
-    return hasattr(sources, "read") or isinstance(
+    is_open_file = hasattr(sources, "read")
+    return is_open_file or isinstance(
         sources, str | os.PathLike | bytes | bytearray | memoryview | Image.Image
     )

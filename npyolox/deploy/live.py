@@ -9,12 +9,12 @@ from npyolox._base.arrays import Array
 from npyolox.detections import Detections
 from npyolox.io.live import LiveReader
 from npyolox.io.video import Frame
-from npyolox.model.pipeline import Pipeline
+from npyolox.model.tiled_pipeline import AnyPipeline
 
 LiveResult = tuple[Frame, Array, Detections]
 
 
-def watch(pipeline: Pipeline, reader: LiveReader) -> Generator[LiveResult, None, None]:
+def watch(pipeline: AnyPipeline, reader: LiveReader) -> Generator[LiveResult, None, None]:
     """Yield each frame that is taken, with its ``[H, W, 3]`` pixels and its detections."""
     with contextlib.closing(iter(reader)) as arrivals:
         for frame, time, _, dropped in arrivals:

@@ -25,7 +25,8 @@ from npyolox.io.sources import (
     is_address,
     is_video,
 )
-from npyolox.model.pipeline import Pipeline, apply_photo_metadata
+from npyolox.model.pipeline import apply_photo_metadata
+from npyolox.model.tiled_pipeline import AnyPipeline
 from npyolox.photos.images import (
     ImageLike,
     Photo,
@@ -54,7 +55,7 @@ class Workers(NamedTuple):
     """Somewhere to run `process`: all that differs between local threads and a cluster."""
 
     executor: Executor
-    pipeline: Callable[[], Pipeline]  # called on the worker
+    pipeline: Callable[[], AnyPipeline]  # called on the worker
     size: Callable[[], int]  # how many tasks can run at once just now
     shares_files: bool
     threads: int = 1  # for each inference
@@ -74,7 +75,7 @@ def count_workers(cpus: int, sources: Iterable[object]) -> int:
 
 
 @contextlib.contextmanager
-def local_workers(pipeline: Pipeline, count: int) -> Iterator[Workers]:
+def local_workers(pipeline: AnyPipeline, count: int) -> Iterator[Workers]:
     """Threads that share one session, and its CPUs. Pillow and onnxruntime release the GIL."""
     threads = max(pipeline.model.threads // count, 1)
     with ThreadPoolExecutor(count, "npyolox") as executor:
@@ -142,7 +143,10 @@ def run(
 
 
 def process(
-    get_pipeline: Callable[[], Pipeline], then: Then | None, threads: int | None, items: list[Item]
+    get_pipeline: Callable[[], AnyPipeline],
+    then: Then | None,
+    threads: int | None,
+    items: list[Item],
 ) -> list[Any]:
     """Load and detect one batch. A bad image costs only its own result."""
     pipeline = get_pipeline()
@@ -177,7 +181,7 @@ def _fetched(item: Item) -> Item:
     return item._replace(image=item.image()) if callable(item.image) else item
 
 
-def _load(pipeline: Pipeline, item: Item, packed: bool) -> Photo | ImageError:
+def _load(pipeline: AnyPipeline, item: Item, packed: bool) -> Photo | ImageError:
     if isinstance(item.image, ImageError):
         return item.image
     try:

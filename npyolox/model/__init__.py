@@ -1,1 +1,7 @@
-"""An ONNX file: its session, how it is fed and read, and the official ones."""
+"""Load an ONNX model, find out how to use it, and run it on images.
+
+`official` and `file` turn a name or a path into bytes, and `session` loads the bytes into
+onnxruntime. `recognition` works out how to prepare the model's input and read its outputs, and
+returns the answers as a `ModelInfo`. `pipeline` joins the model and those answers into a function
+from images to detections.
+"""

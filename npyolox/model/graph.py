@@ -1,163 +1,173 @@
-"""Small tools for walking and editing an ONNX graph. It is slow to import, so do that on use."""
+"""Tools for walking and editing an ONNX graph.
+
+Model recognition uses them to find the raw heads, and `prepare` uses them for its rewrites. onnx is
+slow to import, so modules that every detection needs import this one inside a function.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
+from typing import Any
 
 import onnx
-from google.protobuf.message import DecodeError
 
 from npyolox._base.arrays import Array
-from npyolox.errors import ModelError
+from npyolox.model.session import Model
+
+# Before this IR version, ONNX required every constant to be listed as an input of the graph.
+_MIN_IR_VERSION = 4
 
 
 class Graph:
-    """A copy of a model, to edit. `finish` returns the result."""
+    """An editable copy of a model.
+
+    To edit it, add nodes, change the inputs of existing nodes, or choose other outputs. `to_model`
+    then sorts the nodes and leaves out those that are no longer needed.
+
+    Attributes:
+        model: The copy of the model.
+        proto: The graph of that copy.
+        nodes: The nodes that the model had when it was copied, in their original order.
+        producers: For each tensor's name, the node that outputs it. This includes added nodes.
+        image_input: The graph's input that takes the image.
+    """
 
     def __init__(self, model: onnx.ModelProto) -> None:
         self.model = onnx.ModelProto()
         self.model.CopyFrom(model)
         self.proto = self.model.graph
         self.nodes = list(self.proto.node)
-        self.makers = {name: node for node in self.nodes for name in node.output}
+        self.producers = {name: node for node in self.nodes for name in node.output}
+
         self._constants = {tensor.name: tensor for tensor in self.proto.initializer}
         for node in self.nodes:
             if node.op_type == "Constant" and node.attribute[0].name == "value":
                 self._constants[node.output[0]] = node.attribute[0].t
-        inputs = [port for port in self.proto.input if port.name not in self._constants]
-        self.image = max(inputs, key=lambda port: len(port.type.tensor_type.shape.dim))
+
+        # Some exports have a second input, such as a scale factor. The image has the most axes.
+        inputs = [value for value in self.proto.input if value.name not in self._constants]
+        self.image_input = max(inputs, key=lambda value: len(value.type.tensor_type.shape.dim))
 
     @property
     def opset(self) -> int:
+        """The version of the standard ONNX operator set that the model uses."""
         imports = self.model.opset_import
-        return max(int(own.version) for own in imports if own.domain in ("", "ai.onnx"))
+        return max(int(entry.version) for entry in imports if entry.domain in ("", "ai.onnx"))
 
-    def constant(self, name: str) -> Array | None:
-        """Return a tensor's value, if it is a constant."""
-        return (
-            onnx.numpy_helper.to_array(self._constants[name]) if name in self._constants else None
-        )
+    @property
+    def output_names(self) -> list[str]:
+        """The names of the graph's outputs."""
+        return [output.name for output in self.proto.output]
 
-    def fresh(self, hint: str) -> str:
-        """Return a tensor name that is not in use."""
-        while hint in self.makers or hint in self._constants:
-            hint += "_"
-        return hint
+    def constant_value(self, name: str) -> Array | None:
+        """Return the value of a tensor if it is a constant, and otherwise ``None``."""
+        if name not in self._constants:
+            return None
+        return onnx.numpy_helper.to_array(self._constants[name])
 
-    def add_constant(self, hint: str, value: Array) -> str:
-        """Add a constant and return its name."""
-        tensor = onnx.numpy_helper.from_array(value, self.fresh(hint))
+    def add_constant(self, name_hint: str, value: Array) -> str:
+        """Add a constant, and return the unique name that it was given."""
+        tensor = onnx.numpy_helper.from_array(value, self._unused_name(name_hint))
         self.proto.initializer.append(tensor)
         self._constants[tensor.name] = tensor
         return str(tensor.name)
 
-    def add(self, op: str, inputs: Iterable[str], hint: str, **attributes: object) -> str:
-        """Add a node with one output and return that output's name."""
-        node = onnx.helper.make_node(op, list(inputs), [self.fresh(hint)], **attributes)  # type: ignore[arg-type]
-        self.makers[node.output[0]] = node
-        return str(node.output[0])
+    def add_node(
+        self, op_type: str, inputs: Iterable[str], name_hint: str, **attributes: Any
+    ) -> str:
+        """Add a node with one output, and return the unique name of that output."""
+        output_name = self._unused_name(name_hint)
+        node = onnx.helper.make_node(op_type, list(inputs), [output_name], **attributes)
+        self.producers[output_name] = node
+        return output_name
+
+    def replace_with_constant(self, name: str, value: Array) -> None:
+        """Make an existing tensor a constant, so that whatever computed it is no longer needed."""
+        tensor = onnx.numpy_helper.from_array(value)
+        self.producers[name] = onnx.helper.make_node("Constant", [], [name], value=tensor)
 
     def set_outputs(self, names: Iterable[str]) -> None:
-        """Make these tensors the outputs. Their types are left to the runtime."""
+        """Make these tensors the graph's outputs. onnxruntime infers their types and shapes."""
         del self.proto.output[:]
         self.proto.output.extend(onnx.ValueInfoProto(name=name) for name in names)
 
     def upstream(
-        self, names: Iterable[str], stop: Callable[[onnx.NodeProto], bool] = lambda node: False
+        self, names: Iterable[str], stop_at: Callable[[onnx.NodeProto], bool] = lambda node: False
     ) -> list[onnx.NodeProto]:
-        """Return the nodes that these tensors depend on, in an order in which they can run.
+        """Return the nodes that these tensors depend on, in topological order.
 
-        A node for which ``stop`` is true is included, but not what it reads.
+        A node for which ``stop_at`` is true is included, but the search does not go on to its
+        inputs.
         """
-        ordered: list[onnx.NodeProto] = []
-        seen: set[int] = set()
+        # This is a depth-first search with an explicit stack, because a network is deeper than
+        # Python's recursion limit. A node is pushed a second time, beneath its inputs, and joins
+        # the result when it is popped again.
+        ordered_nodes: list[onnx.NodeProto] = []
+        visited_ids: set[int] = set()
         stack = [(name, False) for name in reversed(list(names))]
         while stack:
-            name, ready = stack.pop()
-            node = self.makers.get(name) if name else None
-            if node is not None and ready:
-                ordered.append(node)
-            elif node is not None and id(node) not in seen:
-                seen.add(id(node))
+            name, inputs_are_done = stack.pop()
+            if not name or name not in self.producers:  # An omitted optional input has no name.
+                continue
+            node = self.producers[name]
+            if inputs_are_done:
+                ordered_nodes.append(node)
+            elif id(node) not in visited_ids:
+                visited_ids.add(id(node))
                 stack.append((name, True))
-                stack += [] if stop(node) else [(read, False) for read in reads(node)][::-1]
-        return ordered
+                if not stop_at(node):
+                    input_names = list(_tensors_read_by(node))
+                    stack += [(input_name, False) for input_name in reversed(input_names)]
+        return ordered_nodes
 
-    def finish(self) -> onnx.ModelProto:
-        """Return the model, sorted and without what its outputs do not need."""
-        outputs = [port.name for port in self.proto.output]
-        nodes = self.upstream(outputs)
-        used = {self.image.name, *outputs, *(name for node in nodes for name in reads(node))}
-        edited = onnx.ModelProto()
-        edited.CopyFrom(self.model)
-        graph = edited.graph
+    def to_model(self) -> onnx.ModelProto:
+        """Return the edited model, with only the nodes and constants that its outputs need."""
+        nodes = self.upstream(self.output_names)
+        used_names = {self.image_input.name, *self.output_names}
+        for node in nodes:
+            used_names.update(_tensors_read_by(node))
+
+        result = onnx.ModelProto()
+        result.CopyFrom(self.model)
         for field in ("node", "initializer", "input", "value_info"):
-            graph.ClearField(field)
-        graph.node.extend(nodes)
-        graph.initializer.extend(tensor for tensor in self.proto.initializer if tensor.name in used)
-        graph.input.extend(port for port in self.proto.input if port.name in used)
-        edited.ir_version = max(edited.ir_version, 4)  # before it, every constant is an input
-        return edited
+            result.graph.ClearField(field)
+        result.graph.node.extend(nodes)
+        result.graph.initializer.extend(
+            tensor for tensor in self.proto.initializer if tensor.name in used_names
+        )
+        result.graph.input.extend(value for value in self.proto.input if value.name in used_names)
+        result.ir_version = max(result.ir_version, _MIN_IR_VERSION)
+        return result
+
+    def _unused_name(self, name_hint: str) -> str:
+        name = name_hint
+        while name in self.producers or name in self._constants:
+            name += "_"
+        return name
 
 
-def reads(node: onnx.NodeProto) -> Iterator[str]:
-    """Yield the tensors that a node reads, also from within its branches."""
+def node_attributes(node: onnx.NodeProto) -> dict[str, object]:
+    """Return a node's attributes as Python values, by name."""
+    return {
+        attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute
+    }
+
+
+def make_tensor_runner(
+    model: Model, proto: onnx.ModelProto, tensor_names: list[str]
+) -> Callable[[Array], list[Array]]:
+    """Return a function that runs ``proto`` on an input and returns these intermediate tensors.
+
+    ``model`` only supplies the session's settings, such as its threads and providers.
+    """
+    graph = Graph(proto)
+    graph.set_outputs(tensor_names)
+    return model.load_variant(graph.to_model().SerializeToString()).run
+
+
+def _tensors_read_by(node: onnx.NodeProto) -> Iterator[str]:
+    """Yield the names of a node's inputs, and of the tensors that its subgraphs read."""
     yield from node.input
     for attribute in node.attribute:
-        for inner in attribute.g.node:
-            yield from reads(inner)
-
-
-def attributes(node: onnx.NodeProto) -> dict[str, object]:
-    """Return a node's attributes as Python values."""
-    return {item.name: onnx.helper.get_attribute_value(item) for item in node.attribute}
-
-
-def join_external_weights(data: bytes, folder: Path) -> tuple[bytes, list[Path]]:
-    """Return a model with the weights of its other files inside it, and those files."""
-    try:
-        model = onnx.load_from_string(data)
-    except DecodeError:
-        return data, []  # the runtime will say what it is
-    names = {
-        entry.value
-        for tensor in _tensors(model.graph)
-        for entry in tensor.external_data
-        if entry.key == "location" and tensor.data_location == onnx.TensorProto.EXTERNAL
-    }
-    if not names:
-        return data, []
-    # Caches such as Hugging Face's link to their files, and onnx refuses to follow a link.
-    for tensor in _tensors(model.graph):
-        if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            _load_weights(tensor, folder)
-    return model.SerializeToString(), [folder / name for name in sorted(names)]
-
-
-def _load_weights(tensor: onnx.TensorProto, folder: Path) -> None:
-    place = {entry.key: entry.value for entry in tensor.external_data}
-    name = Path(place.get("location", ""))
-    try:
-        if name.is_absolute() or ".." in name.parts:
-            raise ValueError("it lies outside the model's folder")
-        with (folder / name).open("rb") as file:
-            file.seek(int(place.get("offset", 0)))
-            tensor.raw_data = file.read(length := int(place.get("length", -1)))
-        if len(tensor.raw_data) < length:
-            raise ValueError("it is cut short")
-    except (OSError, ValueError) as error:
-        cause = error.strerror if isinstance(error, OSError) else error
-        raise ModelError(
-            f"its external weights file must lie beside it, whole ({name}: {cause})"
-        ) from error
-    tensor.data_location = onnx.TensorProto.DEFAULT
-    del tensor.external_data[:]
-
-
-def _tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
-    yield from graph.initializer
-    for node in graph.node:
-        for attribute in node.attribute:
-            yield attribute.t
-            yield from _tensors(attribute.g)
+        for subgraph_node in attribute.g.node:
+            yield from _tensors_read_by(subgraph_node)

@@ -1,55 +1,34 @@
-"""What a model can say of itself, in its ONNX metadata."""
+"""Write a `ModelInfo` into a model's ONNX metadata, and read it back.
+
+`npyolox prepare` stores what recognition found, so that the prepared model loads without probing.
+The key ``npyolox`` holds a JSON object. Class names are under the key ``names``, where other export
+scripts put them too.
+"""
 
 from __future__ import annotations
 
 import ast
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
-from npyolox._base.arrays import Shape, as_shape
-from npyolox.conventions.layouts import LAYOUTS, Layout
-from npyolox.conventions.presets import NO_SECOND_NMS, PRESETS, Preset
-from npyolox.conventions.recipes import RECIPES, Recipe
+from npyolox._base.arrays import as_shape
+from npyolox.conventions.layouts import LAYOUTS
+from npyolox.conventions.presets import NO_SECOND_NMS, PRESETS
+from npyolox.conventions.recipes import RECIPES
 from npyolox.errors import InputError, ModelError
+from npyolox.model.facts import Origin, Provenance
+from npyolox.model.info import ModelInfo
 
+# Version 1 lacks the entries "preset", "max_per_class" and "assumed".
 FORMAT_VERSION = 2
-_KEY = "npyolox"
+_INFO_KEY = "npyolox"
+_NAMES_KEY = "names"
 
 
-@dataclass(frozen=True)
-class ModelInfo:
-    """All that is needed to run a model, and how each part of it is known.
-
-    Attributes:
-        input_shape: (height, width) in pixels.
-        num_classes: ``None`` if its own NMS hides the count.
-        names: Fewer than the classes if the rest are unused.
-        preset: The rules that hold when none are named. A model that was exported with its own NMS
-            has that one's.
-        max_per_class: That NMS's cap, once it has been cut off.
-        assumed: Which of ``channels``, ``normalization``, ``padding`` and ``input_shape`` are
-            only assumed.
-        evidence: A sentence for each of ``input_shape``, ``layout``, ``strides``, ``classes``
-            and ``recipe``.
-    """
-
-    input_shape: Shape
-    layout: Layout
-    strides: tuple[int, ...]
-    num_classes: int | None
-    names: tuple[str, ...] | None
-    recipe: Recipe
-    preset: Preset = PRESETS["default"]
-    max_per_class: int | None = None
-    assumed: frozenset[str] = field(default=frozenset(), compare=False)
-    evidence: dict[str, str] = field(default_factory=dict, compare=False)
-
-
-def to_metadata(info: ModelInfo) -> dict[str, str]:
-    """Return the key-value pairs that `from_metadata` and `names_from_metadata` read."""
-    stored = {
+def info_to_metadata(info: ModelInfo) -> dict[str, str]:
+    """Return the key-value pairs to store in a prepared model."""
+    record = {
         "version": FORMAT_VERSION,
         "input_shape": info.input_shape,
         "layout": LAYOUTS.to_text(info.layout),
@@ -60,45 +39,52 @@ def to_metadata(info: ModelInfo) -> dict[str, str]:
         "max_per_class": info.max_per_class,
         "assumed": sorted(info.assumed),
     }
-    pairs = {_KEY: json.dumps(stored)}
+    metadata = {_INFO_KEY: json.dumps(record)}
     if info.names:
-        pairs["names"] = json.dumps(info.names, ensure_ascii=False)
-    return pairs
+        metadata[_NAMES_KEY] = json.dumps(info.names, ensure_ascii=False)
+    return metadata
 
 
-def from_metadata(metadata: Mapping[str, str]) -> ModelInfo | None:
-    """Return what `npyolox prepare` stored in a model, if it did."""
-    if _KEY not in metadata:
+def info_from_metadata(metadata: Mapping[str, str]) -> ModelInfo | None:
+    """Return the stored information without the names, or ``None`` if the model is not prepared."""
+    if _INFO_KEY not in metadata:
         return None
     try:
-        stored = json.loads(metadata[_KEY])
-        if stored["version"] > FORMAT_VERSION:
-            raise InputError(f"it has format version {stored['version']}; upgrade npyolox")
-        layout = LAYOUTS.resolve(stored["layout"])
-        preset = NO_SECOND_NMS if layout.columns else stored.get("preset", "default")
+        record = json.loads(metadata[_INFO_KEY])
+        if record["version"] > FORMAT_VERSION:
+            raise InputError(f"it has format version {record['version']}; upgrade npyolox")
+        layout = LAYOUTS.resolve(record["layout"])
+        if layout.columns:  # The model still contains its own NMS.
+            preset = NO_SECOND_NMS
+        else:
+            preset = PRESETS.resolve(record.get("preset", "default"))
         return ModelInfo(
-            as_shape("input_shape", stored["input_shape"]),
-            layout,
-            tuple(stored["strides"]),
-            stored["num_classes"],
-            None,
-            RECIPES.resolve(stored["recipe"]),
-            PRESETS.resolve(preset),
-            stored.get("max_per_class"),
-            frozenset(stored.get("assumed", ())),
+            input_shape=as_shape("input_shape", record["input_shape"]),
+            layout=layout,
+            strides=tuple(record["strides"]),
+            num_classes=record["num_classes"],
+            names=None,
+            recipe=RECIPES.resolve(record["recipe"]),
+            preset=preset,
+            max_per_class=record.get("max_per_class"),
+            provenance={name: Provenance(Origin.ASSUMED) for name in record.get("assumed", ())},
         )
     except (ValueError, KeyError, TypeError) as error:
-        raise ModelError(f"its {_KEY!r} metadata cannot be read: {error}") from error
+        raise ModelError(f"the model's {_INFO_KEY!r} metadata cannot be read: {error}") from error
 
 
 def names_from_metadata(metadata: Mapping[str, str]) -> tuple[str, ...] | None:
-    """Read ``names``: a list, or the ``{0: 'name'}`` that many export scripts write."""
-    if "names" not in metadata:
+    """Return the stored class names, which may be a list or a dict such as ``{0: 'cat'}``."""
+    if _NAMES_KEY not in metadata:
         return None
     try:
-        names: Any = ast.literal_eval(metadata["names"])
+        names: Any = ast.literal_eval(metadata[_NAMES_KEY])
         if isinstance(names, dict):
-            names = [names[key] for key in sorted(names, key=int)]
-        return tuple(map(str, [names] if isinstance(names, str) else names))
+            names = [names[class_id] for class_id in sorted(names, key=int)]
+        elif isinstance(names, str):
+            names = [names]
+        return tuple(str(name) for name in names)
     except (ValueError, SyntaxError, TypeError) as error:
-        raise ModelError("its 'names' metadata is not a list; pass names= (--names)") from error
+        raise ModelError(
+            "the model's 'names' metadata is not a list; pass names= (--names)"
+        ) from error

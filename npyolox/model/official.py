@@ -1,4 +1,7 @@
-"""From a model's name to a verified file."""
+"""Find the model that a user names, and download Megvii's official models on first use.
+
+An official model is checked against its pinned SHA-256 every time that it is loaded.
+"""
 
 from __future__ import annotations
 
@@ -13,12 +16,11 @@ from npyolox.errors import ModelError
 from npyolox.model.file import ModelFile
 
 DEFAULT_MODEL = "yolox-s"
+# This is the small embedded model, which detects only generated shapes.
 SHAPES_MODEL = Path(__file__).parents[1] / "assets" / "shapes.onnx"
 RELEASE_URL = "https://github.com/Megvii-BaseDetection/YOLOX/releases/download/0.1.1rc0"
 
-_RETRY_PAUSES = (1, 2, 4)  # seconds
-_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
-
+# These are the names of the official models, each with the checksum of its file.
 SHA256 = {
     "yolox-nano": "c789161ed43c8269fcd4e67c67eeeb4e80c622da2eb296a20bc6007bd18a0b7d",
     "yolox-tiny": "427cc366d34e27ff7a03e2899b5e3671425c262ea2291f88bb942bc1cc70b0f7",
@@ -29,81 +31,94 @@ SHA256 = {
     "yolox-darknet": "10ccc527877c6ee5596929c4b3eee5ad6a78038647260bc9abdfce9a0df55d05",
 }
 
+# A download is tried again after each of these pauses.
+_RETRY_PAUSE_SECONDS = (1, 2, 4)
+# These HTTP statuses mean a timeout or a busy server, so another attempt may succeed.
+_TEMPORARY_HTTP_STATUSES = (408, 429, 500, 502, 503, 504)
+
 
 def find_model(model: PathLike | bytes) -> ModelFile:
-    """Read ``shapes``, an official name (downloading it on first use) or a path; or take bytes."""
+    """Read a model that is given as ``shapes``, an official name, a path, or its bytes."""
     if isinstance(model, bytes | bytearray | memoryview):
         return ModelFile("the model bytes", bytes(model))
     if model == "shapes":
-        return ModelFile.read(SHAPES_MODEL, "heads")
-    if isinstance(model, str) and _official_name(model) in SHA256:
-        return ModelFile.read(download(model), "megvii")
-    if not isinstance(model, str | os.PathLike) or not (path := Path(model)).is_file():
+        return ModelFile.read(SHAPES_MODEL, known_layout="heads")
+    if isinstance(model, str) and _normalize_name(model) in SHA256:
+        return ModelFile.read(download(model), known_layout="megvii")
+    if not isinstance(model, str | os.PathLike) or not Path(model).is_file():
         raise ModelError(
             f"{model!s:.300}: no such model file; give the path of an .onnx file, or one of "
             f"{', '.join(SHA256)}, shapes"
         )
-    return ModelFile.read(path)
+    return ModelFile.read(Path(model))
 
 
 def download(name: str, folder: PathLike | None = None) -> Path:
-    """Return an official model's file in ``folder`` or the cache, fetching it if need be.
+    """Return the path of an official model in ``folder`` or the cache, downloading it if needed.
 
-    ``NPYOLOX_CACHE`` moves the cache, and ``NPYOLOX_MIRROR`` names another address for the files.
+    The environment variable ``NPYOLOX_CACHE`` moves the cache, and ``NPYOLOX_MIRROR`` gives
+    another address to download from.
     """
-    if (official := _official_name(name)) not in SHA256:
+    model_name = _normalize_name(name)
+    if model_name not in SHA256:
         raise ModelError(f"unknown model {name!r}; choose from {', '.join(SHA256)}")
-    path = Path(folder or _cache()) / f"{official.replace('-', '_')}.onnx"
+    expected_digest = SHA256[model_name]
+    path = Path(folder or _cache_folder()) / f"{model_name.replace('-', '_')}.onnx"
     if path.is_file():
-        if file_digest(path) == SHA256[official]:
+        if file_digest(path) == expected_digest:
             return path
-        if folder:
+        if folder:  # A wrong file is replaced only in the cache, never in the user's folder.
             raise ModelError(
-                f"{path} exists and is not {official}; move it or choose another folder"
+                f"{path} exists and is not {model_name}; move it or choose another folder"
             )
 
-    url = f"{(os.environ.get('NPYOLOX_MIRROR') or RELEASE_URL).rstrip('/')}/{path.name}"
+    base_url = os.environ.get("NPYOLOX_MIRROR") or RELEASE_URL
+    url = f"{base_url.rstrip('/')}/{path.name}"
     try:
-        with OutputFile(path, overwrite=True).temporary_file() as draft:
-            _fetch(url, draft)
-            if file_digest(draft) != SHA256[official]:
-                raise OSError(0, "what arrived has the wrong SHA-256")
-    except OSError as error:  # those of requests are among them
-        response = getattr(error, "response", None)
-        cause = error.strerror or type(error).__name__
-        if response is not None:
-            cause = f"HTTP {response.status_code} {response.reason}"
+        with OutputFile(path, overwrite=True).temporary_file() as temporary_path:
+            _download_with_retries(url, temporary_path)
+            if file_digest(temporary_path) != expected_digest:
+                raise OSError(0, "the downloaded file has the wrong SHA-256")
+    except OSError as error:  # The errors of the requests library are OSErrors too.
         raise ModelError(
-            f"cannot download {official} ({cause}); get {url} another way and put it at {path}, "
-            "or set NPYOLOX_MIRROR"
+            f"cannot download {model_name} ({_describe_failure(error)}); get {url} another way "
+            f"and put it at {path}, or set NPYOLOX_MIRROR"
         ) from error
     return path
 
 
-def _fetch(url: str, target: Path) -> None:
-    """Download to a file, trying again if the server is busy or breaks off."""
-    import pooch  # slow to import, and seldom needed
+def _download_with_retries(url: str, destination: Path) -> None:
+    """Download a file, and try again if the server is busy or the transfer is interrupted."""
+    # These libraries are slow to import and seldom needed.
+    import pooch
     from requests.exceptions import ChunkedEncodingError, HTTPError
 
-    downloader = pooch.HTTPDownloader(progressbar=sys.stderr.isatty(), chunk_size=1 << 16)
-    for pause in _RETRY_PAUSES:
+    downloader = pooch.HTTPDownloader(progressbar=sys.stderr.isatty(), chunk_size=64 * 1024)
+    for pause in _RETRY_PAUSE_SECONDS:
         try:
-            downloader(url, str(target), None)
+            downloader(url, str(destination), None)
             return
         except HTTPError as error:
-            if error.response is None or error.response.status_code not in _PASSING_STATUSES:
+            if error.response is None or error.response.status_code not in _TEMPORARY_HTTP_STATUSES:
                 raise
         except ChunkedEncodingError:
             pass
         time.sleep(pause)
-    downloader(url, str(target), None)
+    downloader(url, str(destination), None)  # Any error of the last attempt reaches the caller.
 
 
-def _official_name(name: str) -> str:
+def _describe_failure(error: OSError) -> str:
+    response = getattr(error, "response", None)
+    if response is not None:
+        return f"HTTP {response.status_code} {response.reason}"
+    return error.strerror or type(error).__name__
+
+
+def _normalize_name(name: str) -> str:
     return name.lower().replace("_", "-")
 
 
-def _cache() -> str:
+def _cache_folder() -> str:
     import platformdirs
 
     return os.environ.get("NPYOLOX_CACHE") or platformdirs.user_cache_dir("npyolox")

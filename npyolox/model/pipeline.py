@@ -1,4 +1,8 @@
-"""A model with its conventions: pixels in, detections out."""
+"""`Pipeline` runs one pass of detection: preprocess, inference and postprocess.
+
+It joins a loaded model with what recognition found and with the user's options. `Detector` builds
+one and adds the handling of files and streams. `TiledPipeline` wraps one to detect in large photos.
+"""
 
 from __future__ import annotations
 
@@ -16,15 +20,12 @@ from npyolox.conventions.class_names import (
     get_class_ids,
     per_class_thresholds,
 )
-from npyolox.conventions.presets import Preset, clip_inset, get_preset
+from npyolox.conventions.presets import Preset, get_preset
 from npyolox.detections import Detections
-from npyolox.errors import InputError
 from npyolox.model.file import name_model_in_errors
-from npyolox.model.metadata import ModelInfo
+from npyolox.model.info import ModelInfo
 from npyolox.model.session import Model
-from npyolox.model.tiles import Tiling, detect_in_tiles
 from npyolox.ops.activation import logit_floor
-from npyolox.ops.boxes import clip_boxes
 from npyolox.ops.grid import round_up_to_stride
 from npyolox.ops.letterbox import Letterbox
 from npyolox.photos.images import ImageLike, Photo, read_photo
@@ -35,7 +36,18 @@ from npyolox.stages.taps import Tap, identity_tap
 
 @dataclass(frozen=True)
 class Pipeline:
-    """Preprocess, infer and postprocess, as a `Detector`'s options say. It can be pickled."""
+    """A model with all the settings that turn pixels into detections. It can be pickled.
+
+    Attributes:
+        model: The network.
+        info: Its input size, output layout, class names and preprocessing recipe.
+        preset: The post-processing rules, with the confidence and IoU thresholds.
+        classes: The ids of the classes to keep, or ``None`` to keep all.
+        max_det: The most detections to keep for one image.
+        rect: Whether to pad only up to the next multiple of the largest stride.
+        max_per_class: The most detections to keep for one class of one image.
+        class_conf: The confidence thresholds of the classes that have their own, by class id.
+    """
 
     model: Model
     info: ModelInfo
@@ -45,98 +57,82 @@ class Pipeline:
     rect: bool = False
     max_per_class: int | None = None
     class_conf: dict[int, float] = field(default_factory=dict)
-    tiling: Tiling | None = None
 
-    def with_rules(
+    def with_overrides(
         self, conf: Conf | None = None, iou: float | None = None, classes: Classes | None = None
     ) -> Pipeline:
-        """Return a pipeline with each of these that is not ``None`` in place of its own."""
+        """Return a pipeline with other thresholds or classes. ``None`` keeps the current value."""
         if conf is None and iou is None and classes is None:
             return self
-        known = self.info.names, self.info.num_classes
-        return replace(
-            self,
-            preset=get_preset(self.preset, default_threshold(conf), iou),
-            classes=self.classes if classes is None else get_class_ids(classes, *known),
-            class_conf=self.class_conf if conf is None else per_class_thresholds(conf, *known),
-        )
-
-    def detect(
-        self, photos: Sequence[Array], threads: int | None = None, tap: Tap = identity_tap
-    ) -> list[Detections]:
-        """Detect in ``[H, W, 3]`` RGB photos, at most a batch of them.
-
-        ``tap`` sees ``input`` and ``outputs``, then the stages of `postprocess`.
-        """
-        if self.tiling and tap is not identity_tap:
-            raise InputError("a tap follows one pass over a photo; leave out tile")
-        if self.tiling:
-            return [self._detect_in_tiles(pixels, self.tiling, threads) for pixels in photos]
-        results = []
-        for shape, alike in itertools.groupby(photos, self.input_shape_for):
-            tensors, letterboxes = zip(*map(self.preprocess, alike), strict=True)
-            tensor = tap("input", np.concatenate(tensors) if len(tensors) > 1 else tensors[0])
-            outputs = tap("outputs", self.infer(tensor, threads, self.preset.conf))
-            results += self.postprocess(outputs, shape, letterboxes, tap)
-        return results
-
-    def _detect_in_tiles(self, pixels: Array, tiling: Tiling, threads: int | None) -> Detections:
-        plain = replace(self, tiling=None)
-        if np.less_equal(pixels.shape[:2], self.info.input_shape).all():
-            return plain.detect([pixels], threads)[0]
-        unclipped = replace(
-            plain, preset=replace(self.preset, clip="none"), max_det=None, rect=False
-        )
-
-        def detect(part: Array, shape: Shape) -> Detections:
-            sized = replace(unclipped, info=replace(self.info, input_shape=shape))
-            return sized.detect([part], threads=1)[0]
-
-        workers = threads or self.model.threads
-        found = detect_in_tiles(pixels, tiling, detect, workers, self.preset)
-        if self.preset.clip != "none":
-            limits = np.subtract(pixels.shape[:2], clip_inset(self.preset))
-            found.xyxy = clip_boxes(found.xyxy, limits)
-        return found[: self.max_det]
+        names, num_classes = self.info.names, self.info.num_classes
+        pipeline = replace(self, preset=get_preset(self.preset, default_threshold(conf), iou))
+        if classes is not None:
+            pipeline = replace(pipeline, classes=get_class_ids(classes, names, num_classes))
+        if conf is not None:
+            pipeline = replace(pipeline, class_conf=per_class_thresholds(conf, names, num_classes))
+        return pipeline
 
     def read(
         self, image: ImageLike, channels: str = "rgb", name: str | None = None, packed: bool = False
     ) -> Photo:
-        """Decode a photo as the recipe says."""
-        reduced = self.info.recipe.decode == "reduced" and not self.tiling
-        least_side = max(self.info.input_shape) if reduced else None
+        """Decode an image with `read_photo`, at a reduced size if the recipe allows that."""
+        may_reduce = self.info.recipe.decode == "reduced"
+        least_side = max(self.info.input_shape) if may_reduce else None
         return read_photo(image, channels, name=name, least_side=least_side, packed=packed)
 
+    def detect(
+        self, images: Sequence[Array], threads: int | None = None, tap: Tap = identity_tap
+    ) -> list[Detections]:
+        """Detect objects in uint8 RGB ``[H, W, 3]`` images, at most one batch of them.
+
+        Args:
+            threads: The number of threads for the inference, instead of the model's default.
+            tap: A callback that receives the ``input`` and the ``outputs``, and then the
+                intermediate results of `postprocess`.
+        """
+        results = []
+        # With rect, the input size depends on the image. Only equal sizes can share a batch.
+        for input_shape, batch in itertools.groupby(images, self.input_shape_for):
+            preprocessed = [self.preprocess(pixels) for pixels in batch]
+            tensors, letterboxes = zip(*preprocessed, strict=True)
+            batch_tensor = np.concatenate(tensors) if len(tensors) > 1 else tensors[0]
+            batch_tensor = tap("input", batch_tensor)
+            outputs = tap("outputs", self.infer(batch_tensor, threads, self.preset.conf))
+            results += self.postprocess(outputs, input_shape, letterboxes, tap)
+        return results
+
     def preprocess(self, pixels: Array) -> tuple[Array, Letterbox]:
-        """Return the ``[1, 3, H, W]`` tensor and the letterbox of a photo."""
-        shape = self.info.input_shape
-        return preprocess(pixels, shape, self.info.recipe, pad_to=self.input_shape_for(pixels))
+        """Return the ``[1, 3, H, W]`` input tensor of an image, and the image's place in it."""
+        padded_shape = self.input_shape_for(pixels)
+        return preprocess(pixels, self.info.input_shape, self.info.recipe, pad_to=padded_shape)
 
     def infer(self, tensor: Array, threads: int | None = None, conf: float = 0) -> list[Array]:
         """Run the model. A prepared one may skip the classes of anchors that cannot reach conf."""
         with name_model_in_errors(self.model.file.name):
-            return self.model.run(tensor, threads, self.floor(conf))
+            return self.model.run(tensor, threads, self.objectness_floor(conf))
 
-    def floor(self, conf: float) -> float:
-        """Return the objectness logit below which no anchor reaches its threshold."""
-        return logit_floor(self.info.layout.product(min([conf, *self.class_conf.values()])))
+    def objectness_floor(self, conf: float) -> float:
+        """Return the objectness logit below which no anchor can reach any class's threshold."""
+        lowest_threshold = min([conf, *self.class_conf.values()])
+        return logit_floor(self.info.layout.product(lowest_threshold))
 
     def postprocess(
         self,
         outputs: list[Array],
-        shape: Shape,
+        input_shape: Shape,
         letterboxes: Sequence[Letterbox] | None,
         tap: Tap = identity_tap,
     ) -> list[Detections]:
-        """Run `postprocess` with these settings."""
+        """Turn the model's outputs into the detections of each image of the batch."""
         with name_model_in_errors(self.model.file.name):
             results = postprocess(
                 outputs,
-                shape,
+                input_shape,
                 preset=self.preset,
                 conf=self.class_conf or None,
                 letterboxes=letterboxes,
                 classes=self.classes,
+                # The limit for each class must be applied before the limit for the whole image.
                 max_det=None if self.max_per_class else self.max_det,
                 names=self.info.names or (),
                 layout=self.info.layout,
@@ -144,33 +140,39 @@ class Pipeline:
             )
         if not self.max_per_class:
             return results
-        return [_capped(found, self.max_per_class)[: self.max_det] for found in results]
+        return [
+            _keep_best_per_class(detections, self.max_per_class)[: self.max_det]
+            for detections in results
+        ]
 
     def input_shape_for(self, pixels: Array) -> Shape:
-        """Return the (height, width) of the tensor that this ``[H, W, 3]`` photo becomes."""
+        """Return the (height, width) of the tensor that this ``[H, W, 3]`` image becomes."""
         if not self.rect:
             return self.info.input_shape
-        fitted = fit_letterbox(pixels, self.info.input_shape, self.info.recipe)
-        return round_up_to_stride(fitted.resized_shape, max(self.info.strides, default=32))
+        letterbox = fit_letterbox(pixels, self.info.input_shape, self.info.recipe)
+        return round_up_to_stride(letterbox.resized_shape, self.info.largest_stride)
 
     def letterbox_for(self, pixels: Array) -> Letterbox:
-        """Return where a photo lies in its tensor, without resizing it."""
-        padded = self.input_shape_for(pixels)
-        return fit_letterbox(pixels, self.info.input_shape, self.info.recipe, padded)
+        """Return the place of an image in its input tensor, without resizing the image."""
+        padded_shape = self.input_shape_for(pixels)
+        return fit_letterbox(pixels, self.info.input_shape, self.info.recipe, padded_shape)
 
 
-def _capped(found: Detections, most: int) -> Detections:
-    """Keep the best ``most`` detections of each class."""
-    order = found.class_id.argsort(kind="stable")
-    by_class = found.class_id[order]
-    rank = np.arange(len(found)) - by_class.searchsorted(by_class)
-    return found[np.sort(order[rank < most])]
+def apply_photo_metadata(detections: Detections, photo: Photo) -> None:
+    """Record the file's page count, and scale the boxes up if it was decoded at a reduced size."""
+    detections.pages = photo.pages
+    if photo.full_shape is not None:
+        scale_y, scale_x = np.divide(photo.full_shape, photo.pixels.shape[:2])
+        scaled_boxes = detections.xyxy * np.array([scale_x, scale_y, scale_x, scale_y])
+        detections.xyxy = scaled_boxes.astype(detections.xyxy.dtype)
+        detections.image_shape = photo.full_shape
 
 
-def apply_photo_metadata(found: Detections, photo: Photo) -> None:
-    """Tell detections of their photo's file, and bring them to its full size."""
-    found.pages = photo.pages
-    if photo.full_shape:
-        scale = np.divide(photo.full_shape, photo.pixels.shape[:2])[[1, 0, 1, 0]]
-        found.xyxy = (found.xyxy * scale).astype(found.xyxy.dtype)
-        found.image_shape = photo.full_shape
+def _keep_best_per_class(detections: Detections, max_per_class: int) -> Detections:
+    """Keep the best detections of each class. The input and the result are sorted best first."""
+    # A stable sort groups the detections by class, and keeps the best first within each class.
+    order = detections.class_id.argsort(kind="stable")
+    sorted_class_ids = detections.class_id[order]
+    first_index_of_class = sorted_class_ids.searchsorted(sorted_class_ids)
+    rank_in_class = np.arange(len(detections)) - first_index_of_class
+    return detections[np.sort(order[rank_in_class < max_per_class])]

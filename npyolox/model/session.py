@@ -1,4 +1,7 @@
-"""A model, loaded into onnxruntime. No other module runs one."""
+"""Load a model into onnxruntime and run it. No other module runs inference.
+
+A `Model` is safe to share between threads, to pickle, and to use after a fork.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ import threading
 import timeit
 import uuid
 import weakref
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -20,189 +23,180 @@ import numpy as np
 from npyolox._base.arrays import Array
 from npyolox.errors import InputError, ModelError
 from npyolox.model.file import OBJECTNESS_FLOOR_INPUT, ModelFile
+from npyolox.model.model_input import ModelInput
+from npyolox.stages.unsupported import UnsupportedModel, identify_by_file_signature
 
-# onnxruntime's own builds report usage to Microsoft unless this is set before they load.
+# The official builds of onnxruntime report usage to Microsoft unless this is set before they load.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import onnxruntime
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidProtobuf
 
-Providers = Sequence[str | tuple[str, dict[str, Any]]] | str | None
+# A provider is onnxruntime's name for a back end. It may come with a dict of options.
+Provider = str | tuple[str, dict[str, Any]]
+Providers = Sequence[Provider] | str | None
 
-_WARM_RUNS = 3  # the first runs spend their time on fresh memory
-_FOCUSED = 12  # channels, once each 2x2 pixels have become one
-_DTYPES = {
-    "tensor(float)": "float32",
-    "tensor(float16)": "float16",
-    "tensor(double)": "float64",
-    "tensor(uint8)": "uint8",
-}
+# The first runs of a session are slow because they allocate memory, so they are not timed.
+_WARM_UP_RUNS = 3
+# onnxruntime's errors can be pages long. The cause is at the end, in about this many characters.
+_MAX_QUOTED_ERROR_LENGTH = 300
+# At this log level onnxruntime prints only fatal errors. All others are raised as exceptions.
+_LOG_FATAL_ONLY = 4
 
-_LOADED: weakref.WeakSet[Model] = weakref.WeakSet()
-# A process pool unpickles a detector for each task and drops it after, so the last few are kept.
-_UNPICKLED: dict[uuid.UUID, Model] = {}
-_KEPT_UNPICKLED = 3
+# These are all the models of this process. After a fork, each of them needs new sessions.
+_LIVE_MODELS: weakref.WeakSet[Model] = weakref.WeakSet()
+
+# A process pool unpickles the detector for every task and discards it afterwards. Keeping the most
+# recently unpickled models, by their ids, saves loading the same one for each task.
+_UNPICKLED_MODELS: dict[uuid.UUID, Model] = {}
+_MAX_UNPICKLED_MODELS = 3
 
 
 class Model:
-    """A network, run on float32 ``[B, 3, H, W]`` whatever its input really takes.
+    """A network that takes float32 ``[B, 3, H, W]``, whatever form its real input has.
 
-    Its errors do not name it: callers do, with `naming`.
+    Its errors do not include the model's name. Callers add that with `name_model_in_errors`.
 
     Attributes:
-        dtype: The type of the model's input.
-        channels_last: Whether that input is NHWC.
-        focused: Whether it takes ``[B, 12, H/2, W/2]``, with Focus left outside the graph.
-        batch: Its fixed batch size, or ``None``.
-        size: Its (height, width), with ``None`` for a dynamic side.
-        inputs, outputs: Name, type and shape as the model declares them.
-        metadata: The model's key-value pairs.
+        file: The model's bytes.
+        threads: The number of threads that one inference uses by default.
+        requested_providers: The execution providers that the caller asked for.
+        providers: The names of the providers that onnxruntime uses.
+        metadata: The key-value pairs that are stored in the model.
+        declared_inputs, declared_outputs: The ``name``, ``type`` and ``shape`` of each.
+        input: The form of the image input, such as its size and batch size.
     """
 
     def __init__(self, file: ModelFile, threads: int, providers: Providers = None) -> None:
-        self.file, self.threads = file, threads
-        self._token = uuid.uuid4()
+        self.file = file
+        self.threads = threads
         self.requested_providers = check_providers(providers)
-        self._forget_sessions()
+        self._id = uuid.uuid4()  # Copies that are made by pickling have the same id.
+        self._reset_sessions()
 
-        session = self._session(threads)
+        session = self._get_session(threads)
         self.providers: list[str] = session.get_providers()
         self.metadata: dict[str, str] = session.get_modelmeta().custom_metadata_map
-        self.inputs, self.outputs = (
-            [{"name": port.name, "type": port.type, "shape": port.shape} for port in ports]
-            for ports in (session.get_inputs(), session.get_outputs())
-        )
-        self._has_floor = any(
-            i.name == OBJECTNESS_FLOOR_INPUT for i in session.get_overridable_initializers()
+        self.declared_inputs = _describe_tensors(session.get_inputs())
+        self.declared_outputs = _describe_tensors(session.get_outputs())
+        self.input = ModelInput.from_declared_inputs(self.declared_inputs)
+        self._takes_objectness_floor = any(
+            constant.name == OBJECTNESS_FLOOR_INPUT
+            for constant in session.get_overridable_initializers()
         )
 
-        # PaddleDetection also takes the photo's scale and size, as [B, 2] each.
-        images = [port for port in self.inputs if port["shape"][1:] != [2]]
-        self._pairs = [port["name"] for port in self.inputs if port not in images]
-        declared = images[0]["shape"] if len(images) == 1 else []
-        shape = [side if isinstance(side, int) and side > 0 else None for side in declared]
-        if (
-            len(shape) != 4
-            or images[0]["type"] not in _DTYPES
-            or {shape[1], shape[3]}.isdisjoint({3, _FOCUSED, None})
-            or not set(self._pairs) <= {"scale_factor", "im_shape"}
-        ):
-            listed = ", ".join(f"{port['type']} {port['shape']}" for port in self.inputs)
-            raise ModelError(
-                f"it takes {listed or 'nothing'}, but a YOLOX export takes one image, "
-                "[B, 3, H, W] or [B, H, W, 3], as floats or uint8"
-            )
-        self.input_name, self.dtype = images[0]["name"], _DTYPES[images[0]["type"]]
-        self.channels_last = shape[3] == 3 or (
-            shape[3] == _FOCUSED and shape[1] not in (3, _FOCUSED)
-        )
-        self.focused = shape[3 if self.channels_last else 1] == _FOCUSED
-        self.batch = shape[0]
-        height, width = shape[1:3] if self.channels_last else shape[2:]
-        factor = 2 if self.focused else 1
-        self.size = height and factor * height, width and factor * width
+    def run(
+        self, tensor: Array, threads: int | None = None, objectness_floor: float = -np.inf
+    ) -> list[Array]:
+        """Run the network on ``[B, 3, H, W]`` and return its outputs for those B images.
 
-    def run(self, tensor: Array, threads: int | None = None, floor: float = -np.inf) -> list[Array]:
-        """Return the outputs for ``[B, 3, H, W]``. A fixed batch is filled up, then cut back.
-
-        Several threads may call this at once. For ``floor``, see `OBJECTNESS_FLOOR_INPUT`.
+        Args:
+            threads: The number of threads for this inference, instead of the default.
+            objectness_floor: A prepared model may skip the class scores of every cell whose
+                objectness logit is below this value.
         """
-        session = self._session(threads or self.threads)
+        session = self._get_session(threads or self.threads)
         try:
-            outputs = session.run(None, self._feed(tensor, floor))
-        except Exception as error:  # onnxruntime's errors share no narrower base
-            advice = "try another imgsz" if None in self.size else "export it again"
+            outputs = session.run(None, self._make_feed(tensor, objectness_floor))
+        except Exception as error:  # onnxruntime's errors have no narrower base class.
+            advice = "export it again" if self.input.has_fixed_size else "try another imgsz"
             raise ModelError(
-                f"it does not run on an input of {list(tensor.shape)}; {advice} ({_gist(error)})"
+                f"the model does not run on an input of {list(tensor.shape)}; {advice} "
+                f"({_summarize_error(error)})"
             ) from error
-        if not all(isinstance(output, np.ndarray) and output.ndim for output in outputs):
-            raise ModelError("its outputs are not all arrays, so it is not YOLOX")
-        filled_up = len(tensor) < (self.batch or 0)
-        return [output[: len(tensor)] if filled_up else output for output in outputs]
+        if not all(isinstance(output, np.ndarray) and output.ndim > 0 for output in outputs):
+            raise ModelError("not all outputs are arrays, so the model is not YOLOX")
 
-    def median_time(self, tensor: Array, threads: int, runs: int, floor: float) -> float:
-        """Return the milliseconds of one inference, in a session that is closed afterwards."""
-        session, feed = self._open(threads), self._feed(tensor, floor)
-        times = timeit.repeat(lambda: session.run(None, feed), number=1, repeat=_WARM_RUNS + runs)
-        return 1000 * float(np.median(times[_WARM_RUNS:]))
+        batch_was_filled = len(tensor) < (self.input.batch_size or 0)
+        if batch_was_filled:
+            return [output[: len(tensor)] for output in outputs]
+        return list(outputs)
 
-    def operator_times(self, tensor: Array, runs: int, floor: float = -np.inf) -> Counter[str]:
-        """Return each operator type's milliseconds per run, by onnxruntime's own profiler."""
+    def median_time(self, tensor: Array, threads: int, runs: int, objectness_floor: float) -> float:
+        """Return the median milliseconds of one inference, measured in a temporary session."""
+        session = self._open_session(threads)
+        feed = self._make_feed(tensor, objectness_floor)
+        seconds = timeit.repeat(
+            lambda: session.run(None, feed), number=1, repeat=_WARM_UP_RUNS + runs
+        )
+        return 1000 * float(np.median(seconds[_WARM_UP_RUNS:]))
+
+    def operator_times(
+        self, tensor: Array, runs: int, objectness_floor: float = -np.inf
+    ) -> Counter[str]:
+        """Return each operator type's milliseconds per inference, by onnxruntime's profiler."""
         with tempfile.TemporaryDirectory() as folder:
-            session = self._open(self.threads, profile=Path(folder) / "profile")
-            for _ in range(_WARM_RUNS + runs):
-                session.run(None, self._feed(tensor, floor))
+            session = self._open_session(self.threads, profile_prefix=Path(folder) / "profile")
+            for _ in range(_WARM_UP_RUNS + runs):
+                session.run(None, self._make_feed(tensor, objectness_floor))
             events = json.loads(Path(session.end_profiling()).read_bytes())
-        warm = sorted(event["ts"] for event in events if event["name"] == "model_run")[_WARM_RUNS]
-        times: Any = Counter()
-        for event in events:
-            # An If node's time is that of the nodes inside it, which are listed too.
-            kernel = event["name"].endswith("_kernel_time") and event["args"]["op_name"] != "If"
-            if kernel and event["ts"] >= warm:
-                times[event["args"]["op_name"]] += event["dur"] / 1000 / runs
-        return Counter(times)
 
-    def edited(self, data: bytes) -> Model:
-        """Load other bytes under this model's name and settings."""
+        # An event's "ts" is its start time and its "dur" is its duration, both in microseconds.
+        run_starts = sorted(event["ts"] for event in events if event["name"] == "model_run")
+        warm_up_end = run_starts[_WARM_UP_RUNS]
+        milliseconds: defaultdict[str, Any] = defaultdict(float)
+        for event in events:
+            if not event["name"].endswith("_kernel_time") or event["ts"] < warm_up_end:
+                continue
+            op_type = event["args"]["op_name"]
+            # The time of an If node is that of the nodes inside it, which have their own events.
+            if op_type != "If":
+                milliseconds[op_type] += event["dur"] / 1000 / runs
+        return Counter(milliseconds)
+
+    def load_variant(self, data: bytes) -> Model:
+        """Load an edited graph with the name, threads and providers of this model."""
         return Model(ModelFile(self.file.name, data), self.threads, self.requested_providers)
 
+    def remove_from_unpickle_cache(self) -> None:
+        """Let this model be freed as soon as its users drop it, even if it was unpickled."""
+        _UNPICKLED_MODELS.pop(self._id, None)
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, ({**vars(self), "_sessions": None, "_lock": None},)
+        state = {**vars(self), "_sessions": None, "_lock": None}
+        return _unpickle_model, (state,)
 
-    def release(self) -> None:
-        """Stop keeping this model for the next time that it is unpickled."""
-        _UNPICKLED.pop(self._token, None)
-
-    def _forget_sessions(self) -> None:
+    def _reset_sessions(self) -> None:
+        # A session's thread count is fixed, so there is one session for each count in use.
         self._sessions: dict[int, Any] = {}
         self._lock = threading.Lock()
-        _LOADED.add(self)
+        _LIVE_MODELS.add(self)
 
-    def _feed(self, tensor: Array, floor: float) -> dict[str, Array]:
-        if self.batch and len(tensor) < self.batch:
-            tensor = np.resize(tensor, (self.batch, *tensor.shape[1:]))
-        # The tensor itself is given as the photo, so that boxes come back in its pixels.
-        pairs = {"scale_factor": (1, 1), "im_shape": tensor.shape[2:]}
-        feed = {name: np.full((len(tensor), 2), pairs[name], np.float32) for name in self._pairs}
-        if self.focused:  # in Megvii's order: down first, then across
-            tensor = np.concatenate([tensor[..., y::2, x::2] for x in (0, 1) for y in (0, 1)], 1)
-        if self.channels_last:
-            tensor = tensor.transpose(0, 2, 3, 1)
-        feed[self.input_name] = np.ascontiguousarray(tensor, self.dtype)
-        if self._has_floor:
-            feed[OBJECTNESS_FLOOR_INPUT] = np.array([floor], np.float32)
+    def _make_feed(self, tensor: Array, objectness_floor: float) -> dict[str, Array]:
+        feed = self.input.make_feed(tensor)
+        if self._takes_objectness_floor:
+            feed[OBJECTNESS_FLOOR_INPUT] = np.array([objectness_floor], np.float32)
         return feed
 
-    def _session(self, threads: int) -> Any:
+    def _get_session(self, threads: int) -> Any:
         with self._lock:
             if threads not in self._sessions:
-                self._sessions[threads] = self._open(threads)
+                self._sessions[threads] = self._open_session(threads)
             return self._sessions[threads]
 
-    def _open(self, threads: int, profile: Path | None = None) -> Any:
+    def _open_session(self, threads: int, profile_prefix: Path | None = None) -> Any:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
-        options.log_severity_level = 4  # what goes wrong is raised, and need not be logged too
-        # Its threads wait for work by spinning, and would go on doing so between two frames.
+        options.log_severity_level = _LOG_FATAL_ONLY
+        # By default, idle threads keep a CPU busy while they wait for the next inference.
         options.add_session_config_entry("session.force_spinning_stop", "1")
-        if profile:
-            options.enable_profiling, options.profile_file_prefix = True, str(profile)
+        if profile_prefix:
+            options.enable_profiling = True
+            options.profile_file_prefix = str(profile_prefix)
         try:
             session = onnxruntime.InferenceSession(
-                self.file.with_floor_input(),
+                self.file.data_for_session(),
                 options,
                 providers=self.requested_providers,
                 enable_fallback=False,
             )
-        except InvalidProtobuf as error:
-            cut = "this seems to be a truncated or damaged ONNX file; download or copy it again"
-            raise ModelError(self.file.what_else() or cut) from error
         except Exception as error:
-            refusal = f"onnxruntime {onnxruntime.__version__} cannot load it ({_gist(error)})"
-            raise ModelError(self.file.what_else() or refusal) from error
-        session.disable_fallback()  # older versions ignore the argument
-        # A provider whose libraries are missing is left out without an error.
-        for name in map(_provider_name, self.requested_providers):
+            raise _explain_load_failure(self.file, error) from error
+        session.disable_fallback()  # Older versions ignore the enable_fallback argument.
+
+        # onnxruntime silently leaves out a provider whose libraries are missing.
+        for provider in self.requested_providers:
+            name = _provider_name(provider)
             if name not in session.get_providers():
                 raise ModelError(
                     f"the provider {name!r} is in this onnxruntime but failed to load; install "
@@ -211,48 +205,76 @@ class Model:
         return session
 
 
-def _unpickle(state: dict[str, Any]) -> Model:
-    if (model := _UNPICKLED.pop(state["_token"], None)) is None:
-        model = Model.__new__(Model)
-        vars(model).update(state)
-        model._forget_sessions()
-    _UNPICKLED[model._token] = model
-    for token in list(_UNPICKLED)[:-_KEPT_UNPICKLED]:
-        _UNPICKLED.pop(token, None)
-    return model
+def check_providers(providers: Providers) -> list[Provider]:
+    """Return the providers as a list, with the CPU as the default.
 
-
-def _after_fork() -> None:
-    """A child inherits sessions without their threads, so it opens its own."""
-    for model in list(_LOADED):
-        for session in model._sessions.values():
-            # Closing one would wait for those threads for ever, even at exit. So it is never freed.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
-        model._forget_sessions()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
-
-
-def check_providers(providers: Providers) -> list[Any]:
-    """Refuse a provider that is missing: onnxruntime would fall back to the CPU."""
-    chosen = (
-        [providers] if isinstance(providers, str) else list(providers or ["CPUExecutionProvider"])
-    )
+    A provider that is not installed is an error here. onnxruntime would use the CPU instead.
+    """
+    if isinstance(providers, str):
+        requested: list[Provider] = [providers]
+    else:
+        requested = list(providers or ["CPUExecutionProvider"])
     available = onnxruntime.get_available_providers()
-    for provider in chosen:
-        if (name := _provider_name(provider)) not in available:
+    for provider in requested:
+        name = _provider_name(provider)
+        if name not in available:
             raise InputError(
                 f"the provider {name!r} is not in this onnxruntime, which has "
                 f"{', '.join(available)}; install a build that has it"
             )
-    return chosen
+    return requested
 
 
-def _provider_name(provider: str | tuple[str, Any]) -> str:
+def _provider_name(provider: Provider) -> str:
     return provider if isinstance(provider, str) else provider[0]
 
 
-def _gist(error: Exception) -> str:
-    return " ".join(str(error).split())[-300:]
+def _describe_tensors(tensors: list[Any]) -> list[dict[str, Any]]:
+    return [{"name": tensor.name, "type": tensor.type, "shape": tensor.shape} for tensor in tensors]
+
+
+def _explain_load_failure(file: ModelFile, error: Exception) -> ModelError:
+    """Return the error for a file that onnxruntime cannot load, saying what it is if possible."""
+    observation = "the file does not load"
+    if unsupported := identify_by_file_signature(file.data):
+        return unsupported.error(observation)
+    if not file.is_onnx and not file.is_ort:
+        return ModelError("this is not an ONNX file; export the model to ONNX")
+    if isinstance(error, InvalidProtobuf):
+        return UnsupportedModel.DAMAGED_ONNX.error(observation)
+    return ModelError(
+        f"onnxruntime {onnxruntime.__version__} cannot load the model ({_summarize_error(error)})"
+    )
+
+
+def _summarize_error(error: Exception) -> str:
+    """Return the end of an error's message, on one line."""
+    return " ".join(str(error).split())[-_MAX_QUOTED_ERROR_LENGTH:]
+
+
+def _unpickle_model(state: dict[str, Any]) -> Model:
+    """Return the cached model with the id in ``state``, or build the model from ``state``."""
+    # Removing and inserting the model moves it to the end of the dict, as the most recent.
+    model = _UNPICKLED_MODELS.pop(state["_id"], None)
+    if model is None:
+        model = Model.__new__(Model)
+        vars(model).update(state)
+        model._reset_sessions()
+    _UNPICKLED_MODELS[model._id] = model
+    for old_id in list(_UNPICKLED_MODELS)[:-_MAX_UNPICKLED_MODELS]:
+        _UNPICKLED_MODELS.pop(old_id, None)
+    return model
+
+
+def _discard_sessions_after_fork() -> None:
+    """Make a forked process open new sessions, because the inherited ones have no threads."""
+    for model in list(_LIVE_MODELS):
+        for session in model._sessions.values():
+            # Freeing a session waits for its threads, which would never end, even at exit. An
+            # extra reference keeps Python from ever freeing it.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
+        model._reset_sessions()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_discard_sessions_after_fork)

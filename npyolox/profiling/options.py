@@ -103,7 +103,7 @@ def _settings(
             continue
         making = f"npyolox prepare {model} -o {name}{flags}; npyolox detect {source} -m {name}"
         yield kind, (plain := Detector(folder / name, **same)), making
-        if plain.model.size != (None, None):
+        if plain.model.input.size != (None, None):
             continue
         yield f"{kind}, rect", Detector(folder / name, rect=True, **same), f"{making} --rect"
         height, width = detector.info.input_shape

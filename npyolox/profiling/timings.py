@@ -96,7 +96,7 @@ def profile(
     }
 
     tensor, _ = detector.pipeline.preprocess(load_image(images[0]))
-    floor, sweep = detector.pipeline.floor(detector.pipeline.preset.conf), {}
+    floor, sweep = detector.pipeline.objectness_floor(detector.pipeline.preset.conf), {}
     powers_of_two = [2**power for power in range(network.threads.bit_length())]
     for threads in sorted({*powers_of_two, network.threads}):
         sweep[threads] = network.median_time(tensor, threads, min(runs, 10), floor)
@@ -172,9 +172,9 @@ def _hints(result: Profile, detector: Detector) -> list[str]:
             "Loading takes longer than inference. Smaller photos would help more than "
             "a smaller model."
         )
-    if network.batch and network.batch > 1:
+    if network.input.batch_size and network.input.batch_size > 1:
         hints.append(
-            f"Each call runs a fixed batch of {network.batch} for one image. Pass "
+            f"Each call runs a fixed batch of {network.input.batch_size} for one image. Pass "
             "lists, or use `npyolox prepare`."
         )
     if result.recommended_threads < result.threads:

@@ -1,7 +1,14 @@
-"""Tell a layout from the outputs themselves.
+"""Work out a model's layout, which is the arrangement of its output tensors, from those tensors.
 
-Shapes narrow the choice. Values settle it, by two things true of any trained YOLOX: most cells
-hold no object, so their objectness is very low, and their boxes still lie around the cell.
+`postprocess` calls this when the caller names no layout, and model recognition calls it on the
+outputs for a blank image. There are two steps:
+
+1. Keep the layouts whose shapes match the outputs.
+2. Choose among them by the values. In any trained YOLOX most cells contain no object, so the
+   median objectness is very low, while the predicted boxes are still near their cells. Only the
+   right order of channels shows both.
+
+The values also show whether the sigmoid has been applied and whether the boxes are decoded.
 """
 
 from __future__ import annotations
@@ -25,182 +32,266 @@ from npyolox.stages.heads import (
     match_structure,
     view_as_heads,
 )
+from npyolox.stages.unsupported import identify_by_output_shapes
 
-_QUIET = -2.0  # the median objectness logit of a real head is far below this...
-_OFFSETS = (-4.0, 6.0)  # ...and its median tx, ty, tw and th lie well within these
-_CLEAR_LEAD = 1.0  # in logits: how much better one reading must be than the next
-_OVERSHOOT = 0.01  # an approximate or quantised sigmoid can step just outside 0..1
-_SAMPLES = 256  # cells
+MAX_SIGMOID_OVERSHOOT = 0.01
 
-_USUAL = LAYOUTS["heads"], LAYOUTS["megvii"]
-_ARRANGED = [
-    *_USUAL,
-    LAYOUTS["scrambled"],
-    *(layout for layout in LAYOUTS.values() if layout.arrangement == "final"),
-    final_layout("class/x1:y1:x2:y2:score"),
-    LAYOUTS["mmyolo"],
-    LAYOUTS["vitis"],
-    replace(LAYOUTS["mmyolo"], arrangement="nhwc"),
-    *(Layout(axes, order, split=True) for axes in ("nchw", "nhwc") for order in get_args(Order)),
-]
+# The next four limits separate a trained head from one that is read in the wrong channel order.
+# They were chosen with a wide margin, and the tests check them on every layout of six networks.
+# The median objectness logit of a trained head is below this value, which is a probability of 0.12.
+_MAX_MEDIAN_OBJECTNESS = -2.0
+# The medians of tx, ty, tw and th are each inside this range.
+_MEDIAN_OFFSET_RANGE = (-4.0, 6.0)
+# The median objectness logit is lower than each of those four medians by more than this.
+_MIN_SEPARATION = 2.0
+# Two layouts are ambiguous if their separations differ by less than this.
+_AMBIGUITY_MARGIN = 1.0
+
+# The medians are taken over this many evenly spaced cells, to save time.
+_NUM_SAMPLED_CELLS = 256
+# A decoded box centre is near its cell. This is the largest median distance between the two, as a
+# fraction of the input's side. Points that ignore the grid are at least twice as far away.
+_MAX_CENTRE_DISTANCE = 0.125
+# Each cell at stride 32 covers 4 cells at stride 16 and 16 cells at stride 8, so the number of
+# anchors is a multiple of 21.
+_ANCHORS_PER_COARSE_CELL = 1 + 4 + 16
+# Exporters usually limit the output of their NMS to 100 or 300 rows.
+_MAX_USUAL_NMS_ROWS = 300
+
+_COMMON_LAYOUTS = (LAYOUTS["heads"], LAYOUTS["megvii"])
+
+
+def _list_layouts_to_try() -> list[Layout]:
+    """Return every named layout and some unnamed variants, with the most common ones first.
+
+    Layouts that differ only in the sigmoid or in the box coding are listed once, because
+    `_measure_candidate` reads those two fields from the values.
+    """
+    split_layouts = [
+        Layout(arrangement, order, split=True)
+        for arrangement in ("nchw", "nhwc")
+        for order in get_args(Order)
+    ]
+    unnamed_variants = [
+        replace(LAYOUTS["mmyolo"], arrangement="nhwc"),
+        final_layout("class/x1:y1:x2:y2:score"),  # This is mmdeploy with its outputs swapped.
+    ]
+    distinct_layouts: dict[Layout, Layout] = {}
+    for layout in [*_COMMON_LAYOUTS, *split_layouts, *LAYOUTS.values(), *unnamed_variants]:
+        distinct_layouts.setdefault(replace(layout, activated=False, boxes="offsets"), layout)
+    return list(distinct_layouts.values())
+
+
+_LAYOUTS_TO_TRY = _list_layouts_to_try()
 
 
 class LayoutCandidate(NamedTuple):
-    """What the outputs look like when taken as one layout."""
+    """The outputs read in one possible layout, with the statistics that show whether it is right.
+
+    Attributes:
+        heads: The outputs viewed in that layout.
+        median_objectness: The median objectness, as a logit.
+        median_offsets: The medians of tx, ty, tw and th. They are zeros if the boxes are decoded.
+    """
 
     heads: Heads
-    objectness: float  # the median logit
-    offsets: list[float]  # the median tx, ty, tw, th; zeros if the boxes are decoded
+    median_objectness: float
+    median_offsets: list[float]
 
     @property
-    def plausible(self) -> bool:
-        low, high = _OFFSETS
-        around_cell = all(low < value < high for value in self.offsets)
-        return around_cell and self.objectness < _QUIET and self.contrast > -_QUIET
+    def separation(self) -> float:
+        """How far the median objectness logit is below the lowest median box offset."""
+        return min(self.median_offsets) - self.median_objectness
 
     @property
-    def contrast(self) -> float:
-        return min(self.offsets) - self.objectness
-
-
-def infer_layout(arrays: list[Array], input_shape: Shape) -> Heads:
-    """View outputs in the layout that they show.
-
-    Values that look like no trained head, as made-up ones may, are taken in the usual order.
-    """
-    heads = view_as_heads(
-        matching_structures(tuple([array.shape for array in arrays]), input_shape)[0], arrays
-    )
-    if heads.layout.arrangement == "final" or not heads.batch_size or _is_plainly_usual(heads):
-        return heads
-    return best_layout_candidate(arrays, input_shape).heads
-
-
-def best_layout_candidate(arrays: list[Array], input_shape: Shape) -> LayoutCandidate:
-    """Return the one plausible reading, or the first if none is. Refuse a close call."""
-    plans = matching_structures(tuple(array.shape for array in arrays), input_shape)
-    readings = [_read(view_as_heads(plan, arrays)) for plan in plans]
-    if readings[0].heads.layout.arrangement == "flat" and readings[0].heads.layout.activated:
-        return readings[0]  # scrambled rows would have box values among their scores
-    plausible = [reading for reading in readings if reading.plausible]
-    best = max((reading.contrast for reading in plausible), default=0)
-    ranked = [reading for reading in plausible if best - reading.contrast < _CLEAR_LEAD]
-    if len(ranked) > 1 and ranked[0].heads.layout != LAYOUTS["heads"]:
-        one, other = (LAYOUTS.to_text(reading.heads.layout) for reading in ranked[:2])
-        raise ModelError(
-            f"the outputs fit two layouts; choose {one!r} or {other!r} with layout= (--layout)"
+    def is_plausible(self) -> bool:
+        """Whether the statistics are those of a trained YOLOX head."""
+        low, high = _MEDIAN_OFFSET_RANGE
+        return (
+            all(low < offset < high for offset in self.median_offsets)
+            and self.median_objectness < _MAX_MEDIAN_OBJECTNESS
+            and self.separation > _MIN_SEPARATION
         )
-    return (ranked or readings)[0]
+
+
+def infer_layout(outputs: list[Array], input_shape: Shape) -> Heads:
+    """Work out the layout of the outputs, and return them viewed in that layout.
+
+    If no layout is plausible, as with the synthetic tensors of a test, the most common layout of
+    these shapes is used.
+    """
+    shapes = tuple([output.shape for output in outputs])
+    heads = view_as_heads(matching_structures(shapes, input_shape)[0], outputs)
+    if heads.layout.arrangement == "final" or heads.batch_size == 0:
+        return heads
+    if _passes_quick_check(heads):
+        return heads
+    return best_layout_candidate(outputs, input_shape).heads
+
+
+def best_layout_candidate(outputs: list[Array], input_shape: Shape) -> LayoutCandidate:
+    """Return the plausible layout, or the most common one if none is plausible.
+
+    Raises:
+        ModelError: If two layouts are about equally plausible and neither is plain ``heads``.
+    """
+    structures = matching_structures(tuple(output.shape for output in outputs), input_shape)
+    candidates = [_measure_candidate(view_as_heads(structure, outputs)) for structure in structures]
+    most_common = candidates[0]
+    # In any other layout of this shape, box values would be among the columns read as scores,
+    # and those columns would not all lie between 0 and 1.
+    if most_common.heads.layout.arrangement == "flat" and most_common.heads.layout.activated:
+        return most_common
+
+    plausible = [candidate for candidate in candidates if candidate.is_plausible]
+    if not plausible:
+        return most_common
+    best_separation = max(candidate.separation for candidate in plausible)
+    near_best = [
+        candidate
+        for candidate in plausible
+        if best_separation - candidate.separation < _AMBIGUITY_MARGIN
+    ]
+    if len(near_best) > 1 and near_best[0].heads.layout != LAYOUTS["heads"]:
+        first_name = LAYOUTS.to_text(near_best[0].heads.layout)
+        second_name = LAYOUTS.to_text(near_best[1].heads.layout)
+        raise ModelError(
+            f"the outputs fit two layouts; choose {first_name!r} or {second_name!r} with layout= "
+            "(--layout)"
+        )
+    return near_best[0]
 
 
 @functools.lru_cache(maxsize=64)
 def matching_structures(shapes: Shapes, input_shape: Shape) -> list[OutputStructure]:
-    """Return the arrangements and orders that these shapes allow, the commonest first."""
-    plans, about_size = [], []
-    for layout in _ARRANGED:
+    """Return a structure for each layout that these shapes match, with the most common first.
+
+    Raises:
+        InputError: If they match none. The message names the likely cause.
+    """
+    structures = []
+    size_errors = []
+    for layout in _LAYOUTS_TO_TRY:
         try:
-            plans.append(match_structure(shapes, input_shape, layout))
+            structures.append(match_structure(shapes, input_shape, layout))
         except InputSizeError as error:
-            about_size.append(error)
+            size_errors.append(error)
         except InputError:
             continue
-    if anchored := [plan for plan in plans if not plan.layout.columns]:
-        return anchored
-    # Anchors without their batch axis, or of another input size, can pass for final detections.
-    if plans and not (len(shapes) == 1 and _are_anchors(shapes[0])):
-        return plans
-    listed = format_shapes(shapes)
-    if stranger := other_family(shapes, input_shape):
-        raise ModelError(f"outputs of shape {listed} seem to be those of {stranger}")
-    if about_size and (len(shapes) > 1 or len(shapes[0]) == 3):
-        raise about_size[0]
+
+    per_anchor = [structure for structure in structures if structure.layout.arrangement != "final"]
+    if per_anchor:
+        return per_anchor
+    # Only tables of final detections are left. An output with one row per anchor can match such a
+    # table by accident, if it lacks its batch axis or was made for another input size.
+    if structures and not _has_one_row_per_anchor(shapes):
+        return structures
+
+    if unsupported := identify_by_output_shapes(shapes, input_shape):
+        raise unsupported.error(f"the outputs have the shape {format_shapes(shapes)}")
+    # Any single image-like output could be one level of another size, so the size is not blamed.
+    if size_errors and (len(shapes) > 1 or len(shapes[0]) == 3):
+        raise size_errors[0]
     raise ModelError(
-        f"outputs of shape {listed} match no YOLOX layout; expected maps [B, 5+C, h, w] or rows "
-        "[B, A, 5+C]. Export the model without its own post-processing"
+        f"outputs of shape {format_shapes(shapes)} match no YOLOX layout; expected maps "
+        "[B, 5+C, h, w] or rows [B, A, 5+C]. Export the model without its own post-processing"
     )
 
 
-def _are_anchors(shape: tuple[int, ...]) -> bool:
-    """Three levels have 21 anchors for each coarse cell, and NMS leaves fewer rows than 15 such."""
-    return shape[-2] > 300 and shape[-2] % 21 == 0
-
-
-def other_family(shapes: Shapes, input_shape: Shape) -> str | None:
-    """Name the kind of model that has outputs of these shapes, if it is a known one."""
-    anchors = sum(anchors_per_level(input_shape, (8, 16, 32)))
-    first = shapes[0]
-    if len(first) == 2 and first[0] == anchors:
-        return "YOLOX without the batch axis; pass the whole output, [B, A, 5+C]"
-    if (
-        len(shapes) == 1
-        and len(first) > 1
-        and first[0] == 1 < first[1]
-        and math.prod(first[2:]) == 1
-    ):
-        return "an image classifier, which finds no boxes; use a YOLOX detector"
-    if len(first) == 5 or (len(first) == 3 and first[1] == 3 * anchors):
-        return "YOLOv5 or YOLOv7 (three anchors a cell), not YOLOX; run it with its own tools"
-    if len(first) == 3 and first[2] == anchors:
-        return "YOLOv8 or later (anchors last, no objectness), not YOLOX; run it with ultralytics"
-    return None
-
-
-def _is_plainly_usual(heads: Heads) -> bool:
-    """Settle the two commonest layouts in microseconds, from two corners of the finest level."""
-    if heads.layout not in _USUAL:
+def _has_one_row_per_anchor(shapes: Shapes) -> bool:
+    """Return whether there is a single output, with a row count that suggests anchors."""
+    if len(shapes) != 1:
         return False
-    (height, width), stride = heads.input_shape, heads.strides[0]
-    for cell in (0, height * width // stride**2 - 1):
+    num_rows = shapes[0][-2]
+    return num_rows > _MAX_USUAL_NMS_ROWS and num_rows % _ANCHORS_PER_COARSE_CELL == 0
+
+
+def _passes_quick_check(heads: Heads) -> bool:
+    """Confirm one of the two most common layouts in a few microseconds.
+
+    This looks only at the first and the last cell of the finest level, which are corners of the
+    image and usually background. Its limits are chosen to be stricter than those of the full
+    test. A result of false only means that the full test must run.
+    """
+    if heads.layout not in _COMMON_LAYOUTS:
+        return False
+    height, width = heads.input_shape
+    last_cell = height * width // heads.strides[0] ** 2 - 1
+    for cell in (0, last_cell):
         values = heads.blocks[0][0][0, cell]
-        (tx, ty, tw, th, own), last = values[:5].tolist(), values.item(-1)
+        tx, ty, tw, th, objectness = values[:5].tolist()
+        last_class_score = values.item(-1)
         if heads.layout.activated:
-            # Normalised boxes would put the last cell's centre near (1, 1) and be small.
-            quiet = 0 <= own < 0.1 and 0 <= last <= 1 and not (cell and min(tx, ty) > 0.7 > tw)
+            is_background = 0 <= objectness < 0.1 and 0 <= last_class_score <= 1
+            # If boxes are decoded to fractions of the input, the last one is small and near (1, 1).
+            if cell != 0 and min(tx, ty) > 0.7 and tw < 0.7:
+                return False
         else:
-            quiet = own < min(_QUIET, last)
-        if not (quiet and -3 < tx < 4 and -3 < ty < 4 and -1 < tw < 5 and -1 < th < 5):
+            is_background = objectness < min(_MAX_MEDIAN_OBJECTNESS, last_class_score)
+        is_near_cell = -3 < tx < 4 and -3 < ty < 4 and -1 < tw < 5 and -1 < th < 5
+        if not (is_background and is_near_cell):
             return False
     return True
 
 
-def _read(heads: Heads) -> LayoutCandidate:
-    """Measure the finest level of the first image, and fill in what the values show."""
-    count = anchors_per_level(heads.input_shape, heads.strides[:1])[0]
-    cells = np.linspace(0, count - 1, min(count, _SAMPLES)).astype(np.intp)
-    box, objectness, classes = (part[0, cells].astype(np.float32) for part in heads.views[0])
-    scores = [classes, *(view.objectness for view in heads.views)]
-    activated = not any(
-        ((abs(part - 0.5) > 0.5 + _OVERSHOOT) & (part < np.inf)).any() for part in scores
-    )
-    coding = _box_coding(box, heads.grid[:, cells], heads.input_shape)
+def _measure_candidate(heads: Heads) -> LayoutCandidate:
+    """Measure the finest level of the first image.
 
-    typical = float(_median(objectness))
+    The result's layout has its ``activated`` and ``boxes`` fields set to what the values show.
+    """
+    num_cells = anchors_per_level(heads.input_shape, heads.strides[:1])[0]
+    cells = np.linspace(0, num_cells - 1, min(num_cells, _NUM_SAMPLED_CELLS)).astype(np.intp)
+    finest_level = heads.views[0]
+    boxes = finest_level.box[0, cells].astype(np.float32)
+    objectness = finest_level.objectness[0, cells].astype(np.float32)
+    class_scores = finest_level.classes[0, cells].astype(np.float32)
+
+    score_arrays = [class_scores, *(view.objectness for view in heads.views)]
+    activated = all(_may_be_probabilities(scores) for scores in score_arrays)
+    box_coding = _infer_box_coding(boxes, heads.grid[:, cells], heads.input_shape)
+
+    median_objectness = float(_median(objectness))
     if activated:
-        typical = math.log(max(typical, 1e-9) / max(1 - typical, 1e-9))
-    offsets = _median(box).tolist() if coding == "offsets" else [0.0] * 4
-    layout = replace(heads.layout, activated=activated, boxes=coding)
-    return LayoutCandidate(replace(heads, layout=layout), typical, offsets)
+        odds = max(median_objectness, 1e-9) / max(1 - median_objectness, 1e-9)
+        median_objectness = math.log(odds)
+    median_offsets = _median(boxes).tolist() if box_coding == "offsets" else [0.0] * 4
+    layout = replace(heads.layout, activated=activated, boxes=box_coding)
+    return LayoutCandidate(replace(heads, layout=layout), median_objectness, median_offsets)
 
 
-def _box_coding(box: Array, grid: Array, input_shape: Shape) -> BoxCoding:
-    """Decoded centres follow the grid across the picture; offsets do not."""
-    size = np.array(input_shape[::-1])
-    centres = (grid[:2].T + 0.5) * grid[2, :, None] / size
+def _may_be_probabilities(scores: Array) -> bool:
+    """Return whether all scores lie between 0 and 1. NaN and positive infinity are ignored."""
+    is_out_of_range = (abs(scores - 0.5) > 0.5 + MAX_SIGMOID_OVERSHOOT) & (scores < np.inf)
+    return not is_out_of_range.any()
 
-    def follows(points: Array) -> bool:
-        return bool((_median(abs(points - centres)) < 0.125).all())
 
-    if (
-        follows((box[:, :2] + box[:, 2:]) / 2 / size)
-        and (_median(box[:, 2:] - box[:, :2]) > 0).all()
-    ):
+def _infer_box_coding(boxes: Array, grid: Array, input_shape: Shape) -> BoxCoding:
+    """Return how ``[N, 4]`` boxes are coded. ``grid`` is their ``[3, N]`` column, row and stride.
+
+    The centres of decoded boxes move across the image with their cells, and raw offsets do not.
+    Each decoded form is therefore tried in turn, to see whether it puts centres near their cells.
+    """
+    height, width = input_shape
+    input_size = np.array([width, height])
+    cell_positions = grid[:2].T
+    strides = grid[2, :, None]
+    cell_centres = (cell_positions + 0.5) * strides / input_size
+
+    def are_near_cells(centres: Array) -> bool:
+        return bool((_median(abs(centres - cell_centres)) < _MAX_CENTRE_DISTANCE).all())
+
+    first_pair, second_pair = boxes[:, :2], boxes[:, 2:]
+    midpoints = (first_pair + second_pair) / 2
+    if are_near_cells(midpoints / input_size) and (_median(second_pair - first_pair) > 0).all():
         return "xyxy"
-    if follows(box[:, :2] / size):
+    if are_near_cells(first_pair / input_size):
         return "cxcywh"
-    return "normalized" if follows(box[:, :2]) and (box[:, 2:] >= 0).all() else "offsets"
+    if are_near_cells(first_pair) and (second_pair >= 0).all():
+        return "normalized"
+    return "offsets"
 
 
 def _median(values: Array) -> Array:
-    """Unlike ``np.median``, this outlives a few NaNs, which sort last."""
-    middle: Array = np.sort(values, axis=0)[len(values) // 2]
-    return middle
+    """Return the median along axis 0. Unlike ``np.median``, a few NaNs do not make it NaN."""
+    median: Array = np.sort(values, axis=0)[len(values) // 2]
+    return median

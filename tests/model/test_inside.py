@@ -50,7 +50,7 @@ def test_own_nms_as_exported_and_prepared(name, scene, tmp_path):
     assert prepare(detector, tmp_path / "cut.onnx")["own NMS cut off"] == "done"
     cut = Detector(tmp_path / "cut.onnx")
     assert cut.info.layout.is_raw_heads
-    assert cut.model.size == (None, None)
+    assert cut.model.input.size == (None, None)
     assert_detections_close(cut(scene.image), expected)
     low = [len(Detector(tmp_path / own, conf=1e-4)(scene.image)) for own in ("m.onnx", "cut.onnx")]
     assert low[0] < low[1]
@@ -132,7 +132,7 @@ def test_focus_outside_the_graph_and_an_odd_size(data, coco_photos, shape, cli, 
     assert detector.info.names
     assert cli("prepare", path, "-o", "fast.onnx").status == 0
     fast, photo = Detector("fast.onnx"), coco_photos[2]
-    assert not fast.model.focused
+    assert not fast.model.input.has_external_focus
     assert_detections_close(fast(photo), detector(photo))
     if shape == (416, 416):
         assert_detections_close(detector(photo), original(photo))

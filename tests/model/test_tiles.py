@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from npyolox.model.tiles import Tiling
 from PIL import Image, ImageDraw
 
 from npyolox import Detector, InputError, box_iou, prepare
-from npyolox.model.tiles import Tiling
 from npyolox.scenes import make_scene
 from npyolox.testing import assert_detections_close
 

@@ -9,11 +9,10 @@ import hashlib
 import itertools
 import os
 import shutil
-from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Generator, Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -21,26 +20,28 @@ from npyolox._base.arrays import Array, as_count
 from npyolox._base.cpus import usable_cpus
 from npyolox._base.extras import import_optional
 from npyolox._base.files import common_folder, file_digest
-from npyolox.conventions.recipes import RECIPES
+from npyolox.conventions.recipes import RECIPES, Recipe
 from npyolox.deploy import streaming
-from npyolox.deploy.detector import Detector, tried_on, with_pipeline
+from npyolox.deploy.detector import Detector, detection_pipeline
 from npyolox.deploy.jobs.ledger import Fingerprint, ForeignFileError, read_source
+from npyolox.deploy.jobs.output_options import OutputOptions
 from npyolox.deploy.jobs.pictures import Pictures, Result
 from npyolox.deploy.jobs.plan import OutputPlan, check_video_formats, joined_formats
-from npyolox.deploy.jobs.run_folder import Mode, RunFolder
+from npyolox.deploy.jobs.run_folder import RunFolder
 from npyolox.deploy.jobs.settings import detector_settings
+from npyolox.deploy.jobs.summary import MAX_USEFUL_DOWNSCALE, JobSummary
 from npyolox.detections import Detections
 from npyolox.errors import ImageError, InputError
 from npyolox.io.annotations import read_coco
-from npyolox.io.output_names import output_stems, relative_names
+from npyolox.io.output_names import output_stems, relative_names, source_root
 from npyolox.io.results import datasets, writers
 from npyolox.io.results.coco import CocoIds
 from npyolox.io.results.run_files import RunFiles
 from npyolox.io.results.writers import Record
-from npyolox.io.sources import is_video
-from npyolox.model.trial import TRIED_PARTS
+from npyolox.io.sources import expand_source, is_video, read_path_list, unique_paths
+from npyolox.model.file import ModelFile
+from npyolox.model.recognition.recipe_comparison import RecipeSample
 
-_SHRUNK = 6  # times: beyond this, most objects are too small for the model
 # These come of one file's name. Any other failure to write, such as a full disk, ends the job.
 _NAME_ERRORS = (errno.ENAMETOOLONG, errno.ENOTDIR, errno.EEXIST, errno.EILSEQ, errno.EINVAL)
 
@@ -52,73 +53,97 @@ class Job:
     Attributes:
         paths: Image and video files: all of them, also for one shard.
         options: Those of `Detector`.
+        output: What to write, and where.
         on_error: Told of each file that cannot be read, or whose own outputs cannot be written.
             The job goes on.
         on_progress: Told of each image or frame that is dealt with, or was before.
-        formats: As ``--format`` names them.
-        style: Options of `draw_boxes`.
         root: The folder that a data set's file names start from.
         shard: (index, count): take every count-th file, starting at that index.
-        joins: A folder whose run this one resumes, or is a shard of. Its recipe holds.
-        passed_over: Counts what the job does not read, by kind.
+        summary: The counts so far.
     """
 
     paths: list[str]
     options: dict[str, Any]
+    output: OutputOptions
     on_error: Callable[[InputError], object]
     on_progress: Callable[[int], object] = lambda count: None
-    formats: Sequence[str] = ("jsonl",)
-    draw: bool = False
-    crops: bool = False
-    style: dict[str, Any] = field(default_factory=dict)
     root: str = ""
-    annotations: str | None = None
     vid_stride: int = 1
     shard: tuple[int, int] = (0, 1)
     scheduler: str | None = None
-    joins: Path | None = None
-    passed_over: Counter[str] = field(default_factory=Counter)
+    summary: JobSummary = field(default_factory=JobSummary)
+
+    @classmethod
+    def from_sources(
+        cls,
+        sources: list[str],
+        stdin: IO[bytes],
+        options: dict[str, Any],
+        output: OutputOptions,
+        **settings: Any,
+    ) -> Job:
+        """Make the job for files, folders and globs. ``-`` stands for the paths in ``stdin``."""
+        summary = JobSummary()
+        paths = []
+        for source in sources:
+            if source == "-":
+                paths += read_path_list(stdin, summary.passed_over)
+            else:
+                paths += expand_source(source, summary.passed_over)
+        paths = unique_paths(paths)
+        root = source_root(sources, paths)
+        return cls(paths, options, output, root=root, summary=summary, **settings)
 
     def __post_init__(self) -> None:
+        self.summary.num_sources = len(self.paths)
+        self.formats = self.output.formats_or_default
+        self.shard_paths = self.paths
+        index, count = self.shard
+        if count > 1:  # dealt out by name, so that machines which list files in any order agree
+            mine = set(sorted(self.paths, key=os.path.abspath)[index::count])
+            self.shard_paths = [path for path in self.paths if path in mine]
+        self.videos = list(filter(is_video, self.shard_paths))
+        self._check_options()
+
         cpus = as_count("threads", self.options.get("threads", usable_cpus()))
         self._workers = streaming.count_workers(cpus, self.paths)
         # Loaded for the threads that each worker will have, so that one session serves the job.
         threads = 1 if self._workers == cpus else cpus
-        self.detector = Detector(**{**self.options, "threads": threads})
-        self.own, (index, count) = self.paths, self.shard
-        if count > 1:  # dealt out by name, so that machines which list files in any order agree
-            mine = set(sorted(self.paths, key=os.path.abspath)[index::count])
-            self.own = [path for path in self.paths if path in mine]
-        self.videos = list(filter(is_video, self.own))
-        self.count = 0  # results so far, those of a resumed run included
-        self.shrunk_in_vain = 0  # large photos in which nothing was found
+        sample = RecipeSample(
+            self.paths, self._workers, stop_early=True, find_earlier_recipe=self._earlier_recipe
+        )
+        self.detector = Detector(**{**self.options, "threads": threads}, photos=sample)
+        info = self.detector.info
+        self._names = info.names or tuple(map(str, range(info.num_classes or 0)))
+        if not self._names and any("dataset" in kind for kind in self.formats):
+            raise InputError("a data set lists its classes, which this model hides; pass --names")
+
+    @property
+    def has_several_images(self) -> bool:
+        return len(self.paths) > 1 or is_video(self.paths[0])
+
+    def _check_options(self) -> None:
+        self.output.check(self.has_several_images)
+        as_count("--vid-stride", self.vid_stride)
         if self.videos:
             import_optional("av", "video")
             check_video_formats(self.formats)
         if {"yolo", "yolo-dataset"} <= set(self.formats):
             raise InputError("yolo and yolo-dataset both write labels/; choose one")
-        info = self.detector.info
-        self._names = info.names or tuple(map(str, range(info.num_classes or 0)))
-        if not self._names and any("dataset" in kind for kind in self.formats):
-            raise InputError("a data set lists its classes, which this model hides; pass --names")
-        self.detector = self._with_earlier_recipe() or tried_on(
-            self.detector, self.paths, self._workers, quick=True
-        )
 
-    def _with_earlier_recipe(self) -> Detector | None:
-        """Take over what the photos settled before, if this job would only assume it."""
-        pipeline, info = self.detector.pipeline, self.detector.info
-        open_parts = info.assumed.intersection(TRIED_PARTS)
-        for run in RunFiles.all_in(self.joins) if self.joins and open_parts else ():
+    def _earlier_recipe(self, model_file: ModelFile) -> Recipe | None:
+        """Return the recipe of the run that this one resumes, or of another shard of it."""
+        if not self.output.folder or self.output.overwrite:
+            return None
+        for run in RunFiles.all_in(Path(self.output.folder)):
             settings = run.read_manifest()["settings"]
-            if settings.get("the model's SHA-256") == pipeline.model.file.digests():
-                earlier = RECIPES.resolve(settings["recipe"])
-                recipe = replace(
-                    info.recipe, **{part: getattr(earlier, part) for part in open_parts}
-                )
-                info = replace(info, recipe=recipe)
-                return with_pipeline(self.detector, replace(pipeline, info=info))
+            if settings.get("the model's SHA-256") == model_file.digests():
+                return RECIPES.resolve(settings["recipe"])
         return None
+
+    def _report_error(self, error: InputError) -> None:
+        self.summary.num_errors += 1
+        self.on_error(error)
 
     def results(
         self, sources: Iterable[str | streaming.Item], skip: streaming.Skip | None = None
@@ -127,7 +152,7 @@ class Job:
 
         def failed(error: ImageError) -> None:
             self.on_progress(1)
-            self.on_error(error)
+            self._report_error(error)
 
         for outcome in self.detector.stream(
             sources,
@@ -136,20 +161,26 @@ class Job:
             scheduler=self.scheduler,
             on_error=failed,
             skip=skip,
-            then=Pictures(self.draw, self.crops, self.style) if self.draw or self.crops else None,
+            then=Pictures(self.output.draw, self.output.crops, self.output.style)
+            if self.output.draw or self.output.crops
+            else None,
         ):
             self.on_progress(1)
-            self.count += 1
+            self.summary.num_results += 1
             result = Result(outcome) if isinstance(outcome, Detections) else outcome
             if result.found.pages > 1:
-                self.passed_over["further page(s) of a photo's file"] += result.found.pages - 1
-            self.shrunk_in_vain += self._was_shrunk_in_vain(result.found)
+                self.summary.passed_over["further page(s) of a photo's file"] += (
+                    result.found.pages - 1
+                )
+            self.summary.num_empty_large_images += self._is_empty_large_image(result.found)
             yield result
 
-    def _was_shrunk_in_vain(self, found: Detections) -> bool:
-        if len(found) or self.detector.pipeline.tiling or not found.image_shape:
+    def _is_empty_large_image(self, found: Detections) -> bool:
+        if len(found) or self.detector.tiling or not found.image_shape:
             return False
-        return bool(max(np.divide(found.image_shape, self.detector.info.input_shape)) > _SHRUNK)
+        return bool(
+            max(np.divide(found.image_shape, self.detector.info.input_shape)) > MAX_USEFUL_DOWNSCALE
+        )
 
     def lines(self, kind: str, records: Iterable[Record]) -> Iterator[str]:
         """Return the text of a format's single file."""
@@ -167,8 +198,10 @@ class Job:
             return iter([datasets.data_yaml(self._names)])
         return map(writers.jsonl_line, records)
 
-    def write(self, path: Path, mode: Mode = "new") -> None:
-        """Run the job into a folder. After a crash, ``resume`` finishes it."""
+    def write(self) -> None:
+        """Run the job into its output folder. After a crash, ``resume`` finishes it."""
+        path = Path(self.output.folder or "")
+        mode = self.output.mode
         plan = self._plan
         folder, readings = RunFolder(path, self._settings(), plan), dict[str, Fingerprint]()
 
@@ -177,7 +210,7 @@ class Job:
             return image
 
         def unread() -> Iterator[str | streaming.Item]:
-            for source in self.own:
+            for source in self.shard_paths:
                 if is_video(source):
                     if not folder.is_done(source):
                         fetch(source)
@@ -188,11 +221,17 @@ class Job:
         with contextlib.closing(self.results(unread(), folder.is_done)) as results:
             # An earlier run goes only once this one has shown that it works.
             first = list(itertools.islice(results, 1 if mode == "overwrite" else 0))
-            if mode == "overwrite" and self.own and not first and self.shard[1] == 1:
+            if mode == "overwrite" and self.shard_paths and not first and self.shard[1] == 1:
+                self.summary.kept_earlier_run = True
                 return
-            inputs = [*self.paths, *self.detector.files, self.annotations, self.style.get("font")]
+            inputs = [
+                *self.paths,
+                *self.detector.files,
+                self.output.annotations,
+                self.output.style.get("font"),
+            ]
             with folder.claim(list(filter(None, inputs)), mode):
-                self.count += folder.count
+                self.summary.num_results += folder.count
                 self.on_progress(folder.count)
                 for record in folder.records() if plan.has_labels else ():
                     self._write_label(folder, record, only_missing=True)
@@ -211,13 +250,13 @@ class Job:
                         draft.open("w", -1, "utf-8", "surrogateescape", newline="") as file,
                     ):
                         file.writelines(self.lines(kind, folder.records()))
-                for video in self.videos if self.draw else ():
+                for video in self.videos if self.output.draw else ():
                     self._draw_video(folder, video)
 
     def _write_own_files(self, folder: RunFolder, record: Record, result: Result) -> None:
         self._write_label(folder, record)
         if result.error:
-            self.on_error(result.error)
+            self._report_error(result.error)
             return
         with self._costing_one_source(record["source"]):
             for crop, data in zip(self._plan.crops(record), result.crops, strict=True):
@@ -262,7 +301,7 @@ class Job:
                 for frame in read_frames(video):
                     if frame.number % self.vid_stride == 0:  # other frames keep the last boxes
                         found = Detections.from_dict(next(records, {"detections": []}))
-                    yield frame, np.asarray(draw_boxes(frame.pixels(), found, **self.style))
+                    yield frame, np.asarray(draw_boxes(frame.pixels(), found, **self.output.style))
 
         name = str(self._plan.picture(video))
         if folder.is_done(video) and not folder.ledger.has(name):
@@ -274,21 +313,21 @@ class Job:
         try:
             yield
         except (ForeignFileError, ImageError) as error:
-            self.on_error(InputError(f"{source}: {error}"))
+            self._report_error(InputError(f"{source}: {error}"))
         except OSError as error:
             if error.errno not in _NAME_ERRORS:
                 raise
             cause = f"cannot write {error.filename2 or error.filename} ({error.strerror})"
-            self.on_error(InputError(f"{source}: {cause}; rename it"))
+            self._report_error(InputError(f"{source}: {cause}; rename it"))
 
     @functools.cached_property
     def _stems(self) -> dict[str, str]:
-        needed = self.draw or self.crops or {"yolo", "coco"} & set(self.formats)
+        needed = self.output.draw or self.output.crops or {"yolo", "coco"} & set(self.formats)
         return output_stems(self.paths) if needed else {}
 
     @functools.cached_property
     def _coco_ids(self) -> CocoIds:
-        dataset = read_coco(self.annotations) if self.annotations else None
+        dataset = read_coco(self.output.annotations) if self.output.annotations else None
         info = self.detector.info
         return CocoIds.assign(self._stems, info.num_classes, info.names, dataset)
 
@@ -300,23 +339,26 @@ class Job:
         mirror = None
         if "yolo-dataset" in self.formats:
             mirror = datasets.mirrored_stems(relative_names(self.paths, self.root))
-        folders = datasets.class_folders(self._names) if self.crops else None
+        folders = datasets.class_folders(self._names) if self.output.crops else None
         format = joined_formats(self.formats)
-        return OutputPlan(self.own, self._stems, format, self.draw, tag, ids, mirror, folders)
+        return OutputPlan(
+            self.shard_paths, self._stems, format, self.output.draw, tag, ids, mirror, folders
+        )
 
     def _settings(self) -> dict[str, Any]:
         return {
-            **detector_settings(self.detector.pipeline),
-            "annotations": self.annotations and file_digest(self.annotations),
+            **detector_settings(detection_pipeline(self.detector)),
+            "annotations": self.output.annotations and file_digest(self.output.annotations),
             "shards": self.shard[1],
             # Shards that saw different files would take some twice and others never.
             "the list of sources": _fingerprint(self.paths) if self.shard[1] > 1 else None,
             "format": self._plan.format,
-            "draw": self.draw,
+            "draw": self.output.draw,
             "vid_stride": self.vid_stride,
-            "crops": self.crops or None,
-            "font": self.style.get("font"),
-            "style": {name: own for name, own in self.style.items() if name != "font"} or None,
+            "crops": self.output.crops or None,
+            "font": self.output.style.get("font"),
+            "style": {name: own for name, own in self.output.style.items() if name != "font"}
+            or None,
         }
 
 

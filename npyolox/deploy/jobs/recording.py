@@ -31,7 +31,7 @@ from npyolox.io.results import writers
 from npyolox.io.results.datasets import class_folders
 from npyolox.io.results.run_files import LIVE_MANIFEST, RunFiles
 from npyolox.io.video import Frame, write_video
-from npyolox.model.pipeline import Pipeline
+from npyolox.model.tiled_pipeline import AnyPipeline
 
 FORMAT_VERSION = 1
 _TAIL = 1 << 22  # bytes: more than any one line
@@ -51,7 +51,7 @@ class Recording:
         source: LiveSource,
         formats: Sequence[str],
         pictures: Pictures,
-        pipeline: Pipeline,
+        pipeline: AnyPipeline,
     ) -> None:
         names = pipeline.info.names or ()
         self._folder, self._mode, self._source, self._pictures = folder, mode, source, pictures

@@ -8,15 +8,19 @@ from typing import Any
 from npyolox.conventions.layouts import LAYOUTS
 from npyolox.conventions.presets import PRESETS
 from npyolox.conventions.recipes import RECIPES
-from npyolox.model.pipeline import Pipeline
+from npyolox.model.tiled_pipeline import AnyPipeline, TiledPipeline
 
 
-def detector_settings(pipeline: Pipeline) -> dict[str, Any]:
+def detector_settings(pipeline: AnyPipeline) -> dict[str, Any]:
     """Return all that decides the detections, as JSON gives it back.
 
     What is not in use is ``None``, as it is in the folders of a version that lacked it.
     """
-    info, tiling = pipeline.info, pipeline.tiling
+    tiles = None
+    if isinstance(pipeline, TiledPipeline):
+        tiles = (pipeline.tiling.tile_shape, pipeline.tiling.overlap)
+        pipeline = pipeline.pipeline
+    info = pipeline.info
     settings = {
         "the model's SHA-256": pipeline.model.file.digests(),
         "preset": PRESETS.to_text(pipeline.preset),
@@ -29,6 +33,6 @@ def detector_settings(pipeline: Pipeline) -> dict[str, Any]:
         "max_per_class": pipeline.max_per_class,
         "rect": pipeline.rect,
         "conf by class": pipeline.class_conf or None,
-        "tiles": tiling and (tiling.shape, tiling.overlap),
+        "tiles": tiles,
     }
     return dict(json.loads(json.dumps(settings)))

@@ -17,8 +17,7 @@ from npyolox._base.arrays import Array
 from npyolox.detections import Detections
 from npyolox.errors import InputError, ModelError
 from npyolox.io.sampling import sample_evenly
-from npyolox.model.graph import Graph
-from npyolox.model.inside import make_tensor_runner
+from npyolox.model.graph import Graph, make_tensor_runner
 from npyolox.model.pipeline import Pipeline
 from npyolox.photos.images import ImageLike, load_image
 from npyolox.stages.agreement import agreement, agreement_sums
@@ -91,7 +90,7 @@ def quantize(
         tell(f"quantising, with {len(in_float)} more layers in float")
         quantized = _quantized(model, tensors[:1], ranges, in_float)
         finished = finish(quantized)
-        pipeline = replace(exact, model=exact.model.edited(finished.SerializeToString()))
+        pipeline = replace(exact, model=exact.model.load_variant(finished.SerializeToString()))
         sums = np.sum(list(map(agreement_sums, expected, detect(pipeline))), axis=0)
         speed_up = _speed_up(exact, pipeline, [tensor for tensor, _ in gated[:_TIMED]])
         attempts.append(
@@ -121,7 +120,7 @@ def _for_quantizer(model: onnx.ModelProto) -> onnx.ModelProto:
         raise ModelError("it is prepared or quantised already; start from the original export")
     for node in graph.nodes:
         node.name = node.output[0]
-    named = graph.finish()
+    named = graph.to_model()
     for port in named.graph.output:
         port.type.tensor_type.elem_type = onnx.TensorProto.FLOAT
     if graph.opset < _OPSET:
@@ -149,7 +148,7 @@ def _ranges(exact: Pipeline, model: onnx.ModelProto, tensors: list[Array]) -> di
     extremes = np.array([[(own.min(), own.max()) for own in run(tensor)] for tensor in tensors])
     # The mean over photos: one photo's outlier would cost every other its precision.
     ranges = dict(zip(names, extremes.mean(0).tolist(), strict=True))
-    ranges[graph.image.name] = [min(map(np.min, tensors)), max(map(np.max, tensors))]
+    ranges[graph.image_input.name] = [min(map(np.min, tensors)), max(map(np.max, tensors))]
     for node in graph.nodes:
         if node.op_type == "Sigmoid" and node.input[0] in ranges:
             ranges[node.input[0]][0] = max(ranges[node.input[0]][0], _SILU_FLOOR)
@@ -165,7 +164,7 @@ def _quantized(
     from onnxruntime import quantization
 
     graph = Graph(model)
-    heads = [graph.makers[port.name] for port in graph.proto.output]
+    heads = [graph.producers[port.name] for port in graph.proto.output]
     # The predictions stay in float: they set each box to a pixel, and cost little.
     excluded = {*in_float, *(name for head in heads for name in (head.name, *head.input))}
     # A quantised reader would round a sensitive layer's output all the same, so it goes with it.
@@ -173,7 +172,7 @@ def _quantized(
         between = graph.upstream(reader.input[:1], _is_layer)
         if any(node.name in in_float for node in between):
             excluded |= {reader.name, *(node.name for node in between if not _is_layer(node))}
-    feeds = iter([{graph.image.name: tensor} for tensor in tensors])
+    feeds = iter([{graph.image_input.name: tensor} for tensor in tensors])
 
     class Reader(quantization.CalibrationDataReader):  # type: ignore[misc]
         def get_next(self) -> dict[str, Array] | None:

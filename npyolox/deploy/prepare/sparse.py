@@ -18,8 +18,8 @@ import onnx
 
 from npyolox.deploy.prepare.rewrites import ModelVariant
 from npyolox.model.file import OBJECTNESS_FLOOR_INPUT
-from npyolox.model.graph import Graph, attributes
-from npyolox.model.metadata import ModelInfo
+from npyolox.model.graph import Graph, node_attributes
+from npyolox.model.info import ModelInfo
 from npyolox.model.session import Model
 
 _NO_CLASS = -100.0  # the class logit of a cell that was passed over
@@ -32,9 +32,9 @@ def make_class_branch_sparse(
 ) -> Iterator[ModelVariant]:
     """Put each level's class branch into an ``If`` that chooses between patches and the whole."""
     graph = Graph(draft.model)
-    if not draft.layout.is_raw_heads or graph.constant(OBJECTNESS_FLOOR_INPUT) is not None:
+    if not draft.layout.is_raw_heads or graph.constant_value(OBJECTNESS_FLOOR_INPUT) is not None:
         return
-    heads = [graph.makers[port.name] for port in graph.proto.output]
+    heads = [graph.producers[port.name] for port in graph.proto.output]
     halves = any(own.data_type == onnx.TensorProto.FLOAT16 for own in graph.proto.initializer)
     if halves or graph.opset < _LEAST_OPSET:
         return
@@ -49,29 +49,33 @@ def make_class_branch_sparse(
         if not (radii := _radii(branch)):
             return
         # In a quantised model, a convolution runs on integers only beside what dequantises for it.
-        feeder = graph.makers[branch[min(radii)].input[0]]
+        feeder = graph.producers[branch[min(radii)].input[0]]
         dense = (
             [feeder, *branch]
             if feeder.op_type == "DequantizeLinear" and feeder not in branch
             else branch
         )
 
-        below = graph.add("Less", [objectness, floor], "below")
-        cells = graph.add("NonZero", [graph.add("Not", [below], "passing")], "cells")  # [4, K]
+        below = graph.add_node("Less", [objectness, floor], "below")
+        cells = graph.add_node(
+            "NonZero", [graph.add_node("Not", [below], "passing")], "cells"
+        )  # [4, K]
         per_patch = graph.add_constant("per_patch", np.array(_CELLS_PER_PATCH))
-        cost = graph.add("Mul", [graph.add("Size", [cells], "size"), per_patch], "cost")
+        cost = graph.add_node("Mul", [graph.add_node("Size", [cells], "size"), per_patch], "cost")
         four = graph.add_constant("four", np.array(4))
-        budget = graph.add("Mul", [graph.add("Size", [objectness], "size"), four], "budget")
+        budget = graph.add_node(
+            "Mul", [graph.add_node("Size", [objectness], "size"), four], "budget"
+        )
         patches = _Branch(graph, f"patches{level}")
         whole = _Branch(graph, f"whole{level}")
-        head.input[2] = graph.add(
+        head.input[2] = graph.add_node(
             "If",
-            [graph.add("Less", [cost, budget], "few")],
+            [graph.add_node("Less", [cost, budget], "few")],
             "classes",
             then_branch=patches.finish(_on_patches(patches, branch, objectness, cells)),
             else_branch=whole.finish([whole.copy(node) for node in dense][-1]),
         )
-    yield draft._replace(model=graph.finish())
+    yield draft._replace(model=graph.to_model())
 
 
 class _Branch:
@@ -93,10 +97,12 @@ class _Branch:
     def copy(self, node: onnx.NodeProto, first: str | None = None, **changes: Any) -> str:
         """Copy a node of the main graph, perhaps with another first input or other attributes."""
         inputs = [
-            self.names.get(name, name) if (value := self.graph.constant(name)) is None else value
+            self.names.get(name, name)
+            if (value := self.graph.constant_value(name)) is None
+            else value
             for name in node.input
         ]
-        settings = {**attributes(node), **changes, "domain": node.domain}
+        settings = {**node_attributes(node), **changes, "domain": node.domain}
         self.names[node.output[0]] = self.add(
             node.op_type, first or inputs[0], *inputs[1:], **settings
         )
@@ -121,7 +127,7 @@ class _Branch:
 def _radii(branch: list[onnx.NodeProto]) -> dict[int, int]:
     """Return how far each of the branch's convolutions looks, by its place, if it does."""
     convolutions = (
-        (i, attributes(node)) for i, node in enumerate(branch) if node.op_type == "Conv"
+        (i, node_attributes(node)) for i, node in enumerate(branch) if node.op_type == "Conv"
     )
     pads: dict[int, Any] = {index: own.get("pads", [0]) for index, own in convolutions}
     return {index: own[0] for index, own in pads.items() if own[0]}
@@ -161,7 +167,7 @@ def _on_patches(out: _Branch, branch: list[onnx.NodeProto], objectness: str, cel
             result = out.copy(node)
             continue
         features = out.names.get(node.input[0], node.input[0])
-        maker = out.graph.makers[node.input[0]]
+        maker = out.graph.producers[node.input[0]]
         quantized = maker.op_type == "DequantizeLinear"
         if not trimmed and quantized:  # gathered first, so that only the strip is dequantised
             features = out.copy(maker, strip(maker.input[0]))
@@ -170,7 +176,7 @@ def _on_patches(out: _Branch, branch: list[onnx.NodeProto], objectness: str, cel
         own = out.add("Slice", mask, [trimmed] * 2, [-trimmed] * 2) if trimmed else mask
         features = out.add("Mul", features, own)
         if quantized:  # which changes no value, and lets the convolution run on integers
-            steps_of = [out.graph.constant(name) for name in maker.input[1:]]
+            steps_of = [out.graph.constant_value(name) for name in maker.input[1:]]
             features = out.copy(maker, out.add("QuantizeLinear", features, *steps_of))
         trimmed += radii[index]
         strides = [1, side if trimmed == radius else 1]

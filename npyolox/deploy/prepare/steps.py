@@ -13,7 +13,7 @@ from npyolox._base.arrays import Array, as_fraction
 from npyolox._base.files import PathLike
 from npyolox._base.outputs import OutputFile
 from npyolox.conventions.presets import NO_SECOND_NMS, Preset
-from npyolox.deploy.detector import Detector, as_detector, tried_on
+from npyolox.deploy.detector import Detector, as_detector, with_photos
 from npyolox.deploy.prepare import rewrites
 from npyolox.deploy.prepare.int8 import DEFAULT_MIN_AGREEMENT, ProgressCallback, quantize
 from npyolox.deploy.prepare.rewrites import ModelVariant
@@ -22,10 +22,12 @@ from npyolox.detections import Detections
 from npyolox.errors import InputError, ModelError
 from npyolox.io.sampling import expand_sources, expand_to_images
 from npyolox.model.file import name_model_in_errors
-from npyolox.model.inside import find_heads
-from npyolox.model.metadata import ModelInfo, to_metadata
-from npyolox.model.outputs import cut_back
+from npyolox.model.info import ModelInfo
+from npyolox.model.metadata import info_to_metadata
 from npyolox.model.pipeline import Pipeline
+from npyolox.model.raw_heads import find_raw_heads
+from npyolox.model.recognition.exported_postprocess import analyse_postprocess
+from npyolox.model.recognition.output_layout import run_from_raw_heads
 from npyolox.model.session import Model
 from npyolox.photos.images import ImageLike, load_image
 from npyolox.scenes import make_scene, make_street_signs
@@ -84,9 +86,7 @@ def prepare(
     with name_model_in_errors(source.file.name):
         if not source.file.is_onnx:
             raise ModelError("an .ort file cannot be edited; prepare the .onnx that it came from")
-        outcomes, original = {}, detector.pipeline
-        if "channels" not in original.info.evidence:  # else these photos have been tried already
-            original = tried_on(detector, listed).pipeline
+        outcomes, original = {}, with_photos(detector, listed).pipeline
         if original.info.layout.columns:
             original, outcomes["own NMS cut off"] = _without_nms(original, scenes)
         draft = ModelVariant(onnx.load_from_string(original.model.file.data), original.info.layout)
@@ -102,7 +102,11 @@ def prepare(
             draft, outcomes[_SPARSE] = rewriter.apply(dense, make_class_branch_sparse)
 
         if int8:
-            if not dense.layout.is_raw_heads or source.dtype != "float32" or source.channels_last:
+            if (
+                not dense.layout.is_raw_heads
+                or source.input.dtype != "float32"
+                or source.input.channels_last
+            ):
                 raise ModelError("int8 needs raw heads and a float32 NCHW input, which it lacks")
 
             def finish(quantized: onnx.ModelProto) -> onnx.ModelProto:
@@ -131,10 +135,10 @@ def prepare(
 def _without_nms(pipeline: Pipeline, photos: list[Array]) -> tuple[Pipeline, str]:
     """Cut a model back to its heads, if the rules read from its NMS then give its own boxes."""
     model, shape = pipeline.model, pipeline.info.input_shape
-    if (inside := next(find_heads(model, shape), None)) is None:
+    if (inside := next(iter(find_raw_heads(model, shape)), None)) is None:
         return pipeline, "left out: no heads were found"
     try:
-        heads = cut_back(model, shape, inside, "prepared")
+        heads = run_from_raw_heads(model, shape, inside, analyse_postprocess(model, inside, shape))
     except ModelError:
         return pipeline, "left out: its rules cannot be read"
     info = replace(
@@ -182,14 +186,14 @@ class _Rewriter:
             return False
 
     def load(self, draft: ModelVariant) -> Pipeline:
-        model = self._source.model.edited(draft.model.SerializeToString())
+        model = self._source.model.load_variant(draft.model.SerializeToString())
         return replace(
             self._source, model=model, info=replace(self._source.info, layout=draft.layout)
         )
 
 
 def _detect(pipeline: Pipeline, photos: list[Array]) -> list[Detections]:
-    step = pipeline.model.batch or 2
+    step = pipeline.model.input.batch_size or 2
     return [
         found
         for i in range(0, len(photos), step)
@@ -200,7 +204,7 @@ def _detect(pipeline: Pipeline, photos: list[Array]) -> list[Detections]:
 def _gives(pipeline: Pipeline, photos: list[Array], expected: list[Detections]) -> bool:
     """Compare every anchor, so that the check can fail even where the photos hold no object."""
     results = _detect(pipeline, photos)
-    slack = 30 if pipeline.model.dtype == "float16" else 1
+    slack = 30 if pipeline.model.input.dtype == "float16" else 1
     for photo, found, original in zip(photos, results, expected, strict=True):
         if not _same_anchors(found, original, slack):
             return False
@@ -212,9 +216,9 @@ def _gives(pipeline: Pipeline, photos: list[Array], expected: list[Detections]) 
                 or len(top) < (found.confidence >= conf).sum()
             ):
                 return False
-    if None in pipeline.model.size:
+    if None in pipeline.model.input.size:
         step = max(pipeline.info.strides, default=32)
-        (height, width), size = pipeline.info.input_shape, pipeline.model.size
+        (height, width), size = pipeline.info.input_shape, pipeline.model.input.size
         shape = size[0] or height + step, size[1] or width + 2 * step
         outputs = pipeline.model.run(np.zeros((1, 3, *shape), np.float32))
         return arrange_heads(outputs, shape, pipeline.info.layout).strides == pipeline.info.strides
@@ -237,10 +241,10 @@ def _declare(
     proto: onnx.ModelProto, model: Model, info: ModelInfo, metadata: dict[str, str]
 ) -> None:
     """Store what the probe found, and give the outputs their types and ranks."""
-    onnx.helper.set_model_props(proto, {**metadata, **to_metadata(info)})
+    onnx.helper.set_model_props(proto, {**metadata, **info_to_metadata(info)})
     outputs = model.run(np.zeros((1, 3, *info.input_shape), np.float32))
     for port, array in zip(proto.graph.output, outputs, strict=True):
-        rows = None if info.layout.columns else model.batch or "batch"
+        rows = None if info.layout.columns else model.input.batch_size or "batch"
         shape: list[int | str | None] = [rows, *[None] * (array.ndim - 1)]
         if info.layout.arrangement == "nchw":
             shape[1] = array.shape[1]

@@ -16,9 +16,9 @@ from npyolox.io.output_names import output_stems
 from npyolox.io.results.coco import CocoIds
 from npyolox.io.results.form import Form
 from npyolox.io.sources import expand_source
-from npyolox.model.metadata import ModelInfo
+from npyolox.model.facts import RECIPE_PARTS
+from npyolox.model.info import ModelInfo
 from npyolox.model.official import DEFAULT_MODEL
-from npyolox.model.recognition import RECIPE_PARTS
 from npyolox.photos.images import ImageLike
 from npyolox.validate.compare.detection_stage import check_detections
 from npyolox.validate.compare.input_stage import check_input

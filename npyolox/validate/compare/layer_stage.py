@@ -22,7 +22,7 @@ def check_layers(trial: Trial, base: Setup, report: Report) -> None:
     """Add the stage to the report."""
     import onnx
 
-    from npyolox.model.inside import make_tensor_runner
+    from npyolox.model.graph import make_tensor_runner
 
     model = trial.pipeline.model
     if not model.file.is_onnx:

@@ -10,7 +10,7 @@ from typing import Any, get_args
 from npyolox.conventions.class_names import COCO_IDS
 from npyolox.conventions.presets import Preset
 from npyolox.conventions.recipes import NORMALIZATIONS, Recipe, Resize
-from npyolox.model.metadata import ModelInfo
+from npyolox.model.info import ModelInfo
 from npyolox.ops.activation import sigmoid
 from npyolox.validate.compare import faults
 from npyolox.validate.compare.setups import Edit, Suspect

@@ -54,7 +54,7 @@ class Trial:
         if photo.name not in self.port.inputs:
             return None
         shape = (1, 3, *photo.letterbox(setup).input_shape)
-        return self.port.input_of(photo.name, shape, self.pipeline.model.channels_last)
+        return self.port.input_of(photo.name, shape, self.pipeline.model.input.channels_last)
 
     def their_outputs(self, photo: ComparedPhoto, setup: Setup) -> list[Array] | None:
         """Return what their runtime returned, if they gave it."""

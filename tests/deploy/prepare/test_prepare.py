@@ -32,7 +32,7 @@ def test_every_layout_keeps_its_detections(name, scene, tmp_path):
     assert_detections_close(detector(scene.image), original(scene.image))
     if name not in ("p6-heads", "p6-flat"):  # these end in more than convolutions
         assert detector.info.layout == LAYOUTS["heads"]
-        assert (detector.model.batch, detector.model.size) == (None, (None, None))
+        assert (detector.model.input.batch_size, detector.model.input.size) == (None, (None, None))
 
 
 @pytest.mark.parametrize("classes", [1, 4])

@@ -1,0 +1,80 @@
+"""The options that say what a detection job writes, and the rules for combining them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from npyolox.deploy.jobs.run_folder import Mode
+from npyolox.errors import InputError
+
+# An output folder with one of these suffixes was probably meant to be a file.
+_FILE_SUFFIXES = (
+    *(".json", ".jsonl", ".csv", ".tsv", ".txt", ".xml"),
+    *(".jpg", ".jpeg", ".png", ".webp"),
+    *(".mp4", ".avi", ".mkv", ".mov"),
+)
+
+
+@dataclass(frozen=True)
+class OutputOptions:
+    """What to write, and where.
+
+    Attributes:
+        folder: The output folder, or ``None`` to print the results.
+        formats: The result formats that the user named, if any.
+        draw: Whether to save a copy of each source with the boxes drawn on it.
+        crops: Whether to save each detection as a picture of its own.
+        style: Keyword arguments for `draw_boxes`.
+        annotations: A COCO annotations file that supplies the ids for COCO results.
+        resume: Whether to finish the run that is in the folder.
+        overwrite: Whether to replace the run that is in the folder.
+    """
+
+    folder: str | None
+    formats: Sequence[str]
+    draw: bool
+    crops: bool
+    style: dict[str, Any]
+    annotations: str | None
+    resume: bool
+    overwrite: bool
+
+    @property
+    def mode(self) -> Mode:
+        """What to do with an earlier run in the folder."""
+        if self.resume:
+            return "resume"
+        return "overwrite" if self.overwrite else "new"
+
+    @property
+    def formats_or_default(self) -> Sequence[str]:
+        return self.formats or ["jsonl"]
+
+    def check(self, has_several_images: bool) -> None:
+        """Raise an error if the options contradict each other, or one would have no effect."""
+        if self.resume and self.overwrite:
+            raise InputError("--resume and --overwrite exclude each other; choose one")
+        if not self.draw and any(name != "font" for name in self.style):
+            raise InputError("the drawing options need --draw")
+        if self.annotations and "coco" not in self.formats:
+            raise InputError("--annotations gives ids to COCO results; add --format coco")
+        if not self.folder:
+            self._check_results_can_be_printed(has_several_images)
+        elif self.folder.lower().endswith(_FILE_SUFFIXES) and not os.path.exists(self.folder):
+            raise InputError(
+                f"-o takes a folder, and {self.folder} looks like a file; end it with / if you "
+                "mean a folder, or redirect standard output: --format jsonl > FILE"
+            )
+
+    def _check_results_can_be_printed(self, has_several_images: bool) -> None:
+        for name in ("draw", "crops", "resume", "overwrite"):
+            if getattr(self, name):
+                raise InputError(f"--{name} needs a folder to write to; add -o DIR")
+        writes_data_set = any("dataset" in name for name in self.formats)
+        if writes_data_set or len(set(self.formats)) > 1:
+            raise InputError("a data set, or several formats, need a folder; add -o DIR")
+        if "yolo" in self.formats and has_several_images:
+            raise InputError("the yolo format has one file for each image; add -o DIR")

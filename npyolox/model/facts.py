@@ -1,0 +1,101 @@
+"""Types that record where each fact about a model came from.
+
+An ONNX file rarely says how its input must be prepared or how its outputs are arranged, so
+`npyolox.model.recognition` works that out. Code that needs to know whether a fact is certain tests
+its `Origin`. The sentences that users see are derived from these types, and are never parsed.
+"""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+# A recipe says how a photo becomes an input tensor. These are the parts of it that may have to be
+# assumed, each with its name in messages.
+RECIPE_PARTS = {"channels": "channel order", "normalization": "normalisation", "padding": "padding"}
+
+# These parts can be found out by comparing recipes on photos, which is done in this order. The
+# padding changes the detections too little for that.
+COMPARABLE_RECIPE_PARTS = ("normalization", "channels")
+
+
+class Origin(enum.Enum):
+    """The source of a fact. Each value is the phrase that introduces it in a sentence."""
+
+    OPTION = "Given as an option"
+    METADATA = "Read from the model file"
+    PROBE = "Found by examining the model"
+    PHOTOS = "Found from the photos"
+    ASSUMED = "Assumed"
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """Where a fact came from, with an optional clause for users that gives the details."""
+
+    origin: Origin
+    detail: str = ""
+
+    @property
+    def sentence(self) -> str:
+        """The origin and the details as one sentence."""
+        if self.detail:
+            return f"{self.origin.value}: {self.detail}."
+        return f"{self.origin.value}."
+
+
+@dataclass(frozen=True)
+class Fact(Generic[T]):
+    """A value that recognition has found, with the two fields of its `Provenance`."""
+
+    value: T
+    origin: Origin
+    detail: str = ""
+
+    @property
+    def provenance(self) -> Provenance:
+        """Where the value came from."""
+        return Provenance(self.origin, self.detail)
+
+
+@dataclass(frozen=True)
+class RecipeComparison:
+    """The result of running photos with two values of one part of the recipe.
+
+    Attributes:
+        part: ``channels`` or ``normalization``.
+        chosen: The value that is used from now on, such as ``rgb``.
+        rejected: The other value.
+        changed: Whether ``chosen`` replaces the value that had been assumed.
+        is_conclusive: Whether the difference was clear. If not, the assumed value is kept.
+        num_photos: How many photos were run.
+        confidence_ratio: The summed confidence with ``chosen``, over that with ``rejected``.
+        standard_errors: The size of the difference between those sums, in standard errors.
+    """
+
+    part: str
+    chosen: str
+    rejected: str
+    changed: bool
+    is_conclusive: bool
+    num_photos: int
+    confidence_ratio: float
+    standard_errors: float
+
+    @property
+    def summary(self) -> str:
+        """A clause that reports the measurement."""
+        verdict = "conclusive" if self.is_conclusive else "not conclusive"
+        return (
+            f"on {self.num_photos} photos, {self.chosen} gives {self.confidence_ratio:.3g} times "
+            f"the confidence of {self.rejected}, which is {verdict} "
+            f"({self.standard_errors:.1f} standard errors)"
+        )
+
+    @property
+    def provenance(self) -> Provenance:
+        """Where the chosen value came from."""
+        return Provenance(Origin.PHOTOS if self.is_conclusive else Origin.ASSUMED, self.summary)

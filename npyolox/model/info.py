@@ -1,0 +1,87 @@
+"""`ModelInfo`, the result of model recognition. Users see it as ``Detector.info``."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from npyolox._base.arrays import Shape
+from npyolox.conventions.layouts import Layout
+from npyolox.conventions.presets import PRESETS, Preset
+from npyolox.conventions.recipes import Recipe
+from npyolox.model.facts import RECIPE_PARTS, Origin, Provenance, RecipeComparison
+
+# This is the largest stride of a usual YOLOX. It is used when a model's own NMS hides the strides.
+USUAL_LARGEST_STRIDE = 32
+
+# Each entry of `ModelInfo.evidence` describes the facts with these keys of `provenance`.
+_EVIDENCE_TOPICS = {
+    "input_shape": ["input_shape"],
+    "layout": ["layout"],
+    "strides": ["strides"],
+    "classes": ["num_classes", "names"],
+    "recipe": ["recipe"],
+}
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """Everything that is needed to run a model, and how each fact was found.
+
+    Attributes:
+        input_shape: The input tensor's (height, width) in pixels.
+        layout: How the model's outputs are arranged.
+        strides: The stride of each level in pixels, finest first. It is empty for a model that
+            has its own NMS.
+        num_classes: The number of classes, or ``None`` if the model's own NMS hides it.
+        names: The class names. There are fewer names than classes if the rest are unused.
+        recipe: How a photo becomes the input tensor.
+        preset: The post-processing rules that apply when the user names none. For a model that
+            was exported with an NMS, they are the rules of that NMS.
+        max_per_class: The most detections per class that the exported NMS kept. It is set once
+            `prepare` has removed that NMS from the graph.
+    """
+
+    input_shape: Shape
+    layout: Layout
+    strides: tuple[int, ...]
+    num_classes: int | None
+    names: tuple[str, ...] | None
+    recipe: Recipe
+    preset: Preset = PRESETS["default"]
+    max_per_class: int | None = None
+    # The keys are the names of the first six fields, and those of `RECIPE_PARTS` for each part
+    # that was not found together with the rest of the recipe.
+    provenance: Mapping[str, Provenance] = field(default_factory=dict, compare=False, repr=False)
+    recipe_comparisons: tuple[RecipeComparison, ...] = field(default=(), compare=False, repr=False)
+
+    @property
+    def largest_stride(self) -> int:
+        """The stride of the coarsest level, or 32 if the strides are unknown."""
+        return max(self.strides, default=USUAL_LARGEST_STRIDE)
+
+    @property
+    def assumed(self) -> frozenset[str]:
+        """Which of ``channels``, ``normalization``, ``padding`` and ``input_shape`` are assumed."""
+        return frozenset(
+            name
+            for name, provenance in self.provenance.items()
+            if provenance.origin is Origin.ASSUMED
+        )
+
+    @property
+    def evidence(self) -> dict[str, str]:
+        """Sentences that say how each fact was found.
+
+        The keys are ``input_shape``, ``layout``, ``strides``, ``classes`` and ``recipe``.
+        """
+        sentences = {
+            topic: [self.provenance[name].sentence for name in names if name in self.provenance]
+            for topic, names in _EVIDENCE_TOPICS.items()
+        }
+        for comparison in self.recipe_comparisons:
+            sentences["recipe"].append(comparison.provenance.sentence)
+        assumed_parts = [words for part, words in RECIPE_PARTS.items() if part in self.assumed]
+        if assumed_parts:
+            sentences["recipe"].append(f"Still assumed: {', '.join(assumed_parts)}.")
+        return {topic: " ".join(parts) for topic, parts in sentences.items()}

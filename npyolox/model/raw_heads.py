@@ -1,0 +1,188 @@
+"""Find the raw heads inside an ONNX graph.
+
+The raw heads are the outputs of YOLOX's last convolutions, before any sigmoid, decoding or NMS.
+Every export contains them, whatever the exporter has added afterwards. Recognition runs a model
+from its raw heads when it cannot read the model's outputs, and `prepare` makes them the outputs of
+the prepared model.
+"""
+
+from __future__ import annotations
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+
+from npyolox._base.arrays import Array, Shape
+from npyolox.errors import InputError
+from npyolox.model.graph import Graph, make_tensor_runner
+from npyolox.model.session import Model
+from npyolox.ops.grid import strides_of_maps
+
+_CONVOLUTION_OPS = ("Conv", "ConvInteger", "QLinearConv")
+_TYPE_CONVERSION_OPS = ("QuantizeLinear", "DequantizeLinear", "Cast")
+
+# A level has at most three last layers: box, objectness and classes.
+_MAX_LAYERS_PER_LEVEL = 3
+# These are the possible channel counts of the layers before the class layer. Megvii has one layer
+# for the box and one for objectness. PaddleDetection predicts both in one layer.
+_BOX_AND_OBJECTNESS_CHANNELS = ((4, 1), (5,))
+
+
+class HeadLayer(NamedTuple):
+    """One of the network's last convolutions.
+
+    Attributes:
+        output_name: The name of the tensor that the layer outputs.
+        input_name: The name of the feature map that the layer reads.
+        blank_output: The layer's ``[1, channels, h, w]`` output for an input of zeros.
+    """
+
+    output_name: str
+    input_name: str
+    blank_output: Array
+
+    @property
+    def num_channels(self) -> int:
+        return int(self.blank_output.shape[1])
+
+    @property
+    def map_shape(self) -> Shape:
+        return self.blank_output.shape[2], self.blank_output.shape[3]
+
+
+class RawHeads(NamedTuple):
+    """The place of the raw heads in a graph.
+
+    Attributes:
+        proto: The model that contains them.
+        levels: The layers of each level, finest level first. Within a level, the order is box,
+            objectness, classes.
+        strides: The stride of each level in pixels.
+    """
+
+    proto: onnx.ModelProto
+    levels: list[list[HeadLayer]]
+    strides: tuple[int, ...]
+
+    @property
+    def blank_outputs(self) -> list[Array]:
+        """The ``[1, 5+C, h, w]`` map of each level for an input of zeros."""
+        return [
+            np.concatenate([layer.blank_output for layer in level], axis=1) for level in self.levels
+        ]
+
+    @property
+    def num_classes(self) -> int:
+        return sum(layer.num_channels for layer in self.levels[0]) - 5
+
+    def extract_model(self) -> onnx.ModelProto:
+        """Return a copy of the model that ends at the raw heads, with one output per level."""
+        graph = Graph(self.proto)
+        output_names = []
+        for level, stride in zip(self.levels, self.strides, strict=True):
+            layer_outputs = [layer.output_name for layer in level]
+            output_names.append(graph.add_node("Concat", layer_outputs, f"head{stride}", axis=1))
+        graph.set_outputs(output_names)
+        return graph.to_model()
+
+
+def find_raw_heads(
+    model: Model, input_shape: Shape, proto: onnx.ModelProto | None = None
+) -> list[RawHeads]:
+    """Return every way to read the last convolutions as YOLOX's heads, the most likely first.
+
+    The list is empty if the graph has no such heads. It has several entries for a model with 1 or
+    4 classes, whose class layer is as wide as its objectness or box layer.
+
+    Args:
+        proto: The graph to search, if it is not that of ``model``.
+    """
+    proto = proto or onnx.load_from_string(model.file.data)
+    try:
+        layers = _run_last_convolutions(model, proto, input_shape)
+        map_shapes = sorted({layer.map_shape for layer in layers}, reverse=True)
+        strides = strides_of_maps(input_shape, map_shapes)
+    except InputError:
+        return []
+    levels = [[layer for layer in layers if layer.map_shape == shape] for shape in map_shapes]
+    layer_counts = {len(level) for level in levels}
+    if len(layer_counts) != 1 or len(levels[0]) > _MAX_LAYERS_PER_LEVEL:
+        return []
+
+    candidates = []
+    for order in itertools.permutations(range(len(levels[0]))):
+        ordered_levels = [[level[index] for index in order] for level in levels]
+        if _has_yolox_channel_counts(ordered_levels):
+            candidates.append(RawHeads(proto, ordered_levels, strides))
+    return sorted(candidates, key=_first_two_layers_share_features, reverse=True)
+
+
+def _has_yolox_channel_counts(levels: list[list[HeadLayer]]) -> bool:
+    """Return whether every level has the widths of box, objectness and classes, in that order."""
+    channel_counts = {tuple(layer.num_channels for layer in level) for level in levels}
+    return len(channel_counts) == 1 and channel_counts.pop()[:-1] in _BOX_AND_OBJECTNESS_CHANNELS
+
+
+def _first_two_layers_share_features(heads: RawHeads) -> bool:
+    """Return whether they read the same feature map, as YOLOX's box and objectness layers do."""
+    first_layer, second_layer = heads.levels[0][:2]
+    return first_layer.input_name == second_layer.input_name
+
+
+def _run_last_convolutions(
+    model: Model, proto: onnx.ModelProto, input_shape: Shape
+) -> list[HeadLayer]:
+    """Return the last convolutions with their outputs, or none if those are not float maps."""
+    input_names = _find_last_convolutions(Graph(proto))
+    if not input_names:
+        return []
+    run = make_tensor_runner(model, proto, list(input_names))
+    outputs = run(np.zeros((1, 3, *input_shape), np.float32))
+    if any(output.ndim != 4 or output.dtype.kind != "f" for output in outputs):
+        return []
+    return [
+        HeadLayer(output_name, input_name, output)
+        for (output_name, input_name), output in zip(input_names.items(), outputs, strict=True)
+    ]
+
+
+def _find_last_convolutions(graph: Graph) -> dict[str, str]:
+    """Walk back from the outputs to the nearest convolutions.
+
+    Returns:
+        The name of each convolution's input, by the name of its output.
+    """
+
+    def ends_search(node: onnx.NodeProto) -> bool:
+        # A Shape node may read any earlier tensor, but none of that tensor's values get through.
+        return node.op_type == "Shape" or _convolution_behind(graph, node) is not None
+
+    input_names = {}
+    for node in graph.upstream(graph.output_names, stop_at=ends_search):
+        convolution = _convolution_behind(graph, node)
+        if convolution is not None:
+            input_names[node.output[0]] = convolution.input[0]
+    return input_names
+
+
+def _convolution_behind(graph: Graph, node: onnx.NodeProto | None) -> onnx.NodeProto | None:
+    """Return the convolution that a node is, or that the node is the last step of.
+
+    Exporters and quantisers write one convolutional layer as several nodes: the convolution itself
+    can be followed by type conversions, by the scaling of an integer result, and by its bias.
+    """
+    if node is None or node.op_type in _CONVOLUTION_OPS:
+        return node
+    if node.op_type not in (*_TYPE_CONVERSION_OPS, "Add", "Mul"):
+        return None
+    convolution = _convolution_behind(graph, graph.producers.get(node.input[0]))
+    if convolution is None:
+        return None
+    converts_type = node.op_type in _TYPE_CONVERSION_OPS
+    scales_integers = convolution.op_type == "ConvInteger"
+    adds_missing_bias = node.op_type == "Add" and len(convolution.input) == 2
+    if converts_type or scales_integers or adds_missing_bias:
+        return convolution
+    return None

@@ -1,0 +1,186 @@
+"""Resolvers for the number of classes and for their names. `recognise` gives their order.
+
+The strides are resolved here too, because the same output shapes give them and the class count.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from npyolox._base.arrays import Array
+from npyolox.conventions.class_names import COCO_NAMES, get_names, wrong_name_count_error
+from npyolox.conventions.recipes import Recipe
+from npyolox.model.facts import Fact, Origin, Provenance
+from npyolox.model.info import ModelInfo
+from npyolox.model.metadata import names_from_metadata
+from npyolox.model.model_input import is_fixed_length
+from npyolox.model.recognition.input_recipe import alternative_recipe
+from npyolox.model.recognition.output_layout import ResolvedOutputs
+from npyolox.model.recognition.probe import AnchorProbe, anchor_probabilities
+from npyolox.model.recognition.request import KNOWN_FILE, STORED_BY_PREPARE, RecognitionRequest
+from npyolox.model.session import Model
+
+# A model has COCO's classes if it gives the drawn stop sign or clock at least this score. Seven
+# COCO exports gave the sign 0.94 or more and the clock 0.56 or more. A custom model that had kept
+# 80 outputs found neither.
+_MIN_STREET_SIGN_SCORE = 0.3
+_STREET_SIGN_CLASS_IDS = [COCO_NAMES.index("stop sign"), COCO_NAMES.index("clock")]
+
+# A class that was never trained is almost never an anchor's best class. The classes without a name
+# count as trained if they are the best at more than this fraction of the anchors. The value was
+# chosen, not measured.
+_MAX_ANCHOR_FRACTION_OF_UNUSED_CLASSES = 0.05
+
+Names = tuple[str, ...] | None
+
+
+class StridesAndClassCount(NamedTuple):
+    """The strides of a model's outputs, and its class count if that is visible."""
+
+    strides: tuple[int, ...]
+    num_classes: int | None
+
+
+def strides_and_count_from_metadata(
+    request: RecognitionRequest, outputs: ResolvedOutputs
+) -> Fact[StridesAndClassCount] | None:
+    """Use the values of a prepared model, unless the user has given it another layout."""
+    stored = request.stored
+    if stored is None or stored.layout != outputs.layout:
+        return None
+    value = StridesAndClassCount(stored.strides, stored.num_classes)
+    return Fact(value, Origin.METADATA, STORED_BY_PREPARE)
+
+
+def strides_and_count_from_probe(
+    request: RecognitionRequest, outputs: ResolvedOutputs
+) -> Fact[StridesAndClassCount]:
+    """Derive both from the shapes of the outputs, or of the raw heads before an exported NMS."""
+    anchor_probe = outputs.anchor_probe
+    if anchor_probe is None:
+        detail = "the model's own NMS hides the strides"
+        return Fact(StridesAndClassCount((), None), Origin.PROBE, detail)
+
+    arrays = _empty_declared_outputs(anchor_probe.probe.model) or anchor_probe.probe.run_blank()
+    heads = anchor_probe.as_heads(arrays)
+    if outputs.layout.columns:
+        detail = f"the raw heads have the strides {heads.strides}, but the outputs have no anchors"
+        return Fact(StridesAndClassCount((), heads.num_classes), Origin.PROBE, detail)
+    detail = f"these strides give the {heads.grid.shape[1]} anchors that the outputs have"
+    return Fact(StridesAndClassCount(heads.strides, heads.num_classes), Origin.PROBE, detail)
+
+
+def class_count_provenance(fact: Fact[StridesAndClassCount]) -> Provenance:
+    """Return the provenance of the class count. The fact's own detail is about the strides."""
+    if fact.value.num_classes is None:
+        return Provenance(fact.origin, "the model's own NMS hides the number of classes")
+    return Provenance(fact.origin, f"the heads predict {fact.value.num_classes} classes")
+
+
+def names_from_option(
+    request: RecognitionRequest, outputs: ResolvedOutputs, info: ModelInfo
+) -> Fact[Names] | None:
+    """Use the ``names`` option. Of its possible lists, prefer one with a name for every class."""
+    if not request.name_lists:
+        return None
+    complete_lists = [names for names in request.name_lists if len(names) == info.num_classes]
+    names = get_names((complete_lists or request.name_lists)[0], info.num_classes)
+    if names and info.num_classes and len(names) < info.num_classes:
+        _check_unnamed_classes_are_unused(outputs, info, len(names))
+        return Fact(names, Origin.OPTION, "the names of the first classes, and the rest are unused")
+    return Fact(names, Origin.OPTION, "the class names")
+
+
+def names_from_model_file(
+    request: RecognitionRequest, outputs: ResolvedOutputs, info: ModelInfo
+) -> Fact[Names] | None:
+    """Use the names in the metadata, or COCO's names for an official model."""
+    stored_names = names_from_metadata(request.model.metadata)
+    if stored_names is not None:
+        names = get_names(stored_names, info.num_classes)
+        return Fact(names, Origin.METADATA, "the metadata has the class names")
+    if request.stored is not None:
+        detail = "this prepared model has no class names, so classes are labelled by number"
+        return Fact(None, Origin.METADATA, detail)
+    if request.model.file.known_layout and info.num_classes == len(COCO_NAMES):
+        return Fact(COCO_NAMES, Origin.METADATA, f"{KNOWN_FILE}, and has COCO's class names")
+    return None
+
+
+def names_from_probe(
+    request: RecognitionRequest, outputs: ResolvedOutputs, info: ModelInfo
+) -> Fact[Names]:
+    """Use COCO's names if the model has 80 classes and recognises two of COCO's objects."""
+    if info.num_classes != len(COCO_NAMES) or outputs.anchor_probe is None:
+        return Fact(None, Origin.PROBE, "it has no class names, so classes are labelled by number")
+    scores = _best_street_sign_scores(outputs.anchor_probe, info)
+    detail = (
+        f"COCO's classes for them give a drawn stop sign {scores.stop_sign:.2f} and a drawn clock "
+        f"{scores.clock:.2f}"
+    )
+    if scores.indicate_coco:
+        return Fact(COCO_NAMES, Origin.PROBE, f"{detail}, so the model has COCO's names")
+    advice = "names= (--names) takes a list, or coco"
+    return Fact(None, Origin.PROBE, f"{detail}, so classes are labelled by number; {advice}")
+
+
+class _StreetSignScores(NamedTuple):
+    """The highest score of any anchor for each of the two drawn objects."""
+
+    stop_sign: float
+    clock: float
+
+    @property
+    def indicate_coco(self) -> bool:
+        return bool(max(self.stop_sign, self.clock) >= _MIN_STREET_SIGN_SCORE)
+
+
+def _best_street_sign_scores(anchor_probe: AnchorProbe, info: ModelInfo) -> _StreetSignScores:
+    """Score the drawing. If that fails and the normalisation is assumed, try the other one."""
+    scores = _score_street_signs(anchor_probe, info.recipe)
+    if scores.indicate_coco or "normalization" not in info.assumed:
+        return scores
+    return _score_street_signs(anchor_probe, alternative_recipe(info.recipe, "normalization"))
+
+
+def _score_street_signs(anchor_probe: AnchorProbe, recipe: Recipe) -> _StreetSignScores:
+    objectness, class_scores = _street_sign_probabilities(anchor_probe, recipe)
+    scores = objectness[:, None] * class_scores[:, _STREET_SIGN_CLASS_IDS]
+    stop_sign, clock = np.nan_to_num(scores).max(axis=0)
+    return _StreetSignScores(stop_sign, clock)
+
+
+def _street_sign_probabilities(anchor_probe: AnchorProbe, recipe: Recipe) -> tuple[Array, Array]:
+    return anchor_probabilities(anchor_probe.as_heads(anchor_probe.probe.run_street_signs(recipe)))
+
+
+def _check_unnamed_classes_are_unused(
+    outputs: ResolvedOutputs, info: ModelInfo, num_names: int
+) -> None:
+    """Refuse a short list of names if the model was also trained on the classes after it."""
+    anchor_probe = outputs.anchor_probe
+    if anchor_probe is None:
+        return
+    _, class_scores = _street_sign_probabilities(anchor_probe, info.recipe)
+    unnamed_fraction = (class_scores.argmax(axis=1) >= num_names).mean()
+    if (
+        unnamed_fraction > _MAX_ANCHOR_FRACTION_OF_UNUSED_CLASSES
+        or _best_street_sign_scores(anchor_probe, info).indicate_coco
+    ):
+        raise wrong_name_count_error(num_names, info.num_classes, ", and it uses the others too")
+
+
+def _empty_declared_outputs(model: Model) -> list[Array] | None:
+    """Return empty arrays with the outputs' shapes, if the graph declares those completely.
+
+    Only the shapes are needed to count anchors and classes, so this saves an inference.
+    """
+    if not model.input.has_fixed_size:
+        return None
+    shapes = [(1, *output["shape"][1:]) for output in model.declared_outputs]
+    for shape in shapes:
+        if len(shape) < 3 or not all(is_fixed_length(length) for length in shape):
+            return None
+    return [np.empty(shape, np.float32) for shape in shapes]

@@ -1,0 +1,75 @@
+"""Resolvers for the (height, width) of the input tensor. `recognise` gives their order."""
+
+from __future__ import annotations
+
+from npyolox._base.arrays import Shape
+from npyolox.errors import InputError
+from npyolox.model.facts import Fact, Origin
+from npyolox.model.info import USUAL_LARGEST_STRIDE
+from npyolox.model.metadata import info_from_metadata
+from npyolox.model.recognition.request import STORED_BY_PREPARE, RecognitionRequest
+from npyolox.model.session import Model
+from npyolox.ops.grid import check_input_shape
+
+# Most YOLOX models are trained at this size.
+_DEFAULT_SHAPE = (640, 640)
+
+
+def from_fixed_input(request: RecognitionRequest) -> Fact[Shape] | None:
+    """Use the size that the graph declares, if both of its sides are fixed."""
+    height, width = request.model.input.size
+    if height is None or width is None:
+        return None
+    _check_option_matches(request, (height, width))
+    return Fact((height, width), Origin.METADATA, "the input has this fixed size")
+
+
+def from_option(request: RecognitionRequest) -> Fact[Shape] | None:
+    """Use the ``imgsz`` option."""
+    if request.imgsz is None:
+        return None
+    return Fact(_fill_dynamic_sides(request, request.imgsz), Origin.OPTION)
+
+
+def from_metadata(request: RecognitionRequest) -> Fact[Shape] | None:
+    """Use the size in a prepared model's metadata, unless that size was itself assumed."""
+    if request.stored is None or "input_shape" in request.stored.assumed:
+        return None
+    shape = _fill_dynamic_sides(request, request.stored.input_shape)
+    return Fact(shape, Origin.METADATA, STORED_BY_PREPARE)
+
+
+def assume_default(request: RecognitionRequest) -> Fact[Shape]:
+    """Assume the size at which most models are trained."""
+    shape = _fill_dynamic_sides(request, _DEFAULT_SHAPE)
+    return Fact(shape, Origin.ASSUMED, "the input size is dynamic, and imgsz sets another one")
+
+
+def fixed_size_error(model: Model, consequence: str) -> InputError:
+    """Return the error for an option that needs a dynamic input size."""
+    is_prepared = info_from_metadata(model.metadata) is not None
+    has_irregular_size = any(
+        side is not None and side % USUAL_LARGEST_STRIDE != 0 for side in model.input.size
+    )
+    if is_prepared or has_irregular_size:
+        advice = "`npyolox prepare` cannot make this size dynamic, so leave that option out"
+    else:
+        advice = "leave that option out, or try `npyolox prepare`, which makes most sizes dynamic"
+    return InputError(f"the input size is fixed at {model.input.size}, so {consequence}; {advice}")
+
+
+def _fill_dynamic_sides(request: RecognitionRequest, preferred_shape: Shape) -> Shape:
+    """Return the preferred shape, but with any side that is fixed in the graph kept as it is."""
+    fixed_height, fixed_width = request.model.input.size
+    shape = (fixed_height or preferred_shape[0], fixed_width or preferred_shape[1])
+    _check_option_matches(request, shape)
+    if request.stored is None:
+        check_input_shape(shape, USUAL_LARGEST_STRIDE)
+    elif shape != request.stored.input_shape:
+        check_input_shape(shape, request.stored.largest_stride)
+    return shape
+
+
+def _check_option_matches(request: RecognitionRequest, shape: Shape) -> None:
+    if request.imgsz is not None and request.imgsz != shape:
+        raise fixed_size_error(request.model, f"imgsz cannot be {request.imgsz}")

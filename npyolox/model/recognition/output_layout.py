@@ -1,0 +1,299 @@
+"""Resolvers for the layout, which says how a model's output tensors are arranged.
+
+`recognise` gives their order. Most models are read from their outputs. If the outputs cannot be
+read but the graph contains YOLOX's raw heads, a copy of the model that ends at those heads is run
+instead.
+
+The modules that edit graphs are imported inside functions here, because onnx is slow to import and
+most models do not need it.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
+
+from npyolox._base.arrays import Shape
+from npyolox.conventions.layouts import LAYOUTS, Layout
+from npyolox.conventions.presets import NO_SECOND_NMS, PRESETS, Preset
+from npyolox.errors import InputError, ModelError
+from npyolox.model.facts import Fact, Origin
+from npyolox.model.recognition import output_checks
+from npyolox.model.recognition.probe import AnchorProbe, Probe
+from npyolox.model.recognition.request import KNOWN_FILE, STORED_BY_PREPARE, RecognitionRequest
+from npyolox.model.session import Model
+from npyolox.stages.heads import Heads, Shapes, arrange_heads, format_shapes, view_as_heads
+from npyolox.stages.layout_inference import (
+    LayoutCandidate,
+    best_layout_candidate,
+    matching_structures,
+)
+from npyolox.stages.unsupported import UnsupportedModel, identify_by_output_shapes
+
+if TYPE_CHECKING:
+    from npyolox.model.raw_heads import RawHeads
+    from npyolox.model.recognition.exported_postprocess import ExportedPostprocess
+
+
+class ResolvedOutputs(NamedTuple):
+    """The model to run, and how to turn its outputs into detections.
+
+    Attributes:
+        model: The user's model, or a copy of it that ends at the raw heads.
+        layout: The layout of that model's outputs.
+        anchor_probe: Gives the later resolvers the predictions of every anchor. It is ``None`` if
+            the model's own NMS hides them.
+        preset, max_per_class: The values for the fields of `ModelInfo` with the same names.
+    """
+
+    model: Model
+    layout: Layout
+    anchor_probe: AnchorProbe | None
+    preset: Preset = PRESETS["default"]
+    max_per_class: int | None = None
+
+
+def from_metadata(request: RecognitionRequest, shape: Shape) -> Fact[ResolvedOutputs] | None:
+    """Use the layout of a prepared model, unless the user has given another."""
+    stored = request.stored
+    if stored is None or request.layout not in (None, stored.layout):
+        return None
+    outputs = _with_known_layout(request.model, shape, stored.layout)
+    outputs = outputs._replace(preset=stored.preset, max_per_class=stored.max_per_class)
+    return Fact(outputs, Origin.METADATA, STORED_BY_PREPARE)
+
+
+def from_known_file(request: RecognitionRequest, shape: Shape) -> Fact[ResolvedOutputs] | None:
+    """Use the layout of an official model or the embedded one, unless the user gave another."""
+    layout_name = request.model.file.known_layout
+    if layout_name is None or request.layout not in (None, LAYOUTS[layout_name]):
+        return None
+    outputs = _with_known_layout(request.model, shape, LAYOUTS[layout_name])
+    return Fact(outputs, Origin.METADATA, KNOWN_FILE)
+
+
+def from_exported_nms(request: RecognitionRequest, shape: Shape) -> Fact[ResolvedOutputs] | None:
+    """Read a model that ends with its own NMS, and so outputs a table of detections."""
+    model = request.model
+    if request.layout is not None:
+        outputs_a_table = bool(request.layout.columns)
+    else:
+        outputs_a_table = model.file.mentions_operator("NonMaxSuppression")
+    if not outputs_a_table:
+        return None
+
+    raw_heads = _find_raw_heads(model, shape)
+    if raw_heads is None:
+        if model.file.is_onnx:
+            advice = "it may be a keypoint model or another detector, which needs its own tools"
+        else:
+            advice = "use the .onnx file that it was made from"
+        return _table_by_shapes(request, shape, f"no YOLOX heads come before the NMS; {advice}")
+
+    from npyolox.model.recognition.exported_postprocess import analyse_postprocess
+
+    try:
+        postprocess = analyse_postprocess(model, raw_heads, shape)
+    except ModelError as error:
+        # Quantisation or a high threshold can remove the test box from a valid model's outputs.
+        fact = _table_by_shapes(request, shape, str(error))
+        anchor_probe = AnchorProbe(_probe_raw_heads(model, shape, raw_heads), Layout())
+        return replace(fact, value=fact.value._replace(anchor_probe=anchor_probe))
+    return _table_by_analysis(request, shape, raw_heads, postprocess)
+
+
+def from_option(request: RecognitionRequest, shape: Shape) -> Fact[ResolvedOutputs] | None:
+    """Use the ``layout`` option, after checking it against the outputs for a blank image."""
+    model, layout = request.model, request.layout
+    if layout is None:
+        return None
+    probe = Probe(model, shape)
+    blank_outputs = probe.run_blank()
+    heads = arrange_heads(blank_outputs, shape, layout)
+    output_checks.refuse_unsupported_values(heads, blank_outputs)
+    output_checks.refuse_wrong_layout(heads)
+    if output_checks.may_lack_objectness(heads):
+        raw_heads = _find_raw_heads(model, shape)
+        if _graph_confirms_no_objectness(model, raw_heads, heads):
+            raise ModelError(
+                "the output rows contain no objectness, which every layout has; leave out the "
+                "layout option"
+            )
+    return Fact(ResolvedOutputs(model, layout, AnchorProbe(probe, layout)), Origin.OPTION)
+
+
+def from_probe(request: RecognitionRequest, shape: Shape) -> Fact[ResolvedOutputs]:
+    """Infer the layout from the outputs for a blank image, or refuse an unsupported model."""
+    model = request.model
+    probe = Probe(model, shape)
+    blank_outputs = probe.run_blank()
+    output_shapes = tuple(output.shape for output in blank_outputs)
+    try:
+        _check_outputs_have_anchors(output_shapes, shape)
+    except InputError:
+        raw_heads = _find_raw_heads(model, shape)
+        if raw_heads is None:
+            raise
+        return _raw_heads_fact(model, shape, raw_heads, "the outputs match no layout")
+
+    most_common_structure = matching_structures(output_shapes, shape)[0]
+    output_checks.refuse_unsupported_values(
+        view_as_heads(most_common_structure, blank_outputs), blank_outputs
+    )
+    candidate = best_layout_candidate(blank_outputs, shape)
+    output_checks.refuse_implausible_candidate(candidate, output_shapes)
+
+    if output_checks.may_lack_objectness(candidate.heads):
+        raw_heads = _find_raw_heads(model, shape)
+        if _graph_confirms_no_objectness(model, raw_heads, candidate.heads):
+            if raw_heads is None:
+                raise UnsupportedModel.NO_OBJECTNESS.error(
+                    f"outputs of shape {format_shapes(output_shapes)} contain boxes and final "
+                    "scores, and the graph has no YOLOX heads"
+                )
+            return _raw_heads_fact(model, shape, raw_heads, "the outputs contain no objectness")
+
+    layout = candidate.heads.layout
+    outputs = ResolvedOutputs(model, layout, AnchorProbe(probe, layout))
+    return Fact(outputs, Origin.PROBE, _describe_candidate(candidate))
+
+
+def run_from_raw_heads(
+    model: Model, shape: Shape, raw_heads: RawHeads, postprocess: ExportedPostprocess
+) -> ResolvedOutputs:
+    """Return a copy of the model that ends at its raw heads, with the rules of what was removed."""
+    probe = _probe_raw_heads(model, shape, raw_heads)
+    layout = Layout(root=postprocess.score_is_square_root)
+    preset = PRESETS["default"]
+    if postprocess.nms_preset is not None:
+        # An exported NMS often has a very low threshold, and leaves the filtering to its user.
+        conf = max(postprocess.nms_preset.conf, preset.conf)
+        preset = replace(postprocess.nms_preset, conf=conf)
+    anchor_probe = AnchorProbe(probe, layout)
+    return ResolvedOutputs(probe.model, layout, anchor_probe, preset, postprocess.max_per_class)
+
+
+def _with_known_layout(model: Model, shape: Shape, layout: Layout) -> ResolvedOutputs:
+    if layout.columns:
+        return ResolvedOutputs(model, layout, anchor_probe=None)
+    return ResolvedOutputs(model, layout, AnchorProbe(Probe(model, shape), layout))
+
+
+def _raw_heads_fact(
+    model: Model, shape: Shape, raw_heads: RawHeads, reason: str
+) -> Fact[ResolvedOutputs]:
+    from npyolox.model.recognition.exported_postprocess import analyse_postprocess
+
+    postprocess = analyse_postprocess(model, raw_heads, shape)
+    outputs = run_from_raw_heads(model, shape, raw_heads, postprocess)
+    return Fact(outputs, Origin.PROBE, _describe_use_of_raw_heads(reason))
+
+
+def _table_by_analysis(
+    request: RecognitionRequest, shape: Shape, raw_heads: RawHeads, postprocess: ExportedPostprocess
+) -> Fact[ResolvedOutputs]:
+    """Use the columns in which the test box came out, or the raw heads if none were found."""
+    found_layout = postprocess.table_layout
+    if request.layout and found_layout and request.layout != found_layout:
+        raise ModelError(
+            f"the model's layout is {LAYOUTS.to_text(found_layout)}; give that layout, or none"
+        )
+    from_heads = run_from_raw_heads(request.model, shape, raw_heads, postprocess)
+    layout = request.layout or found_layout
+    if layout is None:
+        detail = _describe_use_of_raw_heads("the table after the model's NMS cannot be read")
+        return Fact(from_heads, Origin.PROBE, detail)
+
+    detail = "a test box that was written into the raw heads came out in these columns"
+    nms_preset = postprocess.nms_preset
+    if nms_preset is not None:
+        detail += f"; the model's own NMS uses IoU {nms_preset.iou:g}"
+        if postprocess.max_per_class:
+            detail += f", keeps {postprocess.max_per_class} boxes per class"
+        detail += f" and drops scores below {nms_preset.conf:g}"
+    outputs = ResolvedOutputs(request.model, layout, from_heads.anchor_probe, NO_SECOND_NMS)
+    return Fact(outputs, Origin.PROBE, detail)
+
+
+def _table_by_shapes(
+    request: RecognitionRequest, shape: Shape, analysis_failure: str
+) -> Fact[ResolvedOutputs]:
+    """Use the given layout, or else mmdeploy's, for a table whose columns could not be analysed.
+
+    mmdeploy's is the only table whose shapes are enough to identify its columns.
+    """
+    layout = request.layout or LAYOUTS["mmdeploy"]
+    blank_outputs = Probe(request.model, shape).run_blank()
+    try:
+        arrange_heads(blank_outputs, shape, layout)
+    except InputError as error:
+        shapes_text = format_shapes(output.shape for output in blank_outputs)
+        raise ModelError(
+            f"the model has its own NMS, with outputs of shape {shapes_text}, and "
+            f"{analysis_failure}"
+        ) from error
+    outputs = ResolvedOutputs(request.model, layout, None, NO_SECOND_NMS)
+    origin = Origin.OPTION if request.layout else Origin.PROBE
+    return Fact(outputs, origin, "the outputs are a table of detections")
+
+
+def _check_outputs_have_anchors(output_shapes: Shapes, input_shape: Shape) -> None:
+    """Raise an error unless the shapes match a layout with one prediction per anchor."""
+    structure = matching_structures(output_shapes, input_shape)[0]
+    if structure.layout.columns:  # This is a table of detections, but the graph has no NMS.
+        unsupported = identify_by_output_shapes(output_shapes, input_shape)
+        unsupported = unsupported or UnsupportedModel.NMS_FREE_DETECTOR
+        raise unsupported.error(f"the outputs have the shape {format_shapes(output_shapes)}")
+
+
+def _graph_confirms_no_objectness(model: Model, raw_heads: RawHeads | None, heads: Heads) -> bool:
+    """Return whether the graph shows that the output rows have no objectness column.
+
+    In such rows, the first class is mistaken for objectness, so they appear to have one class
+    fewer than the raw heads.
+    """
+    if not model.file.is_onnx:
+        return False
+    return raw_heads is None or heads.num_classes == raw_heads.num_classes - 1
+
+
+def _find_raw_heads(model: Model, shape: Shape) -> RawHeads | None:
+    if not model.file.is_onnx:
+        return None
+    from npyolox.model.raw_heads import find_raw_heads
+
+    candidates = find_raw_heads(model, shape)
+    return candidates[0] if candidates else None
+
+
+def _probe_raw_heads(model: Model, shape: Shape, raw_heads: RawHeads) -> Probe:
+    heads_model = model.load_variant(raw_heads.extract_model().SerializeToString())
+    return Probe(heads_model, shape, raw_heads.blank_outputs)
+
+
+def _describe_use_of_raw_heads(reason: str) -> str:
+    return f"{reason}, so the raw heads inside the graph are used instead"
+
+
+def _describe_candidate(candidate: LayoutCandidate) -> str:
+    """Return the clauses that tell the user why this layout was chosen."""
+    layout = candidate.heads.layout
+    clauses = []
+    if layout.arrangement == "scrambled":
+        clauses.append(
+            "the export is scrambled, because each [5+C, h, w] map was reshaped to [h*w, 5+C] "
+            "with no transpose, and npyolox undoes that"
+        )
+    clauses.append(
+        f"on a blank image, the channel order {layout.order} gives a median objectness logit of "
+        f"{candidate.median_objectness:.1f}"
+    )
+    if layout.activated:
+        clauses.append("all scores are within 0..1, so the sigmoid has been applied")
+    else:
+        clauses.append("the scores are logits")
+    if layout.boxes == "offsets":
+        clauses.append("the boxes are raw offsets")
+    else:
+        clauses.append(f"the box centres follow the grid, so they are decoded ({layout.boxes})")
+    return "; ".join(clauses)

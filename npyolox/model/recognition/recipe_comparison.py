@@ -1,0 +1,260 @@
+"""Use the user's photos to check the parts of a recipe that recognition had to assume.
+
+An ONNX file does not say whether its model expects RGB or BGR. A model gives more confident
+detections with the recipe that it was trained with, so this can be measured without labels. Each
+photo is run with the assumed recipe and with one alternative, until one of them is clearly better.
+The normalisation is checked in the same way.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from npyolox._base.arrays import Array
+from npyolox.conventions.presets import Preset
+from npyolox.conventions.recipes import Recipe
+from npyolox.detections import Detections
+from npyolox.errors import ImageError
+from npyolox.io.sampling import shuffled_sample
+from npyolox.model.facts import COMPARABLE_RECIPE_PARTS, RecipeComparison
+from npyolox.model.file import ModelFile
+from npyolox.model.info import ModelInfo
+from npyolox.model.pipeline import Pipeline
+from npyolox.model.recognition.input_recipe import alternative_recipe
+from npyolox.ops.boxes import box_iou
+from npyolox.photos.images import ImageLike, read_photo
+
+# The limits in this module were tuned on 79 COCO photos with five models. With them, no recipe was
+# changed wrongly on 200 random subsets of those photos.
+
+# A photo's score is the sum of its detections' confidences, each raised to this power. On
+# custom-trained models, the fourth power separated the recipes better than the square.
+_CONFIDENCE_EXPONENT = 4
+_COMPARISON_PRESET = Preset(conf=0.1)
+
+# A difference is conclusive from this many standard errors.
+_CONCLUSIVE_STANDARD_ERRORS = 2.2
+# The alternative must also score this many times as high. The smallest ratio that was measured for
+# a true recipe is 1.14.
+_MIN_SCORE_RATIO = 1.08
+# N photos give at most sqrt(N) standard errors, so fewer than this can never be conclusive.
+_MIN_PHOTOS = 5
+_MAX_PHOTOS = 80
+
+# With `RecipeSample.stop_early`, the comparison also ends if the assumed recipe is ahead by this
+# many standard errors, if it is ahead at all after this many photos, or if this many photos in a
+# row contain no new object.
+_EARLY_STOP_STANDARD_ERRORS = 1.5
+_EARLY_STOP_PHOTOS = 32
+_EARLY_STOP_UNINFORMATIVE_PHOTOS = 12
+# A photo contains no new object if its two scores add up to this value or less.
+_MAX_UNINFORMATIVE_SCORE = 0.01
+# The variance starts at this value, so that tiny but consistent differences are not conclusive.
+_INITIAL_VARIANCE = 0.01
+
+# A fixed camera shows the same object in many photos, and that object must count only once. A
+# detection is a repeat if it overlaps an earlier one of at least this confidence by this IoU.
+_MIN_REMEMBERED_CONFIDENCE = 0.3
+_SAME_OBJECT_IOU = 0.6
+
+# A photo is greyscale if red and blue differ by less than this on average, on a scale of 0 to 255.
+_MAX_GREYSCALE_DIFFERENCE = 2
+# That average is taken over at most this many rows and columns.
+_GREYSCALE_SAMPLE_SIZE = 64
+
+
+@dataclass(frozen=True)
+class RecipeSample:
+    """The photos to compare recipes on, and how to run the comparison.
+
+    Attributes:
+        sources: Images, and the paths of photos and videos. A fixed sample of them is used.
+        workers: How many inferences may run at once. The default is the model's thread count.
+        stop_early: Whether to stop as soon as a change of recipe is unlikely. This is faster, but
+            a correct assumption then often remains marked as assumed.
+        find_earlier_recipe: Returns the recipe that an earlier part of the same job used with
+            this model, if there was one. That recipe is then used without a comparison.
+    """
+
+    sources: Sequence[ImageLike]
+    workers: int | None = None
+    stop_early: bool = False
+    find_earlier_recipe: Callable[[ModelFile], Recipe | None] | None = None
+
+
+def resolve_assumed_recipe(pipeline: Pipeline, sample: RecipeSample) -> ModelInfo:
+    """Return the pipeline's information, with the assumed parts of its recipe checked on photos.
+
+    Nothing is run if no part is assumed, or if the channel order has been compared before.
+    """
+    info = pipeline.info
+    assumed_parts = [part for part in COMPARABLE_RECIPE_PARTS if part in info.assumed]
+    was_compared = any(comparison.part == "channels" for comparison in info.recipe_comparisons)
+    if not assumed_parts or was_compared:
+        return info
+
+    if sample.find_earlier_recipe is not None:
+        earlier_recipe = sample.find_earlier_recipe(pipeline.model.file)
+        if earlier_recipe is not None:
+            earlier_values = {part: getattr(earlier_recipe, part) for part in assumed_parts}
+            return replace(info, recipe=replace(info.recipe, **earlier_values))
+
+    for part in assumed_parts:
+        alternative = alternative_recipe(info.recipe, part)
+        scores = _score_both_recipes(pipeline, info.recipe, alternative, sample)
+        if scores.num_photos == 0:
+            continue
+        comparison = _summarize(scores, part, info.recipe, alternative)
+        info = replace(
+            info,
+            recipe=alternative if comparison.changed else info.recipe,
+            provenance={**info.provenance, part: comparison.provenance},
+            recipe_comparisons=(*info.recipe_comparisons, comparison),
+        )
+    return info
+
+
+@dataclass
+class _PairedScores:
+    """The running totals of a paired test between the assumed recipe and its alternative."""
+
+    assumed_total: float = 0
+    alternative_total: float = 0
+    # This is the variance of the difference between the totals, if both recipes are equally good.
+    variance: float = _INITIAL_VARIANCE
+    num_photos: int = 0
+    uninformative_streak: int = 0
+
+    def add_photo(self, assumed_score: float, alternative_score: float) -> None:
+        self.assumed_total += assumed_score
+        self.alternative_total += alternative_score
+        self.variance += (alternative_score - assumed_score) ** 2
+        self.num_photos += 1
+        if assumed_score + alternative_score > _MAX_UNINFORMATIVE_SCORE:
+            self.uninformative_streak = 0
+        else:
+            self.uninformative_streak += 1
+
+    @property
+    def z_score(self) -> float:
+        """The difference in standard errors. It is positive if the alternative scores higher."""
+        return float((self.alternative_total - self.assumed_total) / self.variance**0.5)
+
+    @property
+    def alternative_wins(self) -> bool:
+        return (
+            self.z_score >= _CONCLUSIVE_STANDARD_ERRORS
+            and self.alternative_total >= _MIN_SCORE_RATIO * self.assumed_total
+        )
+
+    @property
+    def is_conclusive(self) -> bool:
+        return self.alternative_wins or self.z_score <= -_CONCLUSIVE_STANDARD_ERRORS
+
+    @property
+    def change_is_unlikely(self) -> bool:
+        return (
+            self.z_score <= -_EARLY_STOP_STANDARD_ERRORS
+            or (self.num_photos >= _EARLY_STOP_PHOTOS and self.z_score < 0)
+            or self.uninformative_streak >= _EARLY_STOP_UNINFORMATIVE_PHOTOS
+        )
+
+
+def _score_both_recipes(
+    pipeline: Pipeline, assumed: Recipe, alternative: Recipe, sample: RecipeSample
+) -> _PairedScores:
+    """Run sampled photos with both recipes, until there is a result or no photos are left."""
+    assumed_pipeline = _pipeline_with_recipe(pipeline, assumed)
+    alternative_pipeline = _pipeline_with_recipe(pipeline, alternative)
+    num_workers = min(sample.workers or pipeline.model.threads, 2)
+    threads = max(pipeline.model.threads // num_workers, 1)
+    compares_channels = assumed.channels != alternative.channels
+
+    scores = _PairedScores()
+    earlier_detections: list[Detections] = []
+    images = shuffled_sample(sample.sources, _MIN_PHOTOS)
+    with ThreadPoolExecutor(num_workers, "npyolox") as pool:
+        for pixels in _read_usable_photos(images, max(pipeline.info.input_shape)):
+            if compares_channels and _is_greyscale(pixels):
+                scores.uninformative_streak += 1
+            else:
+                assumed_task = pool.submit(assumed_pipeline.detect, [pixels], threads)
+                alternative_task = pool.submit(alternative_pipeline.detect, [pixels], threads)
+                (with_assumed,) = assumed_task.result()
+                (with_alternative,) = alternative_task.result()
+                scores.add_photo(
+                    _score_new_objects(with_assumed, earlier_detections),
+                    _score_new_objects(with_alternative, earlier_detections),
+                )
+                for detections in (with_assumed, with_alternative):
+                    is_confident = detections.confidence > _MIN_REMEMBERED_CONFIDENCE
+                    earlier_detections.append(detections[is_confident])
+
+            if scores.is_conclusive or scores.num_photos >= _MAX_PHOTOS:
+                break
+            if sample.stop_early and scores.change_is_unlikely:
+                break
+    return scores
+
+
+def _summarize(
+    scores: _PairedScores, part: str, assumed: Recipe, alternative: Recipe
+) -> RecipeComparison:
+    ratio = (scores.alternative_total + 1e-9) / (scores.assumed_total + 1e-9)
+    if scores.alternative_wins:
+        chosen, rejected = alternative, assumed
+    else:
+        chosen, rejected = assumed, alternative
+        ratio = 1 / ratio
+    return RecipeComparison(
+        part=part,
+        chosen=getattr(chosen, part),
+        rejected=getattr(rejected, part),
+        changed=scores.alternative_wins,
+        is_conclusive=scores.is_conclusive,
+        num_photos=scores.num_photos,
+        confidence_ratio=ratio,
+        standard_errors=abs(scores.z_score),
+    )
+
+
+def _pipeline_with_recipe(pipeline: Pipeline, recipe: Recipe) -> Pipeline:
+    """Return a pipeline for the same model, without the user's thresholds and class filter."""
+    return Pipeline(pipeline.model, replace(pipeline.info, recipe=recipe), _COMPARISON_PRESET)
+
+
+def _read_usable_photos(images: Iterable[ImageLike], input_side: int) -> Iterator[Array]:
+    """Yield the pixels of each image. A large JPEG is decoded at a reduced size, to save time."""
+    for image in images:
+        try:
+            yield read_photo(image, least_side=input_side).pixels
+        except ImageError:
+            continue  # The error is reported later, when the photo itself is processed.
+
+
+def _is_greyscale(pixels: Array) -> bool:
+    height, width = pixels.shape[:2]
+    row_step = height // _GREYSCALE_SAMPLE_SIZE + 1
+    column_step = width // _GREYSCALE_SAMPLE_SIZE + 1
+    sampled = pixels[::row_step, ::column_step].astype(np.int16)
+    red, blue = sampled[..., 0], sampled[..., 2]
+    return bool(abs(red - blue).mean() < _MAX_GREYSCALE_DIFFERENCE)
+
+
+def _score_new_objects(detections: Detections, earlier_detections: list[Detections]) -> float:
+    """Return a photo's score, without the objects that an earlier photo had in the same place."""
+    if len(detections) == 0:
+        return 0.0
+    is_new = np.ones(len(detections), bool)
+    for earlier in earlier_detections:
+        if len(earlier) == 0 or earlier.image_shape != detections.image_shape:
+            continue
+        same_place = box_iou(detections.xyxy, earlier.xyxy) > _SAME_OBJECT_IOU
+        same_class = detections.class_id[:, None] == earlier.class_id
+        is_new &= ~(same_place & same_class).any(axis=1)
+    confidences = detections.confidence[is_new].astype(np.float64)
+    return float((confidences**_CONFIDENCE_EXPONENT).sum())
