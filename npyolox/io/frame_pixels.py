@@ -1,4 +1,9 @@
-"""From a decoded video frame to the picture that a player would show."""
+"""This module converts a decoded video frame into the RGB image that a video player would show.
+
+A frame may be stored rotated or mirrored, with non-square pixels, in HDR, or with 16 bits per
+channel. The readers of video files and of live streams create one `FrameConverter` per video,
+which turns all of these into upright uint8 RGB with square pixels.
+"""
 
 from __future__ import annotations
 
@@ -12,83 +17,140 @@ from npyolox._base.arrays import Array
 from npyolox.errors import ImageError
 from npyolox.ops.pixels import Orientation, as_rgb, to_8_bits, white_level
 
-# Numbers of ITU-T H.273, which FFmpeg uses.
-_UNSPECIFIED, _HDR_TRANSFERS = 2, (16, 18)
-_WIDEST_PIXEL = 8  # a pixel aspect beyond this is a broken header
+# FFmpeg identifies transfer curves (`color_trc`) and colour primaries by the codes of ITU-T H.273.
+_COLOR_UNSPECIFIED = 2
+_TRANSFER_PQ = 16
+_TRANSFER_HLG = 18
+_HDR_TRANSFERS = (_TRANSFER_PQ, _TRANSFER_HLG)
+
+# If a header says that pixels are more than this many times as wide as tall, or as tall as wide,
+# the header is assumed to be wrong. The value is chosen, not measured.
+_MAX_PIXEL_ASPECT = 8
 
 
 class FrameConverter:
-    """Converts the frames of one video, which must be handed to it in order."""
+    """Converts the frames of one video. Every frame must be passed to `deferred`, in order.
 
-    def __init__(self, av: Any, name: str, pixel_aspect: Fraction | None) -> None:
-        self._av, self._name = av, name
-        aspect = pixel_aspect or 1
-        self._aspect = aspect if 1 / _WIDEST_PIXEL <= aspect <= _WIDEST_PIXEL else 1
-        # One for all frames: setting it up takes longer than converting.
+    Args:
+        av: The PyAV module.
+        video_name: The name of the video in error messages.
+        pixel_aspect: The width of a stored pixel divided by its height, if the video states it.
+    """
+
+    def __init__(self, av: Any, video_name: str, pixel_aspect: Fraction | None) -> None:
+        self._av = av
+        self._video_name = video_name
+        self._pixel_aspect = Fraction(1)
+        if pixel_aspect and 1 / _MAX_PIXEL_ASPECT <= pixel_aspect <= _MAX_PIXEL_ASPECT:
+            self._pixel_aspect = pixel_aspect
+        # All frames share one reformatter, because its set-up takes longer than a conversion.
         self._reformatter = av.video.reformatter.VideoReformatter()
         self._orientation: Orientation | None = None
-        self._white = 0.0
-        self._hdr: tuple[str, Any] | None = None  # a filter graph, and the frames that it takes
+        self._max_white_level = 0.0
+        # The filter graph for HDR is reused for as long as the frames have the same description.
+        self._hdr_graph: Any = None
+        self._hdr_frame_description: str | None = None
 
-    def deferred(self, frame: Any) -> Callable[[], Array]:
-        """Return a function that gives the frame as upright uint8 RGB, with square pixels."""
-        upright = self._orientation = self._orientation or _orientation(frame)
-        if not _may_be_part_filled(frame):
-            return lambda: upright.apply(self._convert(frame, "rgb24"))
-        # White only rises, so that the picture does not flicker; and every frame counts, so that
-        # a resumed run sees the same.
-        deep = self._convert(frame, "rgb48le" if frame.format.is_rgb else "gray16le")
-        white = self._white = max(self._white, white_level(deep))
-        return lambda: upright.apply(as_rgb(to_8_bits(deep, white)))
+    def deferred(self, av_frame: Any) -> Callable[[], Array]:
+        """Return a function that converts a PyAV frame to upright uint8 RGB ``[H, W, 3]``."""
+        if self._orientation is None:  # The first frame's orientation applies to the entire video.
+            self._orientation = _read_orientation(av_frame)
+        orientation = self._orientation
 
-    def _convert(self, frame: Any, format: str) -> Array:
-        width = max(round(frame.width * self._aspect), 1)
+        if not _is_16_bit_grey_or_rgb(av_frame):
+            return lambda: orientation.apply(self._convert(av_frame, "rgb24"))
+
+        # Sensors often use only 10 or 12 of the 16 bits, so the value of white is estimated from
+        # the pixels. Using the maximum so far keeps the brightness from flickering. The estimate
+        # is updated here, even for frames that the caller skips, so that a resumed run produces
+        # the same pixels as an uninterrupted run.
+        pixel_format = "rgb48le" if av_frame.format.is_rgb else "gray16le"
+        pixels_16_bit = self._convert(av_frame, pixel_format)
+        white = max(self._max_white_level, white_level(pixels_16_bit))
+        self._max_white_level = white
+        return lambda: orientation.apply(as_rgb(to_8_bits(pixels_16_bit, white)))
+
+    def _convert(self, av_frame: Any, pixel_format: str) -> Array:
+        """Return a frame as an array in an FFmpeg pixel format, resized to have square pixels."""
+        display_width = max(round(av_frame.width * self._pixel_aspect), 1)
         try:
-            if frame.color_trc in _HDR_TRANSFERS:
-                converted = self._from_hdr(frame, width, format)
-            else:  # other curves are shown as they are, and some would make FFmpeg refuse
-                frame.color_trc = frame.color_primaries = _UNSPECIFIED
-                converted = self._reformatter.reformat(frame, width, frame.height, format)
+            if av_frame.color_trc in _HDR_TRANSFERS:
+                converted = self._convert_hdr(av_frame, display_width, pixel_format)
+            else:
+                converted = self._convert_sdr(av_frame, display_width, pixel_format)
         except (self._av.FFmpegError, MemoryError) as error:
             cause = getattr(error, "strerror", "out of memory")
             raise ImageError(
-                f"{self._name}: FFmpeg cannot convert its colours ({frame.format.name}, matrix "
-                f"{frame.colorspace}) to RGB ({cause}); encode it again as BT.709"
+                f"{self._video_name}: FFmpeg cannot convert the video's colours "
+                f"({av_frame.format.name}, matrix {av_frame.colorspace}) to RGB ({cause}); "
+                "re-encode the video as BT.709"
             ) from error
         pixels: Array = converted.to_ndarray()
         return pixels
 
-    def _from_hdr(self, frame: Any, width: int, format: str) -> Any:
-        """Convert to BT.709 with FFmpeg's filter: PyAV 17's reformatter would only relabel it."""
-        source = (
-            f"video_size={frame.width}x{frame.height}:pix_fmt={frame.format.name}:time_base=1/1:"
-            f"colorspace={frame.colorspace}:range={frame.color_range}"
+    def _convert_sdr(self, av_frame: Any, display_width: int, pixel_format: str) -> Any:
+        """Convert a frame that is not HDR, without changing its transfer curve or primaries."""
+        # The tags are cleared because FFmpeg refuses to convert frames with some of their values.
+        av_frame.color_trc = _COLOR_UNSPECIFIED
+        av_frame.color_primaries = _COLOR_UNSPECIFIED
+        return self._reformatter.reformat(av_frame, display_width, av_frame.height, pixel_format)
+
+    def _convert_hdr(self, av_frame: Any, display_width: int, pixel_format: str) -> Any:
+        """Convert an HDR frame to BT.709 with FFmpeg's scale filter.
+
+        The reformatter of PyAV 17 cannot do this: it changes the frame's tags but not its colours.
+        """
+        frame_description = (
+            f"video_size={av_frame.width}x{av_frame.height}:pix_fmt={av_frame.format.name}:"
+            f"time_base=1/1:colorspace={av_frame.colorspace}:range={av_frame.color_range}"
         )
-        if self._hdr is None or self._hdr[0] != source:
+        if frame_description != self._hdr_frame_description:
+            # In FFmpeg's filter syntax, "ih" is the height of the input.
+            scale_options = (
+                f"{display_width}:ih:flags=bilinear:out_transfer=bt709:out_primaries=bt709"
+            )
             graph = self._av.filter.Graph()
-            scale = f"{width}:ih:flags=bilinear:out_transfer=bt709:out_primaries=bt709"
             graph.link_nodes(
-                graph.add("buffer", source),
-                graph.add("scale", scale),
-                graph.add("format", format),
+                graph.add("buffer", frame_description),
+                graph.add("scale", scale_options),
+                graph.add("format", pixel_format),
                 graph.add("buffersink"),
             ).configure()
-            self._hdr = source, graph
-        self._hdr[1].vpush(frame)
-        return self._hdr[1].vpull()
+            self._hdr_graph = graph
+            self._hdr_frame_description = frame_description
+        self._hdr_graph.vpush(av_frame)
+        return self._hdr_graph.vpull()
 
 
-def _may_be_part_filled(frame: Any) -> bool:
-    """Whether it is 16-bit grey or RGB, in which sensors often fill only 10 or 12 bits."""
-    format = frame.format
-    plain = format.is_rgb or format.name.startswith("gray")
-    return bool(plain and format.components[0].bits == 16 and "f16" not in format.name)
+def _is_16_bit_grey_or_rgb(av_frame: Any) -> bool:
+    """Return whether a frame stores grey or RGB values as 16-bit integers."""
+    pixel_format = av_frame.format
+    if not (pixel_format.is_rgb or pixel_format.name.startswith("gray")):
+        return False
+    is_half_float = "f16" in pixel_format.name
+    return pixel_format.components[0].bits == 16 and not is_half_float
 
 
-def _orientation(frame: Any) -> Orientation:
-    """Read the display matrix, which can mirror as well as rotate: (x, y) -> (ax + cy, bx + dy)."""
-    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+def _read_orientation(av_frame: Any) -> Orientation:
+    """Return the rotation and mirroring that a frame's display matrix specifies.
+
+    The matrix maps a stored position to a displayed position::
+
+        displayed_x = x_from_x * stored_x + x_from_y * stored_y
+        displayed_y = y_from_x * stored_x + y_from_y * stored_y
+
+    A rotation is rounded to the nearest multiple of 90 degrees.
+    """
+    matrix_bytes = av_frame.side_data.get("DISPLAYMATRIX")
+    if matrix_bytes is None:
         return Orientation()
-    a, b, _, c, d = np.frombuffer(matrix, np.int32)[:5].tolist()
-    swap = abs(b) > abs(a)
-    return Orientation(swap, *(-1 if factor < 0 else 1 for factor in ((b, c) if swap else (d, a))))
+    matrix = np.frombuffer(matrix_bytes, np.int32).reshape(3, 3)
+    x_from_x, y_from_x = matrix[0, :2].tolist()
+    x_from_y, y_from_y = matrix[1, :2].tolist()
+
+    swaps_axes = abs(y_from_x) > abs(x_from_x)
+    y_factor = y_from_x if swaps_axes else y_from_y
+    x_factor = x_from_y if swaps_axes else x_from_x
+    row_step = -1 if y_factor < 0 else 1
+    column_step = -1 if x_factor < 0 else 1
+    return Orientation(swaps_axes, row_step, column_step)

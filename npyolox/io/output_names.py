@@ -1,4 +1,10 @@
-"""Choose the names that the output files of each source get."""
+"""This module chooses the names under which the results of each input file are written.
+
+The outputs of a photo are named after its stem (its file name without the suffix): ``a/cat.jpg``
+gives ``labels/cat.txt`` and ``drawn/cat.jpg``. Photos with equal stems need longer names, or
+their outputs would overwrite each other. The code that reads results back calls the same
+functions, in order to match each output with its photo.
+"""
 
 from __future__ import annotations
 
@@ -9,44 +15,83 @@ from npyolox._base.files import common_folder
 
 
 def output_stems(paths: list[str]) -> dict[str, str]:
-    """Give each file a name of its own for its results, safe where letter case does not count.
+    """Return a unique output stem for each path, even on a file system that ignores letter case.
 
-    That is its stem. Files that share one also get their folders, then their suffix, then a
-    number, as far as needed.
+    A file normally keeps its stem. Files with equal stems are distinguished by the first of these
+    additions that is enough:
+
+    1. their folders, as in ``a/cat`` and ``b/cat``;
+    2. their suffixes, as in ``cat.jpg`` and ``cat.png``;
+    3. a number, as in ``cat.jpg`` and ``CAT.jpg-2``.
     """
-    sharing: dict[str, list[str]] = {}
+    paths_by_stem: dict[str, list[str]] = {}
     for path in paths:
-        sharing.setdefault(os.path.splitext(os.path.basename(path))[0].casefold(), []).append(path)
-    stems, taken = {}, set()
-    for group in sorted(sharing.values(), key=len):  # lone files keep their stems
-        full = _within_common_folder(group) if len(group) > 1 else [os.path.basename(group[0])]
-        short = [os.path.splitext(name)[0] for name in full]
-        enough = len({name.casefold() for name in short}) == len(group)
-        for path, name in zip(group, short if enough else full, strict=True):
-            stem, number = name, 1
-            while stem.casefold() in taken:
-                number += 1
-                stem = f"{name}-{number}"
-            taken.add(stem.casefold())
-            stems[path] = stem
-    return stems
+        file_stem = _remove_suffix(os.path.basename(path))
+        paths_by_stem.setdefault(file_stem.casefold(), []).append(path)
+
+    stem_by_path = {}
+    used_stems: set[str] = set()
+    # The smallest groups choose first, so that a file with a unique stem always keeps that stem.
+    for group in sorted(paths_by_stem.values(), key=len):
+        for path, proposed_stem in zip(group, _propose_stems(group), strict=True):
+            stem = _append_number_if_used(proposed_stem, used_stems)
+            used_stems.add(stem.casefold())
+            stem_by_path[path] = stem
+    return stem_by_path
+
+
+def _propose_stems(group: list[str]) -> list[str]:
+    """Return output stems for files whose stems are equal, adding folders and then suffixes."""
+    if len(group) == 1:
+        return [_remove_suffix(os.path.basename(group[0]))]
+    root = common_folder(os.path.dirname(os.path.abspath(path)) for path in group)
+    name_by_path = relative_names(group, root)
+    with_suffixes = [name_by_path[path] for path in group]
+    without_suffixes = [_remove_suffix(name) for name in with_suffixes]
+    folders_are_enough = len({name.casefold() for name in without_suffixes}) == len(group)
+    return without_suffixes if folders_are_enough else with_suffixes
+
+
+def _append_number_if_used(stem: str, used_stems: set[str]) -> str:
+    """Return the first of ``stem``, ``stem-2``, ``stem-3`` and so on that is not yet in use.
+
+    The entries of ``used_stems`` must be case-folded.
+    """
+    numbered_stem = stem
+    number = 1
+    while numbered_stem.casefold() in used_stems:
+        number += 1
+        numbered_stem = f"{stem}-{number}"
+    return numbered_stem
+
+
+def _remove_suffix(name: str) -> str:
+    return os.path.splitext(name)[0]
 
 
 def source_root(sources: Iterable[str], paths: Iterable[str]) -> str:
-    """Return the folder that holds every file, and every folder that was named as a source."""
-    named = (source for source in sources if os.path.isdir(source))
-    return common_folder(map(os.path.abspath, {*named, *map(os.path.dirname, paths)}))
+    """Return the deepest folder that contains every input file and every source folder.
+
+    The result is an absolute path, or empty if the files are on different Windows drives.
+
+    Args:
+        sources: The files, folders and globs that the user gave.
+        paths: The files that the sources expanded to.
+    """
+    source_folders = {source for source in sources if os.path.isdir(source)}
+    file_folders = {os.path.dirname(path) for path in paths}
+    return common_folder(os.path.abspath(folder) for folder in source_folders | file_folders)
 
 
 def relative_names(paths: Iterable[str], root: str) -> dict[str, str]:
-    """Return each file's path below the root, with forward slashes."""
-    full = {path: os.path.abspath(path) for path in paths}
-    # Without a common folder they start with a drive, whose colon no name may hold.
-    inner = {path: own[len(root) :] if root else own.replace(":", "") for path, own in full.items()}
-    return {path: own.lstrip(os.sep).replace(os.sep, "/") for path, own in inner.items()}
+    """Map each path to the same path relative to ``root``, written with forward slashes.
 
-
-def _within_common_folder(paths: list[str]) -> list[str]:
-    root = common_folder(os.path.dirname(os.path.abspath(path)) for path in paths)
-    names = relative_names(paths, root)
-    return [names[path] for path in paths]
+    An empty root means that the files are on different Windows drives. Each name then starts with
+    its drive letter, without the colon, which is not allowed in a file name.
+    """
+    name_by_path = {}
+    for path in paths:
+        absolute_path = os.path.abspath(path)
+        name = absolute_path[len(root) :] if root else absolute_path.replace(":", "")
+        name_by_path[path] = name.lstrip(os.sep).replace(os.sep, "/")
+    return name_by_path

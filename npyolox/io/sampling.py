@@ -1,4 +1,10 @@
-"""Sample pictures from whatever a user has: photos, folders and videos."""
+"""This module picks sample images from the photos, folders and videos that a user gives.
+
+Some tasks need typical images rather than all of them. Profiling and int8 calibration call
+`expand_to_images`. The comparison of recipes calls `shuffled_sample`: it runs the model under two
+recipes (preprocessing conventions, such as RGB and BGR input) to find out which one the model was
+trained with.
+"""
 
 from __future__ import annotations
 
@@ -9,90 +15,133 @@ import random
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
+from npyolox._base.arrays import Array
 from npyolox._base.files import PathLike
 from npyolox.errors import ImageError
 from npyolox.io.sources import expand_source, is_video
 from npyolox.photos.images import ImageLike
 
-_MOST_SAMPLED = 160
-_FRAMES, _FRAMES_READ = 48, 3000  # kept of all videos, and looked through in each
+# The four limits below bound the time and memory of sampling. They are chosen, not measured.
+
+# `shuffled_sample` yields at most this many photos.
+_MAX_SHUFFLED_PHOTOS = 160
+# A sample contains at most this many video frames, divided equally among the videos.
+_MAX_SAMPLED_FRAMES = 48
+# `shuffled_sample` decodes at most this many frames, divided equally among the videos. The limit
+# is low because the comparison of recipes delays the first detection.
+_SHUFFLED_SAMPLE_FRAME_LIMIT = 320
+# `expand_to_images` decodes at most this many frames of each video.
+_EXPAND_FRAME_LIMIT = 3000
+
+ItemT = TypeVar("ItemT")
 
 
-T = TypeVar("T")
-
-
-def sample_evenly(items: Sequence[T], count: int) -> list[T]:
-    """Return at most ``count`` items, spread over the whole sequence, in order."""
+def sample_evenly(items: Sequence[ItemT], count: int) -> list[ItemT]:
+    """Return at most ``count`` evenly spaced items in their order, starting with the first item."""
     count = min(count, len(items))
     return [items[index * len(items) // count] for index in range(count)]
 
 
-def expand_sources(images: Iterable[ImageLike] | PathLike) -> list[ImageLike]:
-    """Return a list of images and videos, with the paths of each folder or glob."""
-    listed: list[ImageLike] = []
-    for image in [images] if isinstance(images, str | os.PathLike) else images:
-        listed += (
-            expand_source(os.fspath(image)) if isinstance(image, str | os.PathLike) else [image]
-        )
-    return listed
+def sample_video_frames(path: str, count: int, frame_limit: int) -> Iterator[Array]:
+    """Yield at most ``count`` frames, evenly spaced over the first ``frame_limit`` frames.
 
+    A video that is shorter than the limit is sampled over its full length. Frames are decoded only
+    as the caller asks for them, and each is yielded as uint8 RGB ``[H, W, 3]``.
 
-def shuffled_sample(sources: Sequence[ImageLike], least: int) -> Iterator[ImageLike]:
-    """Yield photos, then frames, in an order that depends only on which sources there are.
-
-    Nothing comes of fewer than ``least`` photos and no video, nor of a pipe, which reads once.
+    Raises:
+        ImageError: The video cannot be opened or converted to RGB, or it is damaged and ends
+            before the last frame of the sample. Some frames may have been yielded by then.
     """
-    paths = sorted((own for own in sources if isinstance(own, str)), key=os.path.abspath)
-    mixed = [*paths, *(own for own in sources if not isinstance(own, str))]
-    random.Random(0).shuffle(mixed)
-    videos = [own for own in mixed if isinstance(own, str) and is_video(own)]
-    if len(mixed) < least and not videos:
+    # The video modules are imported here so that a program that reads only photos starts faster.
+    from npyolox.io.video import count_video_packets, read_frames
+
+    # An empty video is given a length of 1, so that `read_frames` runs and raises its error.
+    length = max(count_video_packets(path, frame_limit), 1)
+    remaining_frame_numbers = set(sample_evenly(range(length), count))
+    for frame in read_frames(path):
+        if frame.number in remaining_frame_numbers:
+            remaining_frame_numbers.remove(frame.number)
+            yield frame.pixels()
+        if not remaining_frame_numbers:
+            return
+
+
+def expand_sources(sources: Iterable[ImageLike] | PathLike) -> list[ImageLike]:
+    """Return the sources as a list, with each folder or glob replaced by the paths of its files."""
+    if isinstance(sources, str | os.PathLike):
+        sources = [sources]
+    expanded: list[ImageLike] = []
+    for source in sources:
+        if isinstance(source, str | os.PathLike):
+            expanded += expand_source(os.fspath(source))
+        else:
+            expanded.append(source)
+    return expanded
+
+
+def expand_to_images(sources: Iterable[ImageLike] | PathLike) -> list[ImageLike]:
+    """Return all the photos of the sources, followed by a sample of the frames of their videos.
+
+    A damaged video contributes the frames that can be read. If no frame of a video can be read,
+    the function raises `ImageError`.
+    """
+    images, videos = _separate_photos_and_videos(expand_sources(sources))
+    videos = videos[:_MAX_SAMPLED_FRAMES]  # Each video must get a share of at least one frame.
+    for video in videos:
+        frames_per_video = _MAX_SAMPLED_FRAMES // len(videos)
+        frames = []
+        try:
+            for frame in sample_video_frames(video, frames_per_video, _EXPAND_FRAME_LIMIT):
+                frames.append(frame)
+        except ImageError:
+            if not frames:
+                raise
+        images += frames
+    return images
+
+
+def shuffled_sample(sources: Sequence[ImageLike], min_photos: int) -> Iterator[ImageLike]:
+    """Yield a sample of the photos in shuffled order, followed by frames of the videos.
+
+    Errors in a video are ignored, because they are reported when objects are detected in it.
+
+    Args:
+        sources: Photos and video paths, with folders and globs already expanded.
+        min_photos: If there are fewer photos than this and no video, nothing is yielded.
+    """
+    photos, videos = _separate_photos_and_videos(_shuffle_repeatably(sources))
+    if len(photos) < min_photos and not videos:
         return
-    photos = (
-        own
-        for own in mixed
-        if not isinstance(own, str) or (not is_video(own) and os.path.isfile(own))
+
+    # A path must be a regular file. Sampling from a pipe would use up data that detection needs.
+    rereadable_photos = (
+        photo for photo in photos if not isinstance(photo, str) or os.path.isfile(photo)
     )
-    yield from itertools.islice(photos, _MOST_SAMPLED)
-    each = max(_FRAMES // max(len(videos), 1), 1)
-    for video in videos[:_FRAMES]:
-        yield from itertools.islice(_thinning_frames(video), each)
+    yield from itertools.islice(rereadable_photos, _MAX_SHUFFLED_PHOTOS)
+
+    videos = videos[:_MAX_SAMPLED_FRAMES]  # Each video must get a share of at least one frame.
+    for video in videos:
+        frames_per_video = _MAX_SAMPLED_FRAMES // len(videos)
+        frame_limit = _SHUFFLED_SAMPLE_FRAME_LIMIT // len(videos)
+        with contextlib.suppress(ImageError):
+            yield from sample_video_frames(video, frames_per_video, frame_limit)
 
 
-def _thinning_frames(path: str) -> Iterator[ImageLike]:
-    """Yield frames ever further apart, so that a short clip gives some and a long one is varied."""
-    from npyolox.io.video import read_frames
-
-    taken = 0
-    with contextlib.suppress(ImageError):
-        for frame in read_frames(path):
-            if frame.number >= taken + taken**2 // 8:
-                taken += 1
-                yield frame.pixels()
+def _shuffle_repeatably(sources: Sequence[ImageLike]) -> list[ImageLike]:
+    """Shuffle with a fixed seed. The order in which paths were given does not affect the result."""
+    paths = [source for source in sources if isinstance(source, str)]
+    other_images = [source for source in sources if not isinstance(source, str)]
+    shuffled: list[ImageLike] = [*sorted(paths, key=os.path.abspath), *other_images]
+    random.Random(0).shuffle(shuffled)
+    return shuffled
 
 
-def expand_to_images(images: Iterable[ImageLike] | PathLike) -> list[ImageLike]:
-    """Return a list of images: a folder's or a glob's paths, and some of a video's frames."""
-    listed = expand_sources(images)
-    videos = [own for own in listed if isinstance(own, str) and is_video(own)]
-    photos = [own for own in listed if not (isinstance(own, str) and is_video(own))]
-    count = max(_FRAMES // max(len(videos), 1), 1)
-    return photos + [frame for video in videos[:_FRAMES] for frame in _frames(video, count)]
-
-
-def _frames(path: str, count: int) -> list[ImageLike]:
-    """Return at most ``count`` frames, evenly spread, without knowing the video's length."""
-    from npyolox.io.video import read_frames
-
-    kept: list[ImageLike] = []
-    stride = 1
-    try:
-        for frame in itertools.islice(read_frames(path), _FRAMES_READ):
-            if frame.number % stride == 0:
-                kept.append(frame.pixels())
-            if len(kept) > count:
-                kept, stride = kept[::2], 2 * stride
-    except ImageError:
-        if not kept:  # the whole frames of a damaged file will do
-            raise
-    return kept
+def _separate_photos_and_videos(sources: Iterable[ImageLike]) -> tuple[list[ImageLike], list[str]]:
+    photos: list[ImageLike] = []
+    videos = []
+    for source in sources:
+        if isinstance(source, str) and is_video(source):
+            videos.append(source)
+        else:
+            photos.append(source)
+    return photos, videos

@@ -1,23 +1,33 @@
-"""Video in and out, through PyAV."""
+"""This module reads and writes video through PyAV, the Python binding of FFmpeg.
+
+`read_frames` and `write_video` work on files. The readers of live streams share `open_input` and
+`decode_packets`. Three neighbouring modules do the detailed work: `frame_pixels` converts frames
+to RGB, `video_damage` detects missing data, and `video_encoder` encodes H.264.
+
+PyAV is an optional dependency that is imported on first use, so several functions receive the
+imported module as their ``av`` parameter.
+"""
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from npyolox._base.arrays import Array
 from npyolox._base.extras import import_optional
 from npyolox._base.files import PathLike
 from npyolox.errors import ImageError
 from npyolox.io.frame_pixels import FrameConverter
+from npyolox.io.video_damage import MissingDataDetector
+from npyolox.io.video_encoder import H264Encoder, open_mp4_for_writing
 
-_PLAYLISTS = {
+# A file in one of these FFmpeg formats is a playlist or a script. Opening it would make FFmpeg
+# open further files or URLs, which the user did not ask for.
+_PLAYLIST_FORMATS = {
     "hls",
     "dash",
     "concat",
@@ -27,179 +37,218 @@ _PLAYLISTS = {
     "avisynth",
     "vapoursynth",
 }
-_FRAGMENTED = {
-    "movflags": "+empty_moov+default_base_moof",
-    "frag_duration": "1000000",
-    "flush_packets": "1",
-}
-_TS_PACKET_SIZES = (188, 192, 204)  # bytes; each packet starts with 0x47
+_RTP_FORMATS = {"rtsp", "rtp"}
+
+# A video that states no frame rate is assumed to have this many frames per second, as in FFmpeg.
+_DEFAULT_FRAME_RATE = 25
 
 
 class Frame(NamedTuple):
-    """A decoded frame. Its pixels are converted only on request."""
+    """A decoded video frame.
 
-    number: int  # from 0
-    time: Fraction  # seconds since the first frame
-    duration: Fraction  # seconds
-    pixels: Callable[[], Array]  # uint8 RGB [H, W, 3], upright and at its display shape
+    Attributes:
+        number: The index of the frame, counted from 0.
+        time: When the frame is shown, in seconds since the first frame.
+        duration: How long the frame is shown, in seconds.
+        pixels: A function that returns the frame as uint8 RGB ``[H, W, 3]``, upright and with
+            square pixels. A caller that skips the frame thus avoids the cost of the conversion.
+    """
+
+    number: int
+    time: Fraction
+    duration: Fraction
+    pixels: Callable[[], Array]
 
 
-def open_input(av: Any, source: Any, protocols: str, **settings: Any) -> Any:
-    """Open a source and nothing else: no playlist, and no other protocol than these."""
-    options = {"protocol_whitelist": protocols, **settings.pop("options", {})}
-    if "format" not in settings:
-        formats = (
-            av.formats_available - _PLAYLISTS - (set() if "rtp" in protocols else {"rtsp", "rtp"})
-        )
-        options["format_whitelist"] = ",".join(sorted(formats))
-    # Before version 19, PyAV refuses a file whose title is not UTF-8 unless told otherwise.
-    lenient = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
-    return av.open(source, container_options=options, **lenient, **settings)
+def open_input(
+    av: Any,
+    source: Any,
+    protocols: str,
+    *,
+    options: dict[str, str] | None = None,
+    **open_arguments: Any,
+) -> Any:
+    """Return a PyAV container for a source, and prevent FFmpeg from opening any other source.
+
+    Args:
+        source: A path, a URL, a device name or a binary file object.
+        protocols: The only protocols that FFmpeg may use, separated by commas.
+        options: Further FFmpeg options for the container.
+        open_arguments: Further arguments for ``av.open``, such as ``format`` and ``timeout``.
+    """
+    container_options = {"protocol_whitelist": protocols, **(options or {})}
+    if "format" not in open_arguments:
+        # FFmpeg will infer the format from the content, so limit the formats that it may infer.
+        allowed_formats = av.formats_available - _PLAYLIST_FORMATS
+        if "rtp" not in protocols:
+            allowed_formats -= _RTP_FORMATS
+        container_options["format_whitelist"] = ",".join(sorted(allowed_formats))
+
+    # By default, PyAV before version 19 refuses a file whose metadata is not valid UTF-8.
+    pyav_major_version = int(av.__version__.split(".")[0])
+    if pyav_major_version < 19:
+        open_arguments["metadata_errors"] = "replace"
+    return av.open(source, container_options=container_options, **open_arguments)
 
 
 def read_frames(path: str) -> Iterator[Frame]:
-    """Yield every frame that can be decoded, then raise `ImageError` if some could not."""
+    """Yield every frame of a video file that can be decoded.
+
+    Raises:
+        ImageError: The file cannot be opened, has no frames, or is damaged. Damage is raised only
+            after the last readable frame has been yielded.
+    """
     av = import_optional("av", "video")
+    damage_reports: list[str] = []
+    frame_count = 0
+    with _open_video_file(av, path) as (container, stream):
+        clock = _FrameClock(container, stream)
+        converter = FrameConverter(av, path, stream.sample_aspect_ratio)
+        av_frames = decode_packets(av, container, stream, container.demux(), damage_reports)
+        for number, av_frame in enumerate(av_frames):
+            time, duration = clock.advance(av_frame)
+            if av_frame.is_corrupt:
+                damage_reports.append(f"frame {number} has errors")
+            yield Frame(number, time, duration, converter.deferred(av_frame))
+            frame_count += 1
+
+    if damage_reports or frame_count == 0:
+        cause = damage_reports[0] if damage_reports else "no frames"
+        raise ImageError(f"{path}: damaged or truncated ({cause}); {frame_count} frames were read")
+
+
+def count_video_packets(path: str, max_count: int) -> int:
+    """Count the packets of a file's video stream, without decoding them, up to ``max_count``.
+
+    A packet normally contains one compressed frame, so the result is a cheap estimate of the number
+    of frames. In a damaged file, counting stops where FFmpeg cannot read any further.
+
+    Raises:
+        ImageError: The file cannot be opened as a video.
+    """
+    av = import_optional("av", "video")
+    packet_count = 0
+    with _open_video_file(av, path) as (container, stream), contextlib.suppress(av.FFmpegError):
+        for packet in container.demux():
+            if packet_count == max_count:
+                break
+            if _has_data_for_stream(packet, stream):
+                packet_count += 1
+    return packet_count
+
+
+@contextlib.contextmanager
+def _open_video_file(av: Any, path: str) -> Iterator[tuple[Any, Any]]:
+    """Open a video file, and provide its PyAV container and its main video stream."""
     if os.path.exists(path) and not os.path.isfile(path):
-        raise ImageError(f"{path}: a pipe (FIFO) or a device, not a video's file")
+        raise ImageError(f"{path}: a pipe (FIFO) or a device, not a video file")
     try:
-        # An absolute path, so that FFmpeg never takes a name with a colon for a protocol.
-        container = open_input(av, os.path.abspath(path), "file")
+        # FFmpeg would read the relative path "a:b.mp4" as a URL with the protocol "a".
+        container = open_input(av, os.path.abspath(path), protocols="file")
     except av.FFmpegError as error:
         raise ImageError(f"{path}: not a video that can be opened ({error.strerror})") from error
     with container:
         if not container.streams.video:
-            raise ImageError(f"{path}: it holds no video stream")
-        stream = container.streams.best("video")
-        usual = 1 / Fraction(stream.guessed_rate or 25)
-        converter = FrameConverter(av, path, stream.sample_aspect_ratio)
-        damage: list[str] = []
-        count, time, end = 0, Fraction(-1), Fraction(0)
-        for count, frame in enumerate(
-            decode_packets(av, container, stream, container.demux(), damage), 1
-        ):
-            # AVI stores no presentation times, and FFmpeg's guesses at them come out of order.
-            ticks = frame.dts if container.format.name == "avi" else frame.pts
-            if count == 1:
-                start = (ticks or 0) * stream.time_base
-            stamp = end if ticks is None else ticks * stream.time_base - start
-            time = stamp if stamp > time else end  # joined files start again
-            duration = frame.duration * stream.time_base if frame.duration else usual
-            end = time + duration
-            if frame.is_corrupt:
-                damage.append(f"frame {count - 1} has errors")
-            yield Frame(count - 1, time, duration, converter.deferred(frame))
-    if damage or not count:
-        cause = damage[0] if damage else "no frames"
-        raise ImageError(f"{path}: damaged or truncated ({cause}); {count} frames were read")
+            raise ImageError(f"{path}: the file contains no video stream")
+        yield container, container.streams.best("video")
 
 
-def write_video(path: PathLike, frames: Iterable[tuple[Frame, Array]], live: bool = False) -> None:
-    """Write H.264 in MP4, which browsers play, from RGB pixels and the frames that time them.
+class _FrameClock:
+    """Gives the frames of one video increasing times, even if their timestamps are unusable."""
 
-    A ``live`` one is written in fragments of a second, so that it plays wherever it is cut off.
-    """
-    av = import_optional("av", "video")
-    frames = iter(frames)
-    if (first := next(frames, None)) is None:
-        raise ImageError("it has no frames to draw")
-    tick = Fraction(1, 90_000)
-    durations: dict[int, int] = {}
-    options = _FRAGMENTED if live else {"movflags": "+faststart"}
-    with av.open(os.path.abspath(path), "w", "mp4", options) as container:
-        rate = (1 / first[0].duration).limit_denominator(1001)
-        # Without B-frames, packets come in order of time and each can be given its duration.
-        settings = {"preset": "veryfast", "crf": "20", "bf": "0"}
-        settings |= {"preset": "ultrafast", "tune": "zerolatency", "g": "50"} if live else {}
-        stream = container.add_stream("libx264", rate, settings)
-        codec = stream.codec_context
-        codec.height, codec.width = (side + side % 2 for side in first[1].shape[:2])
-        codec.pix_fmt, codec.sample_aspect_ratio = "yuv420p", Fraction(1)
-        codec.colorspace = 6  # BT.601, which is how FFmpeg converts from RGB
-        # With frame threads it encodes while the next frames are drawn, but holds some back.
-        codec.thread_type = "SLICE" if live else "FRAME"
-        codec.time_base = stream.time_base = tick
+    def __init__(self, container: Any, stream: Any) -> None:
+        self._stream = stream
+        self._default_duration = 1 / Fraction(stream.guessed_rate or _DEFAULT_FRAME_RATE)
+        # AVI stores no presentation timestamps (pts), and FFmpeg's estimates of them can be out of
+        # order. The decoding timestamps (dts) are in order.
+        self._uses_decoding_timestamps = container.format.name == "avi"
+        self._first_timestamp: int | None = None
+        self._previous_time = Fraction(-1)  # This lies before any frame, since times start at 0.
+        self._previous_end_time = Fraction(0)
 
-        def encode(picture: Any) -> None:
-            try:
-                packets = stream.encode(picture)
-            except av.FFmpegError as error:
-                size = f"{codec.width}x{codec.height}"
-                raise ImageError(f"H.264 cannot hold it at {size} ({error.strerror})") from error
-            for packet in packets:
-                packet.duration = durations.pop(packet.pts)
-                container.mux(packet)
+    def advance(self, av_frame: Any) -> tuple[Fraction, Fraction]:
+        """Return the next frame's time since the first frame and its duration, both in seconds."""
+        seconds_per_tick = self._stream.time_base
+        timestamp = av_frame.dts if self._uses_decoding_timestamps else av_frame.pts
+        if self._first_timestamp is None:
+            self._first_timestamp = timestamp or 0
 
-        last = -1
-        for frame, pixels in itertools.chain([first], frames):
-            if any(odd := [side % 2 for side in pixels.shape[:2]]):
-                # 4:2:0 needs even sides. Repeating an edge keeps every box where it was drawn.
-                pixels = np.pad(pixels, [(0, odd[0]), (0, odd[1]), (0, 0)], "edge")
-            picture = av.VideoFrame.from_numpy_buffer(np.ascontiguousarray(pixels), "rgb24")
-            last = max(round(frame.time / tick), last + 1)
-            picture.pts, picture.time_base = last, tick
-            durations[last] = round(frame.duration / tick)
-            encode(picture)
-        encode(None)
+        # A frame starts where the previous frame ends, unless it has a timestamp that moves
+        # forward. Raw streams have no timestamps, and in concatenated files the timestamps restart.
+        time = self._previous_end_time
+        if timestamp is not None:
+            stated_time = (timestamp - self._first_timestamp) * seconds_per_tick
+            if stated_time > self._previous_time:
+                time = stated_time
+
+        if av_frame.duration:
+            duration = av_frame.duration * seconds_per_tick
+        else:
+            duration = self._default_duration
+        self._previous_time = time
+        self._previous_end_time = time + duration
+        return time, duration
 
 
 def decode_packets(
-    av: Any, container: Any, stream: Any, demuxed: Iterable[Any], damage: list[str]
+    av: Any, container: Any, stream: Any, packets: Iterable[Any], damage_reports: list[str]
 ) -> Iterator[Any]:
-    """Yield frames, stepping over bad packets and noting in ``damage`` what went wrong."""
-    packets, reached, last, first_byte = 0, 0.0, None, None
-    broken: list[int] = []  # the packets that the demuxer has flagged
+    """Yield the PyAV frames of a video stream, and skip the packets that cannot be decoded.
+
+    Args:
+        packets: The packets of all the container's streams, as ``container.demux()`` yields them.
+        damage_reports: A short description of each problem is appended to this list. FFmpeg's
+            errors are never raised.
+    """
+    missing_data_detector = MissingDataDetector(av, container, stream)
+    # An error in reading ends the loop, whereas an error in decoding loses only one packet.
+    with _record_ffmpeg_error(av, damage_reports):
+        for packet in packets:
+            missing_data_detector.record_end_time(packet)
+            if _has_data_for_stream(packet, stream):
+                missing_data_detector.record_video_packet(packet)
+                with _record_ffmpeg_error(av, damage_reports):
+                    yield from packet.decode()
+
+    if stream.codec_context is not None:  # It is None if FFmpeg has no decoder for the stream.
+        with _record_ffmpeg_error(av, damage_reports):
+            yield from stream.decode(None)  # None flushes the frames that the decoder has buffered.
+    damage_reports.extend(missing_data_detector.describe_missing_data())
+
+
+def _has_data_for_stream(packet: Any, stream: Any) -> bool:
+    """Return whether a packet belongs to the stream and is not PyAV's empty end marker."""
+    return packet.stream is stream and packet.size > 0
+
+
+@contextlib.contextmanager
+def _record_ffmpeg_error(av: Any, damage_reports: list[str]) -> Iterator[None]:
+    """Catch an FFmpeg error, and append its message to ``damage_reports``."""
     try:
-        for packet in demuxed:
-            if packet.pts is not None:
-                reached = max(
-                    reached, float((packet.pts + (packet.duration or 0)) * packet.time_base)
-                )
-            if packet.stream is not stream or not packet.size:
-                continue
-            packets += 1
-            first_byte = packet.pos if first_byte is None else first_byte
-            if packet.is_corrupt:
-                broken = [*broken[:1], packets]  # the first and the latest are enough
-            if packet.dts is not None:
-                if last is not None and packet.dts < last:  # it flags the seam of joined files too
-                    broken = [number for number in broken if number < packets - 3]
-                last = packet.dts
-            try:
-                yield from packet.decode()
-            except av.FFmpegError as error:
-                damage.append(error.strerror)
+        yield
     except av.FFmpegError as error:
-        damage.append(error.strerror)
-    try:
-        if stream.codec_context is not None:
-            yield from stream.decode(None)  # the frames that the decoder still holds
-    except av.FFmpegError as error:
-        damage.append(error.strerror)
-
-    # A cut between two packets raises nothing, but the header promised more.
-    kind, promised = container.format.name, (container.duration or 0) / av.time_base
-    if kind == "avi":  # FFmpeg guesses its duration from the size, but keeps the header's count
-        promised = max(promised, float(stream.frames * stream.time_base))
-    if reached and promised - reached > (0.1 if packets < stream.frames else 0.5):
-        damage.append(f"it ends at {reached:.1f} s of {promised:.1f} s")
-    if broken or (
-        kind == "mpegts"
-        and os.path.isfile(container.name)
-        and _loses_sync(container.name, first_byte or 0)
-    ):
-        damage.append("a stretch of its data is missing")
+        damage_reports.append(error.strerror)
 
 
-def _loses_sync(path: str, start: int) -> bool:
-    """FFmpeg steps over a hole in a transport stream without a word."""
+def write_video(path: PathLike, frames: Iterable[tuple[Frame, Array]], live: bool = False) -> None:
+    """Write an MP4 file with H.264 video, a combination that browsers can play.
 
-    def in_step(size: int) -> bool:
-        with open(path, "rb") as file:
-            file.seek(start + 4 if size == 192 else start)  # Blu-ray's have a time first
-            chunks = iter(functools.partial(file.read, size * 4096), b"")
-            # Zeros after the last packet are room that a recorder set aside.
-            marks = b"".join(chunk[::size] for chunk in chunks).rstrip(b"\0")
-        return not marks.strip(b"\x47")
+    Args:
+        frames: Pairs of a source frame, which supplies the time and the duration, and the uint8
+            RGB ``[H, W, 3]`` pixels to write for that frame.
+        live: Whether the frames come from a live stream. The file is then written in fragments of
+            one second, so that it stays playable if the program is killed.
+    """
+    av = import_optional("av", "video")
+    frames = iter(frames)
+    first_pair = next(frames, None)
+    if first_pair is None:
+        raise ImageError("the video has no frames to draw")
+    first_frame, first_pixels = first_pair
+    height, width = first_pixels.shape[:2]
 
-    return not any(map(in_step, _TS_PACKET_SIZES))
+    with open_mp4_for_writing(av, path, live) as container:
+        encoder = H264Encoder(av, container, (height, width), 1 / first_frame.duration, live)
+        for frame, pixels in itertools.chain([first_pair], frames):
+            encoder.write_frame(pixels, frame.time, frame.duration)
+        encoder.flush()

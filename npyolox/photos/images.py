@@ -1,4 +1,9 @@
-"""Photos as people have them, read into upright 8-bit RGB."""
+"""This module reads a photo, in any form that a user may pass, into upright uint8 RGB pixels.
+
+Reading is the first step of a detection, and `npyolox.stages.preprocess` comes next. `load_image`
+is the public entry point. The module also reads single facts from a photo's header, and converts
+arrays back to PIL images for drawing and resizing.
+"""
 
 from __future__ import annotations
 
@@ -10,35 +15,36 @@ from collections.abc import Iterator
 from typing import IO, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile
+from PIL import Image
 
 from npyolox._base.arrays import Array, Shape
 from npyolox.errors import ImageError, InputError
-from npyolox.ops.pixels import Orientation, as_rgb, to_8_bits, white_level
-from npyolox.photos.files import decode_image_file, read_header
+from npyolox.ops.pixels import as_rgb, to_8_bits, white_level
+from npyolox.photos.decoding import DecodedImage, decode_image_file
+from npyolox.photos.exif import (
+    EXIF_CODES_THAT_SWAP_AXES,
+    EXIF_UPRIGHT,
+    ORIENTATION_BY_EXIF_CODE,
+    read_exif_orientation,
+)
+from npyolox.photos.headers import read_header
 
 ImageLike = str | os.PathLike[str] | bytes | IO[bytes] | Image.Image | Array
 
-_BAND_PIXELS = 1 << 21  # large photos are converted in bands, so that no third copy exists
-
-# EXIF orientation: the fields of an Orientation.
-_ORIENTATIONS = {
-    2: (False, 1, -1),
-    3: (False, -1, -1),
-    4: (False, -1, 1),
-    5: (True, 1, 1),
-    6: (True, 1, -1),
-    7: (True, -1, -1),
-    8: (True, -1, 1),
-}
+# Converting between a PIL image and an array makes a temporary copy. To keep that copy small, a
+# large photo is converted in horizontal strips of at most this many pixels (about 2 megapixels).
+# The value is chosen, not measured.
+_MAX_STRIP_PIXELS = 2**21
 
 
 class Photo(NamedTuple):
-    """A file's first picture as uint8 RGB ``[H, W, 3]``.
+    """The pixels of a photo, together with facts about its file.
 
     Attributes:
-        pages: How many pages or frames the file has.
-        full_shape: The upright photo's (height, width), if the pixels are a reduction of it.
+        pixels: The first image of the file, as uint8 RGB ``[H, W, 3]``.
+        pages: The number of pages or animation frames in the file.
+        full_shape: If the photo was decoded at a reduced size, the (height, width) that ``pixels``
+            would have at full size.
     """
 
     pixels: Array
@@ -47,13 +53,14 @@ class Photo(NamedTuple):
 
 
 def load_image(image: ImageLike, channels: str = "rgb", *, upright: bool = True) -> Array:
-    """Return a photo as uint8 RGB ``[H, W, 3]``, rotated as its EXIF orientation says.
+    """Return a photo as uint8 RGB ``[H, W, 3]``, rotated according to its EXIF orientation.
 
     Args:
-        image: A path, a file's bytes, an open binary file, a PIL image or a uint8 array. A PIL
-            image is rotated only if it is as ``Image.open`` returned it.
-        channels: ``bgr`` for an array from OpenCV. Other inputs know their own order.
-        upright: ``False`` ignores the orientation, as many ports do.
+        image: A path, the bytes of a file, an open binary file, a PIL image or a uint8 array. A
+            PIL image is rotated only if it is the object that ``Image.open`` returned.
+        channels: The channel order of an array: ``rgb``, or ``bgr`` if it came from OpenCV. It is
+            ignored for all other inputs.
+        upright: Pass ``False`` to ignore the EXIF orientation, as many other programs do.
     """
     return read_photo(image, channels, upright).pixels
 
@@ -66,155 +73,194 @@ def read_photo(
     least_side: int | None = None,
     packed: bool = True,
 ) -> Photo:
-    """Like `load_image`, with more about the file.
+    """Read a photo as `load_image` does, and also return its page count and its full shape.
 
     Args:
-        name: What errors call a file's bytes.
-        least_side: Lets a JPEG be reduced, as long as its long side is no shorter.
-        packed: ``False`` lets pixels lie four bytes apart, which saves a copy of a large JPEG.
+        name: The name of the photo in error messages, if it is given as bytes or as an open file.
+        least_side: If given, a JPEG may be decoded at a reduced size, which is faster, as long as
+            its long side keeps at least this many pixels.
+        packed: If false, the returned array may have an unused fourth byte after each pixel. This
+            saves one copy of a large JPEG.
     """
     if isinstance(image, np.ndarray):
         return Photo(as_rgb(image, channels))
     if isinstance(image, Image.Image):
         with name_image_in_errors(getattr(image, "filename", "") or "the PIL image"):
-            return Photo(_to_array(image, upright))
-    with _opened(image, name) as file:
-        picture, pages, reduction, (width, height), pixels = decode_image_file(
-            file, least_side, packed
-        )
-        pixels = _to_array(picture, upright, pixels)
-        swapped = pixels.shape[:2] != picture.size[::-1]
-        full_shape = (width, height) if swapped else (height, width)
-        return Photo(pixels, pages, full_shape if reduction > 1 else None)
+            # Pillow rotates a TIFF while loading it, and then removes the orientation code. Loading
+            # before the code is read prevents a second rotation.
+            image.load()
+            return _convert_to_photo(DecodedImage(image), upright)
+    with _open_image_file(image, name) as file:
+        return _convert_to_photo(decode_image_file(file, least_side, packed), upright)
 
 
 def read_orientation(image: ImageLike) -> int:
-    """Return the EXIF orientation that `load_image` applies, from 1 (none) to 8."""
+    """Return the EXIF orientation code that `load_image` applies, from 1 (upright) to 8."""
     if isinstance(image, np.ndarray):
-        return 1
+        return EXIF_UPRIGHT
     if isinstance(image, Image.Image):
-        return _orientation(image)
-    with _opened(image) as file:
-        return _orientation(read_header(file))
+        return read_exif_orientation(image)
+    with _open_image_file(image) as file:
+        return read_exif_orientation(read_header(file))
 
 
 def read_image_shape(image: ImageLike) -> Shape:
-    """Return the upright (height, width) of a photo's file, from its header alone."""
-    with _opened(image) as file:
+    """Return the upright (height, width) of an image file, without decoding its pixels."""
+    with _open_image_file(image) as file:
         picture = read_header(file)
-        # Pillow reports a TIFF's size as it will be once turned.
-        turned = _orientation(picture) >= 5 and picture.format != "TIFF"
-        return picture.size if turned else (picture.height, picture.width)
+        swaps_axes = read_exif_orientation(picture) in EXIF_CODES_THAT_SWAP_AXES
+        # For a TIFF, Pillow already reports the upright size.
+        if swaps_axes and picture.format != "TIFF":
+            return picture.width, picture.height
+        return picture.height, picture.width
 
 
 def read_open_file(file: IO[bytes]) -> bytes:
-    """Return all of an open file, wherever it has been read to."""
+    """Return the contents of an open binary file, from its start if the file supports seeking."""
     with name_image_in_errors("the open file"):
         if getattr(file, "closed", False) or isinstance(file, io.TextIOBase):
-            raise ImageError("it must be open, in binary mode")
+            raise ImageError("the file is closed or in text mode; open it in binary mode")
         if hasattr(file, "seekable") and file.seekable():
             file.seek(0)
         return file.read()
 
 
 def read_file_bytes(path: str) -> bytes:
-    """Return a photo's file as it is, to send to another machine."""
-    with _opened(path) as file:
+    """Return the undecoded contents of an image file, for sending to another machine."""
+    with _open_image_file(path) as file:
         return file.read()
 
 
 def to_pillow(pixels: Array) -> Image.Image:
-    """Copy uint8 RGB ``[H, W, 3]`` into a new PIL image."""
+    """Copy uint8 RGB ``[H, W, 3]`` pixels into a new PIL image."""
     height, width = pixels.shape[:2]
-    picture = Image.new("RGB", (width, height), None)
-    for band in _bands(height, width):
-        rows = pixels[band]
-        if rows.strides[2] != 1:  # BGR or grey: quickest to copy plane by plane
-            rows = np.dstack([rows[..., channel] for channel in range(3)])
-        picture.paste(Image.fromarray(rows), (0, band.start))
+    picture = Image.new("RGB", (width, height), color=None)  # None skips filling the memory.
+    for rows in _split_into_strips(height, width):
+        strip = pixels[rows]
+        channel_stride = strip.strides[2]
+        if channel_stride != 1:
+            # The array is a view of BGR or grey pixels, which is fastest to copy by channel.
+            strip = np.dstack([strip[..., channel] for channel in range(3)])
+        picture.paste(Image.fromarray(strip), (0, rows.start))
     return picture
 
 
 def resize_with_pillow(pixels: Array, shape: Shape, method: str) -> Array:
-    """Resize ``[H, W, 3]`` with the Pillow filter of that name, such as ``bicubic``."""
-    return np.asarray(to_pillow(pixels).resize(shape[::-1], Image.Resampling[method.upper()]))
+    """Resize uint8 ``[H, W, 3]`` to a (height, width) with a Pillow filter, such as ``bicubic``."""
+    height, width = shape
+    resampling_filter = Image.Resampling[method.upper()]
+    return np.asarray(to_pillow(pixels).resize((width, height), resampling_filter))
 
 
 @contextlib.contextmanager
 def name_image_in_errors(name: str) -> Iterator[None]:
-    """Turn whatever goes wrong with a photo into an `ImageError` that names it and the cause."""
+    """Re-raise any exception as an `ImageError` that gives the image's name and the cause."""
     try:
         yield
-    except Exception as error:  # Pillow's decoders raise many kinds on a damaged file
-        if isinstance(error, InputError | Image.DecompressionBombError):
-            cause = str(error)
-        elif isinstance(error, MemoryError):
-            cause = "out of memory; scale it down, or work on fewer at once"
-        else:
-            cause = getattr(error, "strerror", None) or f"damaged or truncated ({error})"
-        raise ImageError(f"{name}: {cause}") from error
+    except Exception as error:  # Pillow raises many different exception types for damaged files.
+        raise ImageError(f"{name}: {_describe_error(error)}") from error
+
+
+def _describe_error(error: Exception) -> str:
+    if isinstance(error, InputError | Image.DecompressionBombError):
+        return str(error)
+    if isinstance(error, MemoryError):
+        return "out of memory; scale the image down, or process fewer images at once"
+    # Errors of the operating system, such as a missing file, have a `strerror`. Others come from
+    # a decoder.
+    return getattr(error, "strerror", None) or f"damaged or truncated ({error})"
 
 
 @contextlib.contextmanager
-def _opened(image: object, name: str | None = None) -> Iterator[IO[bytes]]:
+def _open_image_file(image: object, name: str | None = None) -> Iterator[IO[bytes]]:
+    """Provide a seekable binary file for a path, for bytes, or for an open file.
+
+    An exception inside the ``with`` block becomes an `ImageError` that names the image.
+    """
     if hasattr(image, "read"):
         image = read_open_file(image)  # type: ignore[arg-type]
     if isinstance(image, bytes | bytearray | memoryview):
         with name_image_in_errors(name or "the image bytes"):
             yield io.BytesIO(image)
-        return
-    if not isinstance(image, str | os.PathLike):
-        kinds = "a path, bytes, an open file, a PIL image or a uint8 array"
-        raise ImageError(f"an image must be {kinds}, got {type(image).__name__}")
-
-    def without_waiting(path: str, flags: int) -> int:  # a FIFO would wait for a writer for ever
-        return os.open(path, flags | getattr(os, "O_NONBLOCK", 0))
-
-    with name_image_in_errors(os.fspath(image)), open(image, "rb", opener=without_waiting) as file:
-        mode = os.fstat(file.fileno()).st_mode
-        if stat.S_ISREG(mode):
-            yield file
-            return
-        if not stat.S_ISFIFO(mode):
-            raise ImageError("a device, not a photo's file")
-        os.set_blocking(file.fileno(), True)
-        if not (data := file.read()):
-            raise ImageError("a pipe (FIFO) that nothing writes to, not a photo's file")
-        yield io.BytesIO(data)
+    elif isinstance(image, str | os.PathLike):
+        with (
+            name_image_in_errors(os.fspath(image)),
+            open(image, "rb", opener=_open_without_blocking) as file,
+        ):
+            yield _make_seekable(file)
+    else:
+        raise ImageError(
+            "an image must be a path, bytes, an open file, a PIL image or a uint8 array, "
+            f"got {type(image).__name__}"
+        )
 
 
-def _to_array(picture: Image.Image, upright: bool, pixels: Array | None = None) -> Array:
-    picture.load()  # first, because Pillow rotates a TIFF as it loads and then drops the tag
+def _open_without_blocking(path: str, flags: int) -> int:
+    """Open a file descriptor. A normal open would hang on a pipe (FIFO) that has no writer."""
+    return os.open(path, flags | getattr(os, "O_NONBLOCK", 0))  # Windows has no such flag.
+
+
+def _make_seekable(file: IO[bytes]) -> IO[bytes]:
+    """Return a regular file unchanged, or a pipe's contents as a file in memory."""
+    file_mode = os.fstat(file.fileno()).st_mode
+    if stat.S_ISREG(file_mode):
+        return file
+    if not stat.S_ISFIFO(file_mode):
+        raise ImageError("a device, not an image file")
+    # A blocking read waits for a writer to finish, but returns at once if there is no writer.
+    os.set_blocking(file.fileno(), True)
+    content = file.read()
+    if not content:
+        raise ImageError("a pipe (FIFO) that nothing writes to, not an image file")
+    return io.BytesIO(content)
+
+
+def _convert_to_photo(decoded: DecodedImage, upright: bool) -> Photo:
+    """Convert a decoded image to RGB and, if ``upright`` is true, apply its EXIF orientation."""
+    picture = decoded.picture
+    pixels = _convert_to_rgb_array(picture) if decoded.pixels is None else decoded.pixels
+    exif_code = read_exif_orientation(picture) if upright else EXIF_UPRIGHT
+    pixels = ORIENTATION_BY_EXIF_CODE[exif_code].apply(pixels)
+    if decoded.full_size is None:
+        return Photo(pixels, decoded.page_count)
+
+    full_width, full_height = decoded.full_size
+    axes_were_swapped = pixels.shape[:2] != (picture.height, picture.width)
+    full_shape = (full_width, full_height) if axes_were_swapped else (full_height, full_width)
+    return Photo(pixels, decoded.page_count, full_shape)
+
+
+def _convert_to_rgb_array(picture: Image.Image) -> Array:
+    """Return a loaded PIL image of any mode as uint8 RGB ``[H, W, 3]``."""
+    # Pillow's modes for 16-bit, 32-bit and floating-point grey start with I or F. The value of
+    # white is estimated from the entire image, so that all strips are scaled equally.
+    is_high_bit_depth = picture.mode.startswith(("I", "F"))
+    white = white_level(np.asarray(picture)) if is_high_bit_depth else None
+
     width, height = picture.size
-    white = white_level(np.asarray(picture)) if picture.mode[0] in "IF" else None
-    if pixels is None and width * height <= _BAND_PIXELS:
-        pixels = _to_rgb(picture, white)
-    elif pixels is None:
-        pixels = np.empty((height, width, 3), np.uint8)
-        for band in _bands(height, width):
-            pixels[band] = _to_rgb(picture.crop((0, band.start, width, band.stop)), white)
-    orientation = _orientation(picture) if upright else 1
-    return Orientation(*_ORIENTATIONS.get(orientation, ())).apply(pixels)
+    if width * height <= _MAX_STRIP_PIXELS:
+        return _convert_strip_to_rgb(picture, white)
+    pixels = np.empty((height, width, 3), np.uint8)
+    for rows in _split_into_strips(height, width):
+        pixels[rows] = _convert_strip_to_rgb(picture.crop((0, rows.start, width, rows.stop)), white)
+    return pixels
 
 
-def _orientation(picture: Image.Image) -> int:
-    # A copy keeps the tag of its original, whether or not it has been rotated since.
-    if not isinstance(picture, ImageFile.ImageFile):
-        return 1
-    try:
-        orientation = picture.getexif().get(ExifTags.Base.Orientation)
-    except Exception:  # unreadable EXIF leaves the pixels whole
-        return 1
-    return orientation if orientation in _ORIENTATIONS else 1
+def _convert_strip_to_rgb(strip: Image.Image, white: float | None) -> Array:
+    """Return a strip of an image, or an entire small image, as uint8 RGB ``[H, W, 3]``.
+
+    Args:
+        white: For grey with more than 8 bits, the value that becomes 255. Otherwise it is None.
+    """
+    if white is not None:
+        return as_rgb(to_8_bits(np.asarray(strip), white))
+    target_mode = "RGBA" if strip.has_transparency_data else "RGB"
+    if strip.mode != target_mode:
+        strip = strip.convert(target_mode)
+    return as_rgb(np.asarray(strip))
 
 
-def _to_rgb(picture: Image.Image, white: float | None) -> Array:
-    if white:
-        return as_rgb(to_8_bits(np.asarray(picture), white))
-    mode = "RGBA" if picture.has_transparency_data else "RGB"
-    return as_rgb(np.asarray(picture if picture.mode == mode else picture.convert(mode)))
-
-
-def _bands(height: int, width: int) -> list[slice]:
-    step = max(_BAND_PIXELS // width, 1)
-    return [slice(top, min(top + step, height)) for top in range(0, height, step)]
+def _split_into_strips(height: int, width: int) -> list[slice]:
+    """Return the range of rows of each horizontal strip, from top to bottom."""
+    strip_height = max(_MAX_STRIP_PIXELS // width, 1)
+    return [slice(top, min(top + strip_height, height)) for top in range(0, height, strip_height)]

@@ -1,0 +1,94 @@
+"""This module restores the brightness of 16-bit colour PNG and TIFF images.
+
+Pillow has no 16-bit colour mode, so it keeps only the high byte of each value. Many sensors use
+only the lowest 10 or 12 bits, and their images then come out nearly black. For such an image, this
+module decodes the low bytes too, and scales the complete values to 8 bits.
+`npyolox.photos.decoding` calls it.
+
+Pillow describes how a file stores its pixels by a "raw mode". For example, ``RGB;16B`` means
+16-bit RGB with big-endian bytes, and ``RGB;16L`` means the same with little-endian bytes.
+"""
+
+from __future__ import annotations
+
+from typing import IO, Any
+
+import numpy as np
+from PIL import ImageFile
+
+from npyolox._base.arrays import Array
+from npyolox.ops.pixels import to_8_bits, white_level
+from npyolox.photos.headers import read_header
+
+_MAX_12_BIT_VALUE = 4095
+# Pillow loads 16-bit grey with alpha as RGBA, so that raw mode counts as colour here.
+_GREY_ALPHA_RAW_MODE = "LA;16B"
+
+
+def is_16_bit_colour(picture: ImageFile.ImageFile) -> bool:
+    """Return whether an image, which must not be loaded yet, is stored as 16-bit colour."""
+    return picture.mode.startswith("RGB") and ";16" in _read_raw_mode(picture)
+
+
+def rescale_16_bit_colour(picture: ImageFile.ImageFile, file: IO[bytes]) -> None:
+    """Replace the pixels of a loaded 16-bit colour image if its values use at most 12 bits.
+
+    Args:
+        picture: The image as Pillow loaded it, with the high byte of each value. It is modified.
+        file: The file that the image was loaded from.
+    """
+    values_without_low_bytes = np.asarray(picture).astype(np.uint16) << 8
+    if white_level(values_without_low_bytes[..., :3]) > _MAX_12_BIT_VALUE:
+        return  # The image uses all 16 bits, so the high bytes are already correct.
+
+    values = values_without_low_bytes | _decode_low_bytes(file)
+    colours = values[..., :3]
+    alpha = values[..., 3:]
+    scaled_channels = [to_8_bits(colours, white_level(colours))]
+    if alpha.size > 0:
+        # Alpha is scaled separately, because it may use more bits than the colours do.
+        scaled_channels.append(to_8_bits(alpha, white_level(alpha)))
+    picture.frombytes(np.dstack(scaled_channels).tobytes())
+
+
+def _decode_low_bytes(file: IO[bytes]) -> Array:
+    """Return the low byte of each 16-bit value, as uint8 ``[H, W, 3]`` or ``[H, W, 4]``."""
+    picture = read_header(file)
+    raw_mode = _read_raw_mode(picture)
+
+    if raw_mode == _GREY_ALPHA_RAW_MODE:
+        # Pillow has no little-endian variant of this raw mode. Instead, the four bytes of a pixel
+        # are read as if they were four 8-bit channels.
+        _set_raw_mode(picture, "RGBA")
+        _grey_high, grey_low, _alpha_high, alpha_low = np.moveaxis(np.asarray(picture), 2, 0)
+        return np.dstack([grey_low, grey_low, grey_low, alpha_low])
+
+    # If Pillow is told the opposite byte order, the byte that it keeps is the low byte.
+    opposite_byte_order = "L" if raw_mode.endswith("B") else "B"
+    _set_raw_mode(picture, raw_mode[:-1] + opposite_byte_order)
+    return np.asarray(picture)
+
+
+def _read_raw_mode(picture: ImageFile.ImageFile) -> str:
+    """Return the raw mode of an image that is not loaded yet, or "" if it has none.
+
+    Pillow lists the regions to decode in ``picture.tile``. The decoder arguments of a region are
+    either the raw mode alone, or a tuple that starts with the raw mode.
+    """
+    if not picture.tile:
+        return ""
+    decoder_arguments: Any = picture.tile[0].args
+    if isinstance(decoder_arguments, tuple) and decoder_arguments:
+        return str(decoder_arguments[0])
+    return str(decoder_arguments)
+
+
+def _set_raw_mode(picture: ImageFile.ImageFile, raw_mode: str) -> None:
+    """Change the raw mode with which Pillow will decode an image that is not loaded yet."""
+    new_tiles = []
+    for tile in picture.tile:
+        if isinstance(tile.args, tuple):
+            new_tiles.append(tile._replace(args=(raw_mode, *tile.args[1:])))
+        else:
+            new_tiles.append(tile._replace(args=raw_mode))
+    picture.tile = new_tiles

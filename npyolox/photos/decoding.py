@@ -1,0 +1,198 @@
+"""This module decodes the pixels of an image file with Pillow.
+
+It differs from plain Pillow in how it treats damage: a JPEG that lacks only its end marker is
+accepted, and a PNG with a wrong checksum is refused. It can also save time and memory on large
+JPEGs. `npyolox.photos.images` calls it, and then converts the result to upright RGB.
+"""
+
+from __future__ import annotations
+
+import io
+import random
+import struct
+import zlib
+from typing import IO, NamedTuple
+
+import numpy as np
+from PIL import Image, ImageFile
+
+from npyolox._base.arrays import Array
+from npyolox.errors import ImageError
+from npyolox.photos.colour_16_bit import is_16_bit_colour, rescale_16_bit_colour
+from npyolox.photos.headers import open_without_size_check, read_header
+
+# MPO is Pillow's name for a JPEG that has further images appended, as many cameras write it.
+_JPEG_FORMATS = ("JPEG", "MPO")
+# JPEG and HEIC are not listed, because their further images are only previews and HDR gain maps.
+_MULTI_PAGE_FORMATS = ("TIFF", "GIF", "PNG", "WEBP", "AVIF")
+
+# A JPEG with more pixels than this (about 2 megapixels) can be decoded directly into a NumPy array,
+# which saves a copy. The value is chosen, not measured.
+_IN_PLACE_THRESHOLD_PIXELS = 2**21
+
+# Every JPEG marker is this byte followed by a byte that gives the marker's type.
+_JPEG_MARKER_PREFIX = b"\xff"
+_JPEG_END_MARKER = b"\xff\xd9"
+# This many random bytes stand in for the missing end of a JPEG. The value is chosen, not measured.
+_JPEG_FILLER_BYTES = 4096
+
+# A PNG is a signature followed by chunks. Each chunk is a header (the length of the data and the
+# chunk's type), the data, and a checksum of the type and the data.
+_PNG_SIGNATURE_BYTES = 8
+_PNG_CHUNK_HEADER = struct.Struct(">I4s")
+_PNG_CHECKSUM = struct.Struct(">I")
+_PNG_PIXEL_CHUNK = b"IDAT"
+_PNG_END_CHUNK = b"IEND"
+
+
+class DecodedImage(NamedTuple):
+    """The first image of a file, decoded but not yet converted to RGB or rotated.
+
+    Attributes:
+        picture: The loaded PIL image.
+        page_count: The number of pages or animation frames in the file.
+        full_size: If the image was decoded at a reduced size, its (width, height) in the file.
+        pixels: If the image was decoded directly into an array, that uint8 ``[H, W, 3]`` array.
+            It shares its memory with ``picture``.
+    """
+
+    picture: Image.Image
+    page_count: int = 1
+    full_size: tuple[int, int] | None = None
+    pixels: Array | None = None
+
+
+def decode_image_file(file: IO[bytes], min_long_side: int | None, packed: bool) -> DecodedImage:
+    """Decode the first image of a file.
+
+    Args:
+        min_long_side: If given, a colour JPEG may be decoded at a reduced size, as long as its long
+            side keeps at least this many pixels.
+        packed: If false, a large colour JPEG is decoded directly into an array in which a fourth,
+            unused byte follows each pixel.
+    """
+    picture = read_header(file)
+    if picture.format in _JPEG_FORMATS:
+        return _decode_jpeg(picture, file, min_long_side, packed)
+
+    page_count = _count_pages(picture, file)
+    if picture.format == "PNG":
+        _verify_png_checksums(file)
+    # This test must come first, because loading discards the description of the stored pixels.
+    needs_rescaling = is_16_bit_colour(picture)
+    picture.load()
+    if needs_rescaling:
+        rescale_16_bit_colour(picture, file)
+    return DecodedImage(picture, page_count)
+
+
+def _decode_jpeg(
+    picture: ImageFile.ImageFile, file: IO[bytes], min_long_side: int | None, packed: bool
+) -> DecodedImage:
+    full_size = None
+    pixels = None
+    if picture.mode == "RGB":
+        if min_long_side:
+            full_size = _request_reduced_decoding(picture, min_long_side)
+        if not packed and picture.width * picture.height > _IN_PLACE_THRESHOLD_PIXELS:
+            pixels = _attach_pixel_array(picture)
+    try:
+        picture.load()
+    except OSError:
+        recovered_picture = _decode_jpeg_without_end_marker(file)
+        if recovered_picture is None:
+            raise
+        return DecodedImage(recovered_picture)
+    return DecodedImage(picture, full_size=full_size, pixels=pixels)
+
+
+def _request_reduced_decoding(
+    picture: ImageFile.ImageFile, min_long_side: int
+) -> tuple[int, int] | None:
+    """Set a JPEG to be decoded at 1/2, 1/4 or 1/8 of its size, if it stays large enough.
+
+    Returns:
+        The full (width, height) if the JPEG will be reduced, and otherwise None.
+    """
+    full_width, full_height = picture.size
+    full_long_side = max(full_width, full_height)
+    if full_long_side < 2 * min_long_side:
+        return None
+    min_width = max(full_width * min_long_side // full_long_side, 1)
+    min_height = max(full_height * min_long_side // full_long_side, 1)
+    # Pillow's `draft` selects the strongest reduction that keeps this size, and updates `size`.
+    picture.draft(mode=None, size=(min_width, min_height))
+    reduction_factor = round(full_long_side / max(picture.size))
+    return (full_width, full_height) if reduction_factor > 1 else None
+
+
+def _attach_pixel_array(picture: ImageFile.ImageFile) -> Array:
+    """Make Pillow decode an RGB image into a new array, and return an ``[H, W, 3]`` view of it."""
+    # Pillow stores an RGB pixel in four bytes, a layout that it calls RGBX.
+    rgbx = np.empty((picture.height, picture.width, 4), np.uint8)
+    # The last four arguments make Pillow share the array's memory instead of copying it.
+    picture.im = Image.frombuffer("RGBX", picture.size, rgbx, "raw", "RGBX", 0, 1).im
+    return rgbx[..., :3]
+
+
+def _decode_jpeg_without_end_marker(file: IO[bytes]) -> Image.Image | None:
+    """Decode a JPEG that ends early. Return None if any pixel data is missing.
+
+    The file is decoded twice with an end marker appended: once as it is, and once with random bytes
+    before the marker. If the two images are equal, the decoder never needed the missing bytes.
+    """
+    file.seek(0)
+    # The file may have been cut in the middle of its end marker.
+    content = file.read().removesuffix(_JPEG_MARKER_PREFIX)
+    # The random bytes must not contain anything that the decoder would read as a marker.
+    filler = random.Random(0).randbytes(_JPEG_FILLER_BYTES).replace(_JPEG_MARKER_PREFIX, b"")
+
+    without_filler = _try_decoding(content + _JPEG_END_MARKER)
+    if without_filler is None:
+        return None
+    with_filler = _try_decoding(content + filler + _JPEG_END_MARKER)
+    if with_filler is None or with_filler.tobytes() != without_filler.tobytes():
+        return None
+    return with_filler
+
+
+def _try_decoding(content: bytes) -> Image.Image | None:
+    picture = open_without_size_check(io.BytesIO(content))
+    try:
+        picture.load()
+    except OSError:
+        return None
+    return picture
+
+
+def _count_pages(picture: ImageFile.ImageFile, file: IO[bytes]) -> int:
+    """Return the number of pages or animation frames in the file that ``picture`` was read from."""
+    if picture.format not in _MULTI_PAGE_FORMATS or not getattr(picture, "is_animated", False):
+        return 1
+    try:
+        # Counting can seek through every page, so it is done on a separate PIL image.
+        return int(getattr(open_without_size_check(file), "n_frames", 1))
+    except Exception:
+        # A later page is damaged, which is harmless because only the first page is used. The file
+        # is known to have at least two pages.
+        return 2
+
+
+def _verify_png_checksums(file: IO[bytes]) -> None:
+    """Raise `ImageError` if a PNG's pixel data is damaged. Pillow skips these checksums."""
+    file.seek(_PNG_SIGNATURE_BYTES)
+    while True:
+        header = file.read(_PNG_CHUNK_HEADER.size)
+        if len(header) < _PNG_CHUNK_HEADER.size:
+            return  # A file that lacks only its end chunk is accepted.
+        data_length, chunk_type = _PNG_CHUNK_HEADER.unpack(header)
+        if chunk_type == _PNG_END_CHUNK:
+            return
+        if chunk_type != _PNG_PIXEL_CHUNK:
+            file.seek(data_length + _PNG_CHECKSUM.size, io.SEEK_CUR)
+            continue
+
+        type_checksum = zlib.crc32(chunk_type)
+        computed_checksum = zlib.crc32(file.read(data_length), type_checksum)
+        if file.read(_PNG_CHECKSUM.size) != _PNG_CHECKSUM.pack(computed_checksum):
+            raise ImageError("damaged or truncated (the pixel data does not match its checksum)")

@@ -1,0 +1,48 @@
+"""Helpers that encode image files in memory, for the tests of `npyolox.photos`."""
+
+import io
+import struct
+import zlib
+
+import numpy as np
+from PIL import ExifTags, Image
+
+from npyolox.scenes import make_scene
+
+# This small RGB image is the original from which most of the test files are made.
+PIXELS = make_scene(1, (48, 80)).image
+
+# This EXIF orientation code tells a viewer to rotate the stored image clockwise by 90 degrees.
+EXIF_ROTATE_CLOCKWISE = 6
+
+PNG_COLOUR_TYPE_RGB = 2
+PNG_COLOUR_TYPE_GREY_ALPHA = 4
+
+
+def encode_image(image, file_format, **save_options):
+    """Return the bytes of a file that contains an array or a PIL image."""
+    picture = Image.fromarray(image) if isinstance(image, np.ndarray) else image
+    file = io.BytesIO()
+    picture.save(file, file_format, **save_options)
+    return file.getvalue()
+
+
+def make_exif(orientation):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    return exif
+
+
+def build_png(width, height, bit_depth=8, colour_type=PNG_COLOUR_TYPE_RGB, scanlines=None):
+    """Return the bytes of a PNG that Pillow cannot write. Without scanlines, it has no pixels."""
+    # The last three fields select the default compression, filtering and interlacing.
+    header = struct.pack(">IIBBBBB", width, height, bit_depth, colour_type, 0, 0, 0)
+    pixel_data = zlib.compress(scanlines) if scanlines else b""
+    signature = b"\x89PNG\r\n\x1a\n"
+    return signature + build_png_chunk(b"IHDR", header) + build_png_chunk(b"IDAT", pixel_data)
+
+
+def build_png_chunk(chunk_type, chunk_data):
+    length = struct.pack(">I", len(chunk_data))
+    checksum = struct.pack(">I", zlib.crc32(chunk_type + chunk_data))
+    return length + chunk_type + chunk_data + checksum

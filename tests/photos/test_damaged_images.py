@@ -1,0 +1,68 @@
+"""Tests that a damaged image file is refused if its pixels are affected, and otherwise is read."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from image_files import PIXELS, build_png, encode_image
+
+from npyolox import ImageError, load_image
+from npyolox.scenes import make_scene
+
+
+def make_png_with_erased_pixels():
+    """Return a PNG in which 100 bytes of pixel data are zeroed, and only the checksum shows it."""
+    content = encode_image(PIXELS, "PNG", compress_level=0)
+    return content[:-200] + bytes(100) + content[-100:]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        pytest.param(encode_image(PIXELS, "JPEG")[:-300], "truncated", id="truncated JPEG"),
+        pytest.param(encode_image(PIXELS, "JPEG")[:-8], "truncated", id="barely truncated JPEG"),
+        pytest.param(
+            encode_image(PIXELS, "JPEG", progressive=True)[:-40],
+            "truncated",
+            id="truncated progressive JPEG",
+        ),
+        pytest.param(encode_image(PIXELS, "PNG")[:-300], "truncated", id="truncated PNG"),
+        pytest.param(make_png_with_erased_pixels(), "checksum", id="PNG with erased pixels"),
+        pytest.param(b"", "empty", id="empty file"),
+        pytest.param(b"hello", "not an image", id="text"),
+        pytest.param(b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", "damaged", id="HEIC signature only"),
+        pytest.param(
+            build_png(100_000, 100_000),
+            "100000x100000 is over the limit of 300 megapixels",
+            id="too many pixels",
+        ),
+    ],
+)
+def test_the_error_for_a_bad_file_gives_its_name_and_the_cause(content, cause, here):
+    Path("bad.jpg").write_bytes(content)
+    with pytest.raises(ImageError, match=rf"bad\.jpg: .*{cause}"):
+        load_image("bad.jpg")
+
+
+@pytest.mark.filterwarnings("ignore:Corrupt EXIF")
+@pytest.mark.parametrize("file_format", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize("damaged_exif", [b"garbage here", b"II*\0\xff\xff\xff\x7f", b"MM\0*"])
+def test_unreadable_exif_data_is_ignored(file_format, damaged_exif):
+    with_damaged_exif = encode_image(PIXELS, file_format, exif=b"Exif\0\0" + damaged_exif)
+    without_exif = encode_image(PIXELS, file_format)
+    np.testing.assert_array_equal(load_image(with_damaged_exif), load_image(without_exif))
+
+
+# The end marker has 2 bytes in a JPEG, and 12 bytes in a PNG.
+@pytest.mark.parametrize(
+    ("file_format", "save_options", "removed_byte_count"),
+    [("JPEG", {}, 2), ("JPEG", {"progressive": True}, 2), ("JPEG", {}, 1), ("PNG", {}, 12)],
+)
+def test_a_file_that_lacks_only_its_end_marker_is_read(
+    file_format, save_options, removed_byte_count
+):
+    for seed in range(5):
+        content = encode_image(make_scene(seed, (48, 80)).image, file_format, **save_options)
+        np.testing.assert_array_equal(
+            load_image(content[:-removed_byte_count]), load_image(content)
+        )

@@ -1,0 +1,123 @@
+"""Tests of the size limits for photos, and of the shortcuts that are taken for large JPEGs."""
+
+import io
+import subprocess
+import sys
+import types
+
+import numpy as np
+import pytest
+from image_files import EXIF_ROTATE_CLOCKWISE, PIXELS, encode_image, make_exif
+from PIL import Image, ImageOps
+
+from npyolox import Detector, ImageError, load_image
+from npyolox.photos import headers
+from npyolox.testing import assert_detections_close
+
+LARGE_HEIGHT = 1921
+LARGE_WIDTH = 2563
+
+# This script loads big.jpg with only as many more bytes of memory as its argument allows.
+LOAD_WITH_MEMORY_LIMIT = """
+import resource
+import sys
+from pathlib import Path
+
+from npyolox.photos.images import load_image
+
+used_pages = int(Path("/proc/self/statm").read_text().split()[0])
+limit = used_pages * resource.getpagesize() + int(sys.argv[1])
+resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
+load_image("big.jpg")
+"""
+
+
+class ModuleWithReadOnlyPixelLimit(types.ModuleType):
+    """A module type that fails the test if ``MAX_IMAGE_PIXELS`` is assigned, even temporarily."""
+
+    def __setattr__(self, name, value):
+        assert name != "MAX_IMAGE_PIXELS"
+        super().__setattr__(name, value)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_200_megapixel_photo_is_read_without_changing_pillows_limit(shapes, scene):
+    limit_before = Image.MAX_IMAGE_PIXELS
+    huge_picture = Image.fromarray(scene.image).resize((16320, 12240), Image.Resampling.NEAREST)
+    content = encode_image(huge_picture, "JPEG")
+    del huge_picture  # This frees 800 MB before the photo is decoded again.
+
+    assert sorted(shapes(content).class_id) == sorted(scene.class_id)
+    assert limit_before == Image.MAX_IMAGE_PIXELS
+
+
+def test_a_pixel_limit_that_the_application_set_is_enforced(monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1000)
+    with pytest.raises(ImageError, match="MAX_IMAGE_PIXELS"):
+        load_image(encode_image(PIXELS, "PNG"))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("file_format", ["PNG", "TIFF", "JPEG", "BMP"])
+def test_pillows_default_limit_is_exceeded_without_ever_being_assigned(file_format, monkeypatch):
+    content = encode_image(PIXELS, file_format, compression="tiff_lzw")
+    # Pretend that Pillow's default limit is so low that the small test image exceeds it.
+    monkeypatch.setattr(headers, "_PILLOW_DEFAULT_MAX_PIXELS", 1000)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1000)
+
+    Image.__class__ = ModuleWithReadOnlyPixelLimit
+    try:
+        assert load_image(content).shape == PIXELS.shape
+    finally:
+        Image.__class__ = types.ModuleType
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the test reads /proc")
+@pytest.mark.parametrize("progressive", [False, True])
+@pytest.mark.parametrize("spare_megabytes", [200, 500])
+def test_running_out_of_memory_is_not_reported_as_damage(here, progressive, spare_megabytes):
+    Image.new("RGB", (12_000, 9_000)).save("big.jpg", progressive=progressive)
+    command = [sys.executable, "-c", LOAD_WITH_MEMORY_LIMIT, str(spare_megabytes * 10**6)]
+    process = subprocess.run(command, capture_output=True, text=True)
+    assert "ImageError: big.jpg: out of memory" in process.stderr
+
+
+@pytest.fixture(params=[1, EXIF_ROTATE_CLOCKWISE], ids=["stored upright", "stored rotated"])
+def large_jpeg(request, scene):
+    """Return the bytes of a 5-megapixel JPEG, which is large enough for all the shortcuts."""
+    orientation = request.param
+    picture = Image.fromarray(scene.image).resize((LARGE_WIDTH, LARGE_HEIGHT))
+    if orientation == EXIF_ROTATE_CLOCKWISE:
+        picture = picture.transpose(Image.Transpose.ROTATE_90)
+    return encode_image(picture, "JPEG", exif=make_exif(orientation))
+
+
+def test_a_large_jpeg_has_the_same_pixels_as_in_pillow(large_jpeg):
+    expected = ImageOps.exif_transpose(Image.open(io.BytesIO(large_jpeg)))
+    np.testing.assert_array_equal(load_image(large_jpeg), expected)
+
+
+def test_a_large_jpeg_gives_the_same_detections_as_its_array(shapes, large_jpeg):
+    from_array = shapes(load_image(large_jpeg))
+    assert_detections_close(shapes(large_jpeg), from_array, box_tol=0, score_tol=0)
+
+
+def test_a_stream_callback_gets_pixels_without_a_padding_byte(shapes, large_jpeg):
+    (strides,) = shapes.stream(large_jpeg, then=lambda pixels, detections: pixels.strides)
+    padded_pixel_bytes = 4
+    assert padded_pixel_bytes not in np.abs(strides)
+
+
+def test_decoding_at_a_reduced_size_gives_boxes_in_the_full_photo(shapes, large_jpeg):
+    detector = Detector("shapes", recipe="megvii,decode=reduced")
+    intermediate_values = {}
+    detections = detector(large_jpeg, tap=intermediate_values.setdefault)
+    assert intermediate_values["image"].shape[:2] == (241, 321)  # This is 1/8 of the full size.
+    assert detections.image_shape == (LARGE_HEIGHT, LARGE_WIDTH)
+    assert_detections_close(detections, shapes(large_jpeg), box_tol=20, score_tol=0.1)
+
+    # A stream's callback gets the full-size pixels, because the boxes refer to them.
+    (callback_arguments,) = detector.stream(large_jpeg, then=lambda *arguments: arguments)
+    callback_pixels, callback_detections = callback_arguments
+    assert callback_pixels.shape == (LARGE_HEIGHT, LARGE_WIDTH, 3)
+    assert_detections_close(callback_detections, detections)
