@@ -31,7 +31,7 @@ def output_stems(paths: list[str]) -> dict[str, str]:
 
     stem_by_path = {}
     used_stems: set[str] = set()
-    # The smallest groups choose first, so that a file with a unique stem always keeps that stem.
+    # Small groups are named first, so that a file with a unique stem always keeps that stem.
     for group in sorted(paths_by_stem.values(), key=len):
         for path, proposed_stem in zip(group, _propose_stems(group), strict=True):
             stem = _append_number_if_used(proposed_stem, used_stems)

@@ -210,7 +210,7 @@ def decode_packets(
                 with _record_ffmpeg_error(av, damage_reports):
                     yield from packet.decode()
 
-    if stream.codec_context is not None:  # It is None if FFmpeg has no decoder for the stream.
+    if stream.codec_context is not None:  # A stream in an unknown codec has no decoder.
         with _record_ffmpeg_error(av, damage_reports):
             yield from stream.decode(None)  # None flushes the frames that the decoder has buffered.
     damage_reports.extend(missing_data_detector.describe_missing_data())

@@ -2,7 +2,7 @@
 
 FFmpeg reads a file that was cut off between two packets as if it were complete, and it silently
 skips gaps in an MPEG transport stream (a ``.ts`` file). `npyolox.io.video.decode_packets` therefore
-shows every packet to a `MissingDataDetector`, and asks for its findings at the end of the video.
+passes every packet to a `MissingDataDetector`, which reports missing data at the end of the video.
 """
 
 from __future__ import annotations
