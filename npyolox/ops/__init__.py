@@ -1,1 +1,6 @@
-"""The maths, in NumPy alone: no files, no runtime, no conventions. See docs/rules.md."""
+"""Fast NumPy versions of the operations around a YOLOX network: resizing, decoding, IoU and NMS.
+
+The functions in this package take arrays and plain numbers. They read no files and run no model.
+`npyolox.stages` combines them into pre-processing and post-processing. `npyolox.reference` states
+the same formulas as plain loops, and docs/rules.md states them in words.
+"""

@@ -1,4 +1,8 @@
-"""The sigmoid, and its use as a threshold."""
+"""The sigmoid function, and the conversion of a probability threshold to a logit threshold.
+
+Post-processing compares raw logits with `logit_floor` first, so that it has to apply `sigmoid`
+only to the few anchors that can reach the confidence threshold.
+"""
 
 from __future__ import annotations
 
@@ -9,23 +13,40 @@ from numpy.typing import ArrayLike
 
 from npyolox._base.arrays import Array, as_floats
 
+# `logit_floor` lowers its threshold by this fraction. The value is chosen, not measured: it is far
+# above the relative rounding error of float32, which is about 1e-7.
+_ROUNDING_MARGIN = 1e-4
+# A threshold this small is treated as 0, which every logit reaches. The value is chosen to stay
+# clear of the smallest normal float32 (about 1e-38), below which the sigmoid loses precision.
+_NEGLIGIBLE_PROBABILITY = 1e-30
+
 
 def sigmoid(x: ArrayLike, *, out: Array | None = None) -> Array:
-    """Return ``1 / (1 + exp(-x))`` for any shape, in float32 or float64, without warnings."""
+    """Return ``1 / (1 + exp(-x))`` for each element of ``x``, without overflow warnings.
+
+    The result is float32 for float16 or float32 input, and float64 for any other input. If
+    ``out`` is given, the result is written into that array.
+    """
     logits = as_floats("x", x)
-    result: Array = np.negative(logits, out=np.empty_like(logits) if out is None else out)
-    with np.errstate(over="ignore", under="ignore"):  # exp may reach inf, and 1 / inf is right
-        np.exp(result, out=result)
-        result += 1
-        np.divide(1, result, out=result)
-    return result[()]
+    if out is None:
+        out = np.empty_like(logits)
+    np.negative(logits, out=out)
+    # For a very negative logit, exp overflows to infinity, and 1 / infinity is the correct 0.
+    with np.errstate(over="ignore", under="ignore"):
+        np.exp(out, out=out)
+        out += 1
+        np.divide(1, out, out=out)
+    return out[()]  # Indexing with () turns a 0-dimensional array into a scalar.
 
 
 def logit_floor(probability: float) -> float:
-    """Return a logit below which the sigmoid cannot reach ``probability``.
+    """Return a logit such that the sigmoid of every lower logit is below ``probability``.
 
-    It is a little too low on purpose: rounding then never costs a candidate, and the exact
-    test is made afterwards, on probabilities.
+    The result is slightly lower than the exact inverse of the sigmoid, so that a rounding error
+    never discards an anchor that reaches the threshold. The caller must therefore still compare
+    the probabilities of the remaining anchors with the threshold.
     """
-    loose = probability * (1 - 1e-4)
-    return math.log(loose / (1 - loose)) if loose > 1e-30 else -math.inf
+    lowered_probability = probability * (1 - _ROUNDING_MARGIN)
+    if lowered_probability > _NEGLIGIBLE_PROBABILITY:
+        return math.log(lowered_probability / (1 - lowered_probability))
+    return -math.inf

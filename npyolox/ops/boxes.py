@@ -1,86 +1,132 @@
-"""Box formats and intersection over union."""
+"""Box conversion, clipping, and intersection over union (IoU).
+
+Unless a function says otherwise, a box is given by its corners x1, y1, x2, y2.
+
+IoU is computed from a *box table*: a ``[5, N]`` array with one column per box, whose rows are x1,
+y1, x2, y2 and the area. Each area is thus computed only once, and NumPy works on long contiguous
+rows. The public `box_iou` and the NMS in `npyolox.ops.nms` both use `table_iou`, so they always
+agree.
+"""
 
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from npyolox._base.arrays import Array, as_boxes
 
-_BLOCK = 1 << 15  # IoUs at a time: the temporaries then stay in the CPU's cache
-_LARGEST_SINGLE = 1e18  # the largest corner at which areas surely fit in float32
-_EPSILON = {info.bits // 8: info.tiny for info in map(np.finfo, ("f2", "f4", "f8"))}
+# These select rows of a box table.
+CORNER_ROWS = slice(0, 4)
+_TOP_LEFT_ROWS = slice(0, 2)
+_BOTTOM_RIGHT_ROWS = slice(2, 4)
+_AREA_ROW = 4
+
+# `box_iou` computes about this many IoUs at a time, so that its temporary arrays stay in the CPU
+# cache. The value is chosen, not measured, and affects only speed.
+_IOUS_PER_BLOCK = 32_768
+# With no coordinate beyond this, the sum of two areas is at most 8e36, which fits in float32.
+_MAX_FLOAT32_COORDINATE = 1e18
+# With no coordinate beyond 2**500, the sum of two areas is at most 2**1003, which fits in float64.
+_MAX_FLOAT64_EXPONENT = 500
+# The smallest normal positive number of each float type, by the size of the type in bytes.
+_MIN_AREA_BY_ITEMSIZE: dict[int, np.floating[Any]] = {
+    2: np.finfo(np.float16).tiny,
+    4: np.finfo(np.float32).tiny,
+    8: np.finfo(np.float64).tiny,
+}
 
 
 def cxcywh_to_xyxy(boxes: Array) -> Array:
-    """Turn ``[N, 4]`` centres and sizes into corners."""
-    centre, half = boxes.T[:2], boxes.T[2:] * 0.5
-    return np.concatenate([centre - half, centre + half]).T
+    """Convert ``[N, 4]`` boxes from centre x, centre y, width, height to x1, y1, x2, y2."""
+    centres = boxes.T[:2]
+    half_sizes = boxes.T[2:] * 0.5
+    return np.concatenate([centres - half_sizes, centres + half_sizes]).T
 
 
 def clip_boxes(boxes: Array, shapes: ArrayLike) -> Array:
-    """Return ``[N, 4]`` corners from 0 up to a (height, width), or to one for each box."""
-    limits = np.asarray(shapes, boxes.dtype)[..., [1, 0, 1, 0]]
-    clipped: Array = np.minimum(np.maximum(boxes, 0), limits)
+    """Return ``[N, 4]`` boxes with each x clipped to 0..width and each y to 0..height.
+
+    ``shapes`` is either one (height, width) for all boxes, or ``[N, 2]`` with one for each box.
+    """
+    # Reorder (height, width) to (width, height, width, height), to line up with x1, y1, x2, y2.
+    upper_limits = np.asarray(shapes, boxes.dtype)[..., [1, 0, 1, 0]]
+    clipped: Array = np.minimum(np.maximum(boxes, 0), upper_limits)
     return clipped
 
 
 def rescale_to_avoid_overflow(boxes: Array) -> Array:
-    """Return finite boxes in a precision, and at a scale, at which no area overflows."""
-    if np.vdot(boxes, boxes) < _LARGEST_SINGLE**2:
+    """Return boxes that have the same IoUs as the finite ``boxes``, and whose areas stay finite.
+
+    Ordinary boxes are returned unchanged. If any coordinate is huge, all boxes are converted to
+    float64, and scaled down if their areas would overflow float64 too.
+    """
+    # The sum of squares takes a single fast call. If it is small, so is every coordinate.
+    if np.vdot(boxes, boxes) < _MAX_FLOAT32_COORDINATE**2:
         return boxes
-    largest = float(np.abs(boxes).max())
-    if largest <= _LARGEST_SINGLE:
+    max_coordinate = float(np.abs(boxes).max())
+    if max_coordinate <= _MAX_FLOAT32_COORDINATE:
         return boxes
-    # Scaling by a power of two changes no IoU.
-    return boxes.astype(np.float64) * (2.0 ** min(500 - math.frexp(largest)[1], 0))
+    # Multiplying by a power of two is exact in floating point, so it changes no IoU.
+    _, exponent = math.frexp(max_coordinate)
+    scale = 2.0 ** min(_MAX_FLOAT64_EXPONENT - exponent, 0)
+    return boxes.astype(np.float64) * scale
 
 
 def corner_area_table(boxes: Array) -> Array:
-    """Turn ``[N, 4]`` corners into the ``[5, N]`` rows x1, y1, x2, y2, area that `table_iou` reads.
+    """Convert ``[N, 4]`` boxes to a ``[5, N]`` box table with the rows x1, y1, x2, y2 and area.
 
-    An empty or inverted box gets an epsilon as its area, so that its IoU is 0, not 0/0.
+    A zero or negative area is replaced by a tiny positive one, so that the IoU of two empty boxes
+    is 0 instead of 0 / 0.
     """
     table = np.empty((5, len(boxes)), boxes.dtype)
-    table[:4] = boxes.T
-    sides = table[2:4] - table[:2]
-    np.maximum(sides[0] * sides[1], _EPSILON[boxes.itemsize], out=table[4])
+    table[CORNER_ROWS] = boxes.T
+    sizes = table[_BOTTOM_RIGHT_ROWS] - table[_TOP_LEFT_ROWS]
+    areas = sizes[0] * sizes[1]
+    np.maximum(areas, _MIN_AREA_BY_ITEMSIZE[boxes.itemsize], out=table[_AREA_ROW])
     return table
 
 
-def table_iou(first: Array, second: Array) -> Array:
-    """Return the IoU of two ``[5, ...]`` tables from `corner_area_table`, which broadcast."""
-    sides = np.minimum(first[2:4], second[2:4])
-    sides -= np.maximum(first[:2], second[:2])
-    np.maximum(sides, 0, out=sides)
-    shared: Array = sides[0] * sides[1]
-    union = first[4] + second[4]
-    union -= shared
-    shared /= union
-    return shared
+def table_iou(table1: Array, table2: Array) -> Array:
+    """Return the element-wise IoU of two ``[5, ...]`` box tables, broadcast against each other."""
+    overlap_sizes = np.minimum(table1[_BOTTOM_RIGHT_ROWS], table2[_BOTTOM_RIGHT_ROWS])
+    overlap_sizes -= np.maximum(table1[_TOP_LEFT_ROWS], table2[_TOP_LEFT_ROWS])
+    np.maximum(overlap_sizes, 0, out=overlap_sizes)
+    intersections = overlap_sizes[0] * overlap_sizes[1]
+    unions = table1[_AREA_ROW] + table2[_AREA_ROW]
+    unions -= intersections
+    ious: Array = np.divide(intersections, unions, out=intersections)
+    return ious
 
 
 def box_iou(boxes1: ArrayLike, boxes2: ArrayLike) -> Array:
-    """Return the IoU of every pair of boxes.
+    """Return the intersection over union of each box in ``boxes1`` with each box in ``boxes2``.
 
     Args:
         boxes1: ``[N, 4]`` corners x1, y1, x2, y2, in any unit.
         boxes2: ``[M, 4]`` corners in the same unit.
 
     Returns:
-        ``[N, M]`` values from 0 to 1. An empty, inverted or non-finite box overlaps nothing.
+        ``[N, M]`` values from 0 to 1. A box that is empty, is inverted (x2 < x1 or y2 < y1), or
+        has a NaN or infinite corner has an IoU of 0 with every box.
     """
-    pair = as_boxes("boxes1", boxes1), as_boxes("boxes2", boxes2)
-    both = np.concatenate(pair)
-    table = corner_area_table(
-        rescale_to_avoid_overflow(np.where(np.isfinite(both).all(1, keepdims=True), both, 0))
-    )
-    rows, columns, dtype = table[:, : len(pair[0])], table[:, len(pair[0]) :], both.dtype
-    result = np.empty((rows.shape[1], columns.shape[1]), dtype)
-    step = _BLOCK // (columns.shape[1] + 1) + 1
-    for start in range(0, len(result), step):
-        block = slice(start, start + step)
-        result[block] = table_iou(rows[:, block, None], columns[:, None])
-    return result
+    corners1 = as_boxes("boxes1", boxes1)
+    corners2 = as_boxes("boxes2", boxes2)
+
+    # Both sets go into one table, so that they get the same precision and the same scale. A
+    # non-finite box is replaced by the empty box 0, 0, 0, 0.
+    all_corners = np.concatenate([corners1, corners2])
+    is_finite = np.isfinite(all_corners).all(axis=1, keepdims=True)
+    finite_corners = np.where(is_finite, all_corners, 0)
+    table = corner_area_table(rescale_to_avoid_overflow(finite_corners))
+    table1 = table[:, : len(corners1), None]  # [5, N, 1]
+    table2 = table[:, None, len(corners1) :]  # [5, 1, M]
+
+    ious = np.empty((len(corners1), len(corners2)), all_corners.dtype)
+    rows_per_block = _IOUS_PER_BLOCK // (len(corners2) + 1) + 1
+    for first_row in range(0, len(ious), rows_per_block):
+        rows = slice(first_row, first_row + rows_per_block)
+        ious[rows] = table_iou(table1[:, rows], table2)
+    return ious

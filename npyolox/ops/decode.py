@@ -1,4 +1,8 @@
-"""The box formula."""
+"""The YOLOX formula that turns the raw box outputs of an anchor into a box in input pixels.
+
+An anchor is one cell of one of the network's output maps. `npyolox.ops.grid` lists the position
+and stride of every anchor.
+"""
 
 from __future__ import annotations
 
@@ -6,26 +10,31 @@ import numpy as np
 
 from npyolox._base.arrays import Array
 
-# exp(30) cells is beyond any picture, and the area of such a box still fits in float32.
-LARGEST_SIZE_LOGIT = 30
+# tw and th are capped at this value before exp. A side of exp(30) cells is far larger than any
+# image, and the area of such a box still fits in float32.
+_MAX_LOG_SIZE = 30
 
 
 def decode_boxes(offsets: Array, grid: Array) -> Array:
-    """Decode any set of anchors.
+    """Decode the boxes of N anchors, which may be any subset of a model's anchors.
 
         centre = (tx + column, ty + row) * stride
         size   = (exp(tw), exp(th)) * stride
 
     Args:
-        offsets: ``[N, 4]`` raw tx, ty, tw, th.
+        offsets: ``[N, 4]`` raw outputs tx, ty, tw, th.
         grid: ``[3, N]`` column, row and stride of the same anchors.
 
     Returns:
-        ``[N, 4]`` cx, cy, w, h in input pixels.
+        ``[N, 4]`` centre x, centre y, width and height, in input pixels.
     """
+    cell_positions = grid[:2]
+    strides = grid[2]
+    # The steps run in place on a [4, N] copy, because NumPy is fastest on long contiguous rows.
     boxes = offsets.T.copy()
-    centre, size = boxes[:2], boxes[2:]
-    centre += grid[:2]
-    np.exp(np.minimum(size, LARGEST_SIZE_LOGIT), out=size)
-    boxes *= grid[2]
+    centres = boxes[:2]
+    sizes = boxes[2:]
+    centres += cell_positions
+    np.exp(np.minimum(sizes, _MAX_LOG_SIZE), out=sizes)
+    boxes *= strides
     return boxes.T

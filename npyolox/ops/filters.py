@@ -1,4 +1,12 @@
-"""OpenCV's cubic and area resizes, to within a grey level. No named recipe uses them; ports do."""
+"""Image resizing with any separable filter, and the filters of OpenCV's cubic and area modes.
+
+The results are within one grey level of OpenCV's. The built-in pre-processing recipes use neither
+filter, but users' own implementations do, and npyolox must be able to reproduce those. The exact
+linear and nearest-neighbour modes are in `npyolox.ops.resize`.
+
+A filter is described by its *taps*, in the signal-processing sense: the source pixels that
+contribute to an output pixel, and the weight of each.
+"""
 
 from __future__ import annotations
 
@@ -9,39 +17,65 @@ import numpy as np
 
 from npyolox._base.arrays import Array
 
-# (source length, target length) -> [T, target] source indices and their weights
-Taps = Callable[[int, int], tuple[Array, Array]]
+# A tap function takes the source length and the target length of one image axis, in pixels. It
+# returns source indices and their weights, both of shape [taps per pixel, target length]. The
+# indices may be floats, and may lie outside the image.
+TapFunction = Callable[[int, int], tuple[Array, Array]]
 
 
-def cubic_taps(source: int, target: int) -> tuple[Array, Array]:
-    """Keys' kernel with a = -0.75, over four pixels at any scale."""
-    position = (np.arange(target) + 0.5) * source / target - 0.5
-    indices = np.floor(position) + np.arange(-1, 3)[:, None]
-    x = abs(indices - position)
-    weights = np.where(x <= 1, (1.25 * x - 2.25) * x * x + 1, -0.75 * (((x - 5) * x + 8) * x - 4))
-    return indices, weights
+def cubic_taps(source_length: int, target_length: int) -> tuple[Array, Array]:
+    """Return the taps of ``INTER_CUBIC``: the four nearest source pixels, at any scale.
+
+    The weights are those of Keys' cubic convolution kernel with the parameter a = -0.75.
+    """
+    source_positions = (np.arange(target_length) + 0.5) * source_length / target_length - 0.5
+    indices = np.floor(source_positions) + np.arange(-1, 3)[:, None]
+    distances = abs(indices - source_positions)
+    near_weights = (1.25 * distances - 2.25) * distances * distances + 1
+    far_weights = -0.75 * (((distances - 5) * distances + 8) * distances - 4)
+    return indices, np.where(distances <= 1, near_weights, far_weights)
 
 
-def area_taps(source: int, target: int) -> tuple[Array, Array]:
-    """Each source pixel counts by how much of it the output pixel covers."""
-    step = source / target
-    start = np.arange(target) * step
-    indices = np.floor(start) + np.arange(math.ceil(step) + 1)[:, None]
-    return indices, (np.minimum(indices + 1, start + step) - np.maximum(indices, start)).clip(
-        0
-    ) / step
+def area_taps(source_length: int, target_length: int) -> tuple[Array, Array]:
+    """Return the taps of ``INTER_AREA``, which averages the source pixels under an output pixel.
+
+    The weight of a source pixel is the fraction of the output pixel that it covers.
+    """
+    output_pixel_size = source_length / target_length  # in source pixels
+    starts = np.arange(target_length) * output_pixel_size
+    ends = starts + output_pixel_size
+    taps_per_pixel = math.ceil(output_pixel_size) + 1
+    indices = np.floor(starts) + np.arange(taps_per_pixel)[:, None]
+    overlaps = np.minimum(indices + 1, ends) - np.maximum(indices, starts)
+    return indices, overlaps.clip(min=0) / output_pixel_size
 
 
 def resize_filtered(
-    image: Array, out: Array, taps: Taps, whole: Callable[[Array], Array] = np.rint
+    image: Array, out: Array, taps: TapFunction, round_values: Callable[[Array], Array] = np.rint
 ) -> None:
-    """Resize uint8 ``[H, W, K]`` into the planes ``[K, height, width]`` of ``out``."""
-    for target in out.shape[:0:-1]:  # columns first, in float32, so that ties round as in OpenCV
-        image = image.swapaxes(0, 1)
-        indices, weights = taps(len(image), target)
-        lines = indices.clip(0, len(image) - 1).astype(np.intp)
-        shares = weights.astype(np.float32)[..., None, None]
-        image = np.asarray(
-            sum(image[line] * share for line, share in zip(lines, shares, strict=True))
-        )
-    out[:] = whole(image).clip(0, 255).transpose(2, 0, 1)
+    """Resize an image with the filter that ``taps`` describes.
+
+    Args:
+        image: uint8 ``[H, W, channels]``.
+        out: The ``[channels, height, width]`` array that receives the result.
+        taps: A tap function, such as `cubic_taps` or `area_taps`.
+        round_values: The function that rounds the filtered values to integer grey levels.
+    """
+    _, height, width = out.shape
+    # Like OpenCV, resize the width first and compute in float32. Values halfway between two grey
+    # levels then round in the same direction as they do in OpenCV.
+    width_resized = _resize_first_axis(image.swapaxes(0, 1), width, taps).swapaxes(0, 1)
+    resized = _resize_first_axis(width_resized, height, taps)
+    out[:] = round_values(resized).clip(0, 255).transpose(2, 0, 1)
+
+
+def _resize_first_axis(image: Array, target_length: int, taps: TapFunction) -> Array:
+    """Return a 3-dimensional image in float32, with its first axis resized to ``target_length``."""
+    indices, weights = taps(len(image), target_length)
+    indices = indices.clip(0, len(image) - 1).astype(np.intp)
+    weights = weights.astype(np.float32)[..., None, None]
+    weighted_sum = sum(
+        image[tap_indices] * tap_weights
+        for tap_indices, tap_weights in zip(indices, weights, strict=True)
+    )
+    return np.asarray(weighted_sum)

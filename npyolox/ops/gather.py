@@ -1,4 +1,9 @@
-"""The quickest ways to pick a few anchors from many. They save time, and state no rule."""
+"""Fast array helpers for picking a few candidate anchors out of a batch of model outputs.
+
+`npyolox.stages.postprocess` calls these functions for every image. Each one is a faster form of a
+simple NumPy expression, and contains no detection logic. In shapes, B is the number of images in
+the batch and A is the number of anchors per image.
+"""
 
 from __future__ import annotations
 
@@ -11,53 +16,90 @@ import numpy as np
 
 from npyolox._base.arrays import Array
 
+# Below this confidence threshold, which is typical of evaluation, each image has so many candidates
+# that only a few images fit in the CPU cache together. All three values are chosen, not measured,
+# and affect only speed.
+_LOW_CONF = 0.01
+_IMAGES_PER_CHUNK_AT_LOW_CONF = 4
+_IMAGES_PER_CHUNK = 64
+
 
 def images_per_chunk(conf: float) -> int:
-    """Return how many batch items to take together, so that their candidates stay in the cache."""
-    return 4 if conf < 0.01 else 64
+    """Return how many images of a batch to post-process together at this confidence threshold."""
+    return _IMAGES_PER_CHUNK_AT_LOW_CONF if conf < _LOW_CONF else _IMAGES_PER_CHUNK
 
 
 def indices_not_below(values: Array, floor: float) -> tuple[Array, Array]:
-    """Return the rows and columns of the ``[B, n]`` values that reach ``floor`` or are NaN."""
-    # A column of a wide array compares several times faster once it is copied together.
-    flat = (~(np.ascontiguousarray(values).ravel() < floor)).nonzero()[0]
-    if len(values) == 1:
-        return np.zeros(len(flat), np.intp), flat
-    return np.divmod(flat, values.shape[1])
+    """Return the image indices and anchor indices of the ``[B, A]`` values not below ``floor``.
+
+    NaN values are included, so that the caller can report them.
+    """
+    # `values` is usually one column of a wide array. Copying it to contiguous memory first makes
+    # the comparison several times faster.
+    is_below = np.ascontiguousarray(values).ravel() < floor
+    (flat_indices,) = (~is_below).nonzero()
+    batch_size, anchor_count = values.shape
+    if batch_size == 1:
+        return np.zeros(len(flat_indices), np.intp), flat_indices
+    return np.divmod(flat_indices, anchor_count)
 
 
-def take_rows(rows: Array, items: Array, cells: Array) -> Array:
-    """Return ``rows[items, cells]`` of ``[B, n, K]``."""
-    # take is the quicker, but would first copy the whole of an array that is not contiguous.
-    taken: Array
-    if len(rows) == 1:
-        taken = rows.take(cells, 1)[0] if rows.flags.c_contiguous else rows[0][cells]
-    elif rows.flags.c_contiguous:
-        taken = rows.reshape(-1, rows.shape[2]).take(items * rows.shape[1] + cells, 0)
+def take_rows(rows: Array, image_indices: Array, anchor_indices: Array) -> Array:
+    """Return ``rows[image_indices, anchor_indices]`` for ``rows`` of shape ``[B, A, channels]``."""
+    # `take` is faster than indexing, but only on a contiguous array. On any other array, `take`
+    # starts by copying all of the data.
+    batch_size, anchor_count, channel_count = rows.shape
+    is_contiguous = rows.flags.c_contiguous
+    selected_rows: Array
+    if batch_size == 1 and is_contiguous:
+        selected_rows = rows.take(anchor_indices, axis=1)[0]
+    elif batch_size == 1:
+        selected_rows = rows[0][anchor_indices]
+    elif is_contiguous:
+        flat_indices = image_indices * anchor_count + anchor_indices
+        selected_rows = rows.reshape(-1, channel_count).take(flat_indices, axis=0)
     else:
-        taken = rows[items, cells]
-    return taken
+        selected_rows = rows[image_indices, anchor_indices]
+    return selected_rows
 
 
 def split_by_image(
-    columns: Sequence[Array], items: Array, batch_size: int, most: int | None
+    columns: Sequence[Array], image_indices: Array, batch_size: int, max_rows: int | None
 ) -> list[Sequence[Any]]:
-    """Return each item's part of some columns whose rows go item by item: its first ``most``."""
+    """Split the detections of a batch into the detections of each image.
+
+    Args:
+        columns: Arrays with one row per detection, such as the boxes and the scores.
+        image_indices: ``[N]`` index of the image of each detection, in ascending order.
+        batch_size: The number of images, including any that have no detections.
+        max_rows: Keep only this many of the first rows of each image. ``None`` keeps all rows.
+
+    Returns:
+        For each image, its slice of every array in ``columns``.
+    """
     if batch_size == 1:
-        return [columns if most is None else [column[:most] for column in columns]]
-    edges = items.searchsorted(np.arange(batch_size + 1)).tolist()
-    parts = (
-        slice(start, stop if most is None else min(stop, start + most))
-        for start, stop in itertools.pairwise(edges)
-    )
-    return [[column[part] for column in columns] for part in parts]
+        if max_rows is None:
+            return [columns]
+        return [[column[:max_rows] for column in columns]]
+
+    image_boundaries = image_indices.searchsorted(np.arange(batch_size + 1)).tolist()
+    columns_per_image: list[Sequence[Any]] = []
+    for start, stop in itertools.pairwise(image_boundaries):
+        if max_rows is not None:
+            stop = min(stop, start + max_rows)
+        columns_per_image.append([column[start:stop] for column in columns])
+    return columns_per_image
 
 
 def concatenate_if_several(arrays: list[Array], axis: int = 0) -> Array:
-    """Concatenate, without copying a single array."""
+    """Concatenate ``arrays``. If the list has only one array, return that array without a copy."""
     return arrays[0] if len(arrays) == 1 else np.concatenate(arrays, axis)
 
 
 def surely_finite(values: Array) -> bool:
-    """True means that no value is NaN or infinite. Huge values can give False too."""
+    """Check quickly that no value is NaN or infinite, by testing the sum of squares.
+
+    True is always reliable. False can also mean that huge finite values made the sum overflow, so
+    after False the caller must check each value.
+    """
     return math.isfinite(np.vdot(values, values))

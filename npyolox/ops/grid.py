@@ -1,4 +1,12 @@
-"""Anchors: one per cell, row by row, finest level first."""
+"""The anchor grid: where each prediction of a YOLOX network lies in the input image.
+
+The network predicts at several *levels*. A level divides the input into square cells whose side is
+the level's *stride*, usually 8, 16 or 32 pixels. Each cell is one *anchor*, which predicts one box.
+Anchors are numbered level by level, smallest stride first, and row by row within a level.
+
+This module builds the grid that decoding needs, and infers the strides from the shapes of a
+model's outputs.
+"""
 
 from __future__ import annotations
 
@@ -10,16 +18,22 @@ import numpy as np
 from npyolox._base.arrays import Array, Shape
 from npyolox.errors import InputError
 
-_LEVEL_COUNTS = (3, 4, 5, 2, 1)  # the usual first
+# `strides_of_rows` tries these numbers of levels in order. Standard YOLOX has three levels.
+_COMMON_LEVEL_COUNTS = (3, 4)
+_RARE_LEVEL_COUNTS = (5, 2, 1)
+# Standard YOLOX has the strides 8, 16 and 32.
+_STANDARD_FINEST_STRIDE = 8
+_STANDARD_LEVEL_COUNT = 3
 
 
 class InputSizeError(InputError):
-    """The input size does not suit the strides or the outputs."""
+    """The input size does not match the model's strides or the shapes of its outputs."""
 
 
 def grid_shape(input_shape: Shape, stride: int) -> Shape:
-    """Return the (rows, columns) of the level at this stride. A part of a cell counts."""
-    return math.ceil(input_shape[0] / stride), math.ceil(input_shape[1] / stride)
+    """Return the (rows, columns) of cells at this stride. A partial cell at the edge counts."""
+    height, width = input_shape
+    return math.ceil(height / stride), math.ceil(width / stride)
 
 
 def anchors_per_level(input_shape: Shape, strides: tuple[int, ...]) -> list[int]:
@@ -29,7 +43,10 @@ def anchors_per_level(input_shape: Shape, strides: tuple[int, ...]) -> list[int]
 
 @functools.lru_cache(maxsize=32)
 def make_grid(input_shape: Shape, strides: tuple[int, ...]) -> Array:
-    """Return read-only float32 ``[3, A]``: each anchor's column, row and stride in pixels."""
+    """Return float32 ``[3, anchors]``: the column, the row and the stride of each anchor.
+
+    The array is read-only, because it is cached and shared between callers.
+    """
     levels = []
     for stride in strides:
         rows, columns = np.indices(grid_shape(input_shape, stride))
@@ -40,51 +57,90 @@ def make_grid(input_shape: Shape, strides: tuple[int, ...]) -> Array:
 
 
 def round_up_to_stride(shape: Shape, stride: int) -> Shape:
-    """Return the smallest ``(height, width)`` of whole cells that holds ``shape``."""
+    """Round both sides of a (height, width) up to a multiple of ``stride``."""
     rows, columns = grid_shape(shape, stride)
     return rows * stride, columns * stride
 
 
 def check_input_shape(input_shape: Shape, largest_stride: int = 32) -> None:
-    """Refuse an input that the coarsest level cannot tile."""
-    fitting = round_up_to_stride(input_shape, largest_stride)
-    if fitting != input_shape:
+    """Raise `InputSizeError` unless both sides of the input are multiples of the largest stride."""
+    rounded_shape = round_up_to_stride(input_shape, largest_stride)
+    if rounded_shape != input_shape:
         raise InputSizeError(
             f"the input size {input_shape} is not a multiple of the largest stride, "
-            f"{largest_stride}; use {fitting}"
+            f"{largest_stride}; use {rounded_shape}"
         )
 
 
 def strides_of_maps(input_shape: Shape, map_shapes: list[Shape]) -> tuple[int, ...]:
-    """Return each map's stride: the one at which the input has that many cells."""
+    """Infer the strides of a model that outputs one map per level.
+
+    ``map_shapes`` holds the (rows, columns) of each map. `InputSizeError` is raised if no stride
+    divides the input into the cells of some map.
+    """
     strides = []
-    for height, width in map_shapes:
-        ratio = max(input_shape[0] / max(height, 1), 1)
-        likely = 2 ** math.ceil(math.log2(ratio)), int(ratio)
-        fitting = [
-            stride for stride in likely if grid_shape(input_shape, stride) == (height, width)
-        ]
-        strides += fitting[:1]
-        if not fitting:
-            check_input_shape(input_shape)
-            height, width = max(map_shapes)
+    for map_shape in map_shapes:
+        stride = _find_stride(input_shape, map_shape)
+        if stride is None:
+            check_input_shape(input_shape)  # If this check fails, its message is more specific.
+            rows, columns = max(map_shapes)
+            suggested_shape = (rows * _STANDARD_FINEST_STRIDE, columns * _STANDARD_FINEST_STRIDE)
             raise InputSizeError(
-                f"maps of {map_shapes} cells do not tile an input of {input_shape}; "
-                f"(height, width) = {(height * 8, width * 8)} would fit from stride 8"
+                f"output maps of {map_shapes} cells do not tile an input of {input_shape}; "
+                f"(height, width) = {suggested_shape} would fit if the smallest stride is "
+                f"{_STANDARD_FINEST_STRIDE}"
             )
+        strides.append(stride)
     return tuple(strides)
 
 
-def strides_of_rows(input_shape: Shape, anchors: int, finest: int = 8) -> tuple[int, ...]:
-    """Return the strides, doubling from ``finest``, that give this input that many anchors."""
-    choices = [tuple(finest << level for level in range(count)) for count in _LEVEL_COUNTS]
-    for strides in choices:
-        if sum(anchors_per_level(input_shape, strides)) == anchors:
+def _find_stride(input_shape: Shape, map_shape: Shape) -> int | None:
+    """Return a stride that divides the input into ``map_shape`` cells, or ``None``."""
+    input_height, _ = input_shape
+    rows, columns = map_shape
+    pixels_per_row = max(input_height / max(rows, 1), 1)
+    # A partial last row of cells makes this ratio smaller than the true stride, so try the next
+    # power of two first. The ratio itself covers strides that are not powers of two.
+    next_power_of_two: int = 2 ** math.ceil(math.log2(pixels_per_row))
+    for stride in (next_power_of_two, int(pixels_per_row)):
+        if grid_shape(input_shape, stride) == (rows, columns):
+            return stride
+    return None
+
+
+def strides_of_rows(
+    input_shape: Shape, anchor_count: int, finest_stride: int = _STANDARD_FINEST_STRIDE
+) -> tuple[int, ...]:
+    """Infer the strides of a model that outputs one row per anchor, with all levels concatenated.
+
+    The strides start at ``finest_stride`` and double at each level, so only the number of levels
+    is unknown. `InputSizeError` is raised if no number of levels gives ``anchor_count`` anchors.
+    """
+    for level_count in _COMMON_LEVEL_COUNTS + _RARE_LEVEL_COUNTS:
+        strides = _doubling_strides(finest_stride, level_count)
+        if sum(anchors_per_level(input_shape, strides)) == anchor_count:
             return strides
-    check_input_shape(input_shape, choices[0][-1])
+
+    # If this check fails, its message is more specific than the one below.
+    check_input_shape(input_shape, max(_doubling_strides(finest_stride, _STANDARD_LEVEL_COUNT)))
     advice = "pass the (height, width) of the tensor that the model was given"
-    for strides in choices[:2]:
-        side = math.isqrt(anchors // sum(4**level for level in range(len(strides)))) * strides[-1]
-        if sum(anchors_per_level((side, side), strides)) == anchors:
-            advice = f"{(side, side)} would fit"
-    raise InputSizeError(f"{anchors} anchors do not fit an input of {input_shape}; {advice}")
+    for level_count in _COMMON_LEVEL_COUNTS:
+        square_shape = _find_square_input(anchor_count, finest_stride, level_count)
+        if square_shape is not None:
+            advice = f"an input of {square_shape} would fit"
+    raise InputSizeError(f"{anchor_count} anchors do not fit an input of {input_shape}; {advice}")
+
+
+def _doubling_strides(finest_stride: int, level_count: int) -> tuple[int, ...]:
+    return tuple(finest_stride * 2**level for level in range(level_count))
+
+
+def _find_square_input(anchor_count: int, finest_stride: int, level_count: int) -> Shape | None:
+    """Return the square input shape that has exactly ``anchor_count`` anchors, or ``None``."""
+    strides = _doubling_strides(finest_stride, level_count)
+    # A cell of the coarsest level covers 4 cells one level finer, 16 two levels finer, and so on.
+    anchors_per_coarsest_cell = sum(4**level for level in range(level_count))
+    side = math.isqrt(anchor_count // anchors_per_coarsest_cell) * max(strides)
+    if sum(anchors_per_level((side, side), strides)) == anchor_count:
+        return side, side
+    return None

@@ -1,4 +1,8 @@
-"""Where a photo lies in a model's input, and the way back."""
+"""The geometry of letterboxing: how a photo is scaled and padded to fit a model's input.
+
+Pre-processing creates a `Letterbox` for each photo. Post-processing uses it to map boxes from input
+pixels back to photo pixels. The pixels themselves are resized in `npyolox.ops.resize`.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +19,9 @@ from npyolox.errors import InputError
 
 @dataclass(frozen=True)
 class Letterbox:
-    """The map ``input = photo * scale + offset``.
+    """The position and scale of a photo within a model's input.
+
+    A point of the photo lies at ``point * scale + offset`` in the input.
 
     Attributes:
         image_shape: The photo's (height, width).
@@ -40,51 +46,88 @@ class Letterbox:
         pad_to: Shape | None = None,
         rounding: str = "down",
     ) -> Letterbox:
-        """Fit a photo into an input, at the ``top-left``, in the ``center`` or by ``stretch``.
+        """Return the letterbox that makes a photo as large as possible within a model's input.
 
-        With ``pad_to``, the scale is that for ``input_shape`` but the input has this shape.
+        Args:
+            image_shape: The photo's (height, width).
+            input_shape: The model input's (height, width).
+            placement: ``top-left`` and ``center`` keep the photo's aspect ratio and pad the rest
+                of the input. ``stretch`` fills the input, with a separate scale for each axis.
+            pad_to: If given, the photo is still scaled to fit ``input_shape``, but it is placed
+                in an input of this (height, width).
+            rounding: Whether the resized height and width are rounded ``down`` or to the
+                ``nearest`` pixel. Megvii's YOLOX rounds down, so its resized photo can be one
+                pixel short of filling the input.
         """
         as_choice("placement", placement, ("top-left", "center", "stretch"))
         as_choice("rounding", rounding, ("down", "nearest"))
         image_shape = as_shape("image_shape", image_shape)
         input_shape = as_shape("input_shape", input_shape)
-        (height, width), padded = image_shape, pad_to or input_shape
+        padded_shape = pad_to or input_shape
+        image_height, image_width = image_shape
+        input_height, input_width = input_shape
+        padded_height, padded_width = padded_shape
+
         if placement == "stretch":
-            return cls(image_shape, padded, padded, (padded[1] / width, padded[0] / height), (0, 0))
-        scale = min(input_shape[1] / width, input_shape[0] / height)
-        # The original rounds down, so a long side can come out one pixel short.
-        whole = math.floor if rounding == "down" else round
-        resized = max(whole(height * scale), 1), max(whole(width * scale), 1)
-        spare = padded[1] - resized[1], padded[0] - resized[0]
-        if min(spare) < 0:
-            raise InputError(f"pad_to={pad_to} cannot hold the resized photo, {resized}")
-        offset = (spare[0] // 2, spare[1] // 2) if placement == "center" else (0, 0)
-        return cls(image_shape, padded, resized, (scale, scale), offset)
+            scales = (padded_width / image_width, padded_height / image_height)
+            return cls(image_shape, padded_shape, padded_shape, scales, offset=(0, 0))
+
+        scale = min(input_width / image_width, input_height / image_height)
+        round_to_pixel = math.floor if rounding == "down" else round
+        resized_height = max(round_to_pixel(image_height * scale), 1)
+        resized_width = max(round_to_pixel(image_width * scale), 1)
+        resized_shape = (resized_height, resized_width)
+
+        padding_x = padded_width - resized_width
+        padding_y = padded_height - resized_height
+        if padding_x < 0 or padding_y < 0:
+            raise InputError(f"pad_to={pad_to} cannot hold the resized photo, {resized_shape}")
+        offset = (padding_x // 2, padding_y // 2) if placement == "center" else (0, 0)
+        return cls(image_shape, padded_shape, resized_shape, (scale, scale), offset)
 
     def to_image(self, boxes: ArrayLike) -> Array:
-        """Map ``[N, 4]`` corners from input pixels to photo pixels."""
+        """Map ``[N, 4]`` corners x1, y1, x2, y2 from input pixels to photo pixels."""
         corners = as_boxes("boxes", boxes)
-        return _unletterbox(corners, *self._per_corner(corners))
+        offsets = np.array(_repeat_for_corners(self.offset), corners.dtype)
+        scales = np.array(_repeat_for_corners(self.scale), corners.dtype)
+        return _unletterbox(corners, offsets, scales)
 
     def to_input(self, boxes: ArrayLike) -> Array:
-        """Map ``[N, 4]`` corners from photo pixels to input pixels."""
+        """Map ``[N, 4]`` corners x1, y1, x2, y2 from photo pixels to input pixels."""
         corners = as_boxes("boxes", boxes)
-        offset, scale = self._per_corner(corners)
-        mapped: Array = corners * scale + offset
-        return mapped
-
-    def _per_corner(self, like: Array) -> tuple[Array, Array]:
-        return np.array(self.offset * 2, like.dtype), np.array(self.scale * 2, like.dtype)
+        offsets = np.array(_repeat_for_corners(self.offset), corners.dtype)
+        scales = np.array(_repeat_for_corners(self.scale), corners.dtype)
+        input_corners: Array = corners * scales + offsets
+        return input_corners
 
 
-def unletterbox_batch(boxes: Array, items: Array, letterboxes: Sequence[Letterbox]) -> Array:
-    """Map ``[N, 4]`` corners to the photos of a batch, each by its item's letterbox."""
+def unletterbox_batch(
+    boxes: Array, image_indices: Array, letterboxes: Sequence[Letterbox]
+) -> Array:
+    """Map the boxes of a batch from input pixels to the pixels of their photos.
+
+    Args:
+        boxes: ``[N, 4]`` corners in input pixels.
+        image_indices: ``[N]`` index of the photo that each box belongs to.
+        letterboxes: The letterbox of each photo in the batch.
+    """
     if len(letterboxes) == 1:
         return letterboxes[0].to_image(boxes)
-    maps = np.array([(own.offset * 2, own.scale * 2) for own in letterboxes], boxes.dtype)
-    return _unletterbox(boxes, *maps.take(items, 0).swapaxes(0, 1))
+    photo_transforms = [
+        (_repeat_for_corners(letterbox.offset), _repeat_for_corners(letterbox.scale))
+        for letterbox in letterboxes
+    ]
+    box_transforms = np.array(photo_transforms, boxes.dtype).take(image_indices, axis=0)
+    offsets, scales = box_transforms.swapaxes(0, 1)  # [N, 2, 4] becomes two arrays of [N, 4].
+    return _unletterbox(boxes, offsets, scales)
 
 
-def _unletterbox(corners: Array, offset: Array, scale: Array) -> Array:
-    mapped: Array = (corners - offset) / scale
-    return mapped
+def _repeat_for_corners(xy: tuple[float, float]) -> tuple[float, float, float, float]:
+    """Repeat an (x, y) pair so that it lines up with the x1, y1, x2, y2 of a box."""
+    x, y = xy
+    return x, y, x, y
+
+
+def _unletterbox(corners: Array, offsets: Array, scales: Array) -> Array:
+    photo_corners: Array = (corners - offsets) / scales
+    return photo_corners

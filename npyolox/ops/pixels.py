@@ -1,4 +1,8 @@
-"""Arrays of pixels, brought to 8-bit RGB."""
+"""Conversion of pixel arrays to the upright 8-bit RGB that pre-processing expects.
+
+The photo and video readers use these functions to handle rotation, grey images, transparency, and
+images with more than 8 bits per channel. docs/formats.md states the same rules for users.
+"""
 
 from __future__ import annotations
 
@@ -10,76 +14,124 @@ import numpy as np
 from npyolox._base.arrays import Array
 from npyolox.errors import ImageError, InputError
 
-_DEEP_WHITES = (255, 1023, 4095, 65535)
-_HOT_SHARE = 1e-4  # of the pixels
+# These are the largest values of 8-, 10-, 12- and 16-bit data.
+_STANDARD_WHITE_LEVELS = (255, 1023, 4095, 65535)
+# `white_level` ignores this fraction of the pixels, the brightest, because they may be hot pixels
+# (sensor defects that always read bright). The value is chosen, not measured.
+_HOT_PIXEL_FRACTION = 1e-4
+# Float pixels below this value are taken to be on a scale of 0..1. The limit is above 1 because
+# resizing and sharpening filters overshoot. The value is chosen, not measured.
+_UNIT_SCALE_LIMIT = 2
 
 
 class Orientation(NamedTuple):
-    """The way upright: swap rows and columns or not, then step through each by 1 or -1."""
+    """The transposition and flips that turn a stored image upright.
+
+    Attributes:
+        swap: Whether to swap the rows and columns, which is done before the flips.
+        row_step: -1 to flip the image vertically, otherwise 1.
+        column_step: -1 to flip the image horizontally, otherwise 1.
+    """
 
     swap: bool = False
     row_step: int = 1
     column_step: int = 1
 
     def apply(self, pixels: Array) -> Array:
-        """Return ``[H, W, K]`` pixels upright, as a view."""
-        return (pixels.swapaxes(0, 1) if self.swap else pixels)[
-            :: self.row_step, :: self.column_step
-        ]
+        """Return an upright view of ``[H, W, channels]`` pixels."""
+        if self.swap:
+            pixels = pixels.swapaxes(0, 1)
+        return pixels[:: self.row_step, :: self.column_step]
 
 
 def as_rgb(image: Array, channels: str = "rgb") -> Array:
-    """Return uint8 RGB ``[H, W, 3]``, as a view where possible.
+    """Return an image as uint8 RGB ``[H, W, 3]``. The result is a view where possible.
 
     Args:
-        image: uint8 ``[H, W]`` or ``[H, W, K]``: grey, grey and alpha, colour, or colour and
-            alpha. Transparent pixels are laid over white.
-        channels: ``rgb``, or ``bgr`` as OpenCV has it.
+        image: uint8 ``[H, W]`` for grey, or ``[H, W, K]`` where K is 1 for grey, 2 for grey and
+            alpha, 3 for colour, or 4 for colour and alpha. Transparent pixels are blended onto a
+            white background.
+        channels: The order of the colour channels in ``image``: ``rgb``, or ``bgr`` as in OpenCV.
     """
     if channels not in ("rgb", "bgr"):
         raise InputError(f"channels must be 'rgb' or 'bgr', got {channels!r}")
-    if image.dtype != np.uint8:
-        raise ImageError(
-            f"an image array must be uint8, got {image.dtype}; scale it to 0..255 and convert it "
-            "with .astype('uint8')"
-        )
+    _check_image_array(image)
+
     pixels = image[..., None] if image.ndim == 2 else image
-    if pixels.ndim != 3 or pixels.shape[2] > 4 or not pixels.size:
-        advice = "it should be [H, W] or [H, W, channels], and not empty"
-        if image.ndim == 3 and len(image) in (1, 3, 4) and image.size:
-            advice = "it seems to be channels-first (CHW), so pass image.transpose(1, 2, 0)"
-        raise ImageError(f"an image array of shape {list(image.shape)} cannot be used: {advice}")
-    if pixels.shape[2] in (2, 4):
-        *colours, alpha = np.moveaxis(pixels, 2, 0)  # NumPy is far quicker plane by plane
-        pixels = pixels[..., :-1]
-        if alpha.min() < 255:
-            opacity = alpha.astype(np.uint16)
-            darkness = (((255 - plane) * opacity + 127) // 255 for plane in colours)
-            pixels = np.dstack([255 - plane.astype(np.uint8) for plane in darkness])
-    if pixels.shape[2] == 1:
-        return np.broadcast_to(pixels, (*pixels.shape[:2], 3))
+    height, width, channel_count = pixels.shape
+    has_alpha = channel_count in (2, 4)
+    is_grey = channel_count in (1, 2)
+    if has_alpha:
+        pixels = _blend_onto_white(pixels)
+    if is_grey:
+        return np.broadcast_to(pixels, (height, width, 3))
     return pixels[..., ::-1] if channels == "bgr" else pixels
 
 
-def white_level(values: Array) -> float:
-    """Return the value of white in deep pixels. Sensors often fill only 10 or 12 of the 16 bits.
+def _check_image_array(image: Array) -> None:
+    """Raise `ImageError` unless the array has a type and a shape that `as_rgb` accepts."""
+    if image.dtype != np.uint8:
+        raise ImageError(
+            f"an image array must be uint8, got {image.dtype}; scale the values to 0..255 and "
+            "convert the array with .astype('uint8')"
+        )
+    is_empty = image.size == 0
+    is_channels_last = image.ndim == 3 and image.shape[2] <= 4
+    if not is_empty and (image.ndim == 2 or is_channels_last):
+        return
 
-    A few hot pixels do not count.
+    is_channels_first = image.ndim == 3 and image.shape[0] in (1, 3, 4)
+    if is_channels_first and not is_empty:
+        advice = "the array seems to be channels-first (CHW), so pass image.transpose(1, 2, 0)"
+    else:
+        advice = "pass a non-empty array of shape [H, W] or [H, W, channels], with 1 to 4 channels"
+    raise ImageError(f"an image array of shape {list(image.shape)} cannot be used; {advice}")
+
+
+def _blend_onto_white(pixels: Array) -> Array:
+    """Blend uint8 pixels whose last channel is alpha onto white, and drop the alpha channel."""
+    # NumPy is much faster on one [H, W] plane at a time than when it broadcasts over the channels.
+    *colour_planes, alpha = np.moveaxis(pixels, 2, 0)
+    if alpha.min() == 255:
+        return pixels[..., :-1]
+    opacity = alpha.astype(np.uint16)
+    blended_planes = []
+    for plane in colour_planes:
+        # Adding 127 makes the integer division round to the nearest value.
+        distance_from_white = ((255 - plane) * opacity + 127) // 255
+        blended_planes.append(255 - distance_from_white.astype(np.uint8))
+    return np.dstack(blended_planes)
+
+
+def white_level(values: Array) -> float:
+    """Return the value that represents white in an image with more than 8 bits per channel.
+
+    The data type does not determine this value, because sensors often fill only 10 or 12 of 16
+    bits. The result is the lowest standard white level that no pixel exceeds, or the brightest
+    value if the image exceeds all standard levels. A few hot pixels are ignored in both cases.
+
+    Args:
+        values: Integer or float pixels, ``[H, W]`` or ``[H, W, channels]``.
     """
-    pixels = values.shape[0] * values.shape[1]
-    hot = min(math.ceil(pixels * _HOT_SHARE), pixels - 1) * (values.size // pixels)
-    finite = values[np.isfinite(values)] if values.dtype.kind == "f" else values.ravel()
-    # Filters leave 0..1 data a little above 1.
-    if values.dtype.kind == "f" and np.count_nonzero(finite >= 2) <= hot:
+    pixel_count = values.shape[0] * values.shape[1]
+    channel_count = values.size // pixel_count
+    max_hot_pixels = min(math.ceil(pixel_count * _HOT_PIXEL_FRACTION), pixel_count - 1)
+    max_hot_values = max_hot_pixels * channel_count
+
+    is_float = values.dtype.kind == "f"
+    finite_values = values[np.isfinite(values)] if is_float else values.ravel()
+    if is_float and np.count_nonzero(finite_values >= _UNIT_SCALE_LIMIT) <= max_hot_values:
         return 1
-    for white in _DEEP_WHITES:
-        if np.count_nonzero(finite > white) <= hot:
-            return white
-    return float(np.partition(finite, -hot - 1)[-hot - 1])
+    for level in _STANDARD_WHITE_LEVELS:
+        if np.count_nonzero(finite_values > level) <= max_hot_values:
+            return level
+    # In ascending order, the brightest value that is not a hot pixel has this index from the end.
+    brightest_index = -max_hot_values - 1
+    return float(np.partition(finite_values, brightest_index)[brightest_index])
 
 
 def to_8_bits(values: Array, white: float) -> Array:
-    """Scale deep pixels to uint8. NaN and negatives are black."""
-    levels = np.nan_to_num(values.astype(np.float32), copy=False, posinf=white).clip(0, white)
-    scaled: Array = np.rint(levels * (255 / white)).astype(np.uint8)
+    """Scale pixel values from 0..``white`` to uint8 0..255. NaN and negative values become 0."""
+    finite_values = np.nan_to_num(values.astype(np.float32), copy=False, posinf=white)
+    scaled: Array = np.rint(finite_values.clip(0, white) * (255 / white)).astype(np.uint8)
     return scaled

@@ -1,3 +1,5 @@
+"""Tests of the sigmoid, and of the logit threshold that post-processing applies before it."""
+
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
@@ -5,29 +7,32 @@ from hypothesis import strategies as st
 from npyolox import reference, sigmoid
 from npyolox.ops.activation import logit_floor
 
-logits = st.lists(st.floats(allow_nan=False, width=32), min_size=1).map(np.float32)
+LOGIT_ARRAYS = st.lists(st.floats(allow_nan=False, width=32), min_size=1).map(np.float32)
 
 
-@given(logits)
-def test_is_monotone_symmetric_and_never_overflows(x):
+@given(LOGIT_ARRAYS)
+def test_sigmoid_is_bounded_monotonic_and_symmetric_without_overflow_errors(logits):
     with np.errstate(all="raise"):
-        y = sigmoid(np.sort(x))
-    assert ((y >= 0) & (y <= 1)).all()
-    assert (np.diff(y) >= -1e-7).all()
-    np.testing.assert_allclose(sigmoid(x) + sigmoid(-x), 1, atol=2e-7)
+        probabilities = sigmoid(np.sort(logits))
+    assert (probabilities >= 0).all()
+    assert (probabilities <= 1).all()
+    assert (np.diff(probabilities) >= -1e-7).all()
+    np.testing.assert_allclose(sigmoid(logits) + sigmoid(-logits), 1, atol=2e-7)
 
 
-@given(logits)
-def test_equals_the_formula(x):
-    np.testing.assert_allclose(sigmoid(x), reference.sigmoid(x.astype(float)), 1e-6, 1e-37)
+@given(LOGIT_ARRAYS)
+def test_sigmoid_matches_the_reference_computed_in_float64(logits):
+    expected = reference.sigmoid(logits.astype(np.float64))
+    np.testing.assert_allclose(sigmoid(logits), expected, rtol=1e-6, atol=1e-37)
 
 
-def test_takes_scalars_integers_and_half_precision():
+def test_sigmoid_accepts_scalars_integers_and_float16():
     assert sigmoid(0) == 0.5
     assert sigmoid([-1000, 1000]).tolist() == [0, 1]
     assert sigmoid(np.float16([-20])).dtype == np.float32
 
 
-@given(st.floats(-80, 30, width=32))
-def test_the_floor_never_costs_a_candidate(x):
-    assert np.float32(x) >= logit_floor(float(sigmoid(np.float32(x))))
+@given(st.floats(-80, 30, width=32).map(np.float32))
+def test_logit_floor_never_excludes_a_logit_that_reaches_the_probability(logit):
+    probability = float(sigmoid(logit))
+    assert logit >= logit_floor(probability)

@@ -1,55 +1,74 @@
+"""Tests of `box_iou`: its agreement with the reference, and its handling of unusual boxes."""
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import npyolox.testing
 from npyolox import InputError, box_iou, nms, reference
-from npyolox.testing import boxes
 
-any_boxes = boxes(lowest=-12, min_side=-2)
-
-
-@given(any_boxes, any_boxes)
-def test_is_symmetric_bounded_and_equals_the_reference(a, b):
-    overlaps = box_iou(a, b)
-    assert overlaps.shape == (len(a), len(b))
-    assert ((overlaps >= 0) & (overlaps <= 1)).all()
-    np.testing.assert_array_equal(overlaps, box_iou(b, a).T)
-    expected = [reference.iou(one, other) for one in a.tolist() for other in b.tolist()]
-    np.testing.assert_allclose(overlaps.ravel(), expected, 1e-6)
+# This strategy includes negative coordinates, empty boxes and inverted boxes.
+ANY_BOXES = npyolox.testing.boxes(lowest=-12, min_side=-2)
 
 
-@given(any_boxes, st.floats(-1e3, 1e3), st.floats(1e-3, 1e3))
-def test_is_unchanged_by_shift_and_scale(a, shift, scale):
-    moved = (a.astype(float) + shift) * scale
-    np.testing.assert_allclose(box_iou(moved, moved), box_iou(a, a), atol=1e-6)
+@given(ANY_BOXES, ANY_BOXES)
+def test_iou_is_symmetric_bounded_and_matches_the_reference(boxes1, boxes2):
+    ious = box_iou(boxes1, boxes2)
+    assert ious.shape == (len(boxes1), len(boxes2))
+    assert (ious >= 0).all()
+    assert (ious <= 1).all()
+    np.testing.assert_array_equal(ious, box_iou(boxes2, boxes1).T)
+    expected = [reference.iou(box1, box2) for box1 in boxes1.tolist() for box2 in boxes2.tolist()]
+    np.testing.assert_allclose(ious.ravel(), expected, rtol=1e-6)
 
 
-def test_blocks_join_up():
-    corner = np.random.default_rng(0).uniform(0, 50, (400, 2))
-    many = np.hstack([corner, corner + 20])
-    np.testing.assert_array_equal(box_iou(many, many), [box_iou([box], many)[0] for box in many])
+@given(boxes=ANY_BOXES, shift=st.floats(-1e3, 1e3), scale=st.floats(1e-3, 1e3))
+def test_iou_is_unchanged_when_all_boxes_are_shifted_and_scaled(boxes, shift, scale):
+    moved_boxes = (boxes.astype(np.float64) + shift) * scale
+    np.testing.assert_allclose(box_iou(moved_boxes, moved_boxes), box_iou(boxes, boxes), atol=1e-6)
 
 
-@pytest.mark.parametrize("bad", [[5, 5, 5, 5], [9, 9, 0, 0], [np.nan, 0, 9, 9], [0, 0, np.inf, 9]])
-def test_a_degenerate_box_overlaps_nothing(bad):
-    assert box_iou([bad], [bad, [0, 0, 10, 10]]).tolist() == [[0, 0]]
+def test_a_matrix_computed_in_several_blocks_equals_one_computed_row_by_row():
+    top_lefts = np.random.default_rng(0).uniform(0, 50, (400, 2))
+    boxes = np.hstack([top_lefts, top_lefts + 20])
+    expected = [box_iou([box], boxes)[0] for box in boxes]
+    np.testing.assert_array_equal(box_iou(boxes, boxes), expected)
 
 
-def test_areas_do_not_overflow():
-    half = np.float16([[0, 0, 300, 300], [5, 5, 305, 305]])
-    assert box_iou(half, half)[0, 1] == pytest.approx(0.936, abs=1e-3)
-    byte = np.uint8([[0, 0, 200, 200], [0, 0, 200, 100]])
-    assert box_iou(byte, byte)[0, 1] == 0.5
+@pytest.mark.parametrize(
+    "invalid_box",
+    [
+        pytest.param([5, 5, 5, 5], id="empty"),
+        pytest.param([9, 9, 0, 0], id="inverted"),
+        pytest.param([np.nan, 0, 9, 9], id="nan"),
+        pytest.param([0, 0, np.inf, 9], id="infinite"),
+    ],
+)
+def test_an_invalid_box_overlaps_nothing_including_itself(invalid_box):
+    assert box_iou([invalid_box], [invalid_box, [0, 0, 10, 10]]).tolist() == [[0, 0]]
 
 
-def test_a_wrong_shape_is_named():
+def test_areas_do_not_overflow_for_float16_or_uint8_boxes():
+    float16_boxes = np.float16([[0, 0, 300, 300], [5, 5, 305, 305]])
+    assert box_iou(float16_boxes, float16_boxes)[0, 1] == pytest.approx(0.936, abs=1e-3)
+    uint8_boxes = np.uint8([[0, 0, 200, 200], [0, 0, 200, 100]])
+    assert box_iou(uint8_boxes, uint8_boxes)[0, 1] == 0.5
+
+
+def test_the_error_for_a_wrong_shape_names_the_argument():
     with pytest.raises(InputError, match=r"boxes2 must have shape \[N, 4\], got \[1, 5\]"):
         box_iou([], [[1, 2, 3, 4, 5]])
 
 
-@pytest.mark.parametrize(("side", "dtype"), [(1e25, "f4"), (1e38, "f4"), (1e300, "f8")])
-def test_vast_boxes(side, dtype):
-    vast = np.array([[0, 0, side, side], [0, 0, side, side / 2], [0, 0, 9, 9], [0, 0, 9, 8]], dtype)
-    np.testing.assert_allclose(box_iou(vast, vast)[[0, 2], [1, 3]], [0.5, 8 / 9], 1e-6)
-    assert nms(vast, [4, 3, 2, 1], 0.4).tolist() == [0, 2]
+@pytest.mark.parametrize(
+    ("huge_side", "dtype"), [(1e25, "float32"), (1e38, "float32"), (1e300, "float64")]
+)
+def test_iou_and_nms_are_correct_when_huge_and_small_boxes_are_mixed(huge_side, dtype):
+    huge_boxes = [[0, 0, huge_side, huge_side], [0, 0, huge_side, huge_side / 2]]
+    small_boxes = [[0, 0, 9, 9], [0, 0, 9, 8]]
+    boxes = np.array(huge_boxes + small_boxes, dtype)
+    ious = box_iou(boxes, boxes)
+    np.testing.assert_allclose(ious[0, 1], 0.5, rtol=1e-6)
+    np.testing.assert_allclose(ious[2, 3], 8 / 9, rtol=1e-6)
+    assert nms(boxes, scores=[4, 3, 2, 1], iou_threshold=0.4).tolist() == [0, 2]

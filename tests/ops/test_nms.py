@@ -1,3 +1,9 @@
+"""Tests of `nms`, `batched_nms` and `weighted_nms`.
+
+The results are compared with `npyolox.reference` on small random inputs, with onnxruntime on large
+inputs, and with known answers on edge cases.
+"""
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -9,210 +15,282 @@ from npyolox import InputError, batched_nms, box_iou, nms, reference, weighted_n
 from npyolox.ops.nms import greedy, sweep
 from npyolox.testing import nms_inputs
 
-TEN = [0, 0, 10, 10]
+SQUARE = [0, 0, 10, 10]
 
 
-@pytest.fixture(params=["all pairs", "sweep", "strips", "in parts"])
-def path(request, monkeypatch):
-    """Force small inputs down each of the routes that large ones take."""
-    if request.param != "all pairs":
-        monkeypatch.setattr(greedy, "_FEW", 0)
-    if request.param in ("strips", "in parts"):
-        monkeypatch.setattr(sweep, "_STRIPS_FROM", 0)
-        monkeypatch.setattr(sweep, "_STRIP_HEIGHT", 0.5)
-        monkeypatch.setattr(sweep, "_BAND_WIDTH", 0.5)
-    if request.param == "in parts":
-        monkeypatch.setattr(greedy, "_SPARE_PAIRS", 0)
-        monkeypatch.setattr(greedy, "_PAIRS_PER_ENTRY", 0)
-        monkeypatch.setattr(sweep, "_PAIRS_AT_ONCE", 3)
+@pytest.fixture(params=["all pairs", "plain sweep", "sweep with strips", "crowded sweep"])
+def each_code_path(request, monkeypatch):
+    """Run a test once for each NMS code path, by lowering the size limits that select the paths."""
+    code_path = request.param
+    if code_path != "all pairs":
+        monkeypatch.setattr(greedy, "_MAX_BOXES_FOR_ALL_PAIRS", 0)
+    if code_path in ("sweep with strips", "crowded sweep"):
+        monkeypatch.setattr(sweep, "_MIN_BOXES_FOR_STRIPS", 0)
+        monkeypatch.setattr(sweep, "_STRIP_HEIGHT_IN_CORES", 0.5)
+        monkeypatch.setattr(sweep, "_BAND_WIDTH_EXPONENT", 0.5)
+    if code_path == "crowded sweep":
+        monkeypatch.setattr(greedy, "_CROWDED_PAIRS_ALLOWANCE", 0)
+        monkeypatch.setattr(greedy, "_CROWDED_PAIRS_PER_ENTRY", 0)
+        monkeypatch.setattr(sweep, "_PAIRS_PER_BATCH", 3)
 
 
-def test_every_route_equals_the_reference_and_writes_no_input(path):
+@pytest.mark.usefixtures("each_code_path")
+def test_every_code_path_matches_the_reference_and_does_not_modify_its_input():
+    # Hypothesis rejects a test that uses a function-scoped fixture, so the property is nested.
     @given(nms_inputs())
-    def check(case):
-        boxes, scores, threshold, classes = case
-        weights = scores[::-1] ** 2
-        for array in boxes, scores, classes, weights:
+    def check_against_reference(nms_input):
+        boxes, scores, threshold, class_ids = nms_input
+        weights = scores[::-1] ** 2  # Any weights that differ from the scores will do.
+        for array in (boxes, scores, class_ids, weights):
             array.flags.writeable = False
-        groups = reference.nms(boxes, scores, classes, threshold)
-        kept, merged = weighted_nms(boxes, scores, threshold, class_ids=classes, weights=weights)
-        assert kept.tolist() == [group[0] for group in groups]
-        assert batched_nms(boxes, scores, classes, threshold).tolist() == kept.tolist()
-        for box, group in zip(merged, groups, strict=True):
-            np.testing.assert_allclose(
-                box, reference.merge(boxes[group], weights[group]), atol=1e-5
-            )
-            assert (boxes[group].min(0) <= box).all()
-            assert (box <= boxes[group].max(0)).all()
 
-    check()
+        groups = reference.nms(boxes, scores, class_ids, threshold)
+        expected_indices = [group[0] for group in groups]
+        kept_indices, merged_boxes = weighted_nms(
+            boxes, scores, threshold, class_ids=class_ids, weights=weights
+        )
+        assert kept_indices.tolist() == expected_indices
+        assert batched_nms(boxes, scores, class_ids, threshold).tolist() == expected_indices
+        for merged_box, group in zip(merged_boxes, groups, strict=True):
+            expected_box = reference.merge(boxes[group], weights[group])
+            np.testing.assert_allclose(merged_box, expected_box, atol=1e-5)
+            assert (merged_box >= boxes[group].min(axis=0)).all()
+            assert (merged_box <= boxes[group].max(axis=0)).all()
+
+    check_against_reference()
 
 
 @given(nms_inputs())
-def test_kept_boxes_are_apart_and_each_dropped_one_has_a_better_kept_one(case):
-    boxes, scores, threshold, _ = case
-    kept = nms(boxes, scores, threshold)
-    above = box_iou(boxes, boxes) > threshold
-    assert not np.triu(above[np.ix_(kept, kept)], 1).any()
-    for dropped in set(range(len(boxes))) - set(kept):
-        assert (above[kept, dropped] & (scores[kept] >= scores[dropped])).any()
-    assert nms(boxes[kept], scores[kept], threshold).tolist() == list(range(len(kept)))
+def test_kept_boxes_do_not_overlap_and_each_dropped_box_overlaps_a_better_kept_box(nms_input):
+    boxes, scores, threshold, _ = nms_input
+    kept_indices = nms(boxes, scores, threshold)
+    is_overlapping = box_iou(boxes, boxes) > threshold
+
+    overlaps_among_kept = is_overlapping[np.ix_(kept_indices, kept_indices)]
+    assert not np.triu(overlaps_among_kept, k=1).any()
+    for dropped_index in set(range(len(boxes))) - set(kept_indices):
+        scores_at_least_as_high = scores[kept_indices] >= scores[dropped_index]
+        assert (is_overlapping[kept_indices, dropped_index] & scores_at_least_as_high).any()
+
+
+@given(nms_inputs())
+def test_running_nms_again_on_its_result_keeps_every_box(nms_input):
+    boxes, scores, threshold, _ = nms_input
+    kept_indices = nms(boxes, scores, threshold)
+    kept_again = nms(boxes[kept_indices], scores[kept_indices], threshold)
+    assert kept_again.tolist() == list(range(len(kept_indices)))
 
 
 @given(nms_inputs(ties=False), st.randoms())
-def test_input_order_does_not_matter(case, random):
-    boxes, scores, threshold, _ = case
-    order = np.array(random.sample(range(len(boxes)), len(boxes)), int)
-    assert order[nms(boxes[order], scores[order], threshold)].tolist() == nms(*case[:3]).tolist()
+def test_the_order_of_the_input_does_not_change_the_result(nms_input, random):
+    boxes, scores, threshold, _ = nms_input
+    permutation = np.array(random.sample(range(len(boxes)), len(boxes)), int)
+    kept_after_shuffling = nms(boxes[permutation], scores[permutation], threshold)
+    assert permutation[kept_after_shuffling].tolist() == nms(boxes, scores, threshold).tolist()
 
 
 @given(nms_inputs())
-def test_classes_do_not_affect_each_other(case):
-    boxes, scores, threshold, classes = case
-    kept = batched_nms(boxes, scores, classes, threshold)
-    for label in set(classes):
-        own = np.flatnonzero(classes == label)
-        assert (
-            own[nms(boxes[own], scores[own], threshold)].tolist()
-            == kept[classes[kept] == label].tolist()
-        )
+def test_batched_nms_equals_a_separate_nms_for_each_class(nms_input):
+    boxes, scores, threshold, class_ids = nms_input
+    kept_indices = batched_nms(boxes, scores, class_ids, threshold)
+    for class_id in set(class_ids):
+        class_members = np.flatnonzero(class_ids == class_id)
+        kept_members = nms(boxes[class_members], scores[class_members], threshold)
+        kept_in_class = kept_indices[class_ids[kept_indices] == class_id]
+        assert kept_in_class.tolist() == class_members[kept_members].tolist()
 
 
-def onnxruntime_nms(boxes, scores, threshold):
-    feed = {
+def run_onnxruntime_nms(boxes, scores, threshold):
+    """Return the indices that ONNX's NonMaxSuppression operator keeps."""
+    inputs = {
         "boxes": boxes[None],
         "scores": scores[None, None],
-        "most": np.array([len(boxes)]),
-        "iou": np.float32([threshold]),
+        "max_output_boxes": np.array([len(boxes)]),
+        "iou_threshold": np.float32([threshold]),
     }
-    ports = [
-        onnx.helper.make_tensor_value_info(
-            name, onnx.helper.np_dtype_to_tensor_dtype(value.dtype), None
-        )
-        for name, value in feed.items()
-    ]
-    node = onnx.helper.make_node("NonMaxSuppression", list(feed), ["kept"])
-    graph = onnx.helper.make_graph([node], "nms", ports, [onnx.ValueInfoProto(name="kept")])
+    input_infos = []
+    for name, array in inputs.items():
+        element_type = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+        input_infos.append(onnx.helper.make_tensor_value_info(name, element_type, shape=None))
+    node = onnx.helper.make_node("NonMaxSuppression", list(inputs), ["kept"])
+    graph = onnx.helper.make_graph([node], "nms", input_infos, [onnx.ValueInfoProto(name="kept")])
     model = onnx.helper.make_model(
         graph, ir_version=7, opset_imports=[onnx.helper.make_opsetid("", 11)]
     )
-    return onnxruntime.InferenceSession(model.SerializeToString()).run(None, feed)[0][:, 2]
+    (kept_rows,) = onnxruntime.InferenceSession(model.SerializeToString()).run(None, inputs)
+    _batch_indices, _class_ids, box_indices = kept_rows.T
+    return box_indices
 
 
 @pytest.mark.parametrize("threshold", [0, 0.02, 0.45, 0.9])
 @pytest.mark.parametrize(
-    ("count", "extent", "spread"), [(500, 200, 0.3), (6000, 300, 0.2), (6000, 3000, 1.5)]
+    ("box_count", "max_position", "log_size_std"),
+    [(500, 200, 0.3), (6000, 300, 0.2), (6000, 3000, 1.5)],
 )
-def test_large_scenes_equal_onnxruntime(count, extent, spread, threshold):
-    rng = np.random.default_rng(count)
-    corner = rng.uniform(-extent, extent, (count, 2))
-    boxes = np.hstack([corner, corner + 60 * rng.lognormal(0, spread, (count, 2))]).astype("f4")
-    scores = (rng.permutation(count) - count / 2).astype("f4")
-    assert (
-        nms(boxes, scores, threshold).tolist() == onnxruntime_nms(boxes, scores, threshold).tolist()
-    )
+def test_large_inputs_match_onnxruntime(box_count, max_position, log_size_std, threshold):
+    rng = np.random.default_rng(box_count)
+    top_lefts = rng.uniform(-max_position, max_position, (box_count, 2))
+    sizes = 60 * rng.lognormal(0, log_size_std, (box_count, 2))
+    boxes = np.hstack([top_lefts, top_lefts + sizes]).astype(np.float32)
+    # The scores all differ, and half of them are negative.
+    scores = (rng.permutation(box_count) - box_count / 2).astype(np.float32)
+    expected_indices = run_onnxruntime_nms(boxes, scores, threshold)
+    assert nms(boxes, scores, threshold).tolist() == expected_indices.tolist()
 
 
-@pytest.mark.parametrize("dtype", ["f2", "f4", "f8", "i4"])
+@pytest.mark.usefixtures("each_code_path")
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64", "int32"])
 @pytest.mark.parametrize(
-    ("boxes", "threshold", "kept"),
+    ("box_list", "threshold", "expected_indices"),
     [
-        ([TEN, [0, 0, 10, 5]], 0.5, [0, 1]),
-        ([TEN, [0, 0, 10, 5]], 0.4999, [0]),
-        ([TEN, [0, 0, 10, 3]], 0.3, [0, 1]),
-        ([TEN, [0, 0, 10, 4]], 0.4, [0, 1]),
-        ([TEN, [0, 0, 10, 4]], np.float64(0.4), [0, 1]),
-        ([TEN, [4, 0, 14, 10]], 0.45, [0, 1]),
-        ([TEN, [3, 0, 13, 10], [6, 0, 16, 10]], 0.45, [0, 2]),
-        ([[0, 0, 300, 300], [5, 5, 305, 305]], 0.5, [0]),
-        ([[5, 5, 5, 5], [5, 5, 5, 5], [10, 10, 0, 0], TEN], 0, [0, 1, 2, 3]),
-        ([TEN, TEN], 1, [0, 1]),
+        pytest.param([SQUARE, [0, 0, 10, 5]], 0.5, [0, 1], id="IoU equals the threshold"),
+        pytest.param([SQUARE, [0, 0, 10, 5]], 0.4999, [0], id="IoU is just above the threshold"),
+        pytest.param([SQUARE, [0, 0, 10, 3]], 0.3, [0, 1], id="IoU equals an inexact 0.3"),
+        pytest.param([SQUARE, [0, 0, 10, 4]], 0.4, [0, 1], id="IoU equals an inexact 0.4"),
+        pytest.param([SQUARE, [0, 0, 10, 4]], np.float64(0.4), [0, 1], id="NumPy threshold"),
+        pytest.param([SQUARE, [4, 0, 14, 10]], 0.45, [0, 1], id="sizes have no extra pixel"),
+        pytest.param(
+            [SQUARE, [3, 0, 13, 10], [6, 0, 16, 10]],
+            0.45,
+            [0, 2],
+            id="a suppressed box suppresses nothing",
+        ),
+        pytest.param([[0, 0, 300, 300], [5, 5, 305, 305]], 0.5, [0], id="area overflows float16"),
+        pytest.param(
+            [[5, 5, 5, 5], [5, 5, 5, 5], [10, 10, 0, 0], SQUARE],
+            0,
+            [0, 1, 2, 3],
+            id="empty and inverted boxes are kept",
+        ),
+        pytest.param([SQUARE, SQUARE], 1, [0, 1], id="a threshold of 1 keeps duplicates"),
     ],
 )
-def test_known_edges(boxes, threshold, kept, dtype, path):
+def test_edge_cases_keep_the_expected_boxes(box_list, threshold, expected_indices, dtype):
+    boxes = np.array(box_list, dtype)
     scores = np.linspace(0.9, 0.5, len(boxes))
-    assert nms(np.array(boxes, dtype), scores, threshold).tolist() == kept
-    indices, merged = weighted_nms(np.array(boxes, dtype), scores, threshold)
-    assert indices.tolist() == kept
-    assert np.isfinite(merged).all()
+    assert nms(boxes, scores, threshold).tolist() == expected_indices
+    kept_indices, merged_boxes = weighted_nms(boxes, scores, threshold)
+    assert kept_indices.tolist() == expected_indices
+    assert np.isfinite(merged_boxes).all()
 
 
 @pytest.mark.parametrize("threshold", [0.05, 0.45, 0.9])
-@pytest.mark.parametrize("axis", [0, 1])
-@pytest.mark.parametrize("how", ["shifted", "nested"])
-def test_a_sweep_finds_every_pair_that_is_just_over_the_threshold(threshold, axis, how):
-    rng, count = np.random.default_rng(0), 1500
-    corner, sides = rng.uniform(0, 1000, (count, 2)), 1000 ** rng.uniform(0, 1, (count, 2))
-    outer = np.hstack([corner, corner + sides])
-    inner, overlap = outer.copy(), threshold + 1e-6
-    if how == "shifted":
-        inner[:, axis::2] += sides[:, axis, None] * (1 - overlap) / (1 + overlap)
+@pytest.mark.parametrize("axis", [0, 1], ids=["x", "y"])
+@pytest.mark.parametrize("arrangement", ["shifted", "nested"])
+def test_the_sweep_finds_every_pair_that_is_just_above_the_threshold(threshold, axis, arrangement):
+    pair_count = 1500
+    rng = np.random.default_rng(0)
+    top_lefts = rng.uniform(0, 1000, (pair_count, 2))
+    sizes = 1000 ** rng.uniform(0, 1, (pair_count, 2))
+    boxes = np.hstack([top_lefts, top_lefts + sizes])
+
+    # Give each box a partner with exactly the target IoU, by shifting or shortening a copy.
+    target_iou = threshold + 1e-6
+    partners = boxes.copy()
+    start_column = axis
+    end_column = axis + 2
+    if arrangement == "shifted":
+        shifts = sizes[:, axis] * (1 - target_iou) / (1 + target_iou)
+        partners[:, start_column] += shifts
+        partners[:, end_column] += shifts
     else:
-        inner[:, axis] += sides[:, axis] * (1 - overlap)
-    kept = batched_nms(
-        np.vstack([outer, inner]), rng.random(2 * count), np.tile(np.arange(count), 2), threshold
-    )
-    assert len(kept) == count
+        partners[:, start_column] += sizes[:, axis] * (1 - target_iou)
+
+    # Each pair has a separate class, so exactly one box of each pair must be kept.
+    class_ids = np.tile(np.arange(pair_count), 2)
+    scores = rng.random(2 * pair_count)
+    kept_indices = batched_nms(np.vstack([boxes, partners]), scores, class_ids, threshold)
+    assert len(kept_indices) == pair_count
 
 
-def test_normalised_boxes_get_no_extra_pixel():
-    assert nms([[0.1, 0.1, 0.2, 0.2], [0.4, 0.1, 0.5, 0.2]], [0.9, 0.8], 0.45).tolist() == [0, 1]
+def test_separate_boxes_with_coordinates_from_0_to_1_are_both_kept():
+    # An IoU formula that adds one pixel to each side would make these boxes overlap.
+    boxes = [[0.1, 0.1, 0.2, 0.2], [0.4, 0.1, 0.5, 0.2]]
+    assert nms(boxes, [0.9, 0.8], 0.45).tolist() == [0, 1]
 
 
-@pytest.mark.parametrize("dtype", ["f4", "f8"])
-@pytest.mark.parametrize("count", [2, 17, 199, 200, 5000])
-def test_of_equal_scores_the_lower_index_wins(count, dtype):
-    boxes, zeros = np.tile(TEN, (count, 1)), np.resize(np.array([-0.0, 0.0], dtype), count)
-    assert nms(boxes, np.full(count, 0.5, dtype), 0.5).tolist() == [0]
-    assert nms(boxes, zeros, 1).tolist() == list(range(count))
+# The counts 199 and 200 lie on either side of the switch between the two sorting methods.
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("box_count", [2, 17, 199, 200, 5000])
+def test_equal_scores_are_ranked_by_index(box_count, dtype):
+    boxes = np.tile(SQUARE, (box_count, 1))
+    equal_scores = np.full(box_count, 0.5, dtype)
+    assert nms(boxes, equal_scores, 0.5).tolist() == [0]
+    zeros_of_alternating_sign = np.resize(np.array([-0.0, 0.0], dtype), box_count)
+    assert nms(boxes, zeros_of_alternating_sign, 1).tolist() == list(range(box_count))
 
 
-def test_a_long_chain_keeps_every_second_box():
-    left = np.arange(5000)[:, None] * 3
-    assert nms(left * [1, 0, 1, 0] + TEN, -left[:, 0], 0.45).tolist() == list(range(0, 5000, 2))
+def test_a_long_chain_of_overlapping_boxes_keeps_every_second_box():
+    # Each box overlaps only its direct neighbours above the threshold. Scores fall left to right.
+    left_edges = 3 * np.arange(5000)
+    boxes = np.array([[left, 0, left + 10, 10] for left in left_edges])
+    scores = -left_edges
+    assert nms(boxes, scores, 0.45).tolist() == list(range(0, 5000, 2))
+
+
+@pytest.mark.usefixtures("each_code_path")
+@pytest.mark.parametrize(
+    "class_ids", [[0, 1], [-1, 2**62], [2**62, 2**62 + 1], ["cat", "dog"], [0.0, 1.0]]
+)
+@pytest.mark.parametrize(
+    "boxes",
+    [
+        pytest.param([SQUARE, SQUARE], id="identical boxes"),
+        # These two would overlap if classes were separated by adding an offset to the coordinates.
+        pytest.param([[380, 380, 415, 415], [-36, -36, 2, 2]], id="negative coordinates"),
+    ],
+)
+def test_boxes_of_different_classes_never_suppress_each_other(boxes, class_ids):
+    assert batched_nms(boxes, [0.9, 0.8], class_ids, 0.45).tolist() == [0, 1]
 
 
 @pytest.mark.parametrize(
-    "classes", [[0, 1], [-1, 2**62], [2**62, 2**62 + 1], ["cat", "dog"], [0.0, 1.0]]
+    ("scores", "weights", "expected_box"),
+    [
+        pytest.param([0.9, 0.8], [1, 3], [1.5, 0, 11.5, 10], id="explicit weights"),
+        pytest.param([0.75, 0.25], None, [0.5, 0, 10.5, 10], id="the scores are the default"),
+        pytest.param([0.9, 0.8], [0, 0], SQUARE, id="zero weights give the best box"),
+    ],
 )
-def test_classes_are_kept_apart_whatever_their_ids_and_corners(classes, path):
-    for boxes in [[380, 380, 415, 415], [-36, -36, 2, 2]], [TEN, TEN]:
-        assert batched_nms(boxes, [0.9, 0.8], classes, 0.45).tolist() == [0, 1]
+def test_weighted_nms_averages_overlapping_boxes_by_weight(scores, weights, expected_box):
+    _, merged_boxes = weighted_nms([SQUARE, [2, 0, 12, 10]], scores, 0.5, weights=weights)
+    assert merged_boxes.tolist() == [expected_box]
 
 
-def test_weights():
-    boxes = [TEN, [2, 0, 12, 10]]
-    assert weighted_nms(boxes, [0.9, 0.8], 0.5, weights=[1, 3])[1].tolist() == [[1.5, 0, 11.5, 10]]
-    assert weighted_nms(boxes, [0.75, 0.25], 0.5)[1].tolist() == [[0.5, 0, 10.5, 10]]
-    assert weighted_nms(boxes, [0.9, 0.8], 0.5, weights=[0, 0])[1].tolist() == [TEN]
+def test_weighted_nms_rejects_negative_scores_as_weights():
     with pytest.raises(InputError, match="negative"):
-        weighted_nms(boxes, [2, -1], 0.5)
+        weighted_nms([SQUARE, [2, 0, 12, 10]], [2, -1], 0.5)
 
 
-@pytest.mark.parametrize("bad", [np.nan, np.inf, -np.inf])
-@pytest.mark.parametrize("where", ["box", "score", "weight"])
-def test_a_non_finite_row_is_announced_and_harms_no_other(bad, where):
-    box, score, weight = (bad if where == name else 1 for name in ("box", "score", "weight"))
+@pytest.mark.parametrize("non_finite_value", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("field", ["y2", "score", "weight"])
+def test_a_non_finite_box_is_left_out_with_a_warning_and_affects_no_other(field, non_finite_value):
+    first_box = {"y2": 10, "score": 1, "weight": 1}
+    first_box[field] = non_finite_value
+    boxes = [[0, 0, 10, first_box["y2"]], SQUARE]
+    scores = [first_box["score"], 0.5]
+    weights = [first_box["weight"], 1]
     with pytest.warns(RuntimeWarning, match="left out 1 box"):
-        kept, merged = weighted_nms(
-            [[0, 0, 10, 10 * box], TEN], [score, 0.5], 0.5, weights=[weight, 1]
-        )
-    assert kept.tolist() == [1]
-    assert merged.tolist() == [TEN]
+        kept_indices, merged_boxes = weighted_nms(boxes, scores, 0.5, weights=weights)
+    assert kept_indices.tolist() == [1]
+    assert merged_boxes.tolist() == [SQUARE]
 
 
 @pytest.mark.parametrize("threshold", [45, -1, np.nan, "0.5", None])
-def test_a_bad_threshold_is_named(threshold):
+def test_the_error_for_an_invalid_threshold_names_the_argument(threshold):
     with pytest.raises(InputError, match="iou_threshold"):
-        nms([TEN], [1], threshold)
+        nms([SQUARE], [1], threshold)
 
 
-def test_no_boxes():
-    kept, merged = weighted_nms(np.empty((0, 4), "f4"), [], 0.5, class_ids=[])
-    assert (kept.shape, kept.dtype, merged.shape, merged.dtype) == ((0,), np.intp, (0, 4), "f4")
+def test_an_empty_input_gives_empty_arrays_of_the_usual_shape_and_type():
+    kept_indices, merged_boxes = weighted_nms(np.empty((0, 4), np.float32), [], 0.5, class_ids=[])
+    assert kept_indices.shape == (0,)
+    assert kept_indices.dtype == np.intp
+    assert merged_boxes.shape == (0, 4)
+    assert merged_boxes.dtype == np.float32
     assert nms([], [], 0.5).shape == (0,)
 
 
-def test_lengths_must_agree():
+def test_the_number_of_class_ids_must_equal_the_number_of_boxes():
     with pytest.raises(InputError, match=r"class_ids must have shape \[1\]"):
-        batched_nms([TEN], [1], [0, 1], 0.5)
+        batched_nms([SQUARE], scores=[1], class_ids=[0, 1], iou_threshold=0.5)

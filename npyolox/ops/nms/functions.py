@@ -1,8 +1,14 @@
-"""Non-maximum suppression for boxes in any order. The rule itself is in `greedy`."""
+"""The public functions for non-maximum suppression (NMS).
+
+They check their arguments, leave out non-finite boxes and sort the rest by score.
+`npyolox.ops.nms.greedy` then divides the sorted boxes into groups. A group consists of one kept
+box, called its *leader*, and the boxes that the leader suppresses.
+"""
 
 from __future__ import annotations
 
 import warnings
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,31 +17,68 @@ from npyolox._base.arrays import Array, as_boxes, as_floats, as_fraction, check_
 from npyolox.errors import InputError
 from npyolox.ops.nms.greedy import find_leaders, merge_groups
 
+# With fewer scores than this, `argsort_by_score` uses NumPy's stable sort, because building integer
+# keys has a fixed cost. The value is chosen, not measured, and affects only speed.
+_MIN_SCORES_FOR_KEY_SORT = 200
+_FLOAT32_MAGNITUDE_MASK = 0x7FFF_FFFF  # This selects every bit except the sign.
+_LOW_32_BITS_MASK = 0xFFFF_FFFF
+# Larger class ids are renumbered from 0, because `npyolox.ops.nms.sweep` packs the class id and a
+# coordinate into one float64. The value is chosen to leave enough precision for the coordinate.
+_MAX_CLASS_ID = 65_535
+
+
+class _GroupedBoxes(NamedTuple):
+    """The result of NMS on the N finite boxes of an input, of which K are kept.
+
+    Attributes:
+        input_indices: ``[N]`` indices of the boxes in the caller's input, highest score first.
+        sorted_boxes: ``[N, 4]`` corners in that order.
+        leaders: ``[N]`` index in ``sorted_boxes`` of the leader of each box.
+        kept_indices: ``[K]`` indices in ``sorted_boxes`` of the kept boxes.
+    """
+
+    input_indices: Array
+    sorted_boxes: Array
+    leaders: Array
+    kept_indices: Array
+
 
 def nms(boxes: ArrayLike, scores: ArrayLike, iou_threshold: float) -> Array:
-    """Keep each box that no better kept box overlaps by more than ``iou_threshold``.
+    """Run non-maximum suppression, and return the indices of the boxes that are kept.
 
-    Of equal scores the lower index wins. A box with a NaN or infinite corner or score is left
-    out, with a ``RuntimeWarning``.
+    The boxes are visited from the highest score to the lowest. A box is kept unless its IoU with a
+    box that was already kept is above ``iou_threshold``. If scores are equal, the box with the
+    lower index is visited first. A box with a NaN or infinite corner or score is left out, with a
+    ``RuntimeWarning``.
 
     Args:
         boxes: ``[N, 4]`` corners x1, y1, x2, y2, in any unit.
-        scores: ``[N]``; higher is better.
-        iou_threshold: From 0 to 1.
+        scores: ``[N]`` scores, where higher is better.
+        iou_threshold: A number from 0 to 1.
 
     Returns:
-        ``[K]`` indices of the kept boxes, best first.
+        ``[K]`` indices of the kept boxes, highest score first.
     """
-    order, _, _, kept = _group(boxes, scores, iou_threshold, None)
-    return order.take(kept)
+    groups = _group_boxes(boxes, scores, iou_threshold)
+    return groups.input_indices.take(groups.kept_indices)
 
 
 def batched_nms(
     boxes: ArrayLike, scores: ArrayLike, class_ids: ArrayLike, iou_threshold: float
 ) -> Array:
-    """Run `nms` within each of the ``[N]`` ``class_ids``. Return ``[K]`` indices, best first."""
-    order, _, _, kept = _group(boxes, scores, iou_threshold, class_ids)
-    return order.take(kept)
+    """Run `nms` separately for each class, so that a box suppresses only boxes of the same class.
+
+    Args:
+        boxes: ``[N, 4]`` corners x1, y1, x2, y2, in any unit.
+        scores: ``[N]`` scores, where higher is better.
+        class_ids: ``[N]`` class of each box, as numbers or strings.
+        iou_threshold: A number from 0 to 1.
+
+    Returns:
+        ``[K]`` indices of the kept boxes of all classes, highest score first.
+    """
+    groups = _group_boxes(boxes, scores, iou_threshold, class_ids)
+    return groups.input_indices.take(groups.kept_indices)
 
 
 def weighted_nms(
@@ -46,79 +89,99 @@ def weighted_nms(
     class_ids: ArrayLike | None = None,
     weights: ArrayLike | None = None,
 ) -> tuple[Array, Array]:
-    """Keep the boxes that `nms` keeps, and average each with those that it suppressed.
+    """Run `nms`, and average each kept box with the boxes that it suppressed.
 
     Args:
         boxes: ``[N, 4]`` corners x1, y1, x2, y2, in any unit.
-        scores: ``[N]``; higher is better.
-        iou_threshold: From 0 to 1.
-        class_ids: ``[N]``; boxes are grouped within a class only.
-        weights: ``[N]``, none negative. The scores by default; YOLOX uses objectness.
+        scores: ``[N]`` scores, where higher is better.
+        iou_threshold: A number from 0 to 1.
+        class_ids: ``[N]`` class of each box. If given, a box suppresses only boxes of its class.
+        weights: ``[N]`` non-negative weight of each box in the average. The default is
+            ``scores``. For YOLOX, pass the objectness.
 
     Returns:
-        ``[K]`` indices of the leaders, best first, and their ``[K, 4]`` merged boxes.
+        ``[K]`` indices of the kept boxes, highest score first, and their ``[K, 4]`` averaged
+        corners.
     """
-    shares = as_floats("weights", scores if weights is None else weights)
-    order, ranked, leaders, kept = _group(boxes, scores, iou_threshold, class_ids, shares)
-    shares = shares.take(order)
-    if (shares < 0).any():
+    box_weights = as_floats("weights", scores if weights is None else weights)
+    groups = _group_boxes(boxes, scores, iou_threshold, class_ids, box_weights)
+    sorted_weights = box_weights.take(groups.input_indices)
+    if (sorted_weights < 0).any():
         raise InputError("weights must not be negative; if the scores are logits, pass weights=")
-    return order.take(kept), merge_groups(ranked, leaders, shares, kept)
+    merged_boxes = merge_groups(
+        groups.sorted_boxes, groups.leaders, sorted_weights, groups.kept_indices
+    )
+    return groups.input_indices.take(groups.kept_indices), merged_boxes
 
 
 def argsort_by_score(scores: Array) -> Array:
-    """Return the ``[N]`` order of falling score; among equals, of rising index."""
-    falling = 0 - scores  # unlike -scores, this makes one zero of 0.0 and -0.0
-    if len(scores) < 200 or scores.dtype != np.float32:
-        return falling.argsort(kind="stable")
-    # Several times faster: sort 64-bit keys made of the score's bits and the index.
-    bits = falling.view(np.int32).astype(np.int64)
-    keys: Array = np.where(bits < 0, bits ^ 0x7FFFFFFF, bits) << 32 | np.arange(len(scores))
+    """Return the indices that sort ``[N]`` scores from high to low, with ties in index order."""
+    # `0 - scores` maps both 0.0 and -0.0 to 0.0. `-scores` would leave them with different bits,
+    # and the integer keys below would not treat them as a tie.
+    negated_scores = 0 - scores
+    if len(scores) < _MIN_SCORES_FOR_KEY_SORT or scores.dtype != np.float32:
+        return negated_scores.argsort(kind="stable")
+
+    # NumPy sorts plain integers several times faster than it does a stable argsort of floats. So
+    # build a 64-bit integer key for each score, with the negated score in the high half and the
+    # index in the low half. Sorting the keys orders them by score first and by index second.
+    #
+    # Read as signed integers, the bits of positive floats are already in numeric order, but those
+    # of negative floats are in reverse order. Inverting their magnitude bits corrects that.
+    float_bits = negated_scores.view(np.int32).astype(np.int64)
+    ordered_bits = np.where(float_bits < 0, float_bits ^ _FLOAT32_MAGNITUDE_MASK, float_bits)
+    keys: Array = (ordered_bits << 32) | np.arange(len(scores))
     keys.sort()
-    return keys & 0xFFFFFFFF
+    return keys & _LOW_32_BITS_MASK
 
 
-def warn_non_finite(count: int) -> None:
-    """Announce that boxes were left out."""
-    message = f"left out {count} box(es) with NaN or infinite values"
+def warn_non_finite(box_count: int) -> None:
+    """Warn that boxes were left out because they contain NaN or infinite values."""
+    message = f"left out {box_count} box(es) with NaN or infinite values"
+    # Level 4 skips this function, `_group_boxes` and the public function, to name the user's line.
     warnings.warn(message, RuntimeWarning, stacklevel=4)
 
 
-def _group(
+def _group_boxes(
     boxes: ArrayLike,
     scores: ArrayLike,
     iou_threshold: float,
-    class_ids: ArrayLike | None,
+    class_ids: ArrayLike | None = None,
     weights: Array | None = None,
-) -> tuple[Array, Array, Array, Array]:
-    """Return the order by score and, in that order, the boxes, their leaders and the kept."""
-    corners = as_boxes("boxes", boxes).T
-    count = corners.shape[1]
-    ranking = check_one_per_box("scores", as_floats("scores", scores), count)
-    threshold = as_fraction("iou_threshold", iou_threshold)
+) -> _GroupedBoxes:
+    """Check the arguments of a public function, sort the finite boxes by score, and group them."""
+    boxes = as_boxes("boxes", boxes)
+    box_count = len(boxes)
+    scores = check_one_per_box("scores", as_floats("scores", scores), box_count)
+    iou_threshold = as_fraction("iou_threshold", iou_threshold)
 
-    finite = np.isfinite(ranking)
+    is_finite = np.isfinite(scores)
     if weights is not None:
-        finite &= np.isfinite(check_one_per_box("weights", weights, count))
-    if not np.isfinite(corners).all():
-        finite &= np.isfinite(corners).all(0)
-    order = argsort_by_score(ranking)
-    if not finite.all():
-        order = order[finite[order]]
-        warn_non_finite(count - len(order))
+        check_one_per_box("weights", weights, box_count)
+        is_finite &= np.isfinite(weights)
+    # Checking the array as a whole is faster than checking each box, and it nearly always passes.
+    if not np.isfinite(boxes).all():
+        is_finite &= np.isfinite(boxes).all(axis=1)
 
-    classes = None
+    input_indices = argsort_by_score(scores)
+    if not is_finite.all():
+        input_indices = input_indices[is_finite[input_indices]]
+        warn_non_finite(box_count - len(input_indices))
+
+    sorted_class_ids = None
     if class_ids is not None:
-        classes = _small_ids(check_one_per_box("class_ids", np.asarray(class_ids), count)).take(
-            order
-        )
-    ranked = corners.T.take(order, 0)
-    leaders = find_leaders(ranked, threshold, classes)
-    return order, ranked, leaders, (leaders == np.arange(len(order))).nonzero()[0]
+        class_ids = check_one_per_box("class_ids", np.asarray(class_ids), box_count)
+        sorted_class_ids = _to_small_integers(class_ids).take(input_indices)
+    sorted_boxes = boxes.take(input_indices, axis=0)
+    leaders = find_leaders(sorted_boxes, iou_threshold, sorted_class_ids)
+    (kept_indices,) = (leaders == np.arange(len(leaders))).nonzero()
+    return _GroupedBoxes(input_indices, sorted_boxes, leaders, kept_indices)
 
 
-def _small_ids(labels: Array) -> Array:
-    """Number any labels, such as names or 64-bit keys, from 0."""
-    if labels.dtype.kind in "iu" and labels.min(initial=0) >= 0 and labels.max(initial=0) < 2**16:
-        return labels.astype(np.intp)
-    return np.unique(labels, return_inverse=True)[1]
+def _to_small_integers(class_ids: Array) -> Array:
+    """Convert class ids of any type, such as names or 64-bit keys, to small integers from 0 up."""
+    is_integer = class_ids.dtype.kind in "iu"
+    if is_integer and class_ids.min(initial=0) >= 0 and class_ids.max(initial=0) <= _MAX_CLASS_ID:
+        return class_ids.astype(np.intp)
+    _, renumbered_ids = np.unique(class_ids, return_inverse=True)
+    return renumbered_ids

@@ -1,11 +1,25 @@
-"""The one greedy routine behind hard and weighted NMS.
+"""The greedy algorithm that both hard and weighted non-maximum suppression (NMS) use.
 
-The rule: walk the boxes by falling score. One that is still free becomes a leader, and claims
-every free box of its class whose IoU with it is above the threshold.
+The algorithm visits the boxes from the highest score to the lowest. A box that has not been
+suppressed becomes a *leader*, and suppresses every remaining box of its class whose IoU with the
+leader is above the threshold. Hard NMS returns the leaders. Weighted NMS averages each leader with
+the boxes that it suppressed.
 
-`npyolox.reference.nms` is that loop. Here the same answer comes from the overlapping pairs, so
-that NumPy does the work. Boxes arrive sorted, so a lower index is a better box.
-``leaders[i] == i`` means "not claimed". Pairs of boxes are ``[2, P]`` arrays of indices.
+`npyolox.reference.nms` is that loop in plain Python. This module gets the same result from a few
+large NumPy operations: it first lists the pairs of boxes that overlap above the threshold, and then
+works out the leaders from those pairs. With few boxes, it computes the IoU of every pair. With many
+boxes, `npyolox.ops.nms.sweep` supplies the pairs that are worth testing.
+
+All functions in this module share these conventions:
+
+- The boxes are sorted by score, so the *better* of two boxes is the one with the lower index.
+- ``leaders[i]`` is the index of the box that suppresses box ``i``, or ``i`` if no box does.
+- ``pairs`` is a ``[2, P]`` array of box indices. Row `_BETTER` holds the better box of each pair,
+  and row `_WORSE` the other box.
+- ``table`` holds the corners and areas of the boxes, from `npyolox.ops.boxes.corner_area_table`.
+
+``array.take(indices)`` and ``array.compress(mask)`` are used as faster forms of ``array[indices]``
+and ``array[mask]``.
 """
 
 from __future__ import annotations
@@ -15,100 +29,156 @@ import functools
 import numpy as np
 
 from npyolox._base.arrays import Array
-from npyolox.ops.boxes import corner_area_table, rescale_to_avoid_overflow, table_iou
+from npyolox.ops.boxes import CORNER_ROWS, corner_area_table, rescale_to_avoid_overflow, table_iou
 from npyolox.ops.nms.sweep import Sweep, make_sweep
 
-# These three change the time taken, never the answer.
-_FEW = 128  # boxes; trying every pair of so few is quicker than a sweep
-_PAIRS_PER_ENTRY = 3  # a sweep with more pairs than this is settled in parts...
-_SPARE_PAIRS = 12_000  # ...unless it is small anyway
+_BETTER = 0
+_WORSE = 1
+
+# The next four values are chosen, not measured. They affect only speed, never the result.
+#
+# Up to this number of boxes, testing every pair is faster than building a sweep.
+_MAX_BOXES_FOR_ALL_PAIRS = 128
+# A sweep counts as crowded if its number of pairs exceeds this many for each of its entries, plus
+# a fixed allowance. The allowance keeps small sweeps from counting as crowded.
+_CROWDED_PAIRS_PER_ENTRY = 3
+_CROWDED_PAIRS_ALLOWANCE = 12_000
+# Each round on a crowded sweep resolves the best sixth of the remaining range of box indices.
+_ROUND_SIZE_DIVISOR = 6
+
+# This is added to the total weight of a group, so that a total of 0 does not give 0 / 0.
+_WEIGHT_EPSILON = 1e-300
 
 
-def find_leaders(boxes: Array, threshold: float, class_ids: Array | None = None) -> Array:
-    """Return ``[N]``: for each box, the index of the leader of its group.
+def find_leaders(boxes: Array, iou_threshold: float, class_ids: Array | None = None) -> Array:
+    """Run NMS on sorted boxes, and return the index of each box's leader.
 
     Args:
-        boxes: ``[N, 4]`` finite corners, best first.
-        threshold: IoU, from 0 to 1.
-        class_ids: ``[N]`` small whole numbers, or ``None`` for one class.
+        boxes: ``[N, 4]`` finite corners, highest score first.
+        iou_threshold: A number from 0 to 1.
+        class_ids: ``[N]`` small non-negative integers. ``None`` puts all boxes in one class.
+
+    Returns:
+        ``[N]`` indices into ``boxes``. Box ``i`` is kept if element ``i`` equals ``i``.
     """
-    count = len(boxes)
-    leaders, table = np.arange(count), corner_area_table(rescale_to_avoid_overflow(boxes))
-    if count <= _FEW:
-        pairs = _all_pairs(count)
+    box_count = len(boxes)
+    leaders = np.arange(box_count)
+    table = corner_area_table(rescale_to_avoid_overflow(boxes))
+    if box_count <= _MAX_BOXES_FOR_ALL_PAIRS:
+        pairs = _list_all_pairs(box_count)
         if class_ids is not None:
-            classes = class_ids.take(pairs)
-            pairs = pairs.compress(classes[0] == classes[1], 1)
-        _walk(leaders, _overlapping(table, threshold, pairs))
-    elif threshold < 1:
-        _settle(leaders, table, threshold, make_sweep(table[:4], threshold, class_ids))
+            pair_classes = class_ids.take(pairs)
+            pairs = pairs.compress(pair_classes[_BETTER] == pair_classes[_WORSE], axis=1)
+        _resolve_pairs(leaders, _keep_overlapping(table, iou_threshold, pairs))
+    elif iou_threshold < 1:  # No IoU is above 1, so a threshold of 1 suppresses nothing.
+        sweep = make_sweep(table[CORNER_ROWS], iou_threshold, class_ids)
+        _resolve_sweep(leaders, table, iou_threshold, sweep)
     return leaders
 
 
-def merge_groups(boxes: Array, leaders: Array, weights: Array, kept: Array) -> Array:
-    """Return ``[K, 4]``: the weighted mean of the group of each of the ``kept`` leaders.
+def merge_groups(boxes: Array, leaders: Array, weights: Array, kept_indices: Array) -> Array:
+    """Return the weighted mean of each group, that is, of a leader and the boxes it suppressed.
 
-    The mean is taken of offsets from the leader, so a leader that stands alone, or whose group
-    weighs nothing, keeps its box to the bit.
+    The function averages each box's offset from its leader, and adds the mean offset to the leader.
+    A leader therefore keeps exactly its own corners if it suppressed no box, or if all weights in
+    its group are 0.
+
+    Args:
+        boxes: ``[N, 4]`` corners.
+        leaders: ``[N]`` result of `find_leaders`.
+        weights: ``[N]`` non-negative weight of each box.
+        kept_indices: ``[K]`` indices of the leaders.
+
+    Returns:
+        ``[K, 4]`` corners, in the order of ``kept_indices``.
     """
-    count, corners = len(boxes), boxes.T
-    pulls = corners - corners.take(leaders, 1)
-    pulls *= weights
-    slots = np.arange(4 * count).reshape(4, count).take(leaders, 1)  # each corner's leader's
-    sums = np.bincount(slots.ravel(), pulls.ravel(), 4 * count).reshape(4, count).take(kept, 1)
-    totals = np.bincount(leaders, weights)[kept] + 1e-300
-    merged = corners.take(kept, 1)
-    merged += (sums / totals).astype(boxes.dtype)
-    return merged.T.copy()
+    box_count = len(boxes)
+    corners = boxes.T
+    weighted_offsets = corners - corners.take(leaders, axis=1)
+    weighted_offsets *= weights
+
+    # A single `bincount` sums all four coordinates of all groups. There is one bin for each
+    # coordinate of each box, and every offset is added to the corresponding bin of the leader.
+    bin_count = 4 * box_count
+    leader_bins = np.arange(bin_count).reshape(4, box_count).take(leaders, axis=1)
+    bin_sums = np.bincount(leader_bins.ravel(), weighted_offsets.ravel(), bin_count)
+    offset_sums = bin_sums.reshape(4, box_count).take(kept_indices, axis=1)
+    weight_sums = np.bincount(leaders, weights)[kept_indices] + _WEIGHT_EPSILON
+
+    merged_corners = corners.take(kept_indices, axis=1)
+    merged_corners += (offset_sums / weight_sums).astype(boxes.dtype)
+    return merged_corners.T.copy()
 
 
 @functools.cache
-def _all_pairs(count: int) -> Array:
-    return np.array(np.triu_indices(count, 1))
+def _list_all_pairs(box_count: int) -> Array:
+    return np.array(np.triu_indices(box_count, k=1))
 
 
-def _overlapping(table: Array, threshold: float, pairs: Array) -> Array:
-    """Keep the pairs whose IoU is above the threshold. No other line makes that decision."""
-    return pairs.compress(
-        table_iou(table.take(pairs[0], 1), table.take(pairs[1], 1)) > threshold, 1
-    )
+def _keep_overlapping(table: Array, iou_threshold: float, pairs: Array) -> Array:
+    """Return the pairs whose IoU is above the threshold. Every suppression rests on this test."""
+    ious = table_iou(table.take(pairs[_BETTER], axis=1), table.take(pairs[_WORSE], axis=1))
+    return pairs.compress(ious > iou_threshold, axis=1)
 
 
-def _claim(leaders: Array, pairs: Array) -> None:
-    """Give each worse box to the best of the better boxes that it is paired with."""
-    np.minimum.at(leaders, pairs[1], pairs[0])
+def _assign_to_best_partner(leaders: Array, pairs: Array) -> None:
+    """Set the leader of the worse box of each pair to the best box that it is paired with."""
+    np.minimum.at(leaders, pairs[_WORSE], pairs[_BETTER])
 
 
-def _walk(leaders: Array, pairs: Array) -> None:
-    """Apply the rule to all the overlapping (better, worse) pairs of some free boxes."""
-    # A box that no better box overlaps is surely a leader, so its claims stand. In real scenes
-    # that settles nearly everything at once.
-    _claim(leaders, pairs)
-    doubtful = leaders[leaders] != leaders
-    if not np.count_nonzero(doubtful):
+def _resolve_pairs(leaders: Array, pairs: Array) -> None:
+    """Update ``leaders``, given every overlapping pair within a set of unsuppressed boxes."""
+    # Step 1: assume that each box is suppressed by the best box that overlaps it. The assumption is
+    # correct if that better box is not suppressed itself, which is nearly always so in real scenes.
+    _assign_to_best_partner(leaders, pairs)
+    is_unresolved = leaders[leaders] != leaders
+    if not np.count_nonzero(is_unresolved):
         return
-    # Some boxes went to a box that was claimed too. Free them, and walk their pairs in order.
-    pairs = pairs.compress(doubtful[pairs[1]], 1)
-    leaders[pairs[1]] = pairs[1]
-    pairs = pairs.compress(leaders[pairs[0]] == pairs[0], 1)
-    claimed: dict[int, int] = {}
-    for better, worse in zip(*pairs.take(pairs[0].argsort(), 1).tolist(), strict=True):
-        if better not in claimed and worse not in claimed:
-            claimed[worse] = better
-    leaders.put(list(claimed), list(claimed.values()))
+
+    # Step 2: the unresolved boxes were assigned to a box that may be suppressed itself, and a
+    # suppressed box must suppress nothing. Undo those assignments. Keep only the pairs that can
+    # still matter: the worse box is unresolved, and the better box is not known to be suppressed.
+    pairs = pairs.compress(is_unresolved[pairs[_WORSE]], axis=1)
+    leaders[pairs[_WORSE]] = pairs[_WORSE]
+    pairs = pairs.compress(leaders[pairs[_BETTER]] == pairs[_BETTER], axis=1)
+
+    # Step 3: run the plain greedy loop on the remaining pairs, starting with the best box.
+    better_boxes, worse_boxes = pairs.take(pairs[_BETTER].argsort(), axis=1).tolist()
+    suppressed_by: dict[int, int] = {}
+    for better, worse in zip(better_boxes, worse_boxes, strict=True):
+        if better not in suppressed_by and worse not in suppressed_by:
+            suppressed_by[worse] = better
+    leaders.put(list(suppressed_by.keys()), list(suppressed_by.values()))
 
 
-def _settle(leaders: Array, table: Array, threshold: float, sweep: Sweep) -> None:
-    """Apply the rule to a sweep of free boxes."""
-    # In a crowd, most pairs are of two boxes that some leader will claim. So settle the best
-    # boxes first, let their leaders claim from the rest, and go on with what is still free.
-    while sweep.count_pairs() > _PAIRS_PER_ENTRY * len(sweep.box) + _SPARE_PAIRS:
-        best, worst = sweep.box.min(), sweep.box.max()
-        early = sweep.box <= best + (worst - best) // 6
-        _settle(leaders, table, threshold, sweep.only(early))
-        leading = early & (leaders[sweep.box] == sweep.box)
-        for pairs in sweep.pairs_between(leading, ~early):
-            _claim(leaders, _overlapping(table, threshold, pairs))
-        sweep = sweep.only(~early & (leaders[sweep.box] == sweep.box))
-    batches = [_overlapping(table, threshold, pairs) for pairs in sweep.pairs()]
-    _walk(leaders, np.concatenate(batches, 1))
+def _resolve_sweep(leaders: Array, table: Array, iou_threshold: float, sweep: Sweep) -> None:
+    """Update ``leaders`` for the boxes of a sweep, none of which has been suppressed so far.
+
+    In a crowded scene, most pairs consist of two boxes that some better box suppresses anyway, so
+    computing their IoU would be wasted work. A crowded sweep is therefore thinned out in rounds.
+    Each round finds the leaders among the best boxes, lets those leaders suppress the other boxes,
+    and continues with the boxes that remain.
+    """
+    while _is_crowded(sweep):
+        # Each mask in this loop has one element for each entry of the sweep.
+        box_indices = sweep.box_indices
+        best_index = box_indices.min()
+        round_size = (box_indices.max() - best_index) // _ROUND_SIZE_DIVISOR
+        is_in_round = box_indices <= best_index + round_size
+        is_after_round = ~is_in_round
+        _resolve_sweep(leaders, table, iou_threshold, sweep.select(is_in_round))
+
+        is_new_leader = is_in_round & (leaders[box_indices] == box_indices)
+        for pairs in sweep.iter_pairs_between(is_new_leader, is_after_round):
+            _assign_to_best_partner(leaders, _keep_overlapping(table, iou_threshold, pairs))
+
+        is_unsuppressed = leaders[box_indices] == box_indices
+        sweep = sweep.select(is_after_round & is_unsuppressed)
+
+    pair_batches = [_keep_overlapping(table, iou_threshold, pairs) for pairs in sweep.iter_pairs()]
+    _resolve_pairs(leaders, np.concatenate(pair_batches, axis=1))
+
+
+def _is_crowded(sweep: Sweep) -> bool:
+    max_pairs = _CROWDED_PAIRS_PER_ENTRY * len(sweep.box_indices) + _CROWDED_PAIRS_ALLOWANCE
+    return sweep.count_pairs() > max_pairs

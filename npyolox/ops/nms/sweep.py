@@ -1,17 +1,34 @@
-"""Find the pairs of boxes that could overlap above a threshold, without trying every pair.
+"""A sweep-and-prune search for the pairs of boxes whose IoU could be above a threshold t.
 
-This file only saves time. It may offer too many pairs, or one twice, but never misses one; the
-exact IoU in `greedy` decides.
+`npyolox.ops.nms.greedy` uses this search to avoid computing the IoU of every pair. The search may
+return pairs that do not overlap, and may return a pair twice, but it never misses a pair whose IoU
+is above t. The caller computes the exact IoU of each pair, so this module affects only speed.
 
-Two boxes with IoU above t share more than t / (1 + t) of their summed widths, and so of their
-heights. Shrink each about its centre by (1 - t) / (1 + t), and these *cores* still touch. Their
-heights are also in a ratio above t. So cores are dealt into lanes, one for each class, band of
-height and horizontal strip, and sorted by left edge. The cores that one touches are then among
-the run that starts before its right edge.
+The search combines three ideas.
+
+1. Shrink each box to its *core*. If the IoU of two boxes is above t, then their overlap in x is
+   more than t / (1 + t) times the sum of their widths. The boxes therefore still touch after each
+   has lost t / (1 + t) of its width on both sides. The same holds in y. Far fewer cores touch than
+   boxes do.
+
+2. Sort the cores by their left edge. The later cores that a core touches in x are then those that
+   start before its right edge. They follow it directly in the sorted order, so one binary search
+   finds them all.
+
+3. Divide the cores into *buckets*, and pair only cores in the same bucket. Each class has separate
+   buckets. For a large input, each class is divided further in two ways:
+
+   - by *size band*, a range of box heights. If the IoU of two boxes is above t, then the shorter
+     box has more than t times the height of the taller box.
+   - by *strip*, a range of y coordinates. Cores that touch in y have a strip in common.
+
+   A box near the boundary between two size bands or two strips goes into both buckets. Each
+   occurrence of a box in a bucket is called an *entry*.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -20,124 +37,241 @@ import numpy as np
 
 from npyolox._base.arrays import Array
 
-_STRIPS_FROM = 2000  # boxes; with fewer, strips take longer to make than they save...
-_STRIPS_WORTH = 30_000  # ...unless there would be this many pairs without them
-_STRIP_HEIGHT = 4  # in mean core heights
-_BAND_WIDTH = 4  # a band spans heights in a ratio of (1 / t) to this power
-_SLACK = 1e-4  # off the threshold, so that an IoU which rounding lifts over it is found
-_MOST_STRIPS = 1 << 20  # leaves a float64 key enough bits for x
-_PAIRS_AT_ONCE = 1 << 15  # bounds memory
+# All values below are chosen, not measured.
+#
+# Size bands and strips take time to build. They are used only if there are at least this many
+# boxes, or if the sweep would have at least this many pairs without them.
+_MIN_BOXES_FOR_STRIPS = 2000
+_MIN_PAIRS_FOR_STRIPS = 30_000
+# A strip is about this many times as high as the mean core of its size band.
+_STRIP_HEIGHT_IN_CORES = 4
+# This limit on the number of strips leaves enough precision for x in a float64 sort key.
+_MAX_STRIPS_PER_BAND = 2**20
+# The heights within one size band differ by a factor of up to (1 / t) raised to this power.
+_BAND_WIDTH_EXPONENT = 4
+# At this IoU threshold or below, boxes of very different heights can suppress each other, so all
+# boxes go into one size band. That is done by allowing a huge logarithm for the height ratio.
+_MAX_THRESHOLD_FOR_SINGLE_BAND = 0.01
+_UNLIMITED_LOG_RATIO = 1e3
+# The search lowers t by this amount, so that it also finds the pairs whose computed IoU is above t
+# only because of a rounding error.
+_THRESHOLD_MARGIN = 1e-4
+# Pairs are produced in batches of about this size, to limit memory use.
+_PAIRS_PER_BATCH = 32_768
+
+# These select rows of a [4, N] array of x1, y1, x2, y2.
+_X_ROWS = slice(0, 4, 2)
+_Y_ROWS = slice(1, 4, 2)
 
 
 class Sweep(NamedTuple):
-    """Cores in order of lane, then left edge. A box has an entry in each lane that it is in.
+    """The E entries of all buckets, sorted by bucket and then by the left edge of their cores.
+
+    The methods yield pairs as ``[2, P]`` arrays of box indices, with the lower index in row 0.
 
     Attributes:
-        box: ``[E]`` the box that each entry stands for.
-        reach: ``[E]`` entry ``i`` may touch the entries from ``i + 1`` up to ``reach[i]``.
+        box_indices: ``[E]`` index of the box of each entry.
+        partner_stops: ``[E]`` exclusive end of the range of each entry's partners. Entry ``i`` is
+            paired with the entries in ``range(i + 1, partner_stops[i])``.
     """
 
-    box: Array
-    reach: Array
+    box_indices: Array
+    partner_stops: Array
 
     def count_pairs(self) -> int:
-        """Return how many pairs `pairs` would give."""
-        entries = len(self.box)
-        return int(self.reach.sum()) - entries * (entries + 1) // 2
+        """Return the number of pairs that `iter_pairs` yields, without building them."""
+        # Entry i has partner_stops[i] - (i + 1) partners, and the terms i + 1 sum to E(E + 1) / 2.
+        entry_count = len(self.box_indices)
+        return int(self.partner_stops.sum()) - entry_count * (entry_count + 1) // 2
 
-    def pairs(self) -> Iterator[Array]:
-        """Yield every pair of boxes, in ``[2, P]`` batches with the lower index first."""
-        return _pair_up(self.box, self.box, np.arange(1, len(self.box) + 1), self.reach)
+    def iter_pairs(self) -> Iterator[Array]:
+        """Yield all pairs, in one or more batches."""
+        partner_starts = np.arange(1, len(self.box_indices) + 1)
+        return _iter_pair_batches(
+            self.box_indices, self.box_indices, partner_starts, self.partner_stops
+        )
 
-    def pairs_between(self, these: Array, those: Array) -> Iterator[Array]:
-        """Like `pairs`, with one entry from each of two disjoint ``[E]`` masks."""
-        for left, right in ((these, those), (those, these)):
-            seen, entries = right.cumsum(), left.nonzero()[0]
-            starts, stops = seen[entries], seen[self.reach[entries] - 1]
-            yield from _pair_up(self.box[entries], self.box.compress(right), starts, stops)
+    def iter_pairs_between(self, mask1: Array, mask2: Array) -> Iterator[Array]:
+        """Yield batches of the pairs with one entry in each of two disjoint ``[E]`` masks."""
+        # An entry is paired only with later entries, so each mask takes a turn as the earlier side.
+        for entry_mask, partner_mask in ((mask1, mask2), (mask2, mask1)):
+            # The running count converts a position among all entries to one among the partners.
+            partners_so_far = partner_mask.cumsum()
+            (entries,) = entry_mask.nonzero()
+            yield from _iter_pair_batches(
+                box_indices=self.box_indices[entries],
+                partner_indices=self.box_indices.compress(partner_mask),
+                partner_starts=partners_so_far[entries],
+                partner_stops=partners_so_far[self.partner_stops[entries] - 1],
+            )
 
-    def only(self, mask: Array) -> Sweep:
-        """Return the sweep of the entries in an ``[E]`` mask."""
-        return Sweep(self.box.compress(mask), mask.cumsum().take(self.reach.compress(mask) - 1))
+    def select(self, mask: Array) -> Sweep:
+        """Return a sweep that has only the entries selected by an ``[E]`` mask."""
+        # The new end of a range is the number of selected entries before its old end.
+        selected_so_far = mask.cumsum()
+        last_partners = self.partner_stops.compress(mask) - 1
+        return Sweep(self.box_indices.compress(mask), selected_so_far.take(last_partners))
 
 
-def make_sweep(corners: Array, threshold: float, class_ids: Array | None) -> Sweep:
-    """Index ``[4, N]`` finite corners. ``class_ids`` are ``[N]`` small whole numbers."""
-    box = (np.minimum(*(corners[2:] - corners[:2])) > 0).nonzero()[0]  # the others overlap nothing
-    if len(box) < 2:
-        return Sweep(box[:0], box[:0])
-    if len(box) < corners.shape[1]:
-        corners, class_ids = corners.take(box, 1), None if class_ids is None else class_ids[box]
-    lane = np.zeros(len(box)) if class_ids is None else class_ids
-    across = _cores(corners[0::2], threshold)
-    if len(box) < _STRIPS_FROM:
-        sweep = _sorted(box, lane, across)
-        if sweep.count_pairs() < _STRIPS_WORTH:
+def make_sweep(corners: Array, iou_threshold: float, class_ids: Array | None) -> Sweep:
+    """Build the sweep for a set of boxes.
+
+    Args:
+        corners: ``[4, N]`` finite x1, y1, x2, y2.
+        iou_threshold: The threshold t, at least 0 and below 1.
+        class_ids: ``[N]`` small non-negative integers. ``None`` puts all boxes in one class.
+    """
+    # An empty or inverted box overlaps nothing, so it gets no entry.
+    widths, heights = corners[2:] - corners[:2]
+    (box_indices,) = (np.minimum(widths, heights) > 0).nonzero()
+    box_count = len(box_indices)
+    if box_count < 2:
+        no_entries = box_indices[:0]
+        return Sweep(no_entries, no_entries)
+    if box_count < corners.shape[1]:
+        corners = corners.take(box_indices, axis=1)
+        heights = heights[box_indices]
+        if class_ids is not None:
+            class_ids = class_ids[box_indices]
+    if class_ids is None:
+        class_ids = np.zeros(box_count)
+
+    x_cores = _shrink_to_cores(corners[_X_ROWS], iou_threshold)
+    if box_count < _MIN_BOXES_FOR_STRIPS:
+        sweep = _sort_entries(box_indices, class_ids, x_cores)
+        if sweep.count_pairs() < _MIN_PAIRS_FOR_STRIPS:
             return sweep
 
-    member, band = _bands(corners[3] - corners[1], threshold)
-    entry, strip = _strips(_cores(corners[1::2], threshold).take(member, 1), band)
-    entry = member[entry]
-    return _sorted(box[entry], lane[entry] * (strip.max() + 1) + strip, across.take(entry, 1))
+    # Repeat each box once for each of its size bands, and then once for each strip it crosses in
+    # that band. `banded_boxes` and `entry_boxes` are positions among the non-empty boxes.
+    y_cores = _shrink_to_cores(corners[_Y_ROWS], iou_threshold)
+    banded_boxes, band_ids = _assign_size_bands(heights, iou_threshold)
+    banded_positions, strip_ids = _assign_strips(y_cores.take(banded_boxes, axis=1), band_ids)
+    entry_boxes = banded_boxes[banded_positions]
+    strip_count = strip_ids.max() + 1
+    bucket_ids = class_ids[entry_boxes] * strip_count + strip_ids
+    return _sort_entries(box_indices[entry_boxes], bucket_ids, x_cores.take(entry_boxes, axis=1))
 
 
 def expand_ranges(starts: Array, stops: Array) -> tuple[Array, Array]:
-    """Return every ``(i, j)`` with ``starts[i] <= j < stops[i]``, as two arrays."""
-    counts = stops - starts
-    owner = np.arange(len(counts)).repeat(counts)
-    return owner, np.arange(len(owner)) + (stops - counts.cumsum())[owner]
+    """List the values of every ``range(starts[i], stops[i])``, without a Python loop.
+
+    For example, the starts ``[5, 2]`` and the stops ``[7, 5]`` give the range indices
+    ``[0, 0, 1, 1, 1]`` and the values ``[5, 6, 2, 3, 4]``.
+
+    Returns:
+        The index ``i`` of the range that each value belongs to, and the values.
+    """
+    lengths = stops - starts
+    range_indices = np.arange(len(lengths)).repeat(lengths)
+    # Within one range, each value differs from its position in the result by the same offset.
+    offsets = stops - lengths.cumsum()
+    return range_indices, np.arange(len(range_indices)) + offsets[range_indices]
 
 
-def _sorted(box: Array, lane: Array, across: Array) -> Sweep:
-    keys = across + lane * 2.0  # x lies within 0..1, so lanes cannot meet
-    order = keys[0].argsort()
-    left, right = keys.take(order, 1)
-    return Sweep(box[order], left.searchsorted(right, "right"))
+def _sort_entries(box_indices: Array, bucket_ids: Array, x_cores: Array) -> Sweep:
+    """Build a sweep from the box index, the bucket and the ``[2, E]`` x core of each entry."""
+    # The cores lie within 0..1. Moving each bucket 2 further along x keeps the buckets apart, so
+    # one sort and one binary search handle all buckets at once.
+    sort_keys = x_cores + bucket_ids * 2.0
+    order = sort_keys[0].argsort()
+    left_edges, right_edges = sort_keys.take(order, axis=1)
+    return Sweep(box_indices[order], left_edges.searchsorted(right_edges, side="right"))
 
 
-def _pair_up(boxes: Array, partners: Array, starts: Array, stops: Array) -> Iterator[Array]:
-    """Pair each box with its run of partners, a batch at a time."""
-    totals, cuts = (stops - starts).cumsum(), []
-    if len(totals) and totals[-1] > _PAIRS_AT_ONCE:
-        cuts = totals.searchsorted(np.arange(_PAIRS_AT_ONCE, totals[-1], _PAIRS_AT_ONCE)).tolist()
-    for part in map(slice, [0, *cuts], [*cuts, None]):
-        entry, partner = expand_ranges(starts[part], stops[part])
-        one, other = boxes[part][entry], partners[partner]
-        yield np.array([np.minimum(one, other), np.maximum(one, other)])
+def _iter_pair_batches(
+    box_indices: Array, partner_indices: Array, partner_starts: Array, partner_stops: Array
+) -> Iterator[Array]:
+    """Pair each ``box_indices[i]`` with ``partner_indices[partner_starts[i]:partner_stops[i]]``.
+
+    The pairs are yielded as one or more ``[2, P]`` batches, with the lower box index in row 0.
+    """
+    pairs_so_far = (partner_stops - partner_starts).cumsum()
+    pair_count = pairs_so_far[-1] if len(pairs_so_far) else 0
+    split_points = []
+    if pair_count > _PAIRS_PER_BATCH:
+        batch_limits = np.arange(_PAIRS_PER_BATCH, pair_count, _PAIRS_PER_BATCH)
+        split_points = pairs_so_far.searchsorted(batch_limits).tolist()
+
+    for start, stop in itertools.pairwise([0, *split_points, len(box_indices)]):
+        batch = slice(start, stop)
+        positions, partner_positions = expand_ranges(partner_starts[batch], partner_stops[batch])
+        boxes = box_indices[batch][positions]
+        partners = partner_indices[partner_positions]
+        yield np.array([np.minimum(boxes, partners), np.maximum(boxes, partners)])
 
 
-def _cores(edges: Array, threshold: float) -> Array:
-    """Shrink ``[2, N]`` intervals, and map them into 0..1 so that those which touch still do."""
-    loose = threshold - _SLACK
-    cores = edges.astype(np.float64)
-    margin = (cores[1] - cores[0]) * (loose / (1 + loose))
-    cores[0] += margin
-    cores[1] -= margin
-    # Ends beyond all other cores are cut off, or one vast box would squash the rest together.
-    first, last = sorted((float(cores[1].min()), float(cores[0].max())))
-    np.minimum(np.maximum(cores, first, out=cores), last, out=cores)
-    cores -= first
-    cores /= last - first or 1
+def _shrink_to_cores(intervals: Array, iou_threshold: float) -> Array:
+    """Shrink the ``[2, N]`` starts and ends of boxes on one axis to those of their cores.
+
+    The result is float64 and is rescaled to 0..1. Cores that touch still touch after rescaling.
+    """
+    lowered_threshold = iou_threshold - _THRESHOLD_MARGIN
+    cores = intervals.astype(np.float64)
+    starts = cores[0]  # `starts` and `ends` are views, so changing them changes `cores`.
+    ends = cores[1]
+    trim = (ends - starts) * (lowered_threshold / (1 + lowered_threshold))
+    starts += trim
+    ends -= trim
+
+    # A single huge box would stretch the range and squeeze all other cores into a tiny part of
+    # 0..1. To prevent that, clip the cores to the span between the earliest end and the latest
+    # start. Clipping never separates two cores that touch.
+    range_min, range_max = sorted((float(ends.min()), float(starts.max())))
+    np.maximum(cores, range_min, out=cores)
+    np.minimum(cores, range_max, out=cores)
+    cores -= range_min
+    if range_max > range_min:
+        cores /= range_max - range_min
     return cores
 
 
-def _bands(heights: Array, threshold: float) -> tuple[Array, Array]:
-    """Return every (box, band of height), so that heights in a ratio above t share a band."""
-    reach = -math.log(threshold - _SLACK) if threshold > 0.01 else 1e3  # in log height
-    size = np.log(heights, dtype=np.float64)
-    size -= size.min()
-    width = max(_BAND_WIDTH * reach, 1)
-    first, last = (size / width).astype(np.intp), ((size + reach) / width).astype(np.intp)
-    return expand_ranges(first, np.minimum(last, first.max()) + 1)
+def _assign_size_bands(heights: Array, iou_threshold: float) -> tuple[Array, Array]:
+    """Assign boxes to size bands, so that two boxes with an IoU above t have a band in common.
 
+    The bands are equal steps of the logarithm of the height. A box goes into the band of its own
+    height, and into every higher band up to that of the tallest box that it could overlap above t.
 
-def _strips(down: Array, band: Array) -> tuple[Array, Array]:
-    """Return every (core, strip that it crosses), from ``[2, N]`` tops and bottoms in 0..1.
-
-    Each band has strips of its own, as high as suits its cores.
+    Returns:
+        Two arrays with one element for each assignment: the index into ``heights``, and the band.
     """
-    mean = np.bincount(band, down[1] - down[0]) / np.maximum(np.bincount(band), 1)
-    counts = np.floor(1 / np.maximum(_STRIP_HEIGHT * mean, 1 / _MOST_STRIPS))
-    earlier = np.cumsum(counts + 1) - (counts + 1)  # the strips of the bands before
-    first, last = (down * counts[band] + earlier[band]).astype(np.intp)
-    return expand_ranges(first, last + 1)
+    if iou_threshold > _MAX_THRESHOLD_FOR_SINGLE_BAND:
+        max_log_ratio = -math.log(iou_threshold - _THRESHOLD_MARGIN)
+    else:
+        max_log_ratio = _UNLIMITED_LOG_RATIO
+    # The minimum of 1 prevents a multitude of narrow bands when t is close to 1.
+    band_width = max(_BAND_WIDTH_EXPONENT * max_log_ratio, 1)
+
+    log_heights = np.log(heights, dtype=np.float64)
+    log_heights -= log_heights.min()
+    first_bands = (log_heights / band_width).astype(np.intp)
+    last_bands = ((log_heights + max_log_ratio) / band_width).astype(np.intp)
+    tallest_box_band = first_bands.max()
+    return expand_ranges(first_bands, np.minimum(last_bands, tallest_box_band) + 1)
+
+
+def _assign_strips(y_cores: Array, band_ids: Array) -> tuple[Array, Array]:
+    """Assign each core to every horizontal strip that it crosses.
+
+    Each size band has a separate set of strips, whose height is proportional to the mean height of
+    the band's cores. Strip ids are unique across bands, so a strip id also identifies the band.
+
+    Args:
+        y_cores: ``[2, N]`` tops and bottoms of the cores, within 0..1.
+        band_ids: ``[N]`` size band of each core.
+
+    Returns:
+        Two arrays with one element for each assignment: the index of the core, and the strip id.
+    """
+    core_heights = y_cores[1] - y_cores[0]
+    cores_per_band = np.maximum(np.bincount(band_ids), 1)
+    mean_heights = np.bincount(band_ids, weights=core_heights) / cores_per_band
+    strip_heights = np.maximum(_STRIP_HEIGHT_IN_CORES * mean_heights, 1 / _MAX_STRIPS_PER_BAND)
+    strips_per_band = np.floor(1 / strip_heights)
+
+    # Each band needs one more id than it has strips, for coordinates that are exactly 1.
+    ids_per_band = strips_per_band + 1
+    first_id_of_band = np.cumsum(ids_per_band) - ids_per_band
+    strip_positions = y_cores * strips_per_band[band_ids] + first_id_of_band[band_ids]
+    top_strips, bottom_strips = strip_positions.astype(np.intp)
+    return expand_ranges(top_strips, bottom_strips + 1)
