@@ -1,11 +1,13 @@
-"""The rules of YOLOX as plain code, to read and to port from top to bottom.
+"""YOLOX pre- and post-processing as plain code, to read and to port from top to bottom.
 
     tensor, letterbox = preprocess(rgb, input_shape, recipe)
-    rows = flatten(network(tensor))  # Megvii's exports return these rows themselves
-    found = postprocess(decode(rows, input_shape), letterbox, preset)
+    rows = flatten(network(tensor))  # A model exported by Megvii's code returns the rows directly.
+    detections = postprocess(decode(rows, input_shape), letterbox, preset)
 
-Shapes are (height, width), boxes are x1, y1, x2, y2, tensors are float32, and / never truncates.
-`npyolox.conventions` lists the values of a recipe's and a preset's fields.
+A recipe holds the pre-processing settings, and a preset holds the post-processing settings.
+`npyolox.conventions` describes their fields. An anchor is one cell of an output map, and predicts
+one box. Shapes are (height, width), boxes are x1, y1, x2, y2, tensors are float32, and / is always
+floating-point division. The rest of npyolox is faster, and is tested against this file.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,182 +21,243 @@ from npyolox.conventions.recipes import NORMALIZATIONS, Recipe
 Array = np.ndarray[Any, Any]
 Shape = tuple[int, int]
 
+MAX_LOG_SIZE = 30  # Capping tw and th at this value keeps every box area finite in float32.
+MAX_FLOAT32_COORDINATE = 1e18  # Beyond this value, a box area could overflow float32.
+
 
 class Letterbox(NamedTuple):
+    """The position and scale of a photo within the network's input."""
+
     image_shape: Shape
     resized_shape: Shape
-    scale: tuple[float, float]  # x, y: input pixels per photo pixel
-    offset: tuple[int, int]  # x, y: where the photo starts in the input
+    scale: tuple[float, float]  # Input pixels per photo pixel, as (x, y).
+    offset: tuple[int, int]  # The photo's top-left corner in the input, as (x, y).
 
 
 def linear_taps(d: int, source: int, target: int, horizontal: bool) -> tuple[int, int, int, int]:
-    """Return the two source pixels behind output pixel `d`, and their weights in 2048ths."""
-    position = np.float32((d + 0.5) * (1 / (target / source)) - 0.5)  # float64 until this cast
-    first = int(np.floor(position))
-    fraction = position - np.float32(first)
-    if horizontal and not 0 <= first < source - 1:
+    """Return the indices of the two source pixels around output pixel `d`, and their weights.
+
+    `source` and `target` are the lengths of the axis before and after resizing. A weight of 2048
+    stands for 1.0.
+    """
+    position = np.float32((d + 0.5) * (1 / (target / source)) - 0.5)  # Compute this in float64.
+    index = int(np.floor(position))
+    fraction = position - np.float32(index)
+    if horizontal and (index < 0 or index >= source - 1):
         fraction = np.float32(0)
-    weights = np.rint(np.array([np.float32(1) - fraction, fraction]) * 2048)  # halves go to even
-    i, j = np.clip([first, first + 1], 0, source - 1)
-    return i, j, int(weights[0]), int(weights[1])
+    first_index, second_index = np.clip([index, index + 1], 0, source - 1)
+    first_weight = int(np.rint((np.float32(1) - fraction) * 2048))  # rint rounds halves to even.
+    second_weight = int(np.rint(fraction * 2048))
+    return first_index, second_index, first_weight, second_weight
 
 
 def resize_linear(image: Array, shape: Shape) -> Array:
-    """Resize uint8 [H, W, 3] as OpenCV's INTER_LINEAR does, to the bit."""
+    """Resize a uint8 [H, W, 3] image with exactly the arithmetic of OpenCV's INTER_LINEAR."""
+    image_height, image_width = image.shape[:2]
+    height, width = shape
     pixels = image.astype(np.int32)
-    across = np.empty((image.shape[0], shape[1], 3), np.int32)
-    for x in range(shape[1]):
-        left, right, a, b = linear_taps(x, image.shape[1], shape[1], horizontal=True)
-        across[:, x] = (pixels[:, left] * a + pixels[:, right] * b) >> 4
-    resized = np.empty((*shape, 3), np.uint8)
-    for y in range(shape[0]):
-        top, bottom, a, b = linear_taps(y, image.shape[0], shape[0], horizontal=False)
-        resized[y] = (((across[top] * a) >> 16) + ((across[bottom] * b) >> 16) + 2) >> 2
+    rows = np.empty((image_height, width, 3), np.int32)
+    for x in range(width):
+        left, right, left_weight, right_weight = linear_taps(x, image_width, width, horizontal=True)
+        rows[:, x] = (pixels[:, left] * left_weight + pixels[:, right] * right_weight) >> 4
+    resized = np.empty((height, width, 3), np.uint8)
+    for y in range(height):
+        top, bottom, top_weight, bottom_weight = linear_taps(
+            y, image_height, height, horizontal=False
+        )
+        total = ((rows[top] * top_weight) >> 16) + ((rows[bottom] * bottom_weight) >> 16)
+        resized[y] = (total + 2) >> 2
     return resized
 
 
 def fit(image_shape: Shape, input_shape: Shape, recipe: Recipe) -> Letterbox:
-    """Place a photo in the input. This is float64: a long side can come out one pixel short."""
-    (h, w), (height, width) = image_shape, input_shape
+    """Compute, in float64, the size and position of a photo within the input."""
+    image_height, image_width = image_shape
+    input_height, input_width = input_shape
+    scale_x, scale_y = input_width / image_width, input_height / image_height
     if recipe.placement == "stretch":
-        return Letterbox(image_shape, input_shape, (width / w, height / h), (0, 0))
-    scale = min(width / w, height / h)
-    whole = np.floor if recipe.rounding == "down" else np.rint
-    h, w = max(int(whole(h * scale)), 1), max(int(whole(w * scale)), 1)
-    offset = ((width - w) // 2, (height - h) // 2) if recipe.placement == "center" else (0, 0)
-    return Letterbox(image_shape, (h, w), (scale, scale), offset)
+        return Letterbox(image_shape, input_shape, (scale_x, scale_y), offset=(0, 0))
+    scale = min(scale_x, scale_y)
+    # Rounding down can leave the photo one pixel short of filling the input, as in Megvii's code.
+    round_to_pixel = np.floor if recipe.rounding == "down" else np.rint
+    height = max(int(round_to_pixel(image_height * scale)), 1)
+    width = max(int(round_to_pixel(image_width * scale)), 1)
+    offset = (0, 0)
+    if recipe.placement == "center":
+        offset = ((input_width - width) // 2, (input_height - height) // 2)
+    return Letterbox(image_shape, (height, width), (scale, scale), offset)
 
 
 def preprocess(
     rgb: Array, input_shape: Shape, recipe: Recipe, resize: Callable[..., Array] = resize_linear
 ) -> tuple[Array, Letterbox]:
-    """Turn uint8 [H, W, 3] into [1, 3, height, width]. Another filter is passed as `resize`."""
+    """Turn a uint8 [H, W, 3] photo into the [1, 3, height, width] input tensor.
+
+    If the recipe names a filter other than opencv-linear, pass that filter as `resize`.
+    """
     if recipe.resize != "opencv-linear" and resize is resize_linear:
-        raise ValueError(f"pass resize=, a function (image, shape) that does {recipe.resize}")
+        raise ValueError(
+            f"the reference has no {recipe.resize} filter; pass a function(image, shape) as resize="
+        )
     letterbox = fit((rgb.shape[0], rgb.shape[1]), input_shape, recipe)
-    (h, w), (left, top) = letterbox.resized_shape, letterbox.offset
+    height, width = letterbox.resized_shape
+    left, top = letterbox.offset
     canvas = np.full((*input_shape, 3), recipe.pad_value, np.float32)
-    canvas[top : top + h, left : left + w] = resize(rgb, (h, w))
-    mean, deviation = np.array(NORMALIZATIONS[recipe.normalization], np.float32)  # on 0..255
-    planes = ((canvas - mean) / deviation).transpose(2, 0, 1)
-    return np.array([planes if recipe.channels == "rgb" else planes[::-1]]), letterbox
+    canvas[top : top + height, left : left + width] = resize(rgb, (height, width))
+    mean, std = np.array(NORMALIZATIONS[recipe.normalization], np.float32)  # Both are in 0..255.
+    planes = ((canvas - mean) / std).transpose(2, 0, 1)
+    if recipe.channels == "bgr":
+        planes = planes[::-1]
+    return np.array([planes]), letterbox
 
 
 def sigmoid(x: Array) -> Array:
-    with np.errstate(over="ignore"):  # exp may reach infinity, which rightly gives 0
+    with np.errstate(over="ignore"):  # If exp overflows to infinity, the result is the correct 0.
         return np.asarray(1 / (1 + np.exp(-x)))
 
 
 def flatten(heads: Sequence[Array]) -> Array:
-    """Join raw maps [1, 5+C, h, w], finest first, into rows [A, 5+C]; a map's is y * w + x."""
+    """Join the raw [1, 5 + classes, h, w] maps, smallest stride first, into one row per anchor.
+
+    A row holds tx, ty, tw, th, the objectness and the class probabilities. Within each map, cell
+    (x, y) becomes row y * w + x.
+    """
     rows = np.concatenate([head[0].reshape(head.shape[1], -1).T for head in heads])
-    logits = rows[:, 4:]  # after tx, ty, tw, th come objectness and the classes
-    rows[:, 4:] = np.where(logits == np.inf, np.nan, sigmoid(logits))  # +infinity is broken
+    logits = rows[:, 4:]
+    # A logit of +infinity is invalid. It becomes NaN, because the sigmoid would hide it as 1.
+    rows[:, 4:] = np.where(logits == np.inf, np.nan, sigmoid(logits))
     return rows
 
 
 def decode(rows: Array, input_shape: Shape, strides: Sequence[int] = (8, 16, 32)) -> Array:
-    """Turn tx, ty, tw, th into cx, cy, w, h in input pixels. Some exports have done so."""
+    """Replace tx, ty, tw, th in each row by centre x, centre y, width and height in input pixels.
+
+    Skip this step for a model that already decodes its boxes.
+    """
     height, width = input_shape
-    cells = []
-    for stride in strides:
-        x, y = np.meshgrid(np.arange(width / stride), np.arange(height / stride))  # rounded up
-        cells.append(np.column_stack([x.ravel(), y.ravel(), np.full(x.size, stride)]))  # by rows
-    grid = np.concatenate(cells).astype(np.float32)
+    levels = []
+    for stride in strides:  # A partial cell at the right or bottom edge counts as a cell.
+        x, y = np.meshgrid(np.arange(np.ceil(width / stride)), np.arange(np.ceil(height / stride)))
+        levels.append(np.column_stack([x.ravel(), y.ravel(), np.full(x.size, stride)]))
+    grid = np.concatenate(levels).astype(np.float32)
     if len(grid) != len(rows):
         raise ValueError(f"{len(rows)} anchors do not fit an input of {input_shape}")
-    centre = (rows[:, :2] + grid[:, :2]) * grid[:, 2:]  # no sigmoid, no +0.5
-    size = np.exp(np.minimum(rows[:, 2:4], 30)) * grid[:, 2:]  # 30 keeps every area finite
-    size[~np.isfinite(rows[:, 2:4])] = np.nan  # what was broken stays so
-    return np.hstack([centre, size, rows[:, 4:]])
+    cell_positions, cell_strides = grid[:, :2], grid[:, 2:]
+    offsets, log_sizes, probabilities = rows[:, :2], rows[:, 2:4], rows[:, 4:]
+    centres = (offsets + cell_positions) * cell_strides  # There is no sigmoid and no +0.5 here.
+    sizes = np.exp(np.minimum(log_sizes, MAX_LOG_SIZE)) * cell_strides
+    sizes[~np.isfinite(log_sizes)] = np.nan  # An infinite tw or th must not become a valid size.
+    return np.hstack([centres, sizes, probabilities])
 
 
 def select(decoded: Array, preset: Preset) -> Array:
-    """Return the candidates, in anchor order, as rows [N, 7]: box, score, class, objectness."""
-    candidates, broken, conf = [], 0, np.float32(preset.conf)
+    """Return the candidates for NMS, in anchor order, as [N, 7]: box, score, class, objectness."""
+    conf = np.float32(preset.conf)
+    candidates = []
+    non_finite_count = 0
     for row in decoded:
-        centre, size, objectness, classes = row[:2], row[2:4], row[4], row[5:]
-        if objectness < conf:  # then no score can reach it; NaN goes on, and is counted
+        centre, size, objectness, class_probabilities = row[:2], row[2:4], row[4], row[5:]
+        if objectness < conf:  # No score exceeds the objectness. This test is false for NaN.
             continue
         if not np.isfinite(row).all():
-            broken += 1
+            non_finite_count += 1
             continue
-        best = classes.argmax()  # the first of equals
-        for label in [best] if preset.labels == "best" else range(len(classes)):
-            score = objectness * classes[label]
-            value = score if preset.filter == "score" else objectness
-            if value > conf or (value == conf and not preset.strict):
+        best_class_id = class_probabilities.argmax()  # In a tie, this is the lowest class id.
+        class_ids = [best_class_id] if preset.labels == "best" else range(len(class_probabilities))
+        for class_id in class_ids:
+            score = objectness * class_probabilities[class_id]
+            filtered_value = score if preset.filter == "score" else objectness
+            if filtered_value > conf or (filtered_value == conf and not preset.strict):
                 box = [*(centre - size / 2), *(centre + size / 2)]
-                candidates.append([*box, score, label, objectness])
-    if broken == len(decoded):
+                candidates.append([*box, score, class_id, objectness])
+    if non_finite_count == len(decoded):
         raise ValueError("every anchor holds NaN or infinity")
     return np.array(candidates, np.float32).reshape(-1, 7)
 
 
 def iou(a: Array, b: Array) -> Any:
-    """Return the intersection over union of two boxes, in their own precision."""
-    width = min(a[2], b[2]) - max(a[0], b[0])
-    height = min(a[3], b[3]) - max(a[1], b[1])
-    if width <= 0 or height <= 0:  # apart, or one is empty or inverted
+    """Return the intersection over union of boxes `a` and `b`, computed in their precision."""
+    a_x1, a_y1, a_x2, a_y2 = a[:4]
+    b_x1, b_y1, b_x2, b_y2 = b[:4]
+    overlap_width = min(a_x2, b_x2) - max(a_x1, b_x1)
+    overlap_height = min(a_y2, b_y2) - max(a_y1, b_y1)
+    if overlap_width <= 0 or overlap_height <= 0:  # This also covers empty and inverted boxes.
         return 0.0
-    areas = (a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1])
-    return width * height / (areas - width * height)
+    intersection = overlap_width * overlap_height
+    area_sum = (a_x2 - a_x1) * (a_y2 - a_y1) + (b_x2 - b_x1) * (b_y2 - b_y1)
+    return intersection / (area_sum - intersection)
 
 
 def nms(
     boxes: Array, scores: Array, classes: Array, threshold: float, weights: Array | None = None
 ) -> list[list[int]]:
-    """Group [N, 4] boxes, best group first. Hard NMS keeps the first of each: its leader."""
+    """Run non-maximum suppression on [N, 4] boxes. Return groups of indices, highest score first.
+
+    A group lists a kept box, called its leader, followed by the boxes that the leader suppresses.
+    A box whose corners, score or weight (for weighted NMS) are not finite is in no group.
+    """
     if not 0 <= threshold <= 1:
         raise ValueError(f"the IoU threshold must be from 0 to 1, got {threshold}")
-    finite = np.isfinite(boxes).all(axis=1) & np.isfinite(scores)  # the rest are left out
-    finite &= weights is None or np.isfinite(weights)  # weighted NMS has them
-    if (np.abs(boxes[finite]) > 1e18).any():  # such areas would overflow float32
+    is_finite = np.isfinite(boxes).all(axis=1) & np.isfinite(scores)
+    if weights is not None:
+        is_finite &= np.isfinite(weights)
+    if (np.abs(boxes[is_finite]) > MAX_FLOAT32_COORDINATE).any():
         boxes = boxes.astype(np.float64)
-    limit = boxes.dtype.type(threshold)  # rounded as an IoU is, so that 30/100 is not above 0.3
-    free = sorted(np.flatnonzero(finite).tolist(), key=lambda i: (-scores[i], i))
+    # Round the threshold to the precision of the boxes, so that an IoU of 30/100 is not above 0.3.
+    max_iou = boxes.dtype.type(threshold)
+    remaining = sorted(np.flatnonzero(is_finite).tolist(), key=lambda i: (-scores[i], i))
     groups = []
-    while free:
-        leader, others = free[0], free[1:]
-        group, free = [leader], []
-        for other in others:
-            if classes[other] == classes[leader] and iou(boxes[leader], boxes[other]) > limit:
-                group.append(other)
+    while remaining:
+        leader = remaining.pop(0)
+        suppressed = []
+        unsuppressed = []
+        for i in remaining:
+            if classes[i] == classes[leader] and iou(boxes[leader], boxes[i]) > max_iou:
+                suppressed.append(i)
             else:
-                free.append(other)
-        groups.append(group)
+                unsuppressed.append(i)
+        groups.append([leader, *suppressed])
+        remaining = unsuppressed
     return groups
 
 
 def merge(boxes: Array, weights: Array) -> Array:
-    """Return weighted NMS's box for one group: the mean of its [n, 4] boxes, the leader first."""
-    total = weights.sum(dtype=np.float64)
-    return np.asarray(weights.astype(np.float64) @ boxes / total if total > 0 else boxes[0])
+    """Return the weighted mean of a group's [N, 4] boxes, or its leader if every weight is 0."""
+    total_weight = weights.sum(dtype=np.float64)
+    if total_weight > 0:
+        return np.asarray(weights.astype(np.float64) @ boxes / total_weight)
+    return np.asarray(boxes[0])
 
 
 def to_photo(boxes: Array, letterbox: Letterbox) -> Array:
-    """Map [N, 4] boxes from the input's pixels to the photo's."""
-    (left, top), (sx, sy) = letterbox.offset, letterbox.scale
-    offset, scale = np.array([[left, top, left, top], [sx, sy, sx, sy]], np.float32)
-    return np.asarray((boxes - offset) / scale)
+    """Map [N, 4] boxes from input pixels to photo pixels."""
+    left, top = letterbox.offset
+    scale_x, scale_y = letterbox.scale
+    offsets = np.array([left, top, left, top], np.float32)
+    scales = np.array([scale_x, scale_y, scale_x, scale_y], np.float32)
+    return np.asarray((boxes - offsets) / scales)
 
 
 def postprocess(decoded: Array, letterbox: Letterbox, preset: Preset) -> Array:
-    """Return detections [K, 6], best first: a box in the photo's pixels, score and class."""
+    """Return the detections, highest score first, as [K, 6]: box in photo pixels, score, class."""
     candidates = select(decoded, preset)
-    boxes, (scores, labels, objectness) = candidates[:, :4], candidates[:, 4:].T
+    boxes = candidates[:, :4]
+    scores, class_ids, objectness = candidates[:, 4:].T
     if preset.nms_space == "photo":
         boxes = to_photo(boxes, letterbox)
-    measured = boxes + np.array([0, 0, 1, 1], np.float32) if preset.plus_one else boxes
-    rows = []
-    for group in nms(measured, scores, labels * 0 if preset.agnostic else labels, preset.iou):
-        members = group if preset.merge == "weighted" else group[:1]
-        box = merge(boxes[members], objectness[members])
-        rows.append([*box, scores[group[0]], labels[group[0]]])
-    found = np.array(rows, np.float32).reshape(-1, 6)
+    nms_boxes = boxes + np.array([0, 0, 1, 1], np.float32) if preset.plus_one else boxes
+    nms_classes = np.zeros_like(class_ids) if preset.agnostic else class_ids
+    groups = nms(nms_boxes, scores, nms_classes, preset.iou)
+
+    leaders = [group[0] for group in groups]
+    kept_boxes = boxes[leaders]
+    if preset.merge == "weighted":
+        for i, group in enumerate(groups):
+            kept_boxes[i] = merge(boxes[group], objectness[group])
     if preset.nms_space == "input":
-        found[:, :4] = to_photo(found[:, :4], letterbox)
+        kept_boxes = to_photo(kept_boxes, letterbox)
     if preset.clip != "none":
-        h, w = np.array(letterbox.image_shape) - (1 if preset.clip == "last-pixel" else 0)
-        found[:, :4] = np.clip(found[:, :4], 0, [w, h, w, h])
-    return found
+        height, width = letterbox.image_shape
+        max_x, max_y = (width - 1, height - 1) if preset.clip == "last-pixel" else (width, height)
+        kept_boxes = np.clip(kept_boxes, 0, [max_x, max_y, max_x, max_y])
+    return np.column_stack([kept_boxes, scores[leaders], class_ids[leaders]]).astype(np.float32)
