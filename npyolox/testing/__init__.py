@@ -1,4 +1,8 @@
-"""Test helpers for ports in Python. All but the assertion need the ``testing`` extra."""
+"""Helpers for testing another Python implementation of YOLOX post-processing against npyolox.
+
+`assert_detections_close` needs no extra package. The NMS check and the input generators need
+Hypothesis, which ``pip install npyolox[testing]`` installs.
+"""
 
 from __future__ import annotations
 
@@ -25,7 +29,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        """Import Hypothesis only when a strategy is asked for."""
+        """Import the strategies on first use, so that this package imports without Hypothesis."""
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         strategies = importlib.import_module(f"{__name__}.strategies")

@@ -1,4 +1,4 @@
-"""An assertion on detections."""
+"""An assertion that compares two sets of detections, for use in any test framework."""
 
 from __future__ import annotations
 
@@ -8,6 +8,9 @@ from npyolox.detections import Detections
 from npyolox.io.results.readers import as_detections
 from npyolox.validate.matching import Tolerance, least_tolerance, match
 
+# The failure message lists at most this many missing detections, and as many extra ones.
+_MAX_LISTED_DETECTIONS = 10
+
 
 def assert_detections_close(
     actual: Detections | ArrayLike,
@@ -16,19 +19,30 @@ def assert_detections_close(
     box_tol: float = 1e-2,
     score_tol: float = 1e-4,
 ) -> None:
-    """Fail unless two results hold the same detections, in any order. NaN always fails.
+    """Raise ``AssertionError`` unless two results hold the same detections, in any order.
 
-    Each is a `Detections`, or ``[N, 6]`` rows of x1, y1, x2, y2, confidence, class.
-    ``box_tol`` is in the boxes' unit, on each corner.
+    A detection that contains NaN matches nothing. The error message lists the unmatched detections
+    and gives the smallest tolerances that would pass.
+
+    Args:
+        actual: A `Detections`, or ``[N, 6]`` rows of x1, y1, x2, y2, confidence, class.
+        expected: The correct detections, in either of the same forms.
+        box_tol: The largest allowed difference in each box coordinate, in the unit of the boxes.
+        score_tol: The largest allowed difference in confidence.
     """
-    ours, theirs = as_detections(expected), as_detections(actual)
-    pairs = match(ours, theirs, Tolerance(box_tol, score_tol))
-    if not pairs.complete:
-        least = least_tolerance(ours, theirs)
-        advice = (
-            f"box_tol={least.box:.3g}, score_tol={least.score:.3g}" if least else "no tolerance"
-        )
-        raise AssertionError(
-            f"{len(pairs.missing)} missing and {len(pairs.extra)} extra detections; {advice} "
-            f"would pass\nmissing: {ours[pairs.missing[:10]]}\nextra: {theirs[pairs.extra[:10]]}"
-        )
+    expected = as_detections(expected)
+    actual = as_detections(actual)
+    matching = match(expected, actual, Tolerance(box_tol, score_tol))
+    if matching.complete:
+        return
+
+    min_tolerance = least_tolerance(expected, actual)
+    if min_tolerance is None:
+        advice = "no tolerance would pass"
+    else:
+        advice = f"box_tol={min_tolerance.box:.3g}, score_tol={min_tolerance.score:.3g} would pass"
+    raise AssertionError(
+        f"{len(matching.missing)} missing and {len(matching.extra)} extra detections; {advice}\n"
+        f"missing: {expected[matching.missing[:_MAX_LISTED_DETECTIONS]]}\n"
+        f"extra: {actual[matching.extra[:_MAX_LISTED_DETECTIONS]]}"
+    )

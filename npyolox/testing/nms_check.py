@@ -1,8 +1,13 @@
-"""Run the NMS rules on someone else's function, and shrink what breaks them."""
+"""A check of a user's non-maximum suppression (NMS) function against `npyolox.reference.nms`.
+
+The check runs the function on a fixed list of edge cases, and on random inputs that Hypothesis
+generates. Each rule that the function breaks is reported as a `Departure`, together with a minimal
+input that reproduces the problem.
+"""
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,17 +15,31 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from npyolox import reference
-from npyolox._base.arrays import as_floats
+from npyolox._base.arrays import Array, as_floats
 from npyolox._base.extras import import_optional
 from npyolox.ops.boxes import box_iou
 from npyolox.validate.kit.nms_edge_cases import NMS_EDGE_CASES, NmsInput
 
-Nms = Callable[..., Any]
-_CLEAR = (0.4501, 0.2001, 0.7001)  # no IoU of small whole boxes equals these
+Nms = Callable[..., Any]  # The function under test. `nms_departures` describes its arguments.
+# A problem finder runs the function under test on one input. It returns a description of what went
+# wrong, or None if the result is correct.
+_ProblemFinder = Callable[[NmsInput], str | None]
+
+_GREEDY_RULE = "a box is dropped if and only if a better kept box overlaps it"
+# Random inputs use these thresholds. No IoU of two small boxes with integer corners equals any of
+# them, so the random inputs do not depend on how the function treats an IoU at the threshold.
+_RANDOM_THRESHOLDS = (0.4501, 0.2001, 0.7001)
 
 
 class Departure(NamedTuple):
-    """A rule that a function breaks, with a smallest input that shows it."""
+    """A rule that an NMS function breaks, with a minimal input that shows the problem.
+
+    Attributes:
+        name: The short name of the test case, such as ``ties``.
+        rule: The rule that the test case checks, in words.
+        example: The input, with ``boxes``, ``scores``, ``iou_threshold`` and ``class_ids``.
+        problem: A description of what the function did wrong on that input.
+    """
 
     name: str
     rule: str
@@ -28,122 +47,213 @@ class Departure(NamedTuple):
     problem: str
 
     def __str__(self) -> str:
-        corners, scores, threshold, classes = self.example
-        return (
-            f"{self.name} ({self.rule}): {self.problem}\n  boxes={corners.tolist()}, "
-            f"scores={scores.astype(float).round(4).tolist()}, iou_threshold={threshold}"
-            + (f", class_ids={classes.tolist()}" if classes is not None and classes.any() else "")
-        )
+        boxes, scores, iou_threshold, class_ids = self.example
+        arguments = [
+            f"boxes={boxes.tolist()}",
+            f"scores={scores.astype(float).round(4).tolist()}",
+            f"iou_threshold={iou_threshold}",
+        ]
+        if class_ids is not None and class_ids.any():
+            arguments.append(f"class_ids={class_ids.tolist()}")
+        return f"{self.name} ({self.rule}): {self.problem}\n  {', '.join(arguments)}"
 
 
 def check_nms(function: Nms, *, batched: bool = False, examples: int = 200) -> None:
-    """Fail with every departure that `nms_departures` finds."""
-    if departures := nms_departures(function, batched=batched, examples=examples):
-        raise AssertionError("\n".join(map(str, departures)))
+    """Raise ``AssertionError`` if an NMS function breaks any rule of `npyolox.reference.nms`.
+
+    The message lists each broken rule with an example. The arguments are those of `nms_departures`.
+    """
+    departures = nms_departures(function, batched=batched, examples=examples)
+    if departures:
+        raise AssertionError("\n".join(str(departure) for departure in departures))
 
 
 def nms_departures(function: Nms, *, batched: bool = False, examples: int = 200) -> list[Departure]:
-    """Return the rules of `npyolox.reference.nms` that a function breaks. The search is seeded.
+    """Return a `Departure` for each rule of `npyolox.reference.nms` that an NMS function breaks.
+
+    The function is run on known edge cases and on random inputs. The random inputs have a fixed
+    seed, so the result is repeatable.
 
     Args:
-        function: Takes ``(boxes, scores, iou_threshold)`` as NumPy arrays and a float, and
-            returns the kept indices, best first.
-        batched: It takes ``(boxes, scores, class_ids, iou_threshold)`` instead.
-        examples: Random inputs for each kind of scene, besides the known edge cases.
+        function: The function to test. It is called with ``(boxes, scores, iou_threshold)``, as two
+            NumPy arrays and a float, and must return the kept indices, highest score first.
+        batched: If true, the function is called with ``(boxes, scores, class_ids, iou_threshold)``.
+        examples: The number of random inputs in each search. There is a search with distinct
+            scores, one with tied scores and, if ``batched``, one with negative coordinates.
     """
+    find_problem = functools.partial(_find_problem, function, batched)
+    strategies = _make_strategies(class_count=3 if batched else 1)
+    departures = []
+
+    greedy_example = _search_for_failure(strategies["greedy"], find_problem, examples)
+    if greedy_example is not None:
+        departures.append(_make_departure("greedy", _GREEDY_RULE, greedy_example, find_problem))
+    # A function that fails on ordinary inputs would fail the other random searches for the same
+    # reason, so those searches would only report the same mistake under the wrong name.
+    passes_ordinary_inputs = greedy_example is None
+
+    for name, (rule, edge_case) in NMS_EDGE_CASES.items():
+        if name == "classes" and not batched:
+            continue
+        failing_input = None
+        if find_problem(edge_case):
+            failing_input = edge_case
+        elif name in strategies and passes_ordinary_inputs:
+            failing_input = _search_for_failure(strategies[name], find_problem, examples)
+        if failing_input is not None:
+            departures.append(_make_departure(name, rule, failing_input, find_problem))
+    return departures
+
+
+def _make_strategies(class_count: int) -> dict[str, Any]:
+    """Return the Hypothesis strategy for each test case that has a random search, by case name."""
+    # This import needs Hypothesis, which is optional, so it cannot be at the top of the module.
     from npyolox.testing.strategies import boxes, nms_inputs
 
+    ordinary_boxes = boxes(min_count=1, max_count=8)
+    # Negative coordinates expose functions that separate classes by adding an offset to the boxes.
+    signed_boxes = boxes(min_count=1, max_count=8, lowest=-12)
+    return {
+        "greedy": nms_inputs(ordinary_boxes, _RANDOM_THRESHOLDS, ties=False, classes=class_count),
+        "ties": nms_inputs(ordinary_boxes, _RANDOM_THRESHOLDS, ties=True, classes=class_count),
+        "classes": nms_inputs(signed_boxes, _RANDOM_THRESHOLDS, ties=False, classes=class_count),
+    }
+
+
+def _search_for_failure(
+    strategy: Any, find_problem: _ProblemFinder, max_examples: int
+) -> NmsInput | None:
+    """Return a random input on which the function fails, or ``None`` if the search finds none."""
     hypothesis = import_optional("hypothesis", "testing")
     settings = hypothesis.settings(
-        max_examples=examples,
+        max_examples=max_examples,
         phases=("generate", "shrink"),
         derandomize=True,
         database=None,
         deadline=None,
     )
-    classes = 3 if batched else 1
-    searches = {
-        "greedy": nms_inputs(boxes(1, 8), _CLEAR, ties=False, classes=classes),
-        "ties": nms_inputs(boxes(1, 8), _CLEAR, classes=classes),
-        "classes": nms_inputs(boxes(1, 8, lowest=-12), _CLEAR, ties=False, classes=classes),
-    }
-
-    def problem(given: NmsInput) -> str | None:
-        return _problem(function, batched, given)
-
-    found: list[Departure] = []
-    greedy = "a box is dropped if and only if a better kept box overlaps it"
-    for name, (rule, edge) in {
-        "greedy": (greedy, NMS_EDGE_CASES["chain"][1]),
-        **NMS_EDGE_CASES,
-    }.items():
-        if name == "classes" and not batched:
-            continue
-        example = edge if name != "greedy" and problem(edge) else None
-        # A function that fails on plain scenes would fail on every other kind for that reason.
-        if example is None and name in searches and not (found and found[0].name == "greedy"):
-            with contextlib.suppress(hypothesis.errors.NoSuchExample):
-                example = hypothesis.find(searches[name], problem, settings=settings)
-        if example is not None:
-            example = _fewest_boxes(example, problem)
-            found.append(Departure(name, rule, example, problem(example) or "it is not repeatable"))
-    return found
+    try:
+        failing_input: NmsInput = hypothesis.find(strategy, find_problem, settings=settings)
+    except hypothesis.errors.NoSuchExample:
+        return None
+    return failing_input
 
 
-def _fewest_boxes(given: NmsInput, problem: Callable[[NmsInput], str | None]) -> NmsInput:
-    """Drop each box that the same problem does not need."""
-
-    def kind(case: NmsInput) -> str:
-        return (problem(case) or "").partition(":")[0]
-
-    for index in reversed(range(len(given.boxes))):
-        rest = np.arange(len(given.boxes)) != index
-        classes = None if given.class_ids is None else given.class_ids[rest]
-        smaller = NmsInput(given.boxes[rest], given.scores[rest], given.iou_threshold, classes)
-        given = smaller if rest.any() and kind(smaller) == kind(given) else given
-    return given
+def _make_departure(
+    name: str, rule: str, failing_input: NmsInput, find_problem: _ProblemFinder
+) -> Departure:
+    example = _remove_unneeded_boxes(failing_input, find_problem)
+    problem = find_problem(example) or "the function failed once, but passed when it was run again"
+    return Departure(name, rule, example, problem)
 
 
-def _problem(function: Nms, batched: bool, given: NmsInput) -> str | None:
-    """Return the first invariant that the function's answer breaks."""
-    corners, scores, threshold, classes = given
-    classes = np.zeros(len(scores), np.int64) if classes is None else classes
-    originals = [corners, scores, classes] if batched else [corners, scores]
-    arrays = [array.copy() for array in originals]
-    finite = np.isfinite(corners).all() and np.isfinite(scores).all()
+def _remove_unneeded_boxes(example: NmsInput, find_problem: _ProblemFinder) -> NmsInput:
+    """Remove boxes from a failing input, one at a time, as long as the same problem occurs."""
+
+    def find_problem_summary(nms_input: NmsInput) -> str:
+        # The text after the colon holds details, such as indices, that change as boxes are removed.
+        problem = find_problem(nms_input) or ""
+        summary, _, _ = problem.partition(":")
+        return summary
+
+    for index in reversed(range(len(example.boxes))):
+        if len(example.boxes) == 1:
+            break
+        smaller_example = _remove_box(example, index)
+        if find_problem_summary(smaller_example) == find_problem_summary(example):
+            example = smaller_example
+    return example
+
+
+def _remove_box(nms_input: NmsInput, index: int) -> NmsInput:
+    boxes, scores, iou_threshold, class_ids = nms_input
+    is_retained = np.arange(len(boxes)) != index
+    if class_ids is not None:
+        class_ids = class_ids[is_retained]
+    return NmsInput(boxes[is_retained], scores[is_retained], iou_threshold, class_ids)
+
+
+def _find_problem(function: Nms, batched: bool, nms_input: NmsInput) -> str | None:
+    """Run the function on one input. Describe the first problem, or return ``None`` if it passes.
+
+    In the descriptions, "it" is the function under test.
+    """
+    boxes, scores, iou_threshold, _ = nms_input
+    original_arrays = [boxes, scores]
+    if batched:
+        original_arrays.append(_get_class_ids(nms_input))
+    passed_arrays = [array.copy() for array in original_arrays]
+
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
+        expected_indices = _run_reference(nms_input)
         try:
-            groups = reference.nms(as_floats("boxes", corners), scores, classes, threshold)
-            expected = [group[0] for group in groups]
-        except ValueError:
-            expected = None
-        try:
-            kept = np.asarray(function(*arrays, threshold)).astype(int).ravel().tolist()
-        except Exception as error:  # refusing bad input is as good as leaving it out
-            return (
-                None
-                if expected is None or not finite
-                else f"it raised {type(error).__name__}: {error!s:.150}"
-            )
-    if expected is None:
-        return "it accepted the threshold"
-    if any(a.tobytes() != b.tobytes() for a, b in zip(arrays, originals, strict=True)):
-        return "it wrote into its input"
-    if kept == expected:
-        return None
+            result = function(*passed_arrays, iou_threshold)
+            kept_indices = np.asarray(result).astype(int).ravel().tolist()
+        except Exception as error:
+            # An error is required for an invalid threshold, and acceptable for non-finite values.
+            if expected_indices is None or not _is_finite(nms_input):
+                return None
+            return f"it raised {type(error).__name__}: {str(error)[:150]}"
 
-    what = "it kept another box than the first of the best"
-    if len(set(kept)) < len(kept) or not set(kept) <= set(range(len(scores))):
-        what = "its indices are repeated or out of range"
-    elif sorted(kept) == sorted(expected):
-        what = "its indices are not best first"
-    elif not finite:
-        what = "it lost a good box" if set(expected) - set(kept) else "it kept a non-finite box"
-    else:
-        overlapping = (box_iou(corners, corners) > threshold) & (classes[:, None] == classes)
-        if np.triu(overlapping[np.ix_(kept, kept)], 1).any():
-            what = "two kept boxes overlap above the threshold"
-        elif any(not overlapping[kept, box].any() for box in range(len(scores)) if box not in kept):
-            what = "it dropped a box that no kept box overlaps above the threshold"
-    return f"{what}: expected {expected}, got {kept}"
+    if expected_indices is None:
+        return "it accepted the threshold"
+    for passed, original in zip(passed_arrays, original_arrays, strict=True):
+        if passed.tobytes() != original.tobytes():
+            return "it wrote into its input"
+    if kept_indices == expected_indices:
+        return None
+    summary = _describe_wrong_indices(nms_input, kept_indices, expected_indices)
+    return f"{summary}: expected {expected_indices}, got {kept_indices}"
+
+
+def _run_reference(nms_input: NmsInput) -> list[int] | None:
+    """Return the indices that the reference keeps, or ``None`` if it rejects the threshold."""
+    boxes, scores, iou_threshold, _ = nms_input
+    class_ids = _get_class_ids(nms_input)
+    try:
+        groups = reference.nms(as_floats("boxes", boxes), scores, class_ids, iou_threshold)
+    except ValueError:
+        return None
+    return [group[0] for group in groups]
+
+
+def _describe_wrong_indices(
+    nms_input: NmsInput, kept_indices: list[int], expected_indices: list[int]
+) -> str:
+    """Name the most basic way in which the function's result differs from the expected one."""
+    boxes, _, iou_threshold, _ = nms_input
+    all_indices = set(range(len(boxes)))
+    has_duplicates = len(set(kept_indices)) < len(kept_indices)
+    if has_duplicates or not all_indices.issuperset(kept_indices):
+        return "its indices are repeated or out of range"
+    if sorted(kept_indices) == sorted(expected_indices):
+        return "its indices are not best first"
+    if not _is_finite(nms_input):
+        if set(expected_indices) - set(kept_indices):
+            return "it lost a good box"
+        return "it kept a non-finite box"
+
+    class_ids = _get_class_ids(nms_input)
+    is_same_class = class_ids[:, None] == class_ids
+    is_overlapping = (box_iou(boxes, boxes) > iou_threshold) & is_same_class
+    overlaps_among_kept = is_overlapping[np.ix_(kept_indices, kept_indices)]
+    if np.triu(overlaps_among_kept, k=1).any():
+        return "two kept boxes overlap above the threshold"
+    for dropped_index in all_indices - set(kept_indices):
+        if not is_overlapping[kept_indices, dropped_index].any():
+            return "it dropped a box that no kept box overlaps above the threshold"
+    # The overlaps are consistent, so the function did not visit the boxes in order of highest score
+    # and then lowest index.
+    return "it kept another box than the first of the best"
+
+
+def _get_class_ids(nms_input: NmsInput) -> Array:
+    """Return the class ids of an input. If it has none, every box is in class 0."""
+    if nms_input.class_ids is None:
+        return np.zeros(len(nms_input.scores), np.int64)
+    return nms_input.class_ids
+
+
+def _is_finite(nms_input: NmsInput) -> bool:
+    return bool(np.isfinite(nms_input.boxes).all() and np.isfinite(nms_input.scores).all())

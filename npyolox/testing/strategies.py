@@ -1,4 +1,9 @@
-"""Hypothesis strategies for boxes, NMS inputs and raw heads."""
+"""Hypothesis strategies that generate boxes, NMS inputs and raw YOLOX outputs for property tests.
+
+The generated inputs are small and crowded on purpose, so that overlaps and ties are common and a
+failing example is easy to read. All ranges in this module are chosen for that, not measured from
+real models.
+"""
 
 from __future__ import annotations
 
@@ -15,18 +20,42 @@ if TYPE_CHECKING:
 else:
     st = import_optional("hypothesis.strategies", "testing")
 
+# These limit the x1 and y1 of a generated box, and its width and height, in pixels.
+_MAX_TOP_LEFT = 12
+_MAX_SIDE = 16
+# When ties are wanted, the scores take only this many different values.
+_TIED_SCORE_LEVELS = 4
+
+_STRIDES = (8, 16, 32)
+# These describe the normal distributions of tx, ty, tw and th. A typical box is centred in its cell
+# and is about three cells wide, so the boxes of neighbouring cells overlap.
+_BOX_MEANS = (0.5, 0.5, 1, 1)
+_BOX_STDS = (0.7, 0.7, 0.4, 0.4)
+# This is the standard deviation of the objectness logit and of the class logits.
+_LOGIT_STD = 2.5
+
 
 def boxes(
     min_count: int = 0, max_count: int = 12, *, lowest: int = 0, min_side: int = 1
 ) -> st.SearchStrategy[Array]:
-    """Return float32 ``[N, 4]`` corners on a small whole-pixel grid, where overlaps are common.
+    """Return a strategy for float32 ``[N, 4]`` boxes with small integer corners x1, y1, x2, y2.
 
-    ``lowest`` is the least coordinate. A ``min_side`` of 0 or less adds empty and inverted boxes.
+    Args:
+        min_count: The minimum number of boxes.
+        max_count: The maximum number of boxes.
+        lowest: The minimum x1 and y1. The maximum is 12, so the boxes often overlap.
+        min_side: The minimum width and height. The maximum is 16. A value of 0 allows empty
+            boxes, and a negative value also allows inverted boxes.
     """
-    corner, side = st.integers(lowest, 12), st.integers(min_side, 16)
-    box = st.builds(lambda x, y, w, h: (x, y, x + w, y + h), corner, corner, side, side)
-    rows = st.lists(box, min_size=min_count, max_size=max_count)
-    return rows.map(lambda listed: np.array(listed, np.float32).reshape(-1, 4))
+    coordinates = st.integers(lowest, _MAX_TOP_LEFT)
+    sides = st.integers(min_side, _MAX_SIDE)
+    single_boxes = st.builds(_xywh_to_xyxy, coordinates, coordinates, sides, sides)
+    box_lists = st.lists(single_boxes, min_size=min_count, max_size=max_count)
+    return box_lists.map(lambda box_list: np.array(box_list, np.float32).reshape(-1, 4))
+
+
+def _xywh_to_xyxy(x: int, y: int, width: int, height: int) -> tuple[int, int, int, int]:
+    return x, y, x + width, y + height
 
 
 @st.composite
@@ -38,26 +67,60 @@ def nms_inputs(
     ties: bool = True,
     classes: int = 3,
 ) -> NmsInput:
-    """Return boxes, scores, a threshold and class ids. Without ``ties``, scores all differ."""
-    drawn = draw(boxes(lowest=-12, min_side=-2) if corners is None else corners)
-    count = len(drawn)
-    ranks = st.lists(st.integers(0, 3), min_size=count, max_size=count)
-    scores = 0.9 - 0.8 * np.array(draw(ranks if ties else st.permutations(range(count)))) / max(
-        count, 4
-    )
-    ids = draw(st.lists(st.integers(0, classes - 1), min_size=count, max_size=count))
-    threshold = draw(st.sampled_from(thresholds))
-    return NmsInput(drawn, scores.astype(np.float32), threshold, np.array(ids, np.int64))
+    """Return a strategy for named tuples of ``(boxes, scores, iou_threshold, class_ids)``.
+
+    Args:
+        corners: The strategy for the boxes. The default includes negative coordinates, and empty
+            and inverted boxes.
+        thresholds: The IoU thresholds to choose from.
+        ties: If true, equal scores are common. If false, all scores differ.
+        classes: The number of classes to choose from.
+    """
+    if corners is None:
+        corners = boxes(lowest=-_MAX_TOP_LEFT, min_side=-2)
+    drawn_boxes = draw(corners)
+    box_count = len(drawn_boxes)
+
+    def draw_integer_per_box(value_count: int) -> list[int]:
+        values = st.integers(0, value_count - 1)
+        return draw(st.lists(values, min_size=box_count, max_size=box_count))
+
+    if ties:
+        ranks = draw_integer_per_box(_TIED_SCORE_LEVELS)
+    else:
+        ranks = draw(st.permutations(range(box_count)))
+    # Rank 0 gets the score 0.9, and the other ranks get evenly spaced scores that stay above 0.1.
+    scores = 0.9 - 0.8 * np.array(ranks) / max(box_count, _TIED_SCORE_LEVELS)
+    class_ids = np.array(draw_integer_per_box(classes), np.int64)
+    iou_threshold = draw(st.sampled_from(thresholds))
+    return NmsInput(drawn_boxes, scores.astype(np.float32), iou_threshold, class_ids)
 
 
 @st.composite
 def heads(draw: st.DrawFn, max_batch: int = 2, max_classes: int = 4) -> tuple[list[Array], Shape]:
-    """Return three crowded logit maps ``[B, 5+C, h, w]``, and their input shape."""
-    height, width = (32 * draw(st.integers(1, 3)) for _ in range(2))
-    batch, channels = draw(st.integers(1, max_batch)), 5 + draw(st.integers(1, max_classes))
+    """Return a strategy for ``(outputs, input_shape)``: the raw outputs of a small YOLOX network.
+
+    ``outputs`` is a list of three float32 logit maps ``[batch, 5 + classes, h, w]``, for the
+    strides 8, 16 and 32. They contain many overlapping boxes. Each side of ``input_shape`` is 32,
+    64 or 96 pixels.
+
+    Args:
+        max_batch: The maximum number of images in the batch.
+        max_classes: The maximum number of classes.
+    """
+    height = max(_STRIDES) * draw(st.integers(1, 3))
+    width = max(_STRIDES) * draw(st.integers(1, 3))
+    batch_size = draw(st.integers(1, max_batch))
+    class_count = draw(st.integers(1, max_classes))
     rng = np.random.default_rng(draw(st.integers(0, 2**32)))
-    mean = np.array([0.5, 0.5, 1, 1, draw(st.integers(-4, 0))] + [0] * (channels - 5))
-    spread = np.array([0.7, 0.7, 0.4, 0.4] + [2.5] * (channels - 4))
-    shapes = ((batch, channels, height // stride, width // stride) for stride in (8, 16, 32))
-    maps = [rng.normal(mean[:, None, None], spread[:, None, None], shape) for shape in shapes]
-    return [level.astype(np.float32) for level in maps], (height, width)
+    objectness_mean = draw(st.integers(-4, 0))
+
+    # The channels are tx, ty, tw, th, the objectness and the classes.
+    channel_means = np.array([*_BOX_MEANS, objectness_mean] + [0] * class_count)
+    channel_stds = np.array([*_BOX_STDS, _LOGIT_STD] + [_LOGIT_STD] * class_count)
+    outputs = []
+    for stride in _STRIDES:
+        map_shape = (batch_size, len(channel_means), height // stride, width // stride)
+        logits = rng.normal(channel_means[:, None, None], channel_stds[:, None, None], map_shape)
+        outputs.append(logits.astype(np.float32))
+    return outputs, (height, width)

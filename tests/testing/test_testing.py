@@ -1,3 +1,5 @@
+"""Tests of `npyolox.testing`: the NMS check and the assertion on detections."""
+
 import subprocess
 import sys
 
@@ -8,63 +10,88 @@ import pytest
 from npyolox import batched_nms, box_iou, nms
 from npyolox.testing import assert_detections_close, check_nms, nms_departures
 
-ROWS = np.array([[0, 0, 9, 9, 0.9, 1], [5, 5, 8, 8, 0.5, 0]])
+COLUMNS = ("x1", "y1", "x2", "y2", "score", "class")
+DETECTIONS = np.array([[0, 0, 9, 9, 0.9, 1], [5, 5, 8, 8, 0.5, 0]])
 
 
-def test_the_fast_nms_passes_against_the_reference():
+def test_the_nms_functions_of_npyolox_pass_the_check():
     check_nms(nms, examples=30)
     check_nms(batched_nms, batched=True, examples=30)
 
 
-def test_a_parallel_nms_is_shrunk_to_three_boxes():
-    def parallel(boxes, scores, threshold):
+def test_a_non_greedy_nms_is_reported_with_an_example_of_three_boxes():
+    def non_greedy_nms(boxes, scores, threshold):
+        """Drop each box that overlaps a better box, even if the better box is dropped too."""
         order = np.argsort(-scores, kind="stable")
-        return order[~np.triu(box_iou(boxes[order], boxes[order]) > threshold, 1).any(0)]
+        is_overlapping = box_iou(boxes[order], boxes[order]) > threshold
+        overlaps_better_box = np.triu(is_overlapping, k=1).any(axis=0)
+        return order[~overlaps_better_box]
 
-    greedy = nms_departures(parallel)[0]
-    assert (greedy.name, len(greedy.example.boxes)) == ("greedy", 3)
+    first_departure = nms_departures(non_greedy_nms)[0]
+    assert first_departure.name == "greedy"
+    assert len(first_departure.example.boxes) == 3
     with pytest.raises(AssertionError, match="dropped a box that no kept box overlaps"):
-        check_nms(parallel, examples=5)
+        check_nms(non_greedy_nms, examples=5)
 
 
-def test_one_departure_is_reported_as_one():
-    def last_wins(boxes, scores, threshold):
-        return len(boxes) - 1 - nms(boxes[::-1], scores[::-1], threshold)
+def test_an_nms_whose_only_mistake_is_tie_breaking_gets_exactly_one_departure():
+    def nms_preferring_higher_indices(boxes, scores, threshold):
+        indices_from_end = nms(boxes[::-1], scores[::-1], threshold)
+        return len(boxes) - 1 - indices_from_end
 
-    (departure,) = nms_departures(last_wins, examples=30)
-    assert (departure.name, len(departure.example.boxes)) == ("ties", 2)
+    (departure,) = nms_departures(nms_preferring_higher_indices, examples=30)
+    assert departure.name == "ties"
+    assert len(departure.example.boxes) == 2
 
 
-def test_opencvs_class_offset_is_found():
-    def opencv(boxes, scores, classes, threshold):
-        ltwh = np.c_[boxes[:, :2], boxes[:, 2:] - boxes[:, :2]]
+def test_the_check_finds_that_opencv_suppresses_across_classes():
+    # OpenCV separates classes by adding an offset to the boxes, which fails below coordinate 0.
+    def opencv_nms(boxes, scores, class_ids, threshold):
+        top_lefts = boxes[:, :2]
+        sizes = boxes[:, 2:] - top_lefts
         return cv2.dnn.NMSBoxesBatched(
-            ltwh.tolist(), scores.tolist(), classes.tolist(), 0, threshold
+            np.hstack([top_lefts, sizes]).tolist(),
+            scores.tolist(),
+            class_ids.tolist(),
+            score_threshold=0,
+            nms_threshold=threshold,
         )
 
-    assert "classes" in [
-        departure.name for departure in nms_departures(opencv, batched=True, examples=10)
-    ]
+    departures = nms_departures(opencv_nms, batched=True, examples=10)
+    assert "classes" in [departure.name for departure in departures]
 
 
-def test_assert_detections_close():
-    assert_detections_close(ROWS[::-1], ROWS)
+def test_assert_detections_close_accepts_any_order_and_empty_results():
+    assert_detections_close(DETECTIONS[::-1], DETECTIONS)
     assert_detections_close([], [])
-    for column, change, words in (
-        (0, 0.5, "box_tol=0.5"),
-        (4, 0.01, "score_tol=0.01"),
-        (5, 1, "no tol"),
-        (1, np.nan, "no tol"),
-    ):
-        with pytest.raises(AssertionError, match=words):
-            assert_detections_close(ROWS + np.where(np.arange(6) == column, change, 0), ROWS)
+
+
+@pytest.mark.parametrize(
+    ("column", "change", "expected_message"),
+    [
+        ("x1", 0.5, "box_tol=0.5"),
+        ("score", 0.01, "score_tol=0.01"),
+        ("class", 1, "no tolerance would pass"),
+        ("y1", np.nan, "no tolerance would pass"),
+    ],
+)
+def test_assert_detections_close_reports_the_tolerance_needed(column, change, expected_message):
+    changed_detections = DETECTIONS.copy()
+    changed_detections[:, COLUMNS.index(column)] += change
+    with pytest.raises(AssertionError, match=expected_message):
+        assert_detections_close(changed_detections, DETECTIONS)
+
+
+def test_assert_detections_close_counts_a_duplicate_as_an_extra_detection():
+    with_duplicate = DETECTIONS[[0, 0, 1]]
     with pytest.raises(AssertionError, match="0 missing and 1 extra"):
-        assert_detections_close(ROWS[[0, 0, 1]], ROWS)
+        assert_detections_close(with_duplicate, DETECTIONS)
 
 
-def test_the_assertion_needs_no_hypothesis():
+def test_assert_detections_close_works_without_hypothesis_installed():
     script = (
-        "import sys; sys.modules['hypothesis'] = None\n"
+        "import sys\n"
+        "sys.modules['hypothesis'] = None  # This makes the import of Hypothesis fail.\n"
         "from npyolox.testing import assert_detections_close\n"
         "assert_detections_close([], [])"
     )
