@@ -1,23 +1,28 @@
-"""Everything around a YOLOX network, in NumPy. Start with `reference`: the rules on one page.
+"""npyolox implements everything around a YOLOX network in NumPy.
 
-A folder imports only those that are listed before it:
+To detect objects, use `Detector`. To learn how pre- and post-processing work, read
+`npyolox.reference`, which states all the rules on one page of plain code.
 
-    _base/        array checks, optional imports, the CPU count, safe writing of files
-    conventions/  recipes, presets, layouts and class names, as frozen data
-    ops/          the maths, made fast
-    photos/       image files, read into upright RGB
-    io/           sources, video, names, tensors and result files
-    stages/       preprocess and postprocess, for any runtime
-    render/       boxes on a photo
-    model/        an ONNX file: its session, and how it is fed and read
-    deploy/       Detector, streams, jobs and prepare
-    validate/     compare, the conformance kit and evaluate
-    profiling/    where the time goes
-    testing/      helpers for ports in Python
-    cli/          a file for each command
+The package has these folders. Each folder imports only from the folders listed before it.
 
-The public names are listed in ``__init__.pyi``. Each is imported on first use, so the stages
-need nothing but NumPy and the command line starts at once.
+    _base/        argument checks, optional imports, the CPU count, and safe writing of files
+    conventions/  data that describes pre-processing (recipes), the arrangement of a model's
+                  outputs (layouts) and post-processing (presets); class names
+    ops/          fast implementations of the maths, such as resizing, decoding and NMS
+    photos/       reading image files into upright RGB arrays
+    io/           finding input files; reading video, class names and tensors; result formats
+    stages/       `preprocess` and `postprocess`, which work with any inference runtime
+    render/       drawing boxes on a photo
+    model/        loading and running an ONNX model, and recognising its recipe and layout
+    deploy/       `Detector`, streaming, batch jobs, and optimising a model with `prepare`
+    validate/     checking another implementation (`compare` and the conformance kit), and
+                  measuring accuracy (`evaluate`)
+    profiling/    timing each step of a detection
+    testing/      helpers for testing another implementation from Python
+    cli/          the command line, with one file for each command
+
+The public names are listed in ``__init__.pyi``. Each name is imported when it is first used, so
+that the command line starts quickly and `preprocess` and `postprocess` need only NumPy.
 """
 
 import ast
@@ -26,21 +31,32 @@ from pathlib import Path
 
 __version__ = "0.3.0"
 
-_HOMES = {
-    alias.name: statement.module
-    for statement in ast.parse(Path(__file__).with_suffix(".pyi").read_bytes()).body
-    if isinstance(statement, ast.ImportFrom)
-    for alias in statement.names
-}
-__all__ = sorted(_HOMES)
+
+def _read_public_names() -> dict[str, str]:
+    """Map each name that ``__init__.pyi`` imports to the module that it is imported from."""
+    stub = ast.parse(Path(__file__).with_suffix(".pyi").read_bytes())
+    module_by_name = {}
+    for statement in stub.body:
+        if isinstance(statement, ast.ImportFrom):
+            for imported in statement.names:
+                module_by_name[imported.name] = statement.module
+    return module_by_name
+
+
+_MODULE_BY_PUBLIC_NAME = _read_public_names()
+__all__ = sorted(_MODULE_BY_PUBLIC_NAME)
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
+    """Import a public name on first use. Python calls this function for any missing attribute."""
+    if name not in _MODULE_BY_PUBLIC_NAME:
         raise AttributeError(f"module 'npyolox' has no attribute {name!r}")
-    globals()[name] = getattr(importlib.import_module(_HOMES[name]), name)
-    return globals()[name]
+    module = importlib.import_module(_MODULE_BY_PUBLIC_NAME[name])
+    value = getattr(module, name)
+    globals()[name] = value  # Later uses find the name without calling this function.
+    return value
 
 
 def __dir__() -> list[str]:
+    """List the module's attributes, including the public names that are not imported yet."""
     return sorted({*globals(), *__all__})

@@ -1,4 +1,4 @@
-"""``python -m npyolox`` is the ``npyolox`` command."""
+"""Make ``python -m npyolox`` run the ``npyolox`` command."""
 
 from npyolox.cli.main import main
 

@@ -1,10 +1,15 @@
-"""The result type."""
+"""`Detections`, the result of detecting objects in one image, and its conversions.
+
+`Detector` and `postprocess` return this type. It can be converted to Python tuples, to rows for a
+table, to the ``supervision`` library's type, and to and from a *record*: the dict that is stored as
+one line of a JSONL result file (see docs/formats.md).
+"""
 
 from __future__ import annotations
 
 import html
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -19,13 +24,29 @@ from npyolox.errors import InputError
 if TYPE_CHECKING:
     from npyolox.photos.images import ImageLike
 
+# The format version that `Detections.to_dict` writes into each record.
 RECORD_VERSION = 1
+
+# The fields of `Detections` that are arrays with one entry for each object.
 COLUMNS = ("xyxy", "confidence", "class_id", "objectness", "anchor_index")
-_SHOWN = 100  # rows of a notebook's table
+
+# A record rounds its numbers to these numbers of decimal places.
+_BOX_DECIMALS = 3
+_CONFIDENCE_DECIMALS = 7
+_TIMESTAMP_DECIMALS = 6
+
+# The positions of the values in a row of the table that `Detections.from_table` takes.
+_TABLE_BOX = slice(0, 4)
+_TABLE_CONFIDENCE = 4
+_TABLE_CLASS_ID = 5
+_TABLE_WIDTH = 6
+
+# A notebook shows at most this many detections, to keep the page short.
+_MAX_HTML_ROWS = 100
 
 
 class Detection(NamedTuple):
-    """One object, in Python's own types. ``box`` is x1, y1, x2, y2 in pixels."""
+    """One detected object, as plain Python values. ``box`` is x1, y1, x2, y2 in pixels."""
 
     box: tuple[float, float, float, float]
     confidence: float
@@ -35,25 +56,29 @@ class Detection(NamedTuple):
 
 @dataclass(eq=False, repr=False)
 class Detections:
-    """The objects in one image, best first, as parallel arrays.
+    """The ``N`` objects detected in one image, as parallel arrays sorted by falling confidence.
 
-    ``len(found)`` counts them, and ``found[index]`` takes a mask, indices, a slice or a number.
+    ``len(detections)`` is the number of objects. ``detections[index]`` returns a subset as a new
+    `Detections`; the index may be a boolean mask, an array of indices, a slice or an integer.
 
     Attributes:
-        xyxy: ``[N, 4]`` corners x1, y1, x2, y2, in pixels.
-        confidence: ``[N]`` objectness x class probability.
-        class_id: ``[N]`` integers from 0.
-        objectness: ``[N]`` the probability that the anchor holds an object.
-        anchor_index: ``[N]`` the anchor that led each group: finest level first, row by row.
+        xyxy: ``[N, 4]`` box corners x1, y1, x2, y2, in pixels.
+        confidence: ``[N]`` scores: objectness x class probability.
+        class_id: ``[N]`` class ids, counted from 0.
+        objectness: ``[N]`` probabilities that the anchor contains an object of any class.
+        anchor_index: ``[N]`` indices of the anchors whose boxes survived NMS. Anchors are numbered
+            from the finest level to the coarsest, and row by row within a level.
         names: The model's class names, if it has any.
-        image_shape: The upright photo's (height, width), if the boxes are in its pixels.
+        image_shape: The (height, width) of the upright photo, or None if the boxes are in the
+            pixels of the input tensor.
         source: The file that the image came from.
-        frame: For video, the frame's index from 0.
+        frame: For video, the index of the frame, counted from 0.
         timestamp: For video, the seconds since the first frame.
-        time: For a live source, when the frame was decoded, in UTC.
-        dropped: For a live source, the frames that were passed over since the last result.
-        pixels: The uint8 RGB ``[H, W, 3]`` image, if `Detector.stream` was asked for it.
-        pages: How many pages or frames the photo's file has. Only the first is read.
+        pages: The number of pages or frames in the photo's file. Only the first page is read.
+        time: For a live source, the time at which the frame was decoded, in UTC.
+        dropped: For a live source, the number of frames skipped since the previous result.
+        pixels: The uint8 RGB ``[H, W, 3]`` image, if `Detector.stream` was called with
+            ``pixels=True``.
     """
 
     xyxy: Array
@@ -73,92 +98,142 @@ class Detections:
 
     @property
     def class_name(self) -> Array:
-        """``[N]`` strings: each class's name, or its number if it has none."""
+        """``[N]`` strings: the class name of each object, or the class id if there is no name."""
         names = self.names or ()
-        ids = self.class_id.tolist()
-        return np.array([names[i] if 0 <= i < len(names) else str(i) for i in ids], dtype=str)
+        labels = [
+            names[class_id] if 0 <= class_id < len(names) else str(class_id)
+            for class_id in self.class_id.tolist()
+        ]
+        return np.array(labels, dtype=str)
 
     def summary(self) -> str:
-        """Count the objects in one line, such as ``2 person, 1 dog``."""
+        """Return the number of objects of each class in one line, such as ``2 person, 1 dog``."""
         counts = Counter(self.class_name.tolist()).most_common()
-        between = " " if self.names else " of class "
-        return ", ".join(f"{count}{between}{name}" for name, count in counts) or "no detections"
+        if not counts:
+            return "no detections"
+        if self.names:
+            return ", ".join(f"{count} {name}" for name, count in counts)
+        return ", ".join(f"{count} of class {class_id}" for class_id, count in counts)
 
     def tolist(self) -> list[Detection]:
-        """Return a ``(box, confidence, class_id, class_name)`` for each object."""
-        boxes = map(tuple, self.xyxy.tolist())
-        columns = self.confidence.tolist(), self.class_id.tolist(), self.class_name.tolist()
-        return list(map(Detection, boxes, *columns))
+        """Return a ``(box, confidence, class_id, class_name)`` named tuple for each object."""
+        return [
+            Detection(tuple(box), confidence, class_id, class_name)
+            for box, confidence, class_id, class_name in zip(
+                self.xyxy.tolist(),
+                self.confidence.tolist(),
+                self.class_id.tolist(),
+                self.class_name.tolist(),
+                strict=False,
+            )
+        ]
 
     def to_dict(self) -> dict[str, Any]:
-        """Return the JSONL record: plain data, with boxes to 0.001 px and scores to 7 places."""
-        height, width = self.image_shape or (None, None)
+        """Return the record that represents this image in a JSONL result file.
+
+        The record holds only plain Python values. Boxes are rounded to 0.001 pixels, and
+        confidences to 7 decimal places.
+        """
         record: dict[str, Any] = {"version": RECORD_VERSION, "source": self.source}
         if self.frame is not None:
-            record.update(frame=self.frame, timestamp=round(self.timestamp or 0.0, 6))
+            record["frame"] = self.frame
+            record["timestamp"] = round(self.timestamp or 0.0, _TIMESTAMP_DECIMALS)
         if self.time:
-            record.update(time=self.time.isoformat(timespec="milliseconds"), dropped=self.dropped)
-        columns = (
-            self.xyxy.astype(np.float64).round(3).tolist(),
-            self.confidence.astype(np.float64).round(7).tolist(),
-            self.class_id.tolist(),
-            self.class_name.tolist(),
-        )
-        detections = [
-            {"box": box, "confidence": confidence, "class_id": class_id, "class_name": name}
-            for box, confidence, class_id, name in zip(*columns, strict=True)
+            record["time"] = self.time.isoformat(timespec="milliseconds")
+            record["dropped"] = self.dropped
+        height, width = self.image_shape or (None, None)
+        record["width"] = width
+        record["height"] = height
+
+        # Rounding is done in float64, because a rounded float32 would print with spurious digits.
+        boxes = self.xyxy.astype(np.float64).round(_BOX_DECIMALS).tolist()
+        confidences = self.confidence.astype(np.float64).round(_CONFIDENCE_DECIMALS).tolist()
+        record["detections"] = [
+            {"box": box, "confidence": confidence, "class_id": class_id, "class_name": class_name}
+            for box, confidence, class_id, class_name in zip(
+                boxes, confidences, self.class_id.tolist(), self.class_name.tolist(), strict=True
+            )
         ]
-        return {**record, "width": width, "height": height, "detections": detections}
+        return record
 
     @classmethod
     def from_dict(cls, record: Mapping[str, Any]) -> Detections:
-        """The reverse of `to_dict`. Objectness and anchors, which it lacks, are NaN and -1."""
+        """Create detections from a record that `to_dict` returned.
+
+        A record does not store objectness or anchor indices, so they are set to NaN and -1.
+        """
         try:
-            if record.get("version", RECORD_VERSION) > RECORD_VERSION:
-                raise ValueError(f"it has format version {record['version']}; upgrade npyolox")
-            rows = record["detections"]
-            table = [[*row["box"], row["confidence"], row["class_id"]] for row in rows]
-            found = cls.from_table(np.array(table, np.float64).reshape(len(rows), 6))
-            named = {row["class_id"]: row.get("class_name") for row in rows}
-            if not 0 <= min(named, default=0) <= max(named, default=0) <= MAX_CLASSES:
-                raise ValueError(f"a class id is outside 0 to {MAX_CLASSES}")
-            if any(name not in (None, str(index)) for index, name in named.items()):
-                found.names = tuple(named.get(i) or str(i) for i in range(max(named) + 1))
-            if record.get("height") is not None:
-                found.image_shape = record["height"], record["width"]
-            if "time" in record:
-                found.time, found.dropped = (
-                    datetime.fromisoformat(record["time"]),
-                    record["dropped"],
-                )
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
-            what = f"it has no {error}" if isinstance(error, KeyError) else error
-            raise InputError(f"not a record of detections ({what})") from error
-        for name in "source", "frame", "timestamp":
-            setattr(found, name, record.get(name))
-        return found
+            return cls._parse_record(record)
+        except KeyError as error:
+            raise InputError(f"not a record of detections (the key {error} is missing)") from error
+        except (TypeError, ValueError, AttributeError) as error:
+            raise InputError(f"not a record of detections ({error})") from error
+
+    @classmethod
+    def _parse_record(cls, record: Mapping[str, Any]) -> Detections:
+        """Do the work of `from_dict`. A malformed record raises one of Python's built-in errors."""
+        version = record.get("version", RECORD_VERSION)
+        if version > RECORD_VERSION:
+            raise ValueError(f"the record has format version {version}; upgrade npyolox")
+
+        entries = record["detections"]
+        rows = [[*entry["box"], entry["confidence"], entry["class_id"]] for entry in entries]
+        detections = cls.from_table(np.array(rows, np.float64).reshape(len(rows), _TABLE_WIDTH))
+        detections.names = _recover_class_names(entries)
+        if record.get("height") is not None:
+            detections.image_shape = (record["height"], record["width"])
+        if "time" in record:
+            detections.time = datetime.fromisoformat(record["time"])
+            detections.dropped = record["dropped"]
+        detections.source = record.get("source")
+        detections.frame = record.get("frame")
+        detections.timestamp = record.get("timestamp")
+        return detections
 
     @classmethod
     def from_table(cls, table: Array) -> Detections:
-        """Wrap ``[N, 6]`` rows of x1, y1, x2, y2, confidence, class id."""
-        unknown = np.full(len(table), np.nan), np.full(len(table), -1)
-        return cls(table[:, :4], table[:, 4], table[:, 5].astype(np.intp), *unknown)
+        """Create detections from ``[N, 6]`` rows of x1, y1, x2, y2, confidence and class id.
+
+        The table has no objectness or anchor indices, so they are set to NaN and -1.
+        """
+        return cls(
+            xyxy=table[:, _TABLE_BOX],
+            confidence=table[:, _TABLE_CONFIDENCE],
+            class_id=table[:, _TABLE_CLASS_ID].astype(np.intp),
+            objectness=np.full(len(table), np.nan),
+            anchor_index=np.full(len(table), -1),
+        )
 
     def to_rows(self) -> list[dict[str, Any]]:
-        """Return a flat dict for each object, with the CSV's columns, for ``pandas.DataFrame``."""
-        timing: dict[str, object] = (
-            {} if self.frame is None else {"frame": self.frame, "timestamp": self.timestamp}
-        )
-        timing |= {"time": self.time} if self.time else {}
-        columns = ("source", "x1", "y1", "x2", "y2", *Detection._fields[1:])
-        return [
-            dict(zip(columns, (self.source, *box, *rest), strict=True), **timing)
-            for box, *rest in self.tolist()
-        ]
+        """Return one flat dict for each object, suitable for ``pandas.DataFrame``.
+
+        The keys are the columns of a CSV result file.
+        """
+        rows = []
+        for detection in self.tolist():
+            x1, y1, x2, y2 = detection.box
+            row: dict[str, Any] = {
+                "source": self.source,
+                "x1": x1,
+                "y1": y1,
+                "x2": x2,
+                "y2": y2,
+                "confidence": detection.confidence,
+                "class_id": detection.class_id,
+                "class_name": detection.class_name,
+            }
+            if self.frame is not None:
+                row["frame"] = self.frame
+                row["timestamp"] = self.timestamp
+            if self.time:
+                row["time"] = self.time
+            rows.append(row)
+        return rows
 
     def to_supervision(self) -> Any:
-        """Return a copy as ``supervision.Detections``."""
-        return import_optional("supervision", "supervision").Detections(
+        """Return a copy of the detections as a ``supervision.Detections``."""
+        supervision = import_optional("supervision", extra="supervision")
+        return supervision.Detections(
             xyxy=self.xyxy.copy(),
             confidence=self.confidence.copy(),
             class_id=self.class_id.copy(),
@@ -166,35 +241,52 @@ class Detections:
         )
 
     def crops(self, image: ImageLike, channels: str = "rgb") -> list[Array]:
-        """Cut each box out of its photo, as uint8 RGB ``[h, w, 3]`` of at least one pixel."""
-        from npyolox.photos.images import load_image  # Pillow is needed only here
+        """Cut each box out of the photo, and return the crops as uint8 RGB ``[h, w, 3]`` arrays.
+
+        Each box is rounded outwards to whole pixels and limited to the photo. A crop always has at
+        least one pixel.
+
+        Args:
+            image: The photo in which the objects were detected.
+            channels: The channel order of ``image``, if it is an array: ``rgb`` or ``bgr``.
+        """
+        # This import loads Pillow, which the rest of the class does not need.
+        from npyolox.photos.images import load_image
 
         pixels = load_image(image, channels)
-        if self.image_shape not in (None, pixels.shape[:2]):
-            raise InputError(f"the boxes are of a {self.image_shape} photo, not {pixels.shape[:2]}")
-        size, corners = np.array(pixels.shape[1::-1]), np.nan_to_num(self.xyxy)
-        starts = np.floor(corners[:, :2]).clip(0, size - 1).astype(int)
-        stops = np.ceil(corners[:, 2:]).clip(starts + 1, size).astype(int)
+        height, width = pixels.shape[:2]
+        if self.image_shape is not None and self.image_shape != (height, width):
+            raise InputError(
+                f"the boxes belong to a photo of shape {self.image_shape}, but the given photo has "
+                f"shape {(height, width)}"
+            )
+        photo_size = np.array([width, height])
+        top_left, bottom_right = np.hsplit(np.nan_to_num(self.xyxy), 2)
+        starts = np.floor(top_left).clip(0, photo_size - 1).astype(int)
+        stops = np.ceil(bottom_right).clip(starts + 1, photo_size).astype(int)
         return [pixels[y1:y2, x1:x2].copy() for x1, y1, x2, y2 in np.hstack([starts, stops])]
 
     def _repr_html_(self) -> str:
-        head = "".join(
-            f"<th>{name}</th>" for name in ("class", "confidence", "x1", "y1", "x2", "y2")
-        )
-        rows = (
-            f"<tr><td>{html.escape(name)}</td><td>{confidence:.2f}</td>"
-            f"{''.join(f'<td>{value:.1f}</td>' for value in box)}</tr>"
-            for box, confidence, _, name in self[:_SHOWN].tolist()
-        )
-        caption = html.escape(self.summary()) + f" (the best {_SHOWN})" * (len(self) > _SHOWN)
-        return f"<table><caption>{caption}</caption><tr>{head}</tr>{''.join(rows)}</table>"
+        """Return the HTML table that a Jupyter notebook displays."""
+        caption = html.escape(self.summary())
+        if len(self) > _MAX_HTML_ROWS:
+            caption += f" (the best {_MAX_HTML_ROWS})"
+        rows = [_format_html_row("th", ["class", "confidence", "x1", "y1", "x2", "y2"])]
+        for detection in self[:_MAX_HTML_ROWS].tolist():
+            cells = [html.escape(detection.class_name), f"{detection.confidence:.2f}"]
+            cells += [f"{coordinate:.1f}" for coordinate in detection.box]
+            rows.append(_format_html_row("td", cells))
+        return f"<table><caption>{caption}</caption>{''.join(rows)}</table>"
 
     def __len__(self) -> int:
         return len(self.confidence)
 
     def __getitem__(self, index: Any) -> Detections:
+        # Convert any kind of index to an array of row numbers, so that the selected arrays keep
+        # their first axis even when the index is a single integer.
         rows = np.atleast_1d(np.arange(len(self))[index])
-        return replace(self, **{name: getattr(self, name)[rows] for name in COLUMNS})
+        selected_columns = {column: getattr(self, column)[rows] for column in COLUMNS}
+        return replace(self, **selected_columns)
 
     def __iter__(self) -> Iterator[Detections]:
         return (self[row] for row in range(len(self)))
@@ -204,9 +296,29 @@ class Detections:
 
     def __str__(self) -> str:
         names = self.class_name.tolist()
-        width = max(map(len, names), default=0)
-        lines = [
-            f"  {name:<{width}}  {confidence:.2f}  [{', '.join(f'{v:6.1f}' for v in box)}]"
-            for name, confidence, box in zip(names, self.confidence, self.xyxy, strict=True)
-        ]
-        return "\n".join([self.summary(), *lines])
+        name_width = max((len(name) for name in names), default=0)
+        lines = [self.summary()]
+        for name, confidence, box in zip(names, self.confidence, self.xyxy, strict=True):
+            corners = ", ".join(f"{coordinate:6.1f}" for coordinate in box)
+            lines.append(f"  {name:<{name_width}}  {confidence:.2f}  [{corners}]")
+        return "\n".join(lines)
+
+
+def _recover_class_names(entries: Sequence[Mapping[str, Any]]) -> tuple[str, ...] | None:
+    """Rebuild the model's class names, as far as possible, from the detections of a record.
+
+    A record only names the classes that were detected, so any other class gets its id as its name.
+    The result is None if no class has a name other than its id.
+    """
+    name_by_id = {entry["class_id"]: entry.get("class_name") for entry in entries}
+    if not all(0 <= class_id <= MAX_CLASSES for class_id in name_by_id):
+        raise ValueError(f"a class id is outside 0 to {MAX_CLASSES}")
+    if all(name is None or name == str(class_id) for class_id, name in name_by_id.items()):
+        return None
+    num_classes = max(name_by_id) + 1
+    return tuple(name_by_id.get(class_id) or str(class_id) for class_id in range(num_classes))
+
+
+def _format_html_row(cell_tag: str, cells: list[str]) -> str:
+    joined_cells = "".join(f"<{cell_tag}>{cell}</{cell_tag}>" for cell in cells)
+    return f"<tr>{joined_cells}</tr>"

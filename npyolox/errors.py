@@ -1,42 +1,92 @@
-"""The exceptions that npyolox raises on purpose. Each message names the cause and the fix."""
+"""The exceptions that npyolox raises for bad input, and the clean-up of their messages.
+
+A message states the cause of the error and then the remedy. Messages often quote the user's input,
+which may be very long or may be the address of a camera with a password in it. Every message
+therefore passes through `sanitize_message`.
+"""
 
 import re
 
-_LONGEST = 1000  # characters
-# With a scheme, mistyped or not; or with none, but a user and a password.
-_ADDRESS = re.compile(r"\w://\S+|\b(?:rtsps?|rtmp|https?|srt):/\S+|(?<![\w/\\])\w\w+:[^\s/\\]+@\S+")
-_PARTS = re.compile(r"(\w+:/+)?(.*)", re.DOTALL)
-_HOST = re.compile(r"[^:@/?#]*(?:[/?#]|$)|[^@/?#]*:\d+(?:/[^@?]*)?(?:\?|$)")
-# Cameras call their passwords many things, so only these parameters are shown.
-_PARAMETER = re.compile(r"([^?&/;=]*)=([^&]*)")
-_HARMLESS = re.compile(r"(channel|subtype|stream|action|mode)=[^\W_]+")
+# A message with more characters than this is shortened. The limit was chosen, not measured.
+_MAX_MESSAGE_LENGTH = 1000
+# A shortened message keeps this many characters at each end, which leaves room for " [...] ".
+_KEPT_LENGTH_AT_EACH_END = _MAX_MESSAGE_LENGTH // 2 - 5
+
+# This pattern finds network addresses within a message.
+_ADDRESS = re.compile(
+    r"""
+    \w://\S+                              # any scheme:            rtsp://camera/stream
+    | \b(?:rtsps?|rtmp|https?|srt):/\S+   # a missing slash:       rtsp:/camera/stream
+    | (?<![\w/\\])\w\w+:[^\s/\\]+@\S+     # a login but no scheme: user:password@camera
+    """,
+    re.VERBOSE,
+)
+
+# This pattern matches a scheme and its slashes, such as "rtsp://".
+_SCHEME = re.compile(r"\w+:/+")
+
+# This pattern matches the text after the scheme if that text starts with a host and not with a
+# login. An "@" later in such an address belongs to the path or the query.
+_STARTS_WITH_HOST = re.compile(
+    r"""
+    [^:@/?\#]* (?:[/?\#]|$)                  # a host without a port:          camera/a@2x.jpg
+    | [^@/?\#]*:\d+ (?:/[^@?]*)? (?:\?|$)    # a host, a port, and no "@" before the query:
+                                             #                                 camera:80/a?b=c@d
+    """,
+    re.VERBOSE,
+)
+
+# This pattern matches a "name=value" parameter in the path or the query of an address.
+_PARAMETER = re.compile(r"(?P<name>[^?&/;=]*)=[^&]*")
+
+# Cameras use many different names for a password parameter, so every value is hidden unless the
+# parameter has one of these names and its value consists only of letters and digits.
+_HARMLESS_PARAMETER = re.compile(r"(channel|subtype|stream|action|mode)=[^\W_]+")
 
 
 def without_passwords(address: str) -> str:
-    """Return an address without its user and password, and without its parameters' values."""
-    scheme, rest = _PARTS.findall(address)[0]
-    if "@" in rest and not _HOST.match(rest):
-        # A password may hold any character, so all goes up to the last @ before the query.
-        first = rest.index("@")
-        rest = rest[first + rest[first:].partition("?")[0].rindex("@") + 1 :]
-    return str(scheme) + _PARAMETER.sub(
-        lambda own: own[0] if _HARMLESS.fullmatch(own[0]) else f"{own[1]}=***", rest
-    )
+    """Return a network address in a form that is safe to print or to store.
+
+    The user name and password are removed, and the values of parameters are hidden. For example,
+    ``rtsp://me:secret@camera/live?key=abc`` becomes ``rtsp://camera/live?key=***``.
+    """
+    scheme_match = _SCHEME.match(address)
+    scheme = scheme_match.group() if scheme_match else ""
+    after_scheme = address.removeprefix(scheme)
+    return scheme + _PARAMETER.sub(_hide_parameter_value, _remove_login(after_scheme))
+
+
+def _remove_login(address: str) -> str:
+    """Remove ``user:password@`` from the start of an address that has no scheme."""
+    if "@" not in address or _STARTS_WITH_HOST.match(address):
+        return address
+    # A password may contain any character, even "@" or "?". The query is therefore taken to start
+    # at the first "?" after the first "@", and the login to end at the last "@" before the query.
+    _, _, after_first_at_sign = address.partition("@")
+    before_query, question_mark, query = after_first_at_sign.partition("?")
+    _, _, host_and_path = before_query.rpartition("@")
+    return host_and_path + question_mark + query
+
+
+def _hide_parameter_value(parameter: re.Match[str]) -> str:
+    if _HARMLESS_PARAMETER.fullmatch(parameter.group()):
+        return parameter.group()
+    return f"{parameter['name']}=***"
 
 
 def sanitize_message(message: str) -> str:
-    """Cut the middle out of a message that quotes too much. Its ends say cause and fix.
+    """Remove the passwords from all addresses in a message, and limit the message's length.
 
-    No address in it keeps its password.
+    A long message loses its middle, because the start states the cause and the end the remedy.
     """
-    message = _ADDRESS.sub(lambda address: without_passwords(address[0]), message)
-    if len(message) <= _LONGEST:
+    message = _ADDRESS.sub(lambda address: without_passwords(address.group()), message)
+    if len(message) <= _MAX_MESSAGE_LENGTH:
         return message
-    return f"{message[: _LONGEST // 2 - 5]} [...] {message[-_LONGEST // 2 + 5 :]}"
+    return f"{message[:_KEPT_LENGTH_AT_EACH_END]} [...] {message[-_KEPT_LENGTH_AT_EACH_END:]}"
 
 
 class InputError(ValueError):
-    """An argument, option or file cannot be used. The base of every error raised here."""
+    """An argument, option or file cannot be used. The other npyolox errors derive from this one."""
 
     def __init__(self, message: str) -> None:
         super().__init__(sanitize_message(message))
@@ -47,4 +97,4 @@ class ImageError(InputError):
 
 
 class ModelError(InputError):
-    """A model cannot be found, loaded or understood, or its outputs make no sense."""
+    """A model cannot be found, loaded or recognised, or its outputs are invalid."""

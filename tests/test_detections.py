@@ -1,4 +1,8 @@
-"""Results as data."""
+"""Conversions of `Detections` to other forms, and several ways to call a `Detector`.
+
+``shapes`` is the small model that is embedded in the package. The fixture of the same name is a
+`Detector` for that model, and ``scene`` is a generated picture in which the model finds objects.
+"""
 
 import io
 import json
@@ -14,63 +18,107 @@ from npyolox.model.session import Model
 from npyolox.testing import assert_detections_close
 
 
-def test_a_record_and_its_inverse(shapes, photos, cli):
-    found = shapes("photos/1.jpg")
-    line = cli("detect", "photos/1.jpg", "-m", "shapes", "--format", "jsonl").out
-    assert json.loads(line) == found.to_dict() == Detections.from_dict(json.loads(line)).to_dict()
-    assert len(Detections.from_dict(found[:0].to_dict())) == 0
-    for broken in {}, {"detections": [{"box": [1]}]}, {"version": 9, "detections": []}:
-        with pytest.raises(InputError, match="not a record"):
-            Detections.from_dict(broken)
+def test_to_dict_equals_the_jsonl_output_and_from_dict_reverses_it(shapes, photos, cli):
+    detections = shapes("photos/1.jpg")
+    record = json.loads(cli("detect", "photos/1.jpg", "-m", "shapes", "--format", "jsonl").out)
+    assert detections.to_dict() == record
+    assert Detections.from_dict(record).to_dict() == record
+
+    empty_record = detections[:0].to_dict()
+    assert len(Detections.from_dict(empty_record)) == 0
 
 
-def test_rows_tuples_supervision_and_html(shapes, scene):
-    found = shapes(scene.image)
-    table = pd.DataFrame(found.to_rows())
-    assert (table[["x1", "y1", "x2", "y2"]].to_numpy() == found.xyxy).all()
-    box, confidence, class_id, name = found.tolist()[0]
-    assert list(map(type, (*box, confidence, class_id, name))) == [float] * 5 + [int, str]
-    theirs = found.to_supervision()
-    assert (theirs.xyxy == found.xyxy).all()
-    assert list(theirs["class_name"]) == list(table.class_name)
-    assert len(found[:0].to_supervision()) == 0
-    found.names = ("<b>",) * 9
-    assert found._repr_html_().count("<td>&lt;b&gt;</td>") == len(found)
+@pytest.mark.parametrize(
+    "record", [{}, {"detections": [{"box": [1]}]}, {"version": 9, "detections": []}]
+)
+def test_from_dict_rejects_an_invalid_record(record):
+    with pytest.raises(InputError, match="not a record"):
+        Detections.from_dict(record)
 
 
-def test_crops(shapes, scene):
-    found = shapes(scene.image)[:3]
-    found.xyxy[:] = [10.2, 20, 30.5, 25], [-9, -9, 4, 3], [640, 480, 640, 480]
-    crops = found.crops(scene.image)
-    assert [own.shape[:2] for own in crops] == [(5, 21), (3, 4), (1, 1)]
+def test_to_rows_gives_a_data_frame_with_the_boxes_and_names(shapes, scene):
+    detections = shapes(scene.image)
+    table = pd.DataFrame(detections.to_rows())
+    assert (table[["x1", "y1", "x2", "y2"]].to_numpy() == detections.xyxy).all()
+    assert list(table["class_name"]) == list(detections.class_name)
+
+
+def test_tolist_gives_plain_python_values(shapes, scene):
+    box, confidence, class_id, class_name = shapes(scene.image).tolist()[0]
+    assert [type(coordinate) for coordinate in box] == [float, float, float, float]
+    assert type(confidence) is float
+    assert type(class_id) is int
+    assert type(class_name) is str
+
+
+def test_to_supervision_keeps_the_boxes_and_names(shapes, scene):
+    detections = shapes(scene.image)
+    converted = detections.to_supervision()
+    assert (converted.xyxy == detections.xyxy).all()
+    assert list(converted["class_name"]) == list(detections.class_name)
+    assert len(detections[:0].to_supervision()) == 0
+
+
+def test_the_html_table_escapes_class_names(shapes, scene):
+    detections = shapes(scene.image)
+    detections.names = ("<b>",) * len(detections.names)
+    assert detections._repr_html_().count("<td>&lt;b&gt;</td>") == len(detections)
+
+
+def test_crops_are_rounded_outwards_and_limited_to_the_photo(shapes, scene):
+    fractional_box = [10.2, 20, 30.5, 25]
+    box_partly_outside = [-9, -9, 4, 3]
+    empty_box_in_the_corner = [640, 480, 640, 480]
+    detections = shapes(scene.image)[:3]
+    detections.xyxy[:] = [fractional_box, box_partly_outside, empty_box_in_the_corner]
+
+    crops = detections.crops(scene.image)
+    assert [crop.shape for crop in crops] == [(5, 21, 3), (3, 4, 3), (1, 1, 3)]
     assert (crops[0] == scene.image[20:25, 10:31]).all()
-    with pytest.raises(InputError, match="of a"):
-        found.crops(scene.image[:99])
 
 
-def test_settings_for_one_call(shapes, scene, tmp_path):
-    prepare(shapes, tmp_path / "m.onnx")  # its class branch must follow the call's threshold
-    for detector in shapes, Detector(tmp_path / "m.onnx"):
-        before = len(detector(scene.image))
-        for given in {"conf": 0.001}, {"iou": 0.99}, {"classes": 1}, {"conf": {1: 1e-4}}:
-            expected = Detector("shapes", **given)(scene.image)
-            assert_detections_close(detector(scene.image, **given), expected)
-            assert len(expected) != before == len(detector(scene.image))
+def test_crops_rejects_a_photo_of_another_shape(shapes, scene):
+    detections = shapes(scene.image)
+    with pytest.raises(InputError, match=r"belong to a photo of shape \(480, 640\)"):
+        detections.crops(scene.image[:99])
 
 
-def test_open_files_and_a_model_as_bytes(shapes, scene, photos):
-    Image.fromarray(scene.image).save(buffer := io.BytesIO(), "png")
+def test_options_passed_to_a_call_apply_to_that_call_only(shapes, scene, tmp_path):
+    # A prepared model skips the class scores of anchors whose objectness is below the threshold,
+    # so the threshold of a call must reach the model too.
+    prepare(shapes, tmp_path / "prepared.onnx")
+    for detector in (shapes, Detector(tmp_path / "prepared.onnx")):
+        default_count = len(detector(scene.image))
+        for options in ({"conf": 0.001}, {"iou": 0.99}, {"classes": 1}, {"conf": {1: 1e-4}}):
+            expected = Detector("shapes", **options)(scene.image)
+            assert len(expected) != default_count
+            assert_detections_close(detector(scene.image, **options), expected)
+            assert len(detector(scene.image)) == default_count
+
+
+def test_a_model_may_be_bytes_and_a_photo_may_be_an_open_binary_file(shapes, scene, photos):
     detector = Detector(SHAPES_MODEL.read_bytes())
-    assert_detections_close(found := detector(buffer), shapes(scene.image))
-    assert len(found.crops(buffer)) == len(found) == len(next(detector.stream(buffer)))
-    with open("photos/1.jpg", "rb") as file:
-        assert_detections_close(detector(file), shapes("photos/1.jpg"))
-    with open("photos/1.jpg") as text, pytest.raises(ImageError, match="binary mode"):
-        detector(text)
+    png_file = io.BytesIO()
+    Image.fromarray(scene.image).save(png_file, "png")
+
+    # The same file object is read three times, without being rewound by the caller.
+    detections = detector(png_file)
+    assert_detections_close(detections, shapes(scene.image))
+    assert len(detections.crops(png_file)) == len(detections)
+    streamed_detections = next(detector.stream(png_file))
+    assert len(streamed_detections) == len(detections)
+
+    with open("photos/1.jpg", "rb") as binary_file:
+        assert_detections_close(detector(binary_file), shapes("photos/1.jpg"))
+    with open("photos/1.jpg") as text_file, pytest.raises(ImageError, match="binary mode"):
+        detector(text_file)
 
 
-def test_unpickling_again_opens_no_session(scene, monkeypatch):
-    data = pickle.dumps(Detector("shapes"))
-    expected = pickle.loads(data)(scene.image)
-    monkeypatch.setattr(Model, "_open", None)
-    assert_detections_close(pickle.loads(data)(scene.image), expected)
+def test_unpickling_a_detector_a_second_time_reuses_the_loaded_model(scene, monkeypatch):
+    pickled_detector = pickle.dumps(Detector("shapes"))
+    first_detector = pickle.loads(pickled_detector)
+    expected = first_detector(scene.image)
+
+    monkeypatch.setattr(Model, "_open", None)  # Any attempt to open a session raises TypeError.
+    second_detector = pickle.loads(pickled_detector)
+    assert_detections_close(second_detector(scene.image), expected)

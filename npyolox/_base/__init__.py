@@ -1,1 +1,1 @@
-"""What every layer needs: array checks, optional imports, the CPU count, safe files."""
+"""Helpers for all other folders: argument checks, optional imports, the CPU count and file I/O."""

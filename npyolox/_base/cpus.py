@@ -1,36 +1,76 @@
-"""How many CPUs this process may really use."""
+"""Count the CPUs that this process may use, which sets the default number of threads.
+
+``os.cpu_count`` counts all the CPUs of the machine. A process may be limited to fewer by its CPU
+affinity or, in a Linux container, by the CPU quota of a control group (cgroup).
+"""
 
 from __future__ import annotations
 
-import contextlib
-import itertools
 import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
 
-_CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+# The folder in which Linux presents each cgroup as a subfolder with files of settings.
+_CGROUPS = Path("/sys/fs/cgroup")
+# The file that lists the cgroups of this process, in lines of the form "id:controllers:path".
+_MEMBERSHIP = Path("/proc/self/cgroup")
 
 
 def usable_cpus() -> int:
-    """Return the CPUs in the affinity mask, or fewer if a container's quota allows fewer."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min([allowed or 1, *_quotas()])
+    """Return the number of CPUs in the affinity mask, or the cgroup quota if that is lower."""
+    if hasattr(os, "sched_getaffinity"):
+        cpu_count: int | None = len(os.sched_getaffinity(0))
+    else:
+        cpu_count = os.cpu_count()
+    return min([cpu_count or 1, *_find_cgroup_quotas()])
 
 
-def _quotas() -> Iterator[int]:
-    """Yield the quota, in CPUs, of this process's control group and of each one above it."""
-    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else []:
-        _, controllers, group = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
+def _find_cgroup_quotas() -> Iterator[int]:
+    """Yield every CPU quota that applies to this process, rounded up to whole CPUs."""
+    if not _MEMBERSHIP.exists():
+        return
+    for line in _MEMBERSHIP.read_text().splitlines():
+        _, controllers, cgroup_path = line.split(":", maxsplit=2)
+        # Version 1 of cgroups has a line for each set of controllers, such as "cpu,cpuacct" or
+        # "memory". Version 2 has a single line, in which the controllers are empty.
+        is_version_1 = controllers != ""
+        if is_version_1 and "cpu" not in controllers.split(","):
             continue
-        # Version 1 lists its controllers and has two files; version 2 lists none and has one.
-        files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-        own = Path(group.lstrip("/"))
-        mounts = {controllers, ",".join(sorted(controllers.split(",")))}  # not always as listed
-        for mount, folder in itertools.product(mounts, (own, *own.parents)):
-            with contextlib.suppress(OSError, ValueError):  # no such group, or "max"
-                texts = [(_CGROUPS / mount / folder / name).read_text() for name in files]
-                quota, period = map(int, " ".join(texts).split())
-                if quota > 0:
-                    yield math.ceil(quota / period)
+        for folder in _list_cgroup_folders(controllers, cgroup_path):
+            quota = _read_quota(folder, is_version_1)
+            if quota is not None:
+                yield quota
+
+
+def _list_cgroup_folders(controllers: str, cgroup_path: str) -> list[Path]:
+    """Return the possible folders of a cgroup and of its ancestors, whose quotas also apply."""
+    # In version 1 the top folder is named after the controllers, but not always in the listed
+    # order: "cpuacct,cpu" may be mounted as "cpu,cpuacct".
+    sorted_controllers = ",".join(sorted(controllers.split(",")))
+    cgroup = Path(cgroup_path.lstrip("/"))
+    folders = []
+    for top_folder in {controllers, sorted_controllers}:
+        for subfolder in [cgroup, *cgroup.parents]:
+            folders.append(_CGROUPS / top_folder / subfolder)
+    return folders
+
+
+def _read_quota(folder: Path, is_version_1: bool) -> int | None:
+    """Return a cgroup's quota in CPUs, or None if the cgroup does not exist or has no quota.
+
+    Linux states a quota as the microseconds of CPU time that the cgroup may use in each period.
+    """
+    try:
+        if is_version_1:
+            quota_text = (folder / "cpu.cfs_quota_us").read_text()
+            period_text = (folder / "cpu.cfs_period_us").read_text()
+        else:
+            quota_text, period_text = (folder / "cpu.max").read_text().split()
+        quota_us = int(quota_text)
+        period_us = int(period_text)
+    except (OSError, ValueError):  # Version 2 writes "max", not a number, if there is no quota.
+        return None
+    if quota_us <= 0:  # Version 1 writes -1 if there is no quota.
+        return None
+    return math.ceil(quota_us / period_us)

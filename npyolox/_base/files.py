@@ -1,4 +1,4 @@
-"""Reading files."""
+"""Small helpers for reading the user's files. `npyolox._base.outputs` has those for writing."""
 
 from __future__ import annotations
 
@@ -13,39 +13,52 @@ from npyolox.errors import InputError
 
 PathLike = str | os.PathLike[str]
 
+# A file is hashed in chunks of this size, so that it never has to fit in memory. The size was
+# chosen, not measured.
+_HASH_CHUNK_BYTES = 64 * 1024
+
 
 def read_text(path: PathLike, errors: str = "strict") -> str:
-    """Return a UTF-8 file's text, without its BOM and with plain newlines."""
+    """Return the text of a UTF-8 file, or raise an `InputError` that names the file.
+
+    A byte order mark is removed, and Windows line endings become plain newlines. ``errors`` says
+    how to treat invalid bytes, as in the built-in ``open``.
+    """
+    not_utf8_message = f"{path}: not UTF-8 text; save it as UTF-8"
     try:
         text = Path(path).read_text(encoding="utf-8-sig", errors=errors)
     except UnicodeDecodeError:
-        text = "\0"
+        raise InputError(not_utf8_message) from None
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
+    # UTF-16 text and binary data can decode without an error, but they then contain NUL characters.
     if "\0" in text:
-        raise InputError(f"{path}: not UTF-8 text; save it as UTF-8")
+        raise InputError(not_utf8_message)
     return text
 
 
-def parse_json(text: str, where: object) -> Any:
-    """Parse JSON, naming ``where`` it came from if it is broken."""
+def parse_json(text: str, source: object) -> Any:
+    """Parse JSON. If the text is invalid, raise an `InputError` that names its ``source``."""
     try:
         return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{where}: not valid JSON: {error}") from None
+    except (ValueError, RecursionError) as error:  # Very deep nesting causes a RecursionError.
+        raise InputError(f"{source}: not valid JSON: {error}") from None
 
 
 def file_digest(path: PathLike) -> str:
-    """Return a file's SHA-256 in hexadecimal."""
+    """Return the SHA-256 hash of a file's content, in hexadecimal."""
     digest = hashlib.sha256()
     with open(path, "rb", buffering=0) as file:
-        while chunk := file.read(1 << 16):
+        while chunk := file.read(_HASH_CHUNK_BYTES):
             digest.update(chunk)
     return digest.hexdigest()
 
 
 def common_folder(paths: Iterable[str]) -> str:
-    """Return the folder that holds all these absolute paths: nothing if they are on two drives."""
+    """Return the deepest folder that contains all these absolute paths.
+
+    The result is an empty string if there is no such folder, as for paths on two Windows drives.
+    """
     try:
         return os.path.commonpath(list(paths))
     except ValueError:

@@ -1,4 +1,15 @@
-"""Writing files: whole or not at all, and never over an input or a special file."""
+"""Write output files safely.
+
+This module gives the commands three guarantees:
+
+- A file is written completely or not at all. The data goes to a temporary file, which is renamed
+  to the final name on success.
+- An output never replaces one of the command's inputs.
+- An output never replaces anything but a regular file. A device or a named pipe is left alone.
+
+A command that writes a single file uses `OutputFile`. Batch jobs, which write many files, call the
+functions below it directly.
+"""
 
 from __future__ import annotations
 
@@ -12,129 +23,183 @@ from pathlib import Path
 from npyolox._base.files import PathLike
 from npyolox.errors import InputError
 
-_SYNCED_ONE_BY_ONE = 50  # files; more are flushed much sooner all at once
+# Up to this many files are flushed to disk one by one. For more files, a single os.sync call is
+# faster, although it flushes the whole system. The limit was chosen, not measured.
+_MAX_FILES_TO_SYNC_INDIVIDUALLY = 50
+
+# The name of a temporary file contains this many hexadecimal digits (64 bits) of a hash.
+_TEMPORARY_NAME_DIGITS = 16
 
 
 class OutputFile:
-    """A file that a command is to write. It is checked at once, before any work is done.
+    """A file that a command will write.
+
+    The constructor checks that the path is acceptable, so that a command can fail before it has
+    done any work.
 
     Args:
-        path: As the user spelled it. A link is written through.
-        inputs: The files that the command reads.
+        path: The path as the user gave it. If it is a symbolic link, the link's target is written.
+        inputs: The files that the command reads. The output must not be one of them.
         overwrite: Whether an existing file may be replaced.
+
+    Attributes:
+        name: The path as the user gave it, for use in messages.
     """
 
     def __init__(
         self, path: PathLike, inputs: Iterable[PathLike] = (), overwrite: bool = False
     ) -> None:
         self.name = os.fspath(path)
-        self._path = os.path.realpath(path)
+        self._real_path = os.path.realpath(path)
         refuse_to_overwrite_inputs(
-            [self._path], inputs, f"{self.name} is also an input; choose another output"
+            [self._real_path], inputs, f"{self.name} is also an input; choose another output"
         )
-        if os.path.basename(self.name) in ("", ".", "..") or os.path.isdir(self._path):
-            raise InputError(f"{self.name} is a folder; give a file's name")
-        for spelling in self.name, self._path:
-            _refuse_special(spelling, follow_links=True)
-        if os.path.exists(self._path) and not overwrite:
+        # A path that ends in "/", "." or ".." denotes a folder, even if that folder does not exist.
+        is_written_as_folder = os.path.basename(self.name) in ("", ".", "..")
+        if is_written_as_folder or os.path.isdir(self._real_path):
+            raise InputError(f"{self.name} is a folder; give the name of a file")
+        _refuse_non_regular_file(self.name, follow_symlinks=True)
+        _refuse_non_regular_file(self._real_path, follow_symlinks=True)
+        if os.path.exists(self._real_path) and not overwrite:
             raise InputError(f"{self.name} exists; pass --overwrite or choose another name")
 
     @contextlib.contextmanager
     def temporary_file(self) -> Iterator[Path]:
-        """Give a path to write to. The file is on disk under its own name when this ends."""
-        with atomic_write(self._path, owner=str(os.getpid())) as draft:
-            yield draft
-            sync_to_disk([draft])
-        _sync_one(os.path.dirname(self._path))
+        """Yield a temporary path for the caller to write the content to.
+
+        If the ``with`` block succeeds, the file is flushed to disk and gets its final name.
+        """
+        with atomic_write(self._real_path, writer_id=str(os.getpid())) as temporary_path:
+            yield temporary_path
+            sync_to_disk([temporary_path])
+        # The rename has changed the folder, so the folder must be flushed again.
+        _sync_one(os.path.dirname(self._real_path))
 
     def write(self, data: bytes) -> None:
-        """Write the whole file."""
-        with self.temporary_file() as draft:
-            draft.write_bytes(data)
+        """Write ``data`` as the complete content of the file."""
+        with self.temporary_file() as temporary_path:
+            temporary_path.write_bytes(data)
 
 
 @contextlib.contextmanager
-def atomic_write(path: PathLike, owner: str = "") -> Iterator[Path]:
-    """Give a hidden path to write to, which takes the final name only if all goes well.
+def atomic_write(path: PathLike, writer_id: str = "") -> Iterator[Path]:
+    """Yield a temporary path to write to, and rename that file to ``path`` on success.
 
-    Every output is written through this. ``owner`` sets apart the drafts of writers that hold no
-    lock. An error names the final file.
+    Missing parent folders are created. If the ``with`` block raises an exception, the temporary
+    file is deleted and ``path`` is left unchanged.
+
+    Args:
+        path: The final path of the file.
+        writer_id: Text to include in the temporary name, so that two processes that write the same
+            ``path`` do not share a temporary file. A caller that holds a lock does not need it.
     """
-    draft = temporary_path_for(path, owner)
+    temporary_path = temporary_path_for(path, writer_id)
     try:
-        _refuse_special(path, follow_links=False)
-        if not os.path.isdir(folder := os.path.dirname(path) or "."):
+        _refuse_non_regular_file(path, follow_symlinks=False)
+        folder = _parent_folder(path)
+        if not os.path.isdir(folder):
             os.makedirs(folder, exist_ok=True)
-        yield draft
-        os.replace(draft, path)
+        yield temporary_path
+        os.replace(temporary_path, path)
     except BaseException as error:
         with contextlib.suppress(OSError):
-            draft.unlink()
-        if isinstance(error, OSError) and str(error.filename) in (
-            "None",
-            str(draft),
-            os.path.abspath(draft),
-        ):
-            error.filename = os.fspath(path)
+            temporary_path.unlink()
+        if isinstance(error, OSError):
+            # The user does not know the temporary name, so report the final name instead.
+            temporary_names = (str(temporary_path), os.path.abspath(temporary_path))
+            if error.filename is None or str(error.filename) in temporary_names:
+                error.filename = os.fspath(path)
         raise
 
 
 @contextlib.contextmanager
 def name_file_in_errors(path: PathLike) -> Iterator[None]:
-    """Name a file in the errors of writing to it, which come without a name."""
+    """Add ``path`` to any `OSError` from the ``with`` block that does not name a file.
+
+    Errors from writing to an open file, such as "No space left on device", have no file name.
+    """
     try:
         yield
     except OSError as error:
-        error.filename = error.filename or os.fspath(path)
+        if not error.filename:
+            error.filename = os.fspath(path)
         raise
 
 
-def temporary_path_for(path: PathLike, owner: str = "") -> Path:
-    """Return where a file lies while it is written."""
+def temporary_path_for(path: PathLike, writer_id: str = "") -> Path:
+    """Return the hidden file, in the same folder, that `atomic_write` uses to write ``path``."""
     folder, name = os.path.split(path)
-    # A digest, since the final name may be as long as a name can be.
-    return Path(folder, f".{hashlib.sha256(os.fsencode(name)).hexdigest()[:16]}{owner}.part")
+    # The final name is hashed rather than extended, because it may already have the maximum length
+    # that the file system allows.
+    name_hash = hashlib.sha256(os.fsencode(name)).hexdigest()[:_TEMPORARY_NAME_DIGITS]
+    return Path(folder, f".{name_hash}{writer_id}.part")
 
 
 def sync_to_disk(paths: Collection[PathLike]) -> None:
-    """Wait until these files, and their names, would survive a power cut."""
-    if len(paths) > _SYNCED_ONE_BY_ONE and hasattr(os, "sync"):
+    """Flush these files and their folders to disk, so that the files survive a power failure."""
+    if len(paths) > _MAX_FILES_TO_SYNC_INDIVIDUALLY and hasattr(os, "sync"):
         os.sync()
         return
-    for path in (*paths, *{os.path.dirname(path) or "." for path in paths}):
+    for path in paths:
         _sync_one(path)
+    # A file's name is stored in its folder, which has to be flushed separately.
+    for folder in {_parent_folder(path) for path in paths}:
+        _sync_one(folder)
 
 
 def refuse_to_overwrite_inputs(
     outputs: Iterable[PathLike], inputs: Iterable[PathLike], message: str
 ) -> None:
-    """Raise if an output is one of the inputs, by any spelling or link. ``{}`` stands for it."""
-    existing = {_identity(path): path for path in outputs if os.path.exists(path)}
-    for path in inputs if existing else ():
-        if os.path.exists(path) and _identity(path) in existing:
-            raise InputError(message.replace("{}", os.fspath(existing[_identity(path)])))
+    """Raise `InputError` if an output is the same file as an input.
+
+    The check also recognises a file that is reached through a different path or through a link.
+    ``message`` is the text of the error; a ``{}`` in it is replaced by the path of the output.
+    """
+    outputs_by_file_id = {_get_file_id(path): path for path in outputs if os.path.exists(path)}
+    if not outputs_by_file_id:
+        return
+    for input_path in inputs:
+        if not os.path.exists(input_path):
+            continue
+        output_path = outputs_by_file_id.get(_get_file_id(input_path))
+        if output_path is not None:
+            raise InputError(message.replace("{}", os.fspath(output_path)))
 
 
-def _identity(path: PathLike) -> tuple[int, int]:
+def _get_file_id(path: PathLike) -> tuple[int, int]:
+    """Return the device and inode numbers, which are the same for every path to a file."""
     status = os.stat(path)
     return status.st_dev, status.st_ino
 
 
-def _refuse_special(path: PathLike, follow_links: bool) -> None:
-    with contextlib.suppress(FileNotFoundError):
-        if not stat.S_ISREG(os.stat(path, follow_symlinks=follow_links).st_mode):
-            raise InputError(f"{path} is not a regular file, and is never replaced; choose another")
+def _parent_folder(path: PathLike) -> str:
+    return os.path.dirname(path) or "."
+
+
+def _refuse_non_regular_file(path: PathLike, follow_symlinks: bool) -> None:
+    """Raise `InputError` if ``path`` exists and is not a regular file."""
+    try:
+        status = os.stat(path, follow_symlinks=follow_symlinks)
+    except FileNotFoundError:
+        return
+    if not stat.S_ISREG(status.st_mode):
+        raise InputError(
+            f"{path} is not a regular file, so npyolox will not replace it; choose another name"
+        )
 
 
 def _sync_one(path: PathLike) -> None:
-    windows = os.name == "nt"
-    if windows and os.path.isdir(path):  # it cannot open a folder, and syncs only what it may write
+    """Flush one file or folder to disk."""
+    # Windows cannot open a folder, and only flushes a file that is open for writing.
+    is_windows = os.name == "nt"
+    if is_windows and os.path.isdir(path):
         return
-    descriptor = os.open(path, os.O_RDWR if windows else os.O_RDONLY)
+    descriptor = os.open(path, os.O_RDWR if is_windows else os.O_RDONLY)
     try:
         os.fsync(descriptor)
     except OSError as error:
-        if not os.path.isdir(path):  # some file systems cannot sync a folder
+        # Some file systems cannot flush a folder, so only a failure on a file is reported.
+        if not os.path.isdir(path):
             raise OSError(error.errno, error.strerror, os.fspath(path)) from None
     finally:
         os.close(descriptor)

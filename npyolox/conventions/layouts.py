@@ -1,4 +1,10 @@
-"""Layouts: how an export arranges what the heads predict."""
+"""Layouts: descriptions of how an exported model arranges its predictions.
+
+Every YOLOX network predicts a box, an objectness and class scores for each anchor, but export tools
+order, split and decode those values differently. `LAYOUTS` names the known layouts, mostly after
+the tool that produces them; docs/models.md lists their output shapes. `npyolox.stages.heads` uses a
+layout to read a model's outputs.
+"""
 
 from __future__ import annotations
 
@@ -22,21 +28,31 @@ Order = Literal[
 
 @dataclass(frozen=True)
 class Layout:
-    """One way to arrange a model's outputs. Maps may come in any order of levels.
+    """One way to arrange and encode the outputs of a model.
+
+    In the shapes below, ``B`` is the batch size, ``A`` the number of anchors, ``K`` the number of
+    channels, and ``h`` and ``w`` are the size of one level's grid.
 
     Attributes:
-        arrangement: Maps ``[B, K, h, w]`` or ``[B, h, w, K]``; ``flat`` rows ``[B, A, K]``;
-            ``scrambled``, which declares flat rows but holds ``[K, h, w]`` maps end to end; or
-            the ``final`` detections of a model with its own NMS.
-        order: The order of a level's channels, or of its maps if it is split.
-        split: Whether box, objectness and class are separate maps.
-        activated: Whether the sigmoid has been applied.
-        boxes: Raw ``offsets``; ``cxcywh`` or ``xyxy`` in input pixels; or cxcywh ``normalized``
-            by the input's size.
-        finest_stride: The first level's stride in flat rows. Each further level doubles it.
-        root: Whether a score is the square root of objectness x class, as PaddleDetection's is.
-        columns: What final detections hold, output by output: ``:`` parts columns, ``/`` parts
-            outputs, and ``-`` is not read.
+        arrangement: The form of the outputs. ``nchw`` means ``[B, K, h, w]`` maps and ``nhwc``
+            means ``[B, h, w, K]`` maps; the levels may come in any order. ``flat`` means a single
+            ``[B, A, K]`` array with one row for each anchor. ``scrambled`` has the same shape as
+            ``flat``, but its memory holds the ``[K, h, w]`` maps one after another. ``final``
+            means tables of detections from a model with built-in NMS.
+        order: The order of box, objectness and class among the channels or, if ``split`` is true,
+            among the three maps of a level.
+        split: Whether each level has separate maps for box, objectness and class.
+        activated: Whether the model has already applied the sigmoid to objectness and class.
+        boxes: How boxes are encoded. ``offsets`` are the raw predictions, relative to the anchor's
+            grid cell. ``cxcywh`` and ``xyxy`` are in input pixels. ``normalized`` is cxcywh divided
+            by the input's width and height.
+        finest_stride: The stride of the first level, for ``flat`` and ``scrambled`` outputs. Each
+            further level has twice the stride of the level before it.
+        root: Whether a score is the square root of objectness x class probability, as in
+            PaddleDetection.
+        columns: The columns of ``final`` outputs, such as ``x1:y1:x2:y2:score/class``. A ``/``
+            separates the outputs, a ``:`` separates the columns of one output, and a ``-`` marks a
+            column or an output that is ignored.
     """
 
     arrangement: Arrangement = "nchw"
@@ -54,16 +70,16 @@ class Layout:
 
     @property
     def is_raw_heads(self) -> bool:
-        """Whether the outputs are the last convolutions' own maps."""
+        """Whether the outputs are the unprocessed maps of the network's last convolutions."""
         return self == Layout(root=self.root)
 
     def product(self, score: float) -> float:
-        """Return the objectness x class that gives this score."""
+        """Convert a score to the product objectness x class probability that gives that score."""
         return score**2 if self.root else score
 
 
 def final_layout(columns: str) -> Layout:
-    """Return the layout of detections that have been through NMS."""
+    """Return the layout of a model with built-in NMS whose outputs have these columns."""
     return Layout("final", activated=True, boxes="xyxy", columns=columns)
 
 

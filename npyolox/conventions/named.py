@@ -1,4 +1,9 @@
-"""Named conventions and their text form, such as ``megvii,channels=rgb``."""
+"""Look up a recipe, preset or layout by name, and convert it to and from text.
+
+Each of those conventions is a frozen dataclass. Its text form is the name of a predefined instance,
+optionally followed by the fields that differ, such as ``megvii,channels=rgb``. The command line and
+the metadata of a model both use the text form.
+"""
 
 from __future__ import annotations
 
@@ -12,61 +17,91 @@ from npyolox.errors import InputError
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
 
-T = TypeVar("T", bound="DataclassInstance")
-_BOOLEANS = {"true": True, "false": False}
+Convention = TypeVar("Convention", bound="DataclassInstance")
+_BOOLEANS_BY_TEXT = {"true": True, "false": False}
 
 
-class NamedConventions(dict[str, T]):
-    """The instances of one frozen dataclass that have names."""
+class NamedConventions(dict[str, Convention]):
+    """A dict that maps names to the predefined instances of one frozen dataclass.
 
-    def __init__(self, kind: str, named: dict[str, T]) -> None:
-        super().__init__(named)
-        self.kind = kind
+    Args:
+        noun: The word for an instance in error messages, such as ``recipe``.
+        conventions: The predefined instances, by name.
+    """
 
-    def resolve(self, spec: str | T) -> T:
-        """Return the instance that ``name`` or ``name,field=value,...`` stands for."""
+    def __init__(self, noun: str, conventions: dict[str, Convention]) -> None:
+        super().__init__(conventions)
+        self._noun = noun
+        first_convention = next(iter(conventions.values()))
+        self._convention_type = type(first_convention)
+
+    def resolve(self, spec: str | Convention) -> Convention:
+        """Return the instance for the text ``name`` or ``name,field=value,...``.
+
+        Letter case and spaces in the text are ignored. If ``spec`` is already an instance, it is
+        returned unchanged.
+        """
         if isinstance(spec, str) and spec in self:
             return self[spec]
-        if isinstance(spec, type(next(iter(self.values())))):
+        if isinstance(spec, self._convention_type):
             return spec
-        name, *changes = str(spec).lower().replace(" ", "").split(",")
+
+        name, *overrides = str(spec).lower().replace(" ", "").split(",")
         if name not in self:
-            raise InputError(f"unknown {self.kind} {spec!r}; choose from {', '.join(self)}")
-        chosen = self[name]
-        for change in changes:
-            field, _, text = change.partition("=")
-            if field not in vars(chosen):
-                raise InputError(
-                    f"a {self.kind} has no {field!r}; it has {', '.join(vars(chosen))}"
-                )
-            kind = type(getattr(chosen, field))
-            try:
-                value: Any = _BOOLEANS[text] if kind is bool else kind(text)
-            except (KeyError, ValueError):
-                raise InputError(f"{field} must be of type {kind.__name__}, got {text!r}") from None
-            chosen = replace(chosen, **{field: value})
-        return chosen
+            raise InputError(f"unknown {self._noun} {spec!r}; choose from {', '.join(self)}")
+        convention = self[name]
+        for override in overrides:
+            convention = self._apply_override(convention, override)
+        return convention
 
-    def to_text(self, instance: T) -> str:
-        """Return the text that resolves to ``instance``: the nearest name, and what differs."""
-        spellings = []
-        for name, named in self.items():
-            changed = (item for item in vars(instance).items() if item not in vars(named).items())
-            spellings.append([name, *(f"{field}={value}".lower() for field, value in changed)])
-        shortest = min(spellings, key=len)
-        return ",".join(shortest)
+    def to_text(self, convention: Convention) -> str:
+        """Return text that `resolve` turns back into ``convention``.
+
+        The text starts with the name of the predefined instance that differs in the fewest fields.
+        """
+        overrides_by_name = {
+            name: _list_overrides(predefined, convention) for name, predefined in self.items()
+        }
+        closest_name = min(overrides_by_name, key=lambda name: len(overrides_by_name[name]))
+        return ",".join([closest_name, *overrides_by_name[closest_name]])
+
+    def _apply_override(self, convention: Convention, override: str) -> Convention:
+        """Return a copy of ``convention`` with one ``field=value`` override applied."""
+        field, _, value_text = override.partition("=")
+        current_values = vars(convention)
+        if field not in current_values:
+            raise InputError(
+                f"a {self._noun} has no field {field!r}; the fields are {', '.join(current_values)}"
+            )
+        field_type = type(current_values[field])
+        try:
+            value = _BOOLEANS_BY_TEXT[value_text] if field_type is bool else field_type(value_text)
+        except (KeyError, ValueError):
+            raise InputError(
+                f"{field} must be of type {field_type.__name__}, got {value_text!r}"
+            ) from None
+        return replace(convention, **{field: value})
 
 
-@functools.cache
-def _hints(kind: type) -> dict[str, Any]:
-    return get_type_hints(kind)
+def _list_overrides(base: object, target: object) -> list[str]:
+    """Return the ``field=value`` overrides that turn the dataclass ``base`` into ``target``."""
+    return [
+        f"{field}={value}".lower()
+        for field, value in vars(target).items()
+        if value != getattr(base, field)
+    ]
 
 
 def check_choices(instance: object) -> None:
-    """Refuse a dataclass in which a ``Literal`` or ``bool`` field holds a typo."""
-    kind: type = type(instance)
-    for name, hint in _hints(kind).items():
-        if get_origin(hint) is Literal:
-            as_choice(name, getattr(instance, name), get_args(hint))
-        elif hint is bool:
-            as_flag(name, getattr(instance, name))
+    """Raise `InputError` if a ``Literal`` or ``bool`` field of a dataclass has an invalid value."""
+    dataclass_type: type = type(instance)
+    for field, annotation in _get_field_annotations(dataclass_type).items():
+        if get_origin(annotation) is Literal:
+            as_choice(field, getattr(instance, field), get_args(annotation))
+        elif annotation is bool:
+            as_flag(field, getattr(instance, field))
+
+
+@functools.cache  # get_type_hints would evaluate the annotations again for every new instance.
+def _get_field_annotations(dataclass_type: type) -> dict[str, Any]:
+    return get_type_hints(dataclass_type)

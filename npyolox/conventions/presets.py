@@ -1,10 +1,15 @@
-"""Presets: which candidates survive."""
+"""Presets: named sets of post-processing rules.
+
+YOLOX implementations differ in how they apply the confidence threshold, run NMS and clip boxes. A
+preset records those choices, so that `postprocess` can reproduce each implementation exactly.
+docs/rules.md compares the presets in `PRESETS`.
+"""
 
 from __future__ import annotations
 
 import functools
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Literal
 
 from npyolox._base.arrays import as_flag, as_fraction
 from npyolox.conventions.named import NamedConventions, check_choices
@@ -12,19 +17,23 @@ from npyolox.conventions.named import NamedConventions, check_choices
 
 @dataclass(frozen=True)
 class Preset:
-    """One set of post-processing rules.
+    """One set of post-processing rules: the confidence filter, NMS and clipping.
 
     Attributes:
         conf: The confidence threshold.
-        iou: A leader claims the candidates whose IoU with it is above this.
-        filter: What is held against ``conf``: the score (objectness x class) or objectness.
-        strict: Whether a value equal to ``conf`` is dropped.
-        labels: Whether an anchor proposes its best class or all of them.
+        iou: The NMS threshold. A box suppresses a lower-scoring box if their IoU is above it.
+        filter: The value that is compared with ``conf``: the ``score`` (objectness x class
+            probability), or the ``objectness`` alone.
+        strict: Whether a value must be above ``conf``. If false, an equal value passes too.
+        labels: Whether an anchor gives a candidate only for its ``best`` class, or for ``all``
+            classes that pass the threshold.
         agnostic: Whether boxes of different classes suppress each other.
-        merge: ``hard`` keeps each leader's box; ``weighted`` averages its group by objectness.
-        plus_one: Whether IoU counts a box from 0 to 10 as 11 pixels wide.
-        nms_space: Whether NMS runs in the input's pixels or in the photo's.
-        clip: Clip boxes to the photo's ``edge`` (w, h), its ``last-pixel`` (w-1, h-1), or not.
+        merge: ``hard`` keeps each surviving box unchanged. ``weighted`` averages the surviving box
+            with the boxes that it suppressed, weighted by objectness.
+        plus_one: Whether the IoU counts both end pixels, so that a box from 0 to 10 is 11 wide.
+        nms_space: Whether NMS runs in the pixels of the ``input`` tensor or of the ``photo``.
+        clip: The limit for box corners in a photo of width w and height h: ``edge`` is (w, h),
+            ``last-pixel`` is (w-1, h-1), and ``none`` leaves boxes unclipped.
     """
 
     conf: float = 0.25
@@ -40,12 +49,13 @@ class Preset:
 
     def __post_init__(self) -> None:
         check_choices(self)
-        for name in ("conf", "iou"):
-            object.__setattr__(self, name, as_fraction(name, getattr(self, name)))
+        # Store the thresholds as Python floats. A frozen dataclass forbids plain assignment.
+        object.__setattr__(self, "conf", as_fraction("conf", self.conf))
+        object.__setattr__(self, "iou", as_fraction("iou", self.iou))
 
 
 def clip_inset(preset: Preset) -> int:
-    """Return how many pixels short of the photo's width and height a clipped box ends."""
+    """Return the pixels to subtract from a photo's width and height to get the clipping limits."""
     return 1 if preset.clip == "last-pixel" else 0
 
 
@@ -53,15 +63,18 @@ PRESETS = NamedConventions(
     "preset",
     {
         "default": Preset(merge="weighted", clip="edge"),
-        "classic": Preset(0.5, 0.4, filter="objectness", merge="weighted"),
+        "classic": Preset(conf=0.5, iou=0.4, filter="objectness", merge="weighted"),
         "megvii": Preset(),
-        "megvii-onnx": Preset(0.1, strict=True, agnostic=True, plus_one=True, nms_space="photo"),
-        "megvii-cpp": Preset(0.3, strict=True, labels="all", agnostic=True, clip="last-pixel"),
+        "megvii-onnx": Preset(
+            conf=0.1, strict=True, agnostic=True, plus_one=True, nms_space="photo"
+        ),
+        "megvii-cpp": Preset(conf=0.3, strict=True, labels="all", agnostic=True, clip="last-pixel"),
     },
 )
 
 
-# For a model with its own NMS: no IoU is above 1, so its boxes stay as they are.
+# The default preset for a model with built-in NMS. No IoU is above 1, so this preset suppresses
+# nothing.
 NO_SECOND_NMS = Preset(iou=1, clip="edge")
 
 
@@ -72,21 +85,35 @@ def get_preset(
     agnostic: bool | None = None,
     default: Preset = PRESETS["default"],
 ) -> Preset:
-    """Return a preset, or else ``default``, with every setting that is not ``None`` put in."""
-    if preset is None and default.iou == 1 and agnostic and iou is None:
-        iou = Preset.iou  # asking for agnostic NMS is asking for NMS
-    return _with_settings(
-        default if preset is None else PRESETS.resolve(preset),
-        None if conf is None else as_fraction("conf", conf),
-        None if iou is None else as_fraction("iou", iou),
-        None if agnostic is None else as_flag("agnostic", agnostic),
-    )
+    """Return ``preset``, or ``default`` if that is None, with the user's overrides applied.
+
+    ``conf``, ``iou`` and ``agnostic`` each replace the preset's value unless they are None.
+    """
+    is_nms_disabled = preset is None and default.iou == 1
+    if is_nms_disabled and agnostic and iou is None:
+        # Class-agnostic NMS would have no effect at an IoU threshold of 1, so use the usual one.
+        iou = Preset.iou
+
+    base_preset = default if preset is None else PRESETS.resolve(preset)
+    # The overrides are validated here because the cache below needs hashable arguments.
+    if conf is not None:
+        conf = as_fraction("conf", conf)
+    if iou is not None:
+        iou = as_fraction("iou", iou)
+    if agnostic is not None:
+        agnostic = as_flag("agnostic", agnostic)
+    return _apply_overrides(base_preset, conf, iou, agnostic)
 
 
-@functools.lru_cache(maxsize=256)  # checking a new preset takes a tenth of a postprocess call
-def _with_settings(
+# This function is cached because creating and validating a Preset takes about a tenth of the time
+# of a whole postprocess call.
+@functools.lru_cache(maxsize=256)
+def _apply_overrides(
     preset: Preset, conf: float | None, iou: float | None, agnostic: bool | None
 ) -> Preset:
-    settings = {"conf": conf, "iou": iou, "agnostic": agnostic}
-    given: dict[str, Any] = {name: value for name, value in settings.items() if value is not None}
-    return replace(preset, **given)
+    return replace(
+        preset,
+        conf=preset.conf if conf is None else conf,
+        iou=preset.iou if iou is None else iou,
+        agnostic=preset.agnostic if agnostic is None else agnostic,
+    )

@@ -1,4 +1,9 @@
-"""Recipes: how a photo becomes a tensor."""
+"""Recipes: descriptions of how a photo is turned into a model's input tensor.
+
+A model only works well with the channel order, normalisation and padding that it was trained with.
+A recipe records those choices, and `preprocess` applies them. docs/rules.md says which models use
+each recipe in `RECIPES`.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +26,8 @@ Resize = Literal[
     "pillow-lanczos",
 ]
 
-# (mean, standard deviation) of red, green and blue, on the scale 0..255.
+# Each normalisation computes (pixel - mean) / std for pixel values from 0 to 255. An entry holds
+# the means of red, green and blue, and then their standard deviations.
 NORMALIZATIONS: dict[Normalization, tuple[tuple[float, ...], tuple[float, ...]]] = {
     "none": ((0, 0, 0), (1, 1, 1)),
     "unit": ((0, 0, 0), (255, 255, 255)),
@@ -31,18 +37,22 @@ NORMALIZATIONS: dict[Normalization, tuple[tuple[float, ...], tuple[float, ...]]]
 
 @dataclass(frozen=True)
 class Recipe:
-    """One way to turn a photo into a model's input.
+    """One way to turn a photo into a model's input tensor.
 
     Attributes:
-        channels: The order of the tensor's channels.
-        normalization: ``none`` keeps 0..255, ``unit`` divides by 255, and ``imagenet`` then
-            applies ImageNet's mean and standard deviation.
-        placement: Where the photo lies in the input. ``stretch`` fills it, with no padding.
-        pad_value: The grey of the padding, 0..255. It is normalised like the photo.
-        resize: The resampling filter.
-        rounding: How the resized photo's sides become whole pixels.
-        decode: ``reduced`` lets a large JPEG be decoded at a half, a quarter or an eighth of its
-            size, if that is still no smaller than the input. It is faster, and changes pixels.
+        channels: The order of the colour channels in the tensor.
+        normalization: ``none`` keeps pixel values from 0 to 255, and ``unit`` divides them by 255.
+            ``imagenet`` divides by 255, subtracts ImageNet's mean, and divides by ImageNet's
+            standard deviation.
+        placement: ``top-left`` and ``center`` keep the photo's aspect ratio, put the photo at that
+            position, and pad the rest. ``stretch`` resizes the photo to fill the whole input.
+        pad_value: The grey level of the padding, from 0 to 255. The padding is normalised in the
+            same way as the photo.
+        resize: The resampling filter, named after the library whose results it reproduces.
+        rounding: How the height and width of the resized photo are rounded to whole pixels.
+        decode: ``full`` decodes every photo at its full size. ``reduced`` decodes a large JPEG at
+            a half, a quarter or an eighth of its size, provided that the result is no smaller than
+            the input. Reduced decoding is faster, but changes the pixel values.
     """
 
     channels: Literal["rgb", "bgr"] = "bgr"
@@ -63,7 +73,13 @@ RECIPES = NamedConventions(
     "recipe",
     {
         "megvii": Recipe(),
-        "legacy": Recipe("rgb", "imagenet"),
-        "centered": Recipe("rgb", "imagenet", "center", 128, "pillow-bicubic"),
+        "legacy": Recipe(channels="rgb", normalization="imagenet"),
+        "centered": Recipe(
+            channels="rgb",
+            normalization="imagenet",
+            placement="center",
+            pad_value=128,
+            resize="pillow-bicubic",
+        ),
     },
 )

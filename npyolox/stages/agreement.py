@@ -1,4 +1,9 @@
-"""How well two sets of detections agree, without labels."""
+"""Agreement: a score from 0 to 1 for how similar two sets of detections of the same photos are.
+
+The score needs no ground-truth labels. npyolox uses it to compare a quantised model with the float
+model, faster settings with the original settings, and a user's implementation with the reference.
+Call `agreement_sums` for each photo, add up the results, and pass the total to `agreement`.
+"""
 
 from __future__ import annotations
 
@@ -8,33 +13,62 @@ from npyolox._base.arrays import Array
 from npyolox.detections import Detections
 from npyolox.ops.boxes import box_iou
 
-_COMPARED = 100  # the best boxes of a photo, as in COCO's AP
+# These three values follow COCO's AP, which scores the 100 most confident boxes of a photo at IoU
+# thresholds from 0.5 to 0.95.
+_MAX_BOXES_PER_PHOTO = 100
+_NO_CREDIT_IOU = 0.5
+_IOU_RANGE_TO_FULL_CREDIT = 0.45
 
 
-def agreement_sums(one: Detections, other: Detections) -> Array:
-    """Return ``[2]``: the weight that two results of a photo share, and their whole weight.
+def agreement_sums(first: Detections, second: Detections) -> Array:
+    """Return ``[matched weight, total weight]`` for two sets of detections of one photo.
 
-    A box weighs its squared confidence. Two of one class that are each other's best overlap share
-    the lesser weight, in full from IoU 0.95 and not at all below 0.5: the range of COCO's AP.
+    The weight of a box is its squared confidence, and the total weight is the sum over both sets.
+    Two boxes, one from each set, match if they have the same class and each is the other's best
+    overlap. For both boxes of a match, the smaller of their two weights counts as matched,
+    multiplied by a credit that rises linearly from 0 at IoU 0.5 to 1 at IoU 0.95.
     """
-    one, other = (_best(found) for found in (one, other))
-    weights = [np.nan_to_num(found.confidence).clip(0, 1) ** 2.0 for found in (one, other)]
-    total = weights[0].sum() + weights[1].sum()
-    if not len(one) or not len(other):
-        return np.array([0.0, total])
-    overlaps = box_iou(one.xyxy, other.xyxy) * (one.class_id[:, None] == other.class_id)
-    rows, partners = np.arange(len(one)), overlaps.argmax(1)
-    mutual = overlaps.argmax(0)[partners] == rows
-    credit = ((overlaps[rows, partners] - 0.5) / 0.45).clip(0, 1) * mutual
-    return np.array([2 * credit @ np.minimum(weights[0], weights[1][partners]), total])
+    first = _keep_most_confident(first)
+    second = _keep_most_confident(second)
+    first_weights = _box_weights(first)
+    second_weights = _box_weights(second)
+    total_weight = first_weights.sum() + second_weights.sum()
+    if len(first) == 0 or len(second) == 0:
+        return np.array([0.0, total_weight])
+
+    is_same_class = first.class_id[:, None] == second.class_id
+    iou = box_iou(first.xyxy, second.xyxy) * is_same_class  # [len(first), len(second)]
+    first_indices = np.arange(len(first))
+    best_in_second = iou.argmax(axis=1)  # for each box of the first set
+    best_in_first = iou.argmax(axis=0)  # for each box of the second set
+    is_match = best_in_first[best_in_second] == first_indices
+
+    best_iou = iou[first_indices, best_in_second]
+    credit = ((best_iou - _NO_CREDIT_IOU) / _IOU_RANGE_TO_FULL_CREDIT).clip(0, 1) * is_match
+    smaller_weights = np.minimum(first_weights, second_weights[best_in_second])
+    matched_weight = (2 * credit) @ smaller_weights  # A match consists of 2 boxes.
+    return np.array([matched_weight, total_weight])
 
 
 def agreement(sums: Array) -> float:
-    """Turn `agreement_sums`, added up over photos, into a score from 0 to 1."""
-    return min(float(sums[0] / sums[1]), 1.0) if sums[1] else 1.0
+    """Return the agreement, from 0 to 1, given `agreement_sums` added up over all photos.
+
+    Two empty sets of detections agree completely.
+    """
+    matched_weight, total_weight = sums
+    if total_weight == 0:
+        return 1.0
+    return min(float(matched_weight / total_weight), 1.0)
 
 
-def _best(found: Detections) -> Detections:
-    if len(found) <= _COMPARED:
-        return found
-    return found[np.argsort(-found.confidence, kind="stable")[:_COMPARED]]
+def _keep_most_confident(detections: Detections) -> Detections:
+    if len(detections) <= _MAX_BOXES_PER_PHOTO:
+        return detections
+    most_confident_first = np.argsort(-detections.confidence, kind="stable")
+    return detections[most_confident_first[:_MAX_BOXES_PER_PHOTO]]
+
+
+def _box_weights(detections: Detections) -> Array:
+    """Return the ``[N]`` squared confidences, limited to 0..1. A NaN confidence counts as 0."""
+    weights: Array = np.nan_to_num(detections.confidence).clip(0, 1) ** 2.0
+    return weights

@@ -1,4 +1,12 @@
-"""The two dense functions of the tutorial code for bubbliiiing's YOLOX, in its own units."""
+"""Drop-in versions of `decode_outputs` and `non_max_suppression` from a popular YOLOX tutorial.
+
+The tutorial is ``bubbliiiing/yolox-pytorch`` on GitHub. The two functions keep its names and its
+unit for boxes, which is a fraction of the input's width and height. They are called "dense" because
+they decode every anchor, whereas `postprocess` decodes only the anchors that pass the threshold.
+
+In array shapes, ``B`` is the batch size, ``A`` the number of anchors and ``C`` the number of
+classes.
+"""
 
 from __future__ import annotations
 
@@ -11,61 +19,90 @@ from npyolox.conventions.presets import get_preset
 from npyolox.errors import InputError
 from npyolox.ops.activation import sigmoid
 from npyolox.ops.decode import decode_boxes
-from npyolox.stages.heads import NO_GRID, Heads, Outputs, arrange_heads, as_arrays, find_channels
-from npyolox.stages.postprocess import select_candidates, suppress
+from npyolox.stages.candidates import select_candidates
+from npyolox.stages.heads import EMPTY_GRID, Heads, Outputs, arrange_heads, as_arrays
+from npyolox.stages.output_structure import MIN_CHANNELS, find_channels
+from npyolox.stages.postprocess import suppress_and_map_to_photos
 
 
 def decode_outputs(outputs: Outputs, input_shape: ShapeLike) -> Array:
-    """Decode every anchor. To detect, `postprocess` is much faster: it filters first.
+    """Decode the box and the probabilities of every anchor.
+
+    If you only need the detections, `postprocess` is much faster, because it applies the
+    confidence threshold before it decodes.
 
     Args:
-        outputs: Raw logit maps ``[B, 5+C, h, w]``. A level's stride is ``height / h``.
-        input_shape: The input tensor's (height, width).
+        outputs: One map of raw logits for each level, ``[B, 5+C, h, w]``. The stride of a level is
+            the input's height divided by ``h``.
+        input_shape: The (height, width) of the input tensor.
 
     Returns:
-        ``[B, A, 5+C]``: cx, cy, w, h divided by the input's width and height, then objectness
-        and class probabilities. The finest level comes first. In memory the anchors are the
-        last axis; ``np.ascontiguousarray`` gives rows.
+        ``[B, A, 5+C]``, one row for each anchor, starting with the finest level. A row holds cx,
+        cy, w and h as fractions of the input's width and height, then the objectness, then the
+        class probabilities. The array is a transposed view of ``[B, 5+C, A]``; call
+        ``np.ascontiguousarray`` if each row must be contiguous in memory.
     """
-    shape = as_shape("input_shape", input_shape)
+    height, width = as_shape("input_shape", input_shape)
     maps = [as_floats("outputs", output) for output in as_arrays(outputs)]
-    heads = arrange_heads(maps, shape, LAYOUTS["heads"])
-    planes = np.empty((len(maps[0]), maps[0].shape[1], heads.grid.shape[1]), maps[0].dtype)
-    decoded, start = planes.swapaxes(1, 2), 0
-    size = np.array(shape[::-1] * 2, planes.dtype)
-    for box, objectness, classes in heads.views:
-        level = slice(start, start := start + box.shape[1])
-        for item, rows in enumerate(decoded[:, level]):
-            rows[:, :4] = decode_boxes(box[item], heads.grid[:, level]) / size
-            sigmoid(objectness[item], out=rows[:, 4])
-            sigmoid(classes[item], out=rows[:, 5:])
+    heads = arrange_heads(maps, (height, width), LAYOUTS["heads"])
+    batch_size, num_channels = maps[0].shape[:2]
+    num_anchors = heads.grid.shape[1]
+    dtype = maps[0].dtype
+    channels = heads.channels
+
+    # The result stores each channel contiguously, as the maps do, so no values are transposed.
+    decoded = np.empty((batch_size, num_channels, num_anchors), dtype).swapaxes(1, 2)
+    box_scale = np.array([width, height, width, height], dtype)
+    level_start = 0
+    for level in heads.views:
+        level_stop = level_start + level.box.shape[1]
+        level_grid = heads.grid[:, level_start:level_stop]
+        for batch_index in range(batch_size):
+            rows = decoded[batch_index, level_start:level_stop]
+            rows[:, channels.box] = decode_boxes(level.box[batch_index], level_grid) / box_scale
+            sigmoid(level.objectness[batch_index], out=rows[:, channels.objectness])
+            sigmoid(level.classes[batch_index], out=rows[:, channels.classes])
+        level_start = level_stop
     return decoded
 
 
 def non_max_suppression(
     prediction: ArrayLike, conf_thres: float = 0.5, nms_thres: float = 0.4
 ) -> list[Array]:
-    """Filter on objectness, then run per-class weighted NMS: the ``classic`` preset.
+    """Apply the ``classic`` preset: filter anchors by objectness, then run weighted NMS per class.
 
     Args:
-        prediction: ``[B, A, 5+C]`` from `decode_outputs`.
-        conf_thres: The least objectness to keep.
-        nms_thres: The IoU above which boxes merge.
+        prediction: The ``[B, A, 5+C]`` array that `decode_outputs` returned.
+        conf_thres: The minimum objectness of an anchor that is kept.
+        nms_thres: Boxes of the same class are merged if their IoU is above this threshold.
 
     Returns:
-        For each image, ``[n, 7]``, best first: x1, y1, x2, y2 in the prediction's unit,
-        objectness, class probability and class.
+        One ``[n, 7]`` array for each image, sorted by falling score. The columns are x1, y1, x2, y2
+        (in the same unit as ``prediction``), objectness, class probability and class id.
     """
     rows = as_floats("prediction", prediction)
-    if rows.ndim != 3 or rows.shape[2] < 6:
+    if rows.ndim != 3 or rows.shape[2] < MIN_CHANNELS:
         raise InputError(f"prediction must have shape [B, A, 5+C], got {list(rows.shape)}")
-    thresholds = as_fraction("conf_thres", conf_thres), as_fraction("nms_thres", nms_thres)
-    rules = get_preset("classic", *thresholds)
+    batch_size, _, num_channels = rows.shape
+    preset = get_preset(
+        "classic",
+        conf=as_fraction("conf_thres", conf_thres),
+        iou=as_fraction("nms_thres", nms_thres),
+    )
+
+    # The boxes are already decoded, so the input shape, the strides and the grid are never read.
     layout = LAYOUTS["decoded"]
-    heads = Heads([[rows]], find_channels(layout.order, rows.shape[2]), layout, (1, 1), (), NO_GRID)
-    results = []
-    for item, found in enumerate(suppress(select_candidates(heads, rules), len(rows), rules)):
-        class_conf = rows[item, found.anchor_index, 5 + found.class_id]
-        columns = found.xyxy, found.objectness, class_conf, found.class_id.astype(rows.dtype)
-        results.append(np.column_stack(columns))
-    return results
+    channels = find_channels(layout.order, num_channels)
+    heads = Heads([[rows]], channels, layout, input_shape=(1, 1), strides=(), grid=EMPTY_GRID)
+    candidates = select_candidates(heads, preset)
+    batch_detections = suppress_and_map_to_photos(candidates, batch_size, preset)
+
+    tables = []
+    for batch_index, detections in enumerate(batch_detections):
+        class_channels = channels.classes.start + detections.class_id
+        class_probability = rows[batch_index, detections.anchor_index, class_channels]
+        class_id = detections.class_id.astype(rows.dtype)
+        tables.append(
+            np.column_stack([detections.xyxy, detections.objectness, class_probability, class_id])
+        )
+    return tables

@@ -1,9 +1,17 @@
-"""Views that show the outputs of any layout in one form."""
+"""Present the outputs of any exported YOLOX model in one common form, `Heads`.
+
+Exporters arrange the predictions of the detection heads in many ways, and a *layout* (see
+`npyolox.conventions.layouts`) describes one such arrangement. `arrange_heads` hides the
+differences: whatever the layout, later code sees a box, an objectness and class scores for each
+anchor. The arrays are NumPy views of the outputs wherever possible, because post-processing goes
+on to read only the few anchors that pass the confidence threshold.
+
+In array shapes, ``B`` is the batch size, ``C`` the number of classes, ``A`` the number of anchors
+of an image, and ``n`` the number of anchors in one block (see `Heads`).
+"""
 
 from __future__ import annotations
 
-import functools
-import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -13,27 +21,38 @@ from numpy.typing import ArrayLike
 
 from npyolox._base.arrays import Array, Shape
 from npyolox.conventions.class_names import MAX_CLASSES
-from npyolox.conventions.layouts import LAYOUTS, Layout
+from npyolox.conventions.layouts import Layout
 from npyolox.errors import InputError
-from npyolox.ops.grid import anchors_per_level, make_grid, strides_of_maps, strides_of_rows
+from npyolox.ops.grid import anchors_per_level, make_grid
+from npyolox.stages.final_tables import FINAL_COLUMNS as FINAL_COLUMNS
+from npyolox.stages.final_tables import read_columns
+from npyolox.stages.output_structure import NON_CLASS_CHANNELS, Channels, find_channels
+from npyolox.stages.output_structure import OutputStructure as OutputStructure
+from npyolox.stages.output_structure import Shapes as Shapes
+from npyolox.stages.output_structure import format_shapes as format_shapes
+from npyolox.stages.output_structure import match_structure as match_structure
 
+# The list that InferenceSession.run returns, or just the array if the model has a single output.
 Outputs = Sequence[ArrayLike] | Array
-Shapes = tuple[tuple[int, ...], ...]
 
-FINAL_COLUMNS = ("x1", "y1", "x2", "y2", "score", "class")
-NO_GRID = np.empty((3, 0), np.float32)
+# An approximate or quantised sigmoid can return values slightly below 0 or above 1. A value still
+# counts as a probability if it is at most this far outside 0..1; a value further out must be
+# something else, such as a logit or a coordinate. The margin was chosen, not measured.
+MAX_SIGMOID_OVERSHOOT = 0.01
+
+# The value of `Heads.grid` when the rows do not belong to known grid cells.
+EMPTY_GRID = np.empty((3, 0), np.float32)
+
+# The score given to rows that only pad a table of detections. It is below every threshold, even 0.
+_PADDING_SCORE = -1
+
+# A box side is raised to at least this many grid cells before its logarithm is taken, so that the
+# result is finite for an empty or inverted box. The value was chosen, not measured.
+_MIN_SIDE_IN_CELLS = 1e-6
 
 
-class Channels(NamedTuple):
-    """Where each prediction lies among an anchor's 5 + C values."""
-
-    box: slice
-    objectness: int
-    classes: slice
-
-
-class View(NamedTuple):
-    """The predictions of a block's ``n`` anchors."""
+class BlockPredictions(NamedTuple):
+    """The predictions for the ``n`` anchors of one block, separated by meaning."""
 
     box: Array  # [B, n, 4]
     objectness: Array  # [B, n]
@@ -42,13 +61,21 @@ class View(NamedTuple):
 
 @dataclass(slots=True)
 class Heads:
-    """A model's predictions for every anchor, in anchor order.
+    """A model's predictions for every anchor: finest level first, and row by row within a level.
+
+    The values are exactly as the model returned them. ``layout`` says whether the scores are logits
+    or probabilities, and how the boxes are encoded. Most code reads the values through `views`.
 
     Attributes:
-        blocks: Runs of ``n`` anchors that lie together: a level, or all the rows of a flat
-            output. A block is one ``[B, n, 5+C]`` array or, if the layout is split, three
-            arrays that would make it side by side.
-        grid: ``[3, A]`` each anchor's column, row and stride.
+        blocks: A block is a run of consecutive anchors that the model stores together: one level,
+            or all anchors if the model returns a single flat array. Each block is a list of
+            arrays. The list holds one ``[B, n, 5+C]`` array or, if the layout is split, three
+            arrays that would give ``[B, n, 5+C]`` when concatenated along the last axis.
+        channels: The positions of the box, the objectness and the classes among the 5 + C channels.
+        layout: How the model arranges and encodes its predictions.
+        input_shape: The (height, width) of the input tensor.
+        strides: The stride of each level in pixels, finest level first.
+        grid: ``[3, A]``: the grid column, the grid row and the stride of each anchor.
     """
 
     blocks: list[list[Array]]
@@ -60,209 +87,195 @@ class Heads:
 
     @property
     def batch_size(self) -> int:
-        return len(self.blocks[0][0])
+        first_block = self.blocks[0]
+        return len(first_block[0])
 
     @property
     def num_classes(self) -> int | None:
-        """The class count, which a model with its own NMS does not show."""
-        classes = self.channels.classes
-        return None if self.layout.arrangement == "final" else classes.stop - classes.start
+        """The number of classes, or None for a model with built-in NMS, whose outputs lack it."""
+        if self.layout.arrangement == "final":
+            return None
+        class_channels = self.channels.classes
+        return int(class_channels.stop - class_channels.start)
 
     @property
-    def views(self) -> list[View]:
-        """Each block, taken apart."""
-        box, _, classes = self.channels
-        if not self.layout.split:
-            return [
-                View(b[0][..., box], self.objectness(b), b[0][..., classes]) for b in self.blocks
-            ]
-        box_part, class_part = map(self.layout.order.split("-").index, ("box", "class"))
-        return [View(b[box_part], self.objectness(b), b[class_part]) for b in self.blocks]
+    def views(self) -> list[BlockPredictions]:
+        """The box, objectness and class predictions of each block, without copying."""
+        return [self._view_block(block) for block in self.blocks]
 
-    def items(self, which: slice) -> Heads:
-        """Return some batch items, as a batch of their own."""
-        blocks = [[part[which] for part in block] for block in self.blocks]
+    def view_objectness(self, block: list[Array]) -> Array:
+        """Return the ``[B, n]`` objectness of one of the `blocks`, without copying."""
+        if self.layout.split:
+            return self._pick_split_array(block, "objectness")[..., 0]
+        (rows,) = block
+        return rows[..., self.channels.objectness]
+
+    def slice_batch(self, images: slice) -> Heads:
+        """Return the predictions for some of the images, as a smaller batch."""
+        blocks = [[array[images] for array in block] for block in self.blocks]
         return replace(self, blocks=blocks)
 
-    def objectness(self, block: list[Array]) -> Array:
-        """Return a block's ``[B, n]`` objectness."""
-        if self.layout.split:
-            return block[self.layout.order.split("-").index("objectness")][..., 0]
-        return block[0][..., self.channels.objectness]
-
     def with_views(self, views: Iterable[tuple[Array, Array, Array]], activated: bool) -> Heads:
-        """Return these heads with other predictions, given as in `views`."""
+        """Return a copy of these heads in which the predictions are replaced.
+
+        Args:
+            views: The new (box, objectness, classes) of each block, shaped as in `views`.
+            activated: Whether the new scores are probabilities rather than logits.
+        """
         blocks = [[box, objectness[..., None], classes] for box, objectness, classes in views]
-        layout = replace(self.layout, order=Layout.order, split=True, activated=activated)
-        channels = find_channels(layout.order, 5 + blocks[0][2].shape[2])
+        layout = replace(self.layout, order="box-objectness-class", split=True, activated=activated)
+        _, _, first_block_classes = blocks[0]
+        num_classes = first_block_classes.shape[2]
+        channels = find_channels(layout.order, NON_CLASS_CHANNELS + num_classes)
         return replace(self, blocks=blocks, channels=channels, layout=layout)
 
+    def _view_block(self, block: list[Array]) -> BlockPredictions:
+        if self.layout.split:
+            box = self._pick_split_array(block, "box")
+            classes = self._pick_split_array(block, "class")
+        else:
+            (rows,) = block
+            box = rows[..., self.channels.box]
+            classes = rows[..., self.channels.classes]
+        return BlockPredictions(box, self.view_objectness(block), classes)
 
-class OutputStructure(NamedTuple):
-    """What outputs' shapes mean under a layout."""
-
-    layout: Layout
-    input_shape: Shape
-    strides: tuple[int, ...]  # finest first
-    levels: list[list[int]]  # which outputs make up each block
-    channels: Channels
+    def _pick_split_array(self, block: list[Array], name: str) -> Array:
+        """Return the ``box``, ``objectness`` or ``class`` array of a block in a split layout."""
+        array_names = self.layout.order.split("-")
+        return block[array_names.index(name)]
 
 
 def as_arrays(outputs: Outputs) -> list[Array]:
-    """Return what a session's ``run`` gave, or its only array, as a list of arrays."""
+    """Return a model's outputs as a list of arrays. A single array becomes a list of one."""
     if isinstance(outputs, np.ndarray):
         return [outputs]
     if not isinstance(outputs, (list, tuple)) or not outputs:
         raise InputError("outputs must be a list of arrays, as InferenceSession.run returns")
-    return list(map(np.asarray, outputs))
+    return [np.asarray(output) for output in outputs]
 
 
-def format_shapes(shapes: Iterable[Sequence[object]]) -> str:
-    """Spell shapes for a message."""
-    return ", ".join(str(list(shape)) for shape in shapes)
+def arrange_heads(outputs: list[Array], input_shape: Shape, layout: Layout) -> Heads:
+    """Return a model's outputs as `Heads`. Raise `InputError` if they do not fit the layout."""
+    shapes = tuple([output.shape for output in outputs])
+    return view_as_heads(match_structure(shapes, input_shape, layout), outputs)
 
 
-def arrange_heads(arrays: list[Array], input_shape: Shape, layout: Layout) -> Heads:
-    """View a model's outputs as `Heads`, or say why their shapes do not suit the layout."""
-    return view_as_heads(
-        match_structure(tuple([array.shape for array in arrays]), input_shape, layout), arrays
-    )
-
-
-def view_as_heads(plan: OutputStructure, arrays: list[Array]) -> Heads:
-    """View outputs of the shapes that a plan was made for."""
-    layout, input_shape, strides, levels, channels = plan
+def view_as_heads(structure: OutputStructure, outputs: list[Array]) -> Heads:
+    """Return a model's outputs as `Heads`, given what `match_structure` found for their shapes."""
+    layout, input_shape, strides, outputs_per_level, channels = structure
     if layout.arrangement == "final":
-        heads = Heads([], channels, layout, input_shape, strides, NO_GRID)
-        return heads.with_views([_final(arrays, layout.columns)], activated=True)
-    for array in arrays:
-        if array.dtype.kind != "f":
-            raise InputError(f"outputs must be floats, got {array.dtype}; dequantise them first")
+        predictions = _convert_final_detections(outputs, layout.columns)
+        empty_heads = Heads([], channels, layout, input_shape, strides, EMPTY_GRID)
+        return empty_heads.with_views([predictions], activated=True)
 
+    for output in outputs:
+        if output.dtype.kind != "f":
+            raise InputError(f"outputs must be floats, got {output.dtype}; dequantise them first")
     if layout.arrangement == "flat":
-        blocks = [arrays]
+        blocks = [outputs]
     elif layout.arrangement == "scrambled":
-        batch, _, width = arrays[0].shape
-        pieces = np.split(
-            arrays[0], np.cumsum(anchors_per_level(input_shape, strides))[:-1], axis=1
-        )
-        blocks = [[piece.reshape(batch, width, piece.shape[1]).swapaxes(1, 2)] for piece in pieces]
+        blocks = _unscramble_levels(outputs[0], anchors_per_level(input_shape, strides))
     else:
-        blocks = [[_rows(arrays[index], layout) for index in level] for level in levels]
+        blocks = [
+            [_view_map_as_rows(outputs[output_index], layout) for output_index in level_outputs]
+            for level_outputs in outputs_per_level
+        ]
     return Heads(blocks, channels, layout, input_shape, strides, make_grid(input_shape, strides))
 
 
-@functools.lru_cache(maxsize=256)
-def match_structure(shapes: Shapes, input_shape: Shape, layout: Layout) -> OutputStructure:
-    """Work out the levels and strides, or raise if the shapes do not suit the layout."""
-    ranks = [len(shape) for shape in shapes]
-    misfit = InputError(
-        f"outputs of shape {format_shapes(shapes)} do not suit the layout {LAYOUTS.to_text(layout)}"
-    )
-    if layout.arrangement == "final":
-        if not _holds_columns(shapes, layout.columns):
-            raise misfit
-        return OutputStructure(layout, input_shape, (), [], find_channels(layout.order, 6))
-    if len({shape[:1] for shape in shapes}) != 1:
-        raise misfit
-    if layout.arrangement in ("flat", "scrambled"):
-        if ranks != [3] or shapes[0][2] < 6 or layout.split:
-            raise misfit
-        strides = strides_of_rows(input_shape, shapes[0][1], layout.finest_stride)
-        return OutputStructure(
-            layout, input_shape, strides, [[0]], find_channels(layout.order, shapes[0][2])
-        )
-    if set(ranks) != {4}:
-        raise misfit
-
-    first = layout.arrangement == "nchw"
-    cells = [(s[2], s[3]) if first else (s[1], s[2]) for s in shapes]
-    sizes = sorted(set(cells), reverse=True)
-    levels = [[index for index, own in enumerate(cells) if own == size] for size in sizes]
-    widths = {tuple(shapes[index][1 if first else 3] for index in level) for level in levels}
-    width = widths.pop()
-    if widths or len(width) != (3 if layout.split else 1) or sum(width) < 6:
-        raise misfit
-    if layout.split:
-        named = dict(zip(layout.order.split("-"), width, strict=True))
-        if (named["box"], named["objectness"]) != (4, 1):
-            raise misfit
-    strides = strides_of_maps(input_shape, sizes)
-    return OutputStructure(
-        layout, input_shape, strides, levels, find_channels(layout.order, sum(width))
-    )
-
-
-@functools.lru_cache(maxsize=64)
-def find_channels(order: str, count: int) -> Channels:
-    """Return where the predictions lie among ``count`` channels in that order."""
-    widths, parts = {"box": 4, "objectness": 1, "class": count - 5}, order.split("-")
-    edges = itertools.accumulate(map(widths.__getitem__, parts), initial=0)
-    spans = dict(zip(parts, itertools.starmap(slice, itertools.pairwise(edges)), strict=True))
-    return Channels(spans["box"], spans["objectness"].start, spans["class"])
-
-
 def first_image_rows(heads: Heads) -> Array:
-    """Return the first batch item as ``[A, 5+C]`` rows of box, objectness and classes."""
-    return np.concatenate([np.column_stack([part[0] for part in view]) for view in heads.views])
+    """Return the first image of the batch as ``[A, 5+C]`` rows of box, objectness and classes."""
+    rows_per_block = [
+        np.column_stack([view.box[0], view.objectness[0], view.classes[0]]) for view in heads.views
+    ]
+    return np.concatenate(rows_per_block)
 
 
 def box_offsets(heads: Heads) -> Array:
-    """Return ``[A, 4]`` tx, ty, tw, th, encoding them again if the model decodes."""
-    box = np.concatenate([view.box[0] for view in heads.views], dtype=np.float64)
-    coding = heads.layout.boxes
-    if coding == "offsets":
-        return box
-    if coding == "normalized":
-        box *= heads.input_shape[::-1] * 2
-    if coding == "xyxy":
-        box = np.hstack([(box[:, :2] + box[:, 2:]) / 2, box[:, 2:] - box[:, :2]])
-    cells = box / heads.grid[2, :, None]
-    return np.hstack([cells[:, :2] - heads.grid[:2].T, np.log(cells[:, 2:].clip(1e-6))])
+    """Return the raw box predictions tx, ty, tw, th of the first image, as float64 ``[A, 4]``.
+
+    If the model has already decoded its boxes, this function reverses the decoding.
+    """
+    boxes = np.concatenate([view.box[0] for view in heads.views], dtype=np.float64)
+    if heads.layout.boxes == "offsets":
+        return boxes
+
+    # Convert the boxes to centres and sizes in input pixels.
+    if heads.layout.boxes == "normalized":
+        height, width = heads.input_shape
+        boxes *= (width, height, width, height)
+    if heads.layout.boxes == "xyxy":
+        top_left, bottom_right = np.hsplit(boxes, 2)
+        centres = (top_left + bottom_right) / 2
+        sizes = bottom_right - top_left
+    else:
+        centres, sizes = np.hsplit(boxes, 2)
+
+    # Invert the two decoding formulas:
+    #     centre = (cell position + (tx, ty)) * stride
+    #     size = exp((tw, th)) * stride
+    cell_columns, cell_rows, strides = heads.grid
+    centre_offsets = centres / strides[:, None] - np.column_stack([cell_columns, cell_rows])
+    log_sizes = np.log((sizes / strides[:, None]).clip(min=_MIN_SIDE_IN_CELLS))
+    return np.hstack([centre_offsets, log_sizes])
 
 
-def _rows(level: Array, layout: Layout) -> Array:
-    """View one map as ``[B, h * w, K]``."""
-    batch, second, third, fourth = level.shape
+def _view_map_as_rows(level_map: Array, layout: Layout) -> Array:
+    """View a 4-D map as ``[B, height * width, channels]``, which has one row for each anchor."""
     if layout.arrangement == "nhwc":
-        return level.reshape(batch, second * third, fourth)
-    return level.reshape(batch, second, third * fourth).swapaxes(1, 2)
+        batch_size, height, width, num_channels = level_map.shape
+        return level_map.reshape(batch_size, height * width, num_channels)
+    batch_size, num_channels, height, width = level_map.shape
+    return level_map.reshape(batch_size, num_channels, height * width).swapaxes(1, 2)
 
 
-def _holds_columns(shapes: Shapes, columns: str) -> bool:
-    """Whether the outputs are tables with those columns, and the same rows."""
-    tables = [table.split(":") for table in columns.split("/")]
-    named = sorted(name for table in tables for name in table if name != "-")
-    if len(tables) != len(shapes) or named != sorted(FINAL_COLUMNS):
-        return False
-    rows = _final_rows(shapes, tables)
-    return len(rows) in (1, 2) and all(
-        table == ["-"] or shape == (*rows, len(table)) or (shape == rows and len(table) == 1)
-        for shape, table in zip(shapes, tables, strict=True)
-    )
+def _unscramble_levels(output: Array, anchor_counts: list[int]) -> list[list[Array]]:
+    """Return one block for each level of an output in the ``scrambled`` arrangement.
+
+    The output has the shape ``[B, A, 5+C]``, but its rows are not anchors: the exporter reshaped
+    each ``[5+C, h, w]`` map to ``[h * w, 5+C]`` without transposing it. This function undoes that
+    reshape and then transposes.
+    """
+    batch_size, _, num_channels = output.shape
+    level_boundaries = np.cumsum(anchor_counts)[:-1]
+    blocks = []
+    for level in np.split(output, level_boundaries, axis=1):
+        num_anchors = level.shape[1]
+        channels_first = level.reshape(batch_size, num_channels, num_anchors)
+        blocks.append([channels_first.swapaxes(1, 2)])
+    return blocks
 
 
-def _final_rows(shapes: Shapes, tables: list[list[str]]) -> tuple[int, ...]:
-    """Return ``(B, K)``, or ``(K,)`` for outputs without a batch axis."""
-    return next(shape[:-1] for shape, table in zip(shapes, tables, strict=True) if "x1" in table)
+def _convert_final_detections(outputs: list[Array], columns: str) -> BlockPredictions:
+    """Express the detections of a model with built-in NMS as anchor predictions.
 
-
-def _final(arrays: list[Array], columns: str) -> View:
-    """Dress finished detections as anchors: the score as objectness, and a certain class."""
-    tables = [table.split(":") for table in columns.split("/")]
-    rows = (1, *_final_rows(tuple(array.shape for array in arrays), tables))[-2:]
-    named = {
-        name: array.reshape(*rows, len(table))[..., index]
-        for array, table in zip(arrays, tables, strict=True)
-        for index, name in enumerate(table)
-        if name != "-"
-    }
-    *corners, scores, labels = (named[name] for name in FINAL_COLUMNS)
-    if (scores > 1.01).any() or (labels % 1 > 0).any() or (labels > np.float32(MAX_CLASSES)).any():
+    Each detection becomes one anchor. The detection's score becomes the objectness, and the class
+    probabilities are 1 for the detection's class and 0 for all others. Objectness x class
+    probability then equals the original score, so post-processing needs no special case.
+    """
+    table = read_columns(outputs, columns)
+    scores = table["score"]
+    class_ids = table["class"]
+    if not _are_valid_scores_and_class_ids(scores, class_ids):
         raise InputError(
-            f"its detections do not have the columns {columns}: a score is above 1, or a class "
-            "is no class id"
+            f"the model's detections do not have the columns {columns}: a score is above 1, or a "
+            "class id is fractional or too large"
         )
-    padding = (scores == 0) | (labels < 0)
-    classes = labels[..., None] == np.arange(int(labels.max(initial=0)) + 1)
-    return View(np.stack(corners, -1), np.where(padding, -1, scores), classes.astype(np.float32))
+
+    xyxy = np.stack([table["x1"], table["y1"], table["x2"], table["y2"]], axis=-1)
+    # Exporters fill the unused rows of a fixed-size table with a zero score or a negative class id.
+    is_padding = (scores == 0) | (class_ids < 0)
+    objectness = np.where(is_padding, _PADDING_SCORE, scores)
+    num_classes = int(class_ids.max(initial=0)) + 1
+    one_hot_classes = class_ids[..., None] == np.arange(num_classes)
+    return BlockPredictions(xyxy, objectness, one_hot_classes.astype(np.float32))
+
+
+def _are_valid_scores_and_class_ids(scores: Array, class_ids: Array) -> bool:
+    """Return False if the values show that the columns of a table were assigned wrongly."""
+    has_score_above_one = (scores > 1 + MAX_SIGMOID_OVERSHOOT).any()
+    has_fractional_id = (class_ids % 1 > 0).any()
+    # The limit is a float32, because NumPy would convert a Python int to the dtype of the ids, and
+    # the limit overflows float16.
+    has_huge_id = (class_ids > np.float32(MAX_CLASSES)).any()
+    return not (has_score_above_one or has_fractional_id or has_huge_id)

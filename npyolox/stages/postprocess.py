@@ -1,17 +1,25 @@
-"""From a model's outputs to detections: filter, decode, suppress, map back.
+"""Post-processing: turn the outputs of a model into detections.
 
-This is `npyolox.reference` with the work in another order: it filters first, and decodes only the
-anchors that pass.
+`postprocess` runs these steps:
+
+1. View the outputs as one prediction for each anchor (`npyolox.stages.heads`).
+2. Apply the confidence threshold, and decode the boxes that pass (`npyolox.stages.candidates`).
+3. Run NMS, map the remaining boxes back to the photo, and clip them (this module).
+
+A *preset* holds the rules for steps 2 and 3 (see `npyolox.conventions.presets`). In NMS, a *leader*
+is a box that survives: it suppresses the lower-scoring boxes that overlap it, and gives one
+detection. A *tap* is a callback that sees the result of each step.
+
+The results equal those of `npyolox.reference`, which states the same rules as plain, slow code.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
-from npyolox._base.arrays import Array, ShapeLike, as_count, as_floats, as_shape
+from npyolox._base.arrays import Array, ShapeLike, as_count, as_shape
 from npyolox.conventions.class_names import (
     Classes,
     Conf,
@@ -23,35 +31,16 @@ from npyolox.conventions.class_names import (
 from npyolox.conventions.layouts import LAYOUTS, Layout
 from npyolox.conventions.presets import NO_SECOND_NMS, PRESETS, Preset, clip_inset, get_preset
 from npyolox.detections import Detections
-from npyolox.errors import InputError, ModelError
-from npyolox.ops.activation import logit_floor, sigmoid
-from npyolox.ops.boxes import clip_boxes, cxcywh_to_xyxy
-from npyolox.ops.decode import decode_boxes
-from npyolox.ops.gather import (
-    concatenate_if_several,
-    images_per_chunk,
-    indices_not_below,
-    split_by_image,
-    surely_finite,
-    take_rows,
-)
+from npyolox.errors import InputError
+from npyolox.ops.boxes import clip_boxes
+from npyolox.ops.gather import images_per_chunk, split_by_image
 from npyolox.ops.letterbox import Letterbox, unletterbox_batch
-from npyolox.ops.nms.functions import argsort_by_score, warn_non_finite
 from npyolox.ops.nms.greedy import find_leaders, merge_groups
+from npyolox.stages.candidates import Candidates as Candidates
+from npyolox.stages.candidates import select_candidates as select_candidates
 from npyolox.stages.heads import Heads, Outputs, arrange_heads, as_arrays
 from npyolox.stages.layout_inference import infer_layout
 from npyolox.stages.taps import Tap, identity_tap
-
-
-class Candidates(NamedTuple):
-    """The boxes that reach NMS: item by item, and best first. Most fields are `Detections`'."""
-
-    xyxy: Array
-    confidence: Array
-    class_id: Array
-    objectness: Array
-    anchor_index: Array
-    item: Array  # in the batch
 
 
 def postprocess(
@@ -69,201 +58,183 @@ def postprocess(
     layout: str | Layout = "auto",
     tap: Tap = identity_tap,
 ) -> list[Detections]:
-    """Turn a model's outputs into one `Detections` for each batch item.
+    """Turn a model's outputs into one `Detections` for each image of the batch.
 
     Args:
-        outputs: The list that ``InferenceSession.run`` returned. It is never written to.
-        input_shape: The input tensor's (height, width).
-        preset: The rules; ``conf``, ``iou`` and ``agnostic`` override parts of it. Without
-            one, ``default``; but detections that have been through NMS get no second one.
-        conf: One threshold, or a dict of them by class name or id, with ``"*"`` for the rest.
-        letterboxes: From `preprocess`, one for each batch item. With them, boxes are in the
-            photo's pixels and clipped as the preset says; without, in input pixels, unclipped.
-        classes: Keep only these classes, by id or name. Applied before NMS.
-        max_det: Keep at most this many detections, the best.
-        names: One name for each class. By default COCO's, if there are 80 classes.
-        layout: How the outputs are arranged. ``auto`` reads it from their shapes and values.
-        tap: Sees ``heads``, then ``candidates``, ``nms-boxes``, ``leaders`` and ``detections``
-            for each batch item. Without one, many items are done at once.
+        outputs: The list that ``InferenceSession.run`` returned. The arrays are not modified.
+        input_shape: The (height, width) of the input tensor.
+        preset: The post-processing rules, as a `Preset` or its name. Without this argument the
+            preset ``default`` applies, except that NMS is skipped if the model has NMS built in.
+        conf: Overrides the preset's confidence threshold. Pass a number, or a dict that maps class
+            names or ids to thresholds, with the key ``"*"`` for all other classes.
+        iou: Overrides the preset's IoU threshold for NMS.
+        letterboxes: The letterboxes that `preprocess` returned, one for each image. If they are
+            given, boxes are in the photo's pixels and are clipped as the preset specifies.
+            Otherwise boxes are in the input tensor's pixels and are not clipped.
+        classes: The ids or names of the classes to keep. Other classes are dropped before NMS.
+        max_det: The maximum number of detections for an image. The most confident are kept.
+        agnostic: Overrides whether boxes of different classes suppress each other in NMS.
+        names: One name for each class. A model with 80 classes gets COCO's names by default.
+        layout: How the outputs are arranged, as a `Layout` or its name. ``auto`` infers the layout
+            from the shapes and values of the outputs.
+        tap: A function ``tap(stage, value)`` that sees each intermediate result, and returns the
+            value to continue with. It is called once with the stage ``heads``, and then for each
+            image with ``candidates``, ``nms-boxes``, ``leaders`` and ``detections``. With a tap,
+            the images of a batch are processed one at a time instead of together.
     """
-    shape, arrays = as_shape("input_shape", input_shape), as_arrays(outputs)
-    if layout == "auto":
-        heads = infer_layout(arrays, shape)
-    else:
-        heads = arrange_heads(arrays, shape, LAYOUTS.resolve(layout))
-    default = NO_SECOND_NMS if heads.layout.arrangement == "final" else PRESETS["default"]
-    rules = get_preset(preset, default_threshold(conf), iou, agnostic, default)
+    heads = _view_outputs(outputs, input_shape, layout)
+    has_built_in_nms = heads.layout.arrangement == "final"
+    default_preset = NO_SECOND_NMS if has_built_in_nms else PRESETS["default"]
+    preset = get_preset(preset, default_threshold(conf), iou, agnostic, default_preset)
     heads = tap("heads", heads)
-    labels = get_names(names, heads.num_classes)
-    wanted = None if classes is None else get_class_ids(classes, labels, heads.num_classes)
-    by_class = None if conf is None else per_class_thresholds(conf, labels, heads.num_classes)
-    limit = None if max_det is None else as_count("max_det", max_det, minimum=0)
 
-    boxes = _one_per_item(letterboxes, heads)
-    at_once = images_per_chunk(rules.conf) if tap is identity_tap else 1  # a tap sees single images
-    if heads.batch_size <= at_once:
-        parts = [(heads, boxes)]
-    else:
-        runs = [slice(start, start + at_once) for start in range(0, heads.batch_size, at_once)]
-        parts = [(heads.items(run), boxes and boxes[run]) for run in runs]
+    num_classes = heads.num_classes
+    class_names = get_names(names, num_classes)
+    allowed_class_ids = None
+    if classes is not None:
+        allowed_class_ids = get_class_ids(classes, class_names, num_classes)
+    conf_by_class_id = None
+    if conf is not None:
+        conf_by_class_id = per_class_thresholds(conf, class_names, num_classes)
+    if max_det is not None:
+        max_det = as_count("max_det", max_det, minimum=0)
+    letterboxes = _as_letterbox_per_image(letterboxes, heads)
 
-    results = []
-    for part, own in parts:
-        candidates = tap("candidates", select_candidates(part, rules, wanted, by_class))
-        for found in suppress(candidates, part.batch_size, rules, own, limit, tap):
-            found.names = labels
-            results.append(tap("detections", found))
-    return results
-
-
-def select_candidates(
-    heads: Heads,
-    rules: Preset,
-    wanted: list[int] | None = None,
-    class_conf: dict[int, float] | None = None,
-) -> Candidates:
-    """Filter a batch's anchors, and decode the few that pass into input pixels."""
-    least = min(rules.conf, *class_conf.values()) if class_conf else rules.conf
-    # A class probability is at most 1, so no score can reach conf unless its objectness does.
-    root, least = heads.layout.root, heads.layout.product(least)
-    floor = least if heads.layout.activated else logit_floor(least)
-    item, anchor, rows = _gather(heads, floor)
-    probability = rows if heads.layout.activated else sigmoid(rows)
-    objectness = probability[:, heads.channels.objectness].copy()
-    classes = probability[:, heads.channels.classes]
-
-    confs = None
-    if class_conf:
-        confs = np.array(
-            [class_conf.get(i, rules.conf) for i in range(classes.shape[1])], rows.dtype
+    # Processing several images together saves NumPy calls, but a tap must see one image at a time.
+    chunk_size = images_per_chunk(preset.conf) if tap is identity_tap else 1
+    batch_detections = []
+    for chunk_heads, chunk_letterboxes in _split_batch(heads, letterboxes, chunk_size):
+        candidates = select_candidates(chunk_heads, preset, allowed_class_ids, conf_by_class_id)
+        candidates = tap("candidates", candidates)
+        chunk_detections = suppress_and_map_to_photos(
+            candidates, chunk_heads.batch_size, preset, chunk_letterboxes, max_det, tap
         )
-
-    if rules.labels == "best":
-        class_id = classes.argmax(1)  # of equal probabilities, the lowest class
-        row = np.arange(len(rows))
-    else:
-        each = np.broadcast_to(objectness[:, None], classes.shape)
-        row, class_id = _passes(rules, _score(classes, each, root), each, confs).nonzero()
-        objectness = objectness[row]
-    score = _score(classes[row, class_id], objectness, root)
-
-    chosen = _passes(
-        rules, score, objectness, None if confs is None else confs[class_id]
-    ).nonzero()[0]
-    if wanted is not None:
-        chosen = chosen[np.isin(class_id[chosen], wanted)]
-    chosen = chosen[argsort_by_score(score[chosen])]
-    if heads.batch_size > 1:
-        chosen = chosen[item[row[chosen]].argsort(kind="stable")]
-    row = row[chosen]
-    anchor = anchor[row]
-    xyxy = _corners(heads, rows[:, heads.channels.box].take(row, 0), anchor)
-    return Candidates(xyxy, score[chosen], class_id[chosen], objectness[chosen], anchor, item[row])
+        for detections in chunk_detections:
+            detections.names = class_names
+            batch_detections.append(tap("detections", detections))
+    return batch_detections
 
 
-def suppress(
+def suppress_and_map_to_photos(
     candidates: Candidates,
     batch_size: int,
-    rules: Preset,
+    preset: Preset,
     letterboxes: Sequence[Letterbox] | None = None,
     max_det: int | None = None,
     tap: Tap = identity_tap,
 ) -> list[Detections]:
-    """Run NMS on a batch's candidates, and map what is left to each photo."""
-    xyxy, confidence, class_id, objectness, anchor, item = candidates
-    if letterboxes and rules.nms_space == "photo":
-        xyxy = unletterbox_batch(xyxy, item, letterboxes)
-    measured = xyxy + np.array([0, 0, 1, 1], xyxy.dtype) if rules.plus_one else xyxy
-    rivals = None if rules.agnostic else class_id
-    if batch_size > 1:  # two items are kept apart just as two classes are
-        rivals = item if rivals is None else item * (int(rivals.max(initial=0)) + 1) + rivals
-    leaders = tap("leaders", find_leaders(tap("nms-boxes", measured), rules.iou, rivals))
-    kept = (leaders == np.arange(len(leaders))).nonzero()[0]
-    weighted = rules.merge == "weighted"
-    xyxy = merge_groups(xyxy, leaders, objectness, kept) if weighted else xyxy.take(kept, 0)
+    """Run NMS on the candidates of a batch, and return one `Detections` for each image.
 
-    item = item[kept]
-    if letterboxes and rules.nms_space == "input":
-        xyxy = unletterbox_batch(xyxy, item, letterboxes)
-    if letterboxes and rules.clip != "none":
-        sizes = np.array([own.image_shape for own in letterboxes]) - clip_inset(rules)
-        xyxy = clip_boxes(xyxy, sizes.take(item, 0))
-    columns = xyxy, confidence[kept], class_id[kept], objectness[kept], anchor[kept]
-    results = [Detections(*own) for own in split_by_image(columns, item, batch_size, max_det)]
-    for found, letterbox in zip(results, letterboxes or (), strict=False):
-        found.image_shape = letterbox.image_shape
-    return results
+    If ``letterboxes`` are given, the boxes are mapped to the photos' pixels, either before or
+    after NMS as the preset specifies, and are then clipped. Otherwise they stay in input pixels.
+    """
+    xyxy = candidates.xyxy
+    if letterboxes and preset.nms_space == "photo":
+        xyxy = unletterbox_batch(xyxy, candidates.batch_index, letterboxes)
+
+    kept, kept_xyxy = _run_nms(xyxy, candidates, batch_size, preset, tap)
+    kept_batch_index = candidates.batch_index[kept]
+
+    if letterboxes and preset.nms_space == "input":
+        kept_xyxy = unletterbox_batch(kept_xyxy, kept_batch_index, letterboxes)
+    if letterboxes and preset.clip != "none":
+        photo_shapes = np.array([letterbox.image_shape for letterbox in letterboxes])
+        clip_limits = photo_shapes - clip_inset(preset)
+        kept_xyxy = clip_boxes(kept_xyxy, clip_limits.take(kept_batch_index, axis=0))
+
+    # The columns are in the order of the fields of `Detections`.
+    columns = (
+        kept_xyxy,
+        candidates.confidence[kept],
+        candidates.class_id[kept],
+        candidates.objectness[kept],
+        candidates.anchor_index[kept],
+    )
+    columns_per_image = split_by_image(columns, kept_batch_index, batch_size, max_det)
+    batch_detections = [Detections(*image_columns) for image_columns in columns_per_image]
+    if letterboxes:
+        for detections, letterbox in zip(batch_detections, letterboxes, strict=True):
+            detections.image_shape = letterbox.image_shape
+    return batch_detections
 
 
-def _gather(heads: Heads, floor: float) -> tuple[Array, Array, Array]:
-    """Copy out the anchors whose raw objectness reaches ``floor``, from where they lie.
+def _run_nms(
+    xyxy: Array, candidates: Candidates, batch_size: int, preset: Preset, tap: Tap
+) -> tuple[Array, Array]:
+    """Run NMS on the candidates, whose ``[N, 4]`` corners are given as ``xyxy``.
 
     Returns:
-        Their ``[N]`` batch items and anchor indices, and their raw ``[N, 5+C]`` values.
+        The ``[K]`` indices of the leaders, and the ``[K, 4]`` resulting boxes. Hard NMS returns
+        each leader's box. Weighted NMS averages that box with the boxes that the leader suppressed.
     """
-    items, indices, pieces, anchors = [], [], [], 0
-    for block in heads.blocks:
-        objectness = heads.objectness(block)
-        item, cell = indices_not_below(objectness, floor)
-        items.append(item)
-        indices.append(anchors + cell)
-        pieces.append(
-            concatenate_if_several([take_rows(part, item, cell) for part in block], axis=1)
-        )
-        anchors += objectness.shape[1]
-    item, anchor, rows = (
-        concatenate_if_several(items),
-        concatenate_if_several(indices),
-        as_floats("outputs", concatenate_if_several(pieces)),
-    )
-    if surely_finite(rows):
-        return item, anchor, rows
+    nms_boxes = xyxy
+    if preset.plus_one:
+        # Adding 1 to x2 and y2 makes every box one pixel wider and higher, for the IoU only.
+        nms_boxes = xyxy + np.array([0, 0, 1, 1], xyxy.dtype)
+    group_ids = _make_group_ids(candidates, batch_size, preset.agnostic)
+    nms_boxes = tap("nms-boxes", nms_boxes)
+    leaders = tap("leaders", find_leaders(nms_boxes, preset.iou, group_ids))
 
-    good = np.isfinite(rows).all(1)
-    if not heads.layout.activated:  # a score logit of minus infinity is a probability of 0
-        good = (rows < np.inf).all(1) & np.isfinite(rows[:, heads.channels.box]).all(1)
-    if (np.bincount(item[~good]) == anchors).any():
-        raise ModelError(
-            "the model returned only NaN or infinite values; check its input and, if it runs "
-            "in half precision, try float32"
-        )
-    if not good.all():
-        warn_non_finite(int((~good).sum()))
-    return item[good], anchor[good], rows[good]
+    # leaders[i] is the index of the leader that suppressed candidate i, or i if it is a leader.
+    (kept,) = (leaders == np.arange(len(leaders))).nonzero()
+    if preset.merge == "weighted":
+        return kept, merge_groups(xyxy, leaders, candidates.objectness, kept)
+    return kept, xyxy.take(kept, axis=0)
 
 
-def _score(classes: Array, objectness: Array, root: bool) -> Array:
-    product: Array = classes * objectness
-    return np.sqrt(product) if root else product
+def _make_group_ids(candidates: Candidates, batch_size: int, agnostic: bool) -> Array | None:
+    """Return ``[N]`` ids such that NMS may only compare candidates that have the same id.
+
+    Boxes of different images never suppress each other, and boxes of different classes do so only
+    in class-agnostic NMS. These ids let a single NMS call handle the whole batch. None means that
+    all candidates may be compared.
+    """
+    if batch_size <= 1:
+        return None if agnostic else candidates.class_id
+    if agnostic:
+        return candidates.batch_index
+    ids_per_image = int(candidates.class_id.max(initial=0)) + 1
+    group_ids: Array = candidates.batch_index * ids_per_image + candidates.class_id
+    return group_ids
 
 
-def _passes(rules: Preset, score: Array, objectness: Array, confs: Array | None) -> Array:
-    conf = rules.conf if confs is None else confs
-    value = score if rules.filter == "score" else objectness
-    return value > conf if rules.strict else value >= conf
+def _view_outputs(outputs: Outputs, input_shape: ShapeLike, layout: str | Layout) -> Heads:
+    """View a model's outputs in the given layout, or in the inferred layout if that is ``auto``."""
+    height_and_width = as_shape("input_shape", input_shape)
+    arrays = as_arrays(outputs)
+    if layout == "auto":
+        return infer_layout(arrays, height_and_width)
+    return arrange_heads(arrays, height_and_width, LAYOUTS.resolve(layout))
 
 
-def _corners(heads: Heads, box: Array, anchor: Array) -> Array:
-    """Turn ``[N, 4]`` boxes, coded as the layout says, into corners in input pixels."""
-    coding = heads.layout.boxes
-    if coding == "offsets":
-        box = decode_boxes(box, heads.grid.take(anchor, 1))
-    elif coding == "normalized":
-        box = box * np.array(heads.input_shape[::-1] * 2, box.dtype)
-    return box if coding == "xyxy" else cxcywh_to_xyxy(box)
-
-
-def _one_per_item(
+def _as_letterbox_per_image(
     letterboxes: Letterbox | Sequence[Letterbox] | None, heads: Heads
 ) -> Sequence[Letterbox] | None:
+    """Return the letterboxes as a sequence, after checking their number and their input shape."""
     if letterboxes is None:
         return None
-    given = [letterboxes] if isinstance(letterboxes, Letterbox) else letterboxes
-    if len(given) != heads.batch_size:
-        raise InputError(f"got {len(given)} letterboxes for a batch of {heads.batch_size}")
-    for letterbox in given:
+    if isinstance(letterboxes, Letterbox):
+        letterboxes = [letterboxes]
+    if len(letterboxes) != heads.batch_size:
+        raise InputError(f"got {len(letterboxes)} letterboxes for a batch of {heads.batch_size}")
+    for letterbox in letterboxes:
         if not isinstance(letterbox, Letterbox) or letterbox.input_shape != heads.input_shape:
             raise InputError(
-                f"letterboxes must come from preprocess at {heads.input_shape}, got {letterbox}"
+                f"letterboxes must come from preprocess at the input shape {heads.input_shape}, "
+                f"got {letterbox}"
             )
-    return given
+    return letterboxes
+
+
+def _split_batch(
+    heads: Heads, letterboxes: Sequence[Letterbox] | None, chunk_size: int
+) -> list[tuple[Heads, Sequence[Letterbox] | None]]:
+    """Split a batch and its letterboxes into chunks of at most ``chunk_size`` images."""
+    if heads.batch_size <= chunk_size:
+        return [(heads, letterboxes)]
+    chunks = []
+    for start in range(0, heads.batch_size, chunk_size):
+        images = slice(start, start + chunk_size)
+        chunk_letterboxes = None if letterboxes is None else letterboxes[images]
+        chunks.append((heads.slice_batch(images), chunk_letterboxes))
+    return chunks

@@ -1,4 +1,9 @@
-"""From a photo to a model's input tensor."""
+"""Pre-processing: turn a photo into the input tensor of a model.
+
+A *recipe* (see `npyolox.conventions.recipes`) says how the model's training photos were resized,
+padded and normalised. `preprocess` applies a recipe. It also returns a `Letterbox`, the scale and
+offset of the photo within the tensor, which `postprocess` needs to map boxes back to the photo.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +23,8 @@ from npyolox.ops.resize import resize_linear, resize_nearest
 if TYPE_CHECKING:
     from npyolox.photos.images import ImageLike
 
-_OPENCV: dict[str, Callable[[Array, Array], None]] = {
+# NumPy implementations of OpenCV's resize filters. Each function is called as resize(pixels, out).
+_OPENCV_RESIZE_FUNCTIONS: dict[str, Callable[[Array, Array], None]] = {
     "opencv-linear": resize_linear,
     "opencv-nearest": resize_nearest,
     "opencv-cubic": partial(resize_filtered, taps=cubic_taps),
@@ -34,62 +40,77 @@ def preprocess(
     channels: str = "rgb",
     pad_to: Shape | None = None,
 ) -> tuple[Array, Letterbox]:
-    """Letterbox and normalise a photo.
+    """Resize, pad and normalise a photo, so that a model can take it as input.
 
     Args:
-        image: A uint8 ``[H, W, 3]`` array, or anything else that `load_image` takes.
-        input_shape: The model input's (height, width).
-        recipe: How the model was trained to see a photo.
-        channels: The order of an array's channels: ``rgb``, or ``bgr`` if it came from OpenCV.
-        pad_to: Scale the photo for ``input_shape``, but pad it only to this (height, width).
+        image: A uint8 ``[H, W, 3]`` array, or anything else that `load_image` accepts.
+        input_shape: The (height, width) of the model's input.
+        recipe: The pre-processing that the model was trained with, as a `Recipe` or its name.
+        channels: The channel order of ``image``, if it is an array: ``rgb``, or ``bgr`` for an
+            array from OpenCV.
+        pad_to: The (height, width) of the tensor, if it should differ from ``input_shape``. The
+            photo is still scaled to fit ``input_shape``, so this only changes the padding.
 
     Returns:
-        A float32 ``[1, 3, H, W]`` tensor, and the letterbox that maps boxes back to the photo.
+        A float32 ``[1, 3, H, W]`` tensor, and the `Letterbox` that maps boxes from the tensor back
+        to the photo.
     """
     if isinstance(image, np.ndarray):
         pixels = as_rgb(image, channels)
     else:
-        from npyolox.photos.images import load_image  # arrays need no Pillow
+        # This import loads Pillow, which callers who pass arrays do not need.
+        from npyolox.photos.images import load_image
 
         pixels = load_image(image)
-    recipe, shape = RECIPES.resolve(recipe), as_shape("input_shape", input_shape)
-    letterbox = fit_letterbox(pixels, shape, recipe, pad_to)
-    (height, width), (left, top) = letterbox.resized_shape, letterbox.offset
+    recipe = RECIPES.resolve(recipe)
+    letterbox = fit_letterbox(pixels, as_shape("input_shape", input_shape), recipe, pad_to)
+    height, width = letterbox.resized_shape
+    left, top = letterbox.offset
+    right = left + width
+    bottom = top + height
 
+    # Everything is written directly into the tensor, through a view in RGB order. For a BGR
+    # recipe the view reverses the channel axis, so no separate step has to swap the channels.
     tensor = np.empty((1, 3, *letterbox.input_shape), np.float32)
-    rgb = tensor[0] if recipe.channels == "rgb" else tensor[0, ::-1]
-    band = rgb[:, top : top + height]
-    resize_into(pixels, band[..., left : left + width], recipe.resize)
-    for margin in rgb[:, :top], rgb[:, top + height :], band[..., :left], band[..., left + width :]:
-        margin.fill(recipe.pad_value)
-    normalize(rgb, recipe)
+    rgb_planes = tensor[0] if recipe.channels == "rgb" else tensor[0, ::-1]
+    resize_into(pixels, rgb_planes[:, top:bottom, left:right], recipe.resize)
+    rgb_planes[:, :top].fill(recipe.pad_value)
+    rgb_planes[:, bottom:].fill(recipe.pad_value)
+    rgb_planes[:, top:bottom, :left].fill(recipe.pad_value)
+    rgb_planes[:, top:bottom, right:].fill(recipe.pad_value)
+    normalize(rgb_planes, recipe)
     return tensor, letterbox
 
 
-def normalize(rgb: Array, recipe: Recipe) -> None:
-    """Normalise ``[3, H, W]`` planes of red, green and blue from 0..255, in place."""
+def normalize(rgb_planes: Array, recipe: Recipe) -> None:
+    """Apply a recipe's normalisation, in place, to ``[3, H, W]`` RGB values from 0 to 255."""
     if recipe.normalization != "none":
-        mean, deviation = np.array(NORMALIZATIONS[recipe.normalization], np.float32)
-        rgb -= mean[:, None, None]
-        rgb /= deviation[:, None, None]
+        mean, std = np.array(NORMALIZATIONS[recipe.normalization], np.float32)
+        rgb_planes -= mean[:, None, None]
+        rgb_planes /= std[:, None, None]
 
 
 def fit_letterbox(
     pixels: Array, input_shape: Shape, recipe: Recipe, pad_to: Shape | None = None
 ) -> Letterbox:
-    """Return where a recipe puts an ``[H, W, 3]`` photo, without resizing it."""
-    image_shape = pixels.shape[0], pixels.shape[1]
-    return Letterbox.fit(image_shape, input_shape, recipe.placement, pad_to, recipe.rounding)
+    """Return the scale and offset that a recipe gives an ``[H, W, 3]`` photo, without resizing."""
+    height, width = pixels.shape[:2]
+    return Letterbox.fit((height, width), input_shape, recipe.placement, pad_to, recipe.rounding)
 
 
 def resize_into(pixels: Array, out: Array, method: str) -> None:
-    """Resize ``[H, W, 3]`` pixels into the planes ``[3, height, width]`` of ``out``."""
-    if pixels.shape[:2] == out.shape[1:]:
+    """Resize an ``[H, W, 3]`` photo, and write the result into the ``[3, height, width]`` array.
+
+    ``method`` is a value of `Recipe.resize`, such as ``opencv-linear`` or ``pillow-bicubic``.
+    """
+    _, height, width = out.shape
+    if pixels.shape[:2] == (height, width):
         out[:] = pixels.transpose(2, 0, 1)
-    elif method in _OPENCV:
-        _OPENCV[method](pixels, out)
+    elif method in _OPENCV_RESIZE_FUNCTIONS:
+        _OPENCV_RESIZE_FUNCTIONS[method](pixels, out)
     else:
+        # This import loads Pillow, which the OpenCV filters do not need.
         from npyolox.photos.images import resize_with_pillow
 
-        shape, name = (out.shape[1], out.shape[2]), method.removeprefix("pillow-")
-        out[:] = resize_with_pillow(pixels, shape, name).transpose(2, 0, 1)
+        filter_name = method.removeprefix("pillow-")
+        out[:] = resize_with_pillow(pixels, (height, width), filter_name).transpose(2, 0, 1)

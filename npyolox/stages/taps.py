@@ -1,7 +1,7 @@
-"""Taps: a way to see, and replace, what each stage hands to the next.
+"""Taps: callbacks that see, and may replace, the intermediate results of a detection.
 
-Profiling, the grid picture and diagnosis all work through them, so none needs a copy of the
-pipeline.
+The pipeline calls the tap after every stage. Profiling, the picture of the anchor grid and the
+diagnosis in `compare` all use taps, so none of them needs a separate copy of the pipeline.
 """
 
 from __future__ import annotations
@@ -9,15 +9,16 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Literal
 
-# In the order in which they come. docs/detecting.md says what each one holds.
+# The names of the stages, in pipeline order. docs/detecting.md describes the result of each stage.
 Stage = Literal[
     "image", "input", "outputs", "heads", "candidates", "nms-boxes", "leaders", "detections"
 ]
 
-# Called with a stage's name and result. The pipeline goes on with what it returns.
+# A tap receives the name and the result of a stage. The pipeline continues with the value that the
+# tap returns.
 Tap = Callable[[Stage, Any], Any]
 
 
 def identity_tap(stage: Stage, value: Any) -> Any:
-    """The tap that changes nothing."""
+    """Return ``value`` unchanged. This function is the default tap."""
     return value

@@ -1,4 +1,8 @@
-"""No command replaces one of its inputs, or what is not a regular file."""
+"""No command overwrites one of its inputs, or anything that is not a regular file.
+
+The ``cli`` fixture runs a command in an empty working folder. The method ``refused(text)`` of its
+result checks that the command failed with a one-line message that contains the text.
+"""
 
 import os
 import shutil
@@ -11,53 +15,65 @@ from exports import Export
 from npyolox import InputError
 from npyolox.model.official import SHAPES_MODEL
 
-MODEL = "-m m.onnx --names n.txt"
-COMMANDS = {
-    "prepare m.onnx --names n.txt --check-image a.jpg -o": "new.onnx",
-    f"grid a.jpg {MODEL} -o": "new.png",
-    f"profile a.jpg --runs 1 {MODEL} --plot": "new.png",
-    f"compare a.jpg r.csv {MODEL} -o": "new.png",
+MODEL_OPTIONS = "-m model.onnx --names names.txt"
+
+# Each command ends with the option that takes the output path, and maps to a valid output name.
+OUTPUT_NAME_BY_COMMAND = {
+    "prepare model.onnx --names names.txt --check-image photo.jpg -o": "new.onnx",
+    f"grid photo.jpg {MODEL_OPTIONS} -o": "new.png",
+    f"profile photo.jpg --runs 1 {MODEL_OPTIONS} --plot": "new.png",
+    f"compare photo.jpg results.csv {MODEL_OPTIONS} -o": "new.png",
 }
 
 
 @pytest.fixture
-def inputs(photos):
+def input_files(photos):
+    """Create the commands' inputs. Return the content of those that all commands read, by name."""
+    # The external weights are named like a picture, so that the name is valid for an output too.
     export = Export(SHAPES_MODEL)
-    export.save("m.onnx", export.maps(), save_as_external_data=True, location="weights.png")
-    shutil.copy(photos / "1.jpg", "a.jpg")
-    Path("n.txt").write_text("\n".join("abcdefghi"))
-    Path("r.csv").write_text("1,2,3,4,0.5,0")
-    return {name: Path(name).read_bytes() for name in ("m.onnx", "weights.png", "a.jpg", "n.txt")}
+    export.save("model.onnx", export.maps(), save_as_external_data=True, location="weights.png")
+    shutil.copy(photos / "1.jpg", "photo.jpg")
+    Path("names.txt").write_text("\n".join("abcdefghi"))  # The model has nine classes.
+    Path("results.csv").write_text("1,2,3,4,0.5,0")
+    names = ["model.onnx", "weights.png", "photo.jpg", "names.txt"]
+    return {name: Path(name).read_bytes() for name in names}
 
 
-@pytest.mark.parametrize("command", COMMANDS)
-def test_no_spelling_replaces_an_input(cli, inputs, command):
-    for name in inputs:
-        Path(f"link-{name}.png").symlink_to(name)
-        Path(f"twin-{name}.png").hardlink_to(name)
-        for spelling in f"{name}/", f"none/../{name}", f"link-{name}.png", f"twin-{name}.png":
-            assert cli(*command.split(), spelling, "--overwrite").refused("also an input"), spelling
-    assert all(Path(name).read_bytes() == data for name, data in inputs.items())
-    assert not Path("none").exists()
+@pytest.mark.parametrize("command", OUTPUT_NAME_BY_COMMAND)
+def test_an_input_is_not_overwritten_through_another_path_or_a_link(cli, input_files, command):
+    for name in input_files:
+        symlink = f"symlink-{name}.png"
+        hardlink = f"hardlink-{name}.png"
+        Path(symlink).symlink_to(name)
+        Path(hardlink).hardlink_to(name)
+        for output_path in (f"{name}/", f"missing/../{name}", symlink, hardlink):
+            run = cli(*command.split(), output_path, "--overwrite")
+            assert run.refused("also an input"), output_path
+
+    for name, original_content in input_files.items():
+        assert Path(name).read_bytes() == original_content
+    assert not Path("missing").exists()
 
 
-@pytest.mark.parametrize(("command", "name"), [*COMMANDS.items(), ("demo -o", "new.png")])
-def test_only_a_regular_file_is_replaced(cli, inputs, command, name):
-    os.mkfifo(name)
-    assert cli(*command.split(), name, "--overwrite").refused("not a regular file")
-    assert stat.S_ISFIFO(os.stat(name).st_mode)
-    assert cli(*command.split(), f"sub/{name}/").refused("is a folder")
+@pytest.mark.parametrize(
+    ("command", "output_name"), [*OUTPUT_NAME_BY_COMMAND.items(), ("demo -o", "new.png")]
+)
+def test_a_named_pipe_or_a_folder_is_refused_as_output(cli, input_files, command, output_name):
+    os.mkfifo(output_name)
+    assert cli(*command.split(), output_name, "--overwrite").refused("not a regular file")
+    assert stat.S_ISFIFO(os.stat(output_name).st_mode)
+    assert cli(*command.split(), f"folder/{output_name}/").refused("is a folder")
 
 
-def test_a_link_is_written_through(cli):
-    Path("real.png").write_text("old")
-    Path("link.png").symlink_to("real.png")
-    assert cli("demo", "-o", "none/../link.png").refused("--overwrite")
+def test_writing_to_a_symbolic_link_replaces_its_target(cli):
+    Path("target.png").write_text("old")
+    Path("link.png").symlink_to("target.png")
+    assert cli("demo", "-o", "missing/../link.png").refused("--overwrite")
     assert cli("demo", "-o", "link.png", "--overwrite").status == 0
     assert Path("link.png").is_symlink()
-    assert Path("real.png").read_bytes().startswith(b"\x89PNG")
+    assert Path("target.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_an_error_is_never_a_page_long(cli):
+def test_a_very_long_error_message_is_shortened(cli):
     assert len(str(InputError("x" * 100_000))) < 1100
     assert len(cli("detect", "\x01" * 100_000).err) < 1100

@@ -1,4 +1,8 @@
-"""No typo is taken in silence, or blamed on something else."""
+"""A mistyped option raises an error that names the option, instead of being ignored.
+
+``shapes`` is the small model that is embedded in the package. The fixture of the same name is a
+`Detector` for that model.
+"""
 
 import numpy as np
 import pytest
@@ -6,47 +10,48 @@ import pytest
 from npyolox import Detector, InputError, Letterbox, ModelError, Preset
 
 
-@pytest.mark.parametrize("options", [{"placement": "centered"}, {"rounding": "floor"}])
-def test_letterbox(options):
-    with pytest.raises(InputError, match=f"{next(iter(options))} must be one of"):
-        Letterbox.fit((9, 9), (32, 32), **options)
+@pytest.mark.parametrize(("option", "value"), [("placement", "centered"), ("rounding", "floor")])
+def test_a_letterbox_rejects_an_unknown_choice(option, value):
+    with pytest.raises(InputError, match=f"{option} must be one of"):
+        Letterbox.fit((9, 9), (32, 32), **{option: value})
 
 
-@pytest.mark.parametrize("name", ["conf", "iou", "info", "model"])
-def test_a_detectors_settings_are_fixed(shapes, name):
+@pytest.mark.parametrize("attribute", ["conf", "iou", "info", "model"])
+def test_assigning_to_a_setting_of_a_detector_is_an_error(shapes, attribute):
     with pytest.raises(AttributeError):
-        setattr(shapes, name, 0.8)
+        setattr(shapes, attribute, 0.8)
 
 
 @pytest.mark.parametrize(
-    "options",
+    ("options", "expected_word"),
     [
-        {"recipe": "megvi"},
-        {"layout": "head"},
-        {"imgsz": "640"},
-        {"providers": "cpu"},
-        {"agnostic": "false"},
-        {"rect": "no"},
-        {"conf": [0.3]},
-        {"preset": ["megvii"]},
+        ({"recipe": "megvi"}, "recipe"),
+        ({"layout": "head"}, "layout"),
+        ({"imgsz": "640"}, "imgsz"),
+        ({"providers": "cpu"}, "provider"),
+        ({"agnostic": "false"}, "agnostic"),
+        ({"rect": "no"}, "rect"),
+        ({"conf": [0.3]}, "conf"),
+        ({"preset": ["megvii"]}, "preset"),
     ],
 )
-def test_a_bad_option_is_not_blamed_on_the_model(options):
-    with pytest.raises(InputError, match=next(iter(options)).removesuffix("s")) as caught:
+def test_the_error_for_an_invalid_option_names_the_option_and_not_the_model(options, expected_word):
+    with pytest.raises(InputError, match=expected_word) as raised:
         Detector("shapes", **options)
-    assert not isinstance(caught.value, ModelError)
-    assert "shapes" not in str(caught.value)
+    assert not isinstance(raised.value, ModelError)
+    assert "shapes" not in str(raised.value)
 
 
-def test_a_flag_given_as_text():
+def test_a_boolean_field_rejects_a_string():
     with pytest.raises(InputError, match="strict must be True or False"):
         Preset(strict="false")
 
 
-def test_channels_are_checked_for_a_file_too(shapes, photos):
+def test_an_unknown_channel_order_is_an_error_even_when_the_image_is_a_file(shapes, photos):
     with pytest.raises(InputError, match="channels"):
         shapes(photos / "1.jpg", channels="gbr")
 
 
-def test_a_threshold_may_be_an_array():
-    assert Detector("shapes", conf=np.array(0.3)).pipeline.preset.conf == 0.3
+def test_a_threshold_may_be_a_zero_dimensional_array():
+    detector = Detector("shapes", conf=np.array(0.3))
+    assert detector.pipeline.preset.conf == 0.3

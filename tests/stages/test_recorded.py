@@ -1,4 +1,9 @@
-"""Answers that other people's code gave on real head tensors."""
+"""Post-processing gives the same results as other YOLOX implementations on real model outputs.
+
+The folder ``recorded`` of the test data holds the model outputs for four COCO photos, together with
+the detections that Megvii's code and bubbliiiing's tutorial code computed from those outputs. The
+key of a recorded result has the form ``<preset>_<conf>_<iou>``.
+"""
 
 import numpy as np
 import pytest
@@ -7,36 +12,55 @@ from PIL import Image
 from npyolox import Letterbox, decode_outputs, non_max_suppression, postprocess
 
 pytestmark = pytest.mark.parametrize(
-    "photo", ["000000183709", "000000343803", "000000350679", "000000530836"]
+    "photo_id", ["000000183709", "000000343803", "000000350679", "000000530836"]
 )
 
+BOX_TOLERANCE_PIXELS = 1e-3
+SCORE_TOLERANCE = 1e-6
 
-def assert_same_rows(ours, theirs, pixels_per_unit=1):
-    assert ours.shape == theirs.shape
-    np.testing.assert_allclose(ours[:, :4], theirs[:, :4], 0, 1e-3 / pixels_per_unit)
-    np.testing.assert_allclose(ours[:, 4:], theirs[:, 4:], 0, 1e-6)
+# Every compared row starts with a box. The remaining columns are scores or a class id.
+BOX = slice(0, 4)
+AFTER_BOX = slice(4, None)
 
 
-def test_megvii(data, photo):
-    recorded = np.load(data / "recorded" / f"{photo}-megvii-416.npz")
-    for conf, iou in (0.25, 0.45), (0.001, 0.65):
-        (found,) = postprocess([recorded["output"]], 416, preset="megvii", conf=conf, iou=iou)
-        columns = found.xyxy, found.objectness, found.confidence / found.objectness, found.class_id
-        assert_same_rows(np.column_stack(columns), recorded[f"megvii_{conf}_{iou}"])
-    letterbox = Letterbox.fit(
-        Image.open(data / "coco" / "images" / f"{photo}.jpg").size[::-1], (416, 416)
-    )
-    (found,) = postprocess([recorded["output"]], 416, preset="megvii-onnx", letterboxes=letterbox)
-    assert_same_rows(
-        np.c_[found.xyxy, found.confidence, found.class_id], recorded["megvii-onnx_0.1_0.45"]
+def assert_rows_close(actual, expected, pixels_per_box_unit=1):
+    box_tolerance = BOX_TOLERANCE_PIXELS / pixels_per_box_unit
+    assert actual.shape == expected.shape
+    np.testing.assert_allclose(actual[:, BOX], expected[:, BOX], rtol=0, atol=box_tolerance)
+    np.testing.assert_allclose(
+        actual[:, AFTER_BOX], expected[:, AFTER_BOX], rtol=0, atol=SCORE_TOLERANCE
     )
 
 
-def test_classic(data, photo):
-    recorded = np.load(data / "recorded" / f"{photo}-heads-640.npz")
-    decoded = decode_outputs([recorded[f"output{level}"] for level in range(3)], (640, 640))
-    assert_same_rows(decoded[0, ::7], recorded["decoded_every_7th"][0], 640)
-    for conf, iou in (0.5, 0.4), (0.05, 0.5):
-        assert_same_rows(
-            non_max_suppression(decoded, conf, iou)[0], recorded[f"classic_{conf}_{iou}"], 640
+def test_the_megvii_preset_equals_megviis_pytorch_code(data, photo_id):
+    recorded = np.load(data / "recorded" / f"{photo_id}-megvii-416.npz")
+    for conf, iou in [(0.25, 0.45), (0.001, 0.65)]:
+        (detections,) = postprocess([recorded["output"]], 416, preset="megvii", conf=conf, iou=iou)
+        class_probability = detections.confidence / detections.objectness
+        rows = np.column_stack(
+            [detections.xyxy, detections.objectness, class_probability, detections.class_id]
         )
+        assert_rows_close(rows, recorded[f"megvii_{conf}_{iou}"])
+
+
+def test_the_megvii_onnx_preset_equals_megviis_numpy_demo(data, photo_id):
+    recorded = np.load(data / "recorded" / f"{photo_id}-megvii-416.npz")
+    with Image.open(data / "coco" / "images" / f"{photo_id}.jpg") as photo:
+        letterbox = Letterbox.fit((photo.height, photo.width), (416, 416))
+    (detections,) = postprocess(
+        [recorded["output"]], 416, preset="megvii-onnx", letterboxes=letterbox
+    )
+    rows = np.column_stack([detections.xyxy, detections.confidence, detections.class_id])
+    assert_rows_close(rows, recorded["megvii-onnx_0.1_0.45"])
+
+
+def test_decode_outputs_and_non_max_suppression_equal_the_tutorial_code(data, photo_id):
+    recorded = np.load(data / "recorded" / f"{photo_id}-heads-640.npz")
+    maps = [recorded[f"output{level}"] for level in range(3)]
+
+    # Both functions give boxes as fractions of the input size.
+    decoded = decode_outputs(maps, (640, 640))
+    assert_rows_close(decoded[0, ::7], recorded["decoded_every_7th"][0], pixels_per_box_unit=640)
+    for conf, iou in [(0.5, 0.4), (0.05, 0.5)]:
+        (rows,) = non_max_suppression(decoded, conf, iou)
+        assert_rows_close(rows, recorded[f"classic_{conf}_{iou}"], pixels_per_box_unit=640)

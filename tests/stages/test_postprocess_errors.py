@@ -1,0 +1,83 @@
+"""`postprocess` reports invalid arguments and broken model outputs with a helpful message."""
+
+import numpy as np
+import pytest
+from planted_outputs import in_both_layouts, make_anchor, make_maps, to_heads_layout
+
+from npyolox import (
+    InputError,
+    Letterbox,
+    ModelError,
+    decode_outputs,
+    non_max_suppression,
+    postprocess,
+)
+
+
+@in_both_layouts
+@pytest.mark.parametrize(
+    ("wrong_size", "message"), [(640, r"\(416, 416\) would fit"), (1080, r"\(1088, 1088\)")]
+)
+def test_the_error_for_a_wrong_input_size_suggests_a_valid_size(to_layout, wrong_size, message):
+    outputs = to_layout(make_maps((416, 416), {}))
+    with pytest.raises(InputError, match=message):
+        postprocess(outputs, (wrong_size, wrong_size))
+
+
+def test_an_output_without_its_batch_axis_is_an_error():
+    rows = decode_outputs(make_maps((64, 64), {9: make_anchor()}), 64)
+    with pytest.raises(InputError, match="batch axis"):
+        postprocess(rows[0], 64)
+
+
+@in_both_layouts
+def test_outputs_that_hold_only_nan_are_an_error(to_layout):
+    outputs = [output * np.nan for output in to_layout(make_maps((64, 64), {}))]
+    with pytest.raises(ModelError, match="only NaN"):
+        postprocess(outputs, 64)
+
+
+def test_a_batch_in_which_one_image_holds_only_nan_is_an_error():
+    valid_maps = make_maps((64, 64), {9: make_anchor()})
+    batch = [np.concatenate([level, level * np.nan]) for level in valid_maps]
+    with pytest.raises(ModelError, match="only NaN"):
+        postprocess(batch, 64)
+
+
+@in_both_layouts
+@pytest.mark.parametrize("bad_value", [np.nan, np.inf])
+@pytest.mark.parametrize("channel", [0, 2, 4, 6], ids=["tx", "tw", "objectness", "class"])
+def test_a_non_finite_anchor_is_dropped_with_a_warning(to_layout, bad_value, channel):
+    # Anchors 9 and 10 predict the same box, so NMS would merge the bad value into the result.
+    outputs = to_layout(make_maps((64, 64), {9: make_anchor(), 10: make_anchor(tx=-0.5)}))
+    if to_layout is to_heads_layout:
+        row, column = divmod(10, 8)  # The finest level has 8 columns.
+        outputs[0][0, channel, row, column] = bad_value
+    else:
+        outputs[0][0, 10, channel] = bad_value
+
+    with pytest.warns(RuntimeWarning, match="left out 1 box"):
+        (detections,) = postprocess(outputs, 64)
+    assert detections.xyxy.tolist() == [[8, 8, 16, 16]]
+
+
+@pytest.mark.parametrize("threshold", [45, -1, np.nan])
+def test_the_error_for_an_invalid_threshold_names_the_argument(threshold):
+    for argument in ("conf", "iou"):
+        with pytest.raises(InputError, match=argument):
+            postprocess(make_maps((64, 64), {}), 64, **{argument: threshold})
+    for argument in ("conf_thres", "nms_thres"):
+        with pytest.raises(InputError, match=argument):
+            non_max_suppression(np.zeros((1, 9, 6)), **{argument: threshold})
+
+
+def test_the_number_of_letterboxes_must_equal_the_batch_size():
+    letterbox = Letterbox.fit((9, 9), (64, 64))
+    with pytest.raises(InputError, match="2 letterboxes for a batch of 1"):
+        postprocess(make_maps((64, 64), {}), 64, letterboxes=[letterbox, letterbox])
+
+
+def test_a_letterbox_for_another_input_shape_is_an_error():
+    letterbox = Letterbox.fit((9, 9), (32, 32))
+    with pytest.raises(InputError, match="from preprocess at"):
+        postprocess(make_maps((64, 64), {}), 64, letterboxes=letterbox)
