@@ -1,3 +1,5 @@
+"""Tests that class names are read from every supported form, and are checked against the model."""
+
 import json
 from pathlib import Path
 
@@ -9,69 +11,101 @@ from npyolox.conventions.class_names import COCO_NAMES
 from npyolox.io.names import read_name_lists
 from npyolox.model.official import SHAPES_MODEL
 
+# The built-in "shapes" model has nine classes. The first four names here are easy to misread: YAML
+# would turn "no" into False and "007" into 7, "red car" has a space, and "猫" is not ASCII.
 NAMES = ("no", "red car", "猫", "007", "e", "f", "g", "h", "i")
+
+# The ids have gaps, as COCO's do.
 CATEGORIES = [
     {"id": 3 * i + 1, "name": name, "supercategory": "all"} for i, name in enumerate(NAMES)
 ]
-FILES = {
+ROBOFLOW_DUMMY_CATEGORY = {"id": 0, "name": "all"}
+
+TEXT_BY_FILE_NAME = {
     "list.yaml": f"path: x\nnc: 9\nnames: [{', '.join(NAMES)}]  # a comment",
     "map.YML": "names:\n" + "".join(f"  {i}: {name}\n" for i, name in enumerate(NAMES)),
-    "coco.json": json.dumps({"images": [], "categories": CATEGORIES[::-1]}),
-    "roboflow.json": json.dumps({"categories": [{"id": 0, "name": "all"}, *CATEGORIES]}),
+    "coco.json": json.dumps({"images": [], "categories": list(reversed(CATEGORIES))}),
+    "roboflow.json": json.dumps({"categories": [ROBOFLOW_DUMMY_CATEGORY, *CATEGORIES]}),
     "list.json": json.dumps(NAMES),
     "ids.json": json.dumps({name: i for i, name in enumerate(NAMES)}),
     "labelmap.txt": "".join(f"{i}  {name}\r\n" for i, name in enumerate(NAMES)),
-    "from-one.txt": "".join(f"{i + 1}: {name}\n" for i, name in enumerate(NAMES)),
-    "map.pbtxt": "".join(f"item {{\n name: '{n}'\n id: {i + 1}\n}}\n" for i, n in enumerate(NAMES)),
+    "from-one.txt": "".join(f"{i}: {name}\n" for i, name in enumerate(NAMES, 1)),
+    "map.pbtxt": "".join(
+        f"item {{\n name: '{name}'\n id: {i}\n}}\n" for i, name in enumerate(NAMES, 1)
+    ),
     "classes.py": f"# coding: utf-8\nCLASSES = {NAMES}",
     "line.txt": ", ".join(NAMES),
     "plain": "\ufeff" + "\n".join(NAMES) + "\n\n",
 }
 
 
-@pytest.mark.parametrize("name", FILES)
-def test_every_file_gives_the_plain_list(name, here):
-    Path(name).write_text(FILES[name], "utf-8")
-    assert Detector("shapes", names=name).info.names == NAMES
+@pytest.fixture
+def model_with_unused_classes(tmp_path):
+    """The path of the nine-class shapes model, exported with outputs for 80 classes."""
+    return derive(SHAPES_MODEL, "megvii", tmp_path, 80)
+
+
+@pytest.mark.parametrize("file_name", TEXT_BY_FILE_NAME)
+def test_every_file_format_gives_the_same_names(file_name, here):
+    Path(file_name).write_text(TEXT_BY_FILE_NAME[file_name], "utf-8")
+    assert Detector("shapes", names=file_name).info.names == NAMES
 
 
 @pytest.mark.parametrize("names", [",".join(NAMES), dict(enumerate(NAMES)), list(NAMES)])
-def test_names_without_a_file(names):
+def test_names_can_be_given_as_text_a_dict_or_a_list(names):
     assert Detector("shapes", names=names).info.names == NAMES
 
 
-@pytest.mark.parametrize("text", ["30 km/h\n50 km/h", "1 euro\n2 euro", "0\n1"])
-def test_names_may_start_with_a_number(text, here):
-    Path("n.txt").write_text(text)
-    assert read_name_lists("n.txt") == [tuple(text.split("\n"))]
+@pytest.mark.parametrize("names", [("30 km/h", "50 km/h"), ("1 euro", "2 euro"), ("0", "1")])
+def test_a_number_at_the_start_of_a_name_is_not_mistaken_for_an_id(names, here):
+    Path("names.txt").write_text("\n".join(names))
+    assert read_name_lists("names.txt") == [names]
 
 
 @pytest.mark.parametrize(
-    ("name", "text", "words"),
+    ("file_name", "text", "expected_message"),
     [
-        ("n.yaml", "nc: 2", "`names:`"),
-        ("n.yaml", "names: [a", "not valid YAML"),
-        ("n.json", '{"categories": [{"id": 1, "name": ""}]}', "give each class a name"),
-        ("n.json", '{"0": "a", "300000000": "b"}', "above 100000"),
-        ("n.txt", "a\nb", "2 class names for a model with 9"),
+        ("names.yaml", "nc: 2", "`names:`"),
+        ("names.yaml", "names: [a", "not valid YAML"),
+        ("names.json", '{"categories": [{"id": 1, "name": ""}]}', "give each class a name"),
+        ("names.json", '{"0": "a", "300000000": "b"}', "above 100000"),
+        ("names.txt", "a\nb", "2 class names for a model with 9"),
     ],
 )
-def test_bad_names(name, text, words, cli):
-    Path(name).write_text(text)
-    assert cli("inspect", "shapes", "--names", name).refused(words)
+def test_the_error_for_a_bad_file_names_the_problem(file_name, text, expected_message, cli):
+    Path(file_name).write_text(text)
+    assert cli("inspect", "shapes", "--names", file_name).refused(expected_message)
+
+
+def test_a_missing_file_is_reported_instead_of_being_used_as_a_class_name(cli):
     assert cli("inspect", "shapes", "--names", "gone.txt").refused("gone.txt", "No such file")
 
 
-def test_a_custom_model_left_at_80_outputs(scene, shapes, tmp_path):
-    path = derive(SHAPES_MODEL, "megvii", tmp_path, 80)
-    assert Detector(path)(scene.image).class_name[0].isdecimal()
-    short = Detector(path, names=shapes.info.names)
-    assert short(scene.image).summary() == shapes(scene.image).summary()
-    assert Detector(path, names="coco").info.names == COCO_NAMES
+def test_a_custom_model_with_80_outputs_names_its_classes_by_number(
+    model_with_unused_classes, scene
+):
+    detections = Detector(model_with_unused_classes)(scene.image)
+    assert detections.class_name[0].isdecimal()
+
+
+def test_a_custom_model_with_80_outputs_accepts_names_for_only_its_trained_classes(
+    model_with_unused_classes, scene, shapes
+):
+    detector = Detector(model_with_unused_classes, names=shapes.info.names)
+    assert detector(scene.image).summary() == shapes(scene.image).summary()
+
+
+def test_a_custom_model_with_80_outputs_accepts_the_coco_names(model_with_unused_classes):
+    assert Detector(model_with_unused_classes, names="coco").info.names == COCO_NAMES
+
+
+def test_a_custom_model_with_80_outputs_needs_a_name_for_every_trained_class(
+    model_with_unused_classes,
+):
     with pytest.raises(InputError, match=r"3 class names for a model with 80.*uses the others"):
-        Detector(path, names="a,b,c")
+        Detector(model_with_unused_classes, names="a,b,c")
 
 
-def test_a_coco_model_takes_no_short_list(data):
+def test_a_model_trained_on_coco_needs_all_80_names(data):
     with pytest.raises(InputError, match="79 class names for a model with 80"):
         Detector(data / "models/nano-megvii-416.onnx", names=COCO_NAMES[:79])
