@@ -1,4 +1,9 @@
-"""Ground truth in one clean form, and COCO's files brought to it."""
+"""Ground-truth annotations, and the reader for COCO's JSON format.
+
+`Annotations` is the form in which ``npyolox eval`` uses ground truth, whether it was read here or
+by `yolo_dataset`. Labelling tools write COCO files in slightly different ways. `read_coco` accepts
+harmless differences, such as numbers written as text, and rejects anything ambiguous.
+"""
 
 from __future__ import annotations
 
@@ -14,28 +19,66 @@ from npyolox._base.files import PathLike, parse_json, read_text
 from npyolox.conventions.class_names import COCO_IDS, COCO_NAMES, normalize_class_name
 from npyolox.errors import InputError
 
-_FLAGS = {"0": 0, "1": 1, "0.0": 0, "1.0": 1, "false": 0, "true": 1, "none": 0, "": 0}
+# The columns of `Annotations.boxes`, which are the fields of `AnnotatedBox` in order.
+LTWH_COLUMNS = slice(0, 4)  # left, top, width, height
+AREA_COLUMN = 4
+IS_CROWD_COLUMN = 5
+IMAGE_INDEX_COLUMN = 6
+CATEGORY_INDEX_COLUMN = 7
+
+# The accepted values of "iscrowd", as lower-case text. A missing or null value becomes "none".
+_FALSE_TEXTS = ("0", "0.0", "false", "none", "")
+_TRUE_TEXTS = ("1", "1.0", "true")
+
+# These limits only reject absurd values. All three are chosen, not measured.
+_MAX_PIXEL_VALUE = 1e10  # for coordinates and sizes in pixels, and for areas in square pixels
+_MAX_CATEGORY_ID_DIGITS = 15  # float64 holds every integer of this length exactly
+_MAX_IMAGE_ID_DIGITS = 30  # a longer image id is kept as text
 
 
 class AnnotatedImage(NamedTuple):
+    """An image's id, its file name, and its (height, width) if the annotations state the size."""
+
     id: int | str
     name: str
     shape: Shape | None
 
 
 class Category(NamedTuple):
+    """A class of objects, with the id that the annotations use for the class."""
+
     id: int
     name: str
 
 
-@dataclass
-class Annotations:
-    """Images, categories by rising id, and the boxes on them.
+class AnnotatedBox(NamedTuple):
+    """One row of `Annotations.boxes`. Positions and sizes are in pixels.
 
     Attributes:
-        boxes: ``[N, 8]``: left, top, width and height in pixels, area, whether it is a crowd, and
-            the indices of its image and its category.
-        notes: What was left out.
+        is_crowd: Whether the box surrounds a group of objects instead of a single object.
+        image_index: The position of the box's image in `Annotations.images`.
+        category_index: The position of the box's category in `Annotations.categories`.
+    """
+
+    left: float
+    top: float
+    width: float
+    height: float
+    area: float
+    is_crowd: bool
+    image_index: int
+    category_index: int
+
+
+@dataclass
+class Annotations:
+    """The images, categories and ground-truth boxes of a data set.
+
+    Attributes:
+        images: The annotated images.
+        categories: The categories, sorted by id.
+        boxes: A float64 array of shape ``[N, 8]``, whose columns are the fields of `AnnotatedBox`.
+        notes: Sentences that tell the user what was left out or assumed.
     """
 
     images: list[AnnotatedImage]
@@ -44,137 +87,248 @@ class Annotations:
     notes: list[str] = field(default_factory=list)
 
     @property
-    def instances(self) -> Array:
-        """How many boxes each category has."""
-        return np.bincount(self.boxes[:, 7].astype(np.intp), minlength=len(self.categories))
+    def box_counts(self) -> Array:
+        """The number of boxes in each category, in the order of `categories`."""
+        category_indices = self.boxes[:, CATEGORY_INDEX_COLUMN].astype(np.intp)
+        return np.bincount(category_indices, minlength=len(self.categories))
 
     def first_classes(self) -> tuple[int, ...]:
-        """Return where a model's classes may start: after Roboflow's dummy, which has no boxes."""
-        return (0, 1) if len(self.categories) > 1 and not self.instances[0] else (0,)
+        """Return the indices of the categories that could be a model's class 0.
+
+        Roboflow's exports start with a dummy category that has no boxes. If the first category is
+        empty, the model may therefore have been trained either with or without that category.
+        """
+        if len(self.categories) > 1 and self.box_counts[0] == 0:
+            return (0, 1)
+        return (0,)
 
     def by_name(self) -> dict[str, int]:
-        """Return each name's category, by index. Of two with one name, it is the one in use."""
-        order = np.argsort(self.instances, kind="stable").tolist()
-        return {normalize_class_name(self.categories[index].name): index for index in order}
+        """Map each normalised category name to the category's index.
+
+        If two categories have the same name, the name refers to the category with more boxes.
+        """
+        # Later entries of the dict replace earlier ones, so the largest category must come last.
+        indices_by_box_count = np.argsort(self.box_counts, kind="stable").tolist()
+        return {
+            normalize_class_name(self.categories[index].name): index
+            for index in indices_by_box_count
+        }
+
+
+def stack_boxes(boxes: Sequence[AnnotatedBox]) -> Array:
+    """Return boxes as the ``[N, 8]`` array that `Annotations.boxes` holds."""
+    return np.array(boxes, np.float64).reshape(-1, len(AnnotatedBox._fields))
+
+
+class _CocoFile(NamedTuple):
+    """The path of a COCO annotations file, and the file's three lists of JSON objects."""
+
+    path: PathLike
+    images: list[dict[str, Any]]
+    categories: list[dict[str, Any]]
+    annotations: list[dict[str, Any]]
 
 
 def read_coco(*paths: PathLike) -> Annotations:
-    """Read a COCO annotations file, or the shards of one. What is ambiguous is refused."""
-    files = [(path, _lists(path)) for path in paths]
-    images: dict[str, AnnotatedImage] = {}
-    ids_of: dict[str, str] = {}
-    categories: dict[int, Category] = {}
-    for path, lists in files:
-        for number, entry in enumerate(lists["images"], 1):
-            image = _image(entry, where := f"{path}: image {number}")
-            if images.setdefault(key := _id_key(image.id), image) != image:
-                raise InputError(f"{where} has the id {key}, as {images[key].name} has")
-            if ids_of.setdefault(image.name, key) != key:
-                raise InputError(
-                    f"{where}: {image.name} is listed under two ids, {ids_of[image.name]} and "
-                    f"{key}; keep the boxes of one"
-                )
-        for number, entry in enumerate(lists["categories"], 1):
-            category = _category(entry, where := f"{path}: category {number}")
-            if (first := categories.setdefault(category.id, category)) != category:
-                raise InputError(f"{where} has the id {category.id}, as {first.name} has")
+    """Read a COCO annotations file, or several files that each hold part of one data set."""
+    files = [_load_coco_file(path) for path in paths]
+    images = _read_images(files)
+    categories = _read_categories(files)
+    boxes = _read_boxes(files, images, categories)
+    annotations = Annotations(images, categories, stack_boxes(boxes))
+    _merge_categories_with_same_name(annotations)
 
-    truth = Annotations(_one_kind_of_id(images), sorted(categories.values()), np.empty((0, 8)))
-    image_index = {key: index for index, key in enumerate(images)}
-    category_index = {str(own.id): index for index, own in enumerate(truth.categories)}
-    # A part of COCO is often made by shortening these two lists alone.
-    others = set(map(str, COCO_IDS)) if is_coco(truth.categories) else set()
-    rows, unlisted = [], 0
-    for path, lists in files:
-        for number, entry in enumerate(lists["annotations"], 1):
-            where = f"{path}: annotation {number}"
-            image_id, category_id = (_id_key(entry.get(own)) for own in ("image_id", "category_id"))
-            if category_id not in category_index and category_id not in others:
-                raise InputError(f"{where}: category_id {category_id} is not among the categories")
-            if entry.get("image_id") is None:
-                raise InputError(f"{where}: it has no image_id")
-            if image_id in image_index and category_id in category_index:
-                rows.append(
-                    (*_box(entry, where), image_index[image_id], category_index[category_id])
-                )
-            else:
-                unlisted += 1
-    if unlisted:
-        if not rows:
-            raise InputError(f"{paths[0]}: no annotation's image_id is the id of one of its images")
-        truth.notes.append(f"{unlisted} box(es) of unlisted images or categories were left out.")
-    truth.boxes = np.array(rows, np.float64).reshape(-1, 8)
-    named = truth.by_name()
-    merged = np.array(
-        [named[normalize_class_name(own.name)] for own in truth.categories], np.float64
-    )
-    truth.boxes[:, 7] = merged[truth.boxes[:, 7].astype(np.intp)]
-    return truth
+    skipped_count = sum(len(file.annotations) for file in files) - len(boxes)
+    if skipped_count:
+        if not boxes:
+            raise InputError(f"{paths[0]}: no annotation's image_id is the id of a listed image")
+        annotations.notes.append(
+            f"{skipped_count} box(es) of unlisted images or categories were left out."
+        )
+    return annotations
 
 
-def is_coco(categories: Sequence[Category]) -> bool:
-    """Whether these are some of COCO's categories, under its ids."""
-    own = {(category.id, normalize_class_name(category.name)) for category in categories}
-    return own <= set(zip(COCO_IDS, COCO_NAMES, strict=True))
-
-
-def _lists(path: PathLike) -> dict[str, list[dict[str, Any]]]:
-    dataset = parse_json(read_text(path), path)
-    dataset = {"annotations": [], **dataset} if isinstance(dataset, dict) else {}
-    for key in "images", "categories", "annotations":
-        rows = dataset.get(key)
-        if not isinstance(rows, list) or not all(isinstance(row, dict) for row in rows):
+def _load_coco_file(path: PathLike) -> _CocoFile:
+    contents = parse_json(read_text(path), path)
+    if not isinstance(contents, dict):
+        contents = {}
+    contents.setdefault("annotations", [])  # COCO's test sets have no annotations.
+    for key in ("images", "categories", "annotations"):
+        entries = contents.get(key)
+        if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
             raise InputError(f"{path}: not COCO annotations, which have a list of {key}")
-    return dataset
+    return _CocoFile(path, contents["images"], contents["categories"], contents["annotations"])
 
 
-def _id_key(value: Any) -> str:
-    """Spell an id so that 7, 7.0 and "7" are one."""
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
+def _read_images(files: list[_CocoFile]) -> list[AnnotatedImage]:
+    """Return the images of all files. An image may be listed again, but only identically."""
+    image_by_id: dict[str, AnnotatedImage] = {}
+    id_by_name: dict[str, str] = {}
+    for file in files:
+        for number, entry in enumerate(file.images, 1):
+            location = f"{file.path}: image {number}"
+            image = _parse_image(entry, location)
+            image_id = _id_as_text(image.id)
+
+            first_image = image_by_id.setdefault(image_id, image)
+            if first_image != image:
+                raise InputError(
+                    f"{location} has the id {image_id}, which {first_image.name} already has"
+                )
+            first_id = id_by_name.setdefault(image.name, image_id)
+            if first_id != image_id:
+                raise InputError(
+                    f"{location}: {image.name} is listed under two ids, {first_id} and "
+                    f"{image_id}; keep the boxes of only one id"
+                )
+    return _unify_id_types(image_by_id)
 
 
-def _one_kind_of_id(images: dict[str, AnnotatedImage]) -> list[AnnotatedImage]:
-    """Make all ids numbers, unless all are text or one is no number."""
-    numbers = all(key.isdecimal() and key == str(int(key[:30])) for key in images)
-    numbers &= not all(isinstance(image.id, str) for image in images.values())
-    return [image._replace(id=int(key) if numbers else key) for key, image in images.items()]
+def _unify_id_types(image_by_id: dict[str, AnnotatedImage]) -> list[AnnotatedImage]:
+    """Return the images with ids that are either all integers or all text.
+
+    The ids are text if the file wrote all of them as text, or if any id is not a plain integer.
+    """
+    were_all_text = all(isinstance(image.id, str) for image in image_by_id.values())
+    if were_all_text or not all(_is_plain_integer(image_id) for image_id in image_by_id):
+        return [image._replace(id=image_id) for image_id, image in image_by_id.items()]
+    return [image._replace(id=int(image_id)) for image_id, image in image_by_id.items()]
 
 
-def _image(entry: dict[str, Any], where: str) -> AnnotatedImage:
-    name, image_id = entry.get("file_name"), entry.get("id")
-    image_id = int(image_id) if isinstance(image_id, float) and image_id.is_integer() else image_id
+def _is_plain_integer(text: str) -> bool:
+    """Return whether text survives conversion to an integer and back: "7" does, "007" does not."""
+    return text.isdecimal() and len(text) <= _MAX_IMAGE_ID_DIGITS and str(int(text)) == text
+
+
+def _read_categories(files: list[_CocoFile]) -> list[Category]:
+    """Return the categories of all files, sorted by id."""
+    category_by_id: dict[int, Category] = {}
+    for file in files:
+        for number, entry in enumerate(file.categories, 1):
+            location = f"{file.path}: category {number}"
+            category = _parse_category(entry, location)
+            first_category = category_by_id.setdefault(category.id, category)
+            if first_category != category:
+                raise InputError(
+                    f"{location} has the id {category.id}, which {first_category.name} already has"
+                )
+    return sorted(category_by_id.values())
+
+
+def _read_boxes(
+    files: list[_CocoFile], images: list[AnnotatedImage], categories: list[Category]
+) -> list[AnnotatedBox]:
+    """Return the boxes whose image and category are both listed.
+
+    People often make a subset of COCO by shortening only the lists of images and categories. A box
+    is therefore skipped if its image is not listed, or if its category is an unlisted category of
+    COCO. Any other unlisted category is an error.
+    """
+    image_indices = {str(image.id): index for index, image in enumerate(images)}
+    category_indices = {str(category.id): index for index, category in enumerate(categories)}
+    valid_category_ids = set(category_indices)
+    if _are_coco_categories(categories):
+        valid_category_ids.update(str(category_id) for category_id in COCO_IDS)
+
+    boxes = []
+    for file in files:
+        for number, entry in enumerate(file.annotations, 1):
+            location = f"{file.path}: annotation {number}"
+            category_id = _id_as_text(entry.get("category_id"))
+            if category_id not in valid_category_ids:
+                raise InputError(
+                    f"{location}: category_id {category_id} is not among the categories"
+                )
+            if entry.get("image_id") is None:
+                raise InputError(f"{location} has no image_id")
+            image_index = image_indices.get(_id_as_text(entry["image_id"]))
+            category_index = category_indices.get(category_id)
+            if image_index is not None and category_index is not None:
+                boxes.append(_parse_box(entry, image_index, category_index, location))
+    return boxes
+
+
+def _are_coco_categories(categories: Sequence[Category]) -> bool:
+    """Return whether every category has the id and the name of a category of the COCO data set."""
+    coco_name_by_id = dict(zip(COCO_IDS, COCO_NAMES, strict=True))
+    return all(
+        coco_name_by_id.get(category.id) == normalize_class_name(category.name)
+        for category in categories
+    )
+
+
+def _merge_categories_with_same_name(annotations: Annotations) -> None:
+    """Where categories share a name, move all their boxes to the category with the most boxes."""
+    index_by_name = annotations.by_name()
+    new_indices = np.array(
+        [index_by_name[normalize_class_name(category.name)] for category in annotations.categories]
+    )
+    old_indices = annotations.boxes[:, CATEGORY_INDEX_COLUMN].astype(np.intp)
+    annotations.boxes[:, CATEGORY_INDEX_COLUMN] = new_indices[old_indices]
+
+
+def _parse_image(entry: dict[str, Any], location: str) -> AnnotatedImage:
+    name = entry.get("file_name")
+    image_id = _integral_float_to_int(entry.get("id"))
     if not isinstance(name, str) or not name.strip() or not isinstance(image_id, int | str):
-        raise InputError(f"{where} needs an id, and a file_name as text")
-    height, width = (round(_number(entry.get(own) or 0, own, where)) for own in ("height", "width"))
-    return AnnotatedImage(image_id, name.strip(), (height, width) if height and width else None)
+        raise InputError(f"{location} needs an id, and a file_name as text")
+    height = round(_parse_pixels(entry.get("height") or 0, "height", location))
+    width = round(_parse_pixels(entry.get("width") or 0, "width", location))
+    shape = (height, width) if height and width else None
+    return AnnotatedImage(image_id, name.strip(), shape)
 
 
-def _category(entry: dict[str, Any], where: str) -> Category:
-    name, key = entry.get("name"), _id_key(entry.get("id"))
+def _parse_category(entry: dict[str, Any], location: str) -> Category:
+    name = entry.get("name")
     if not isinstance(name, str | int) or not str(name).strip():
-        raise InputError(f"{where} has no name")
-    if not key.isdecimal() or len(key) > 15:
-        raise InputError(f"{where} needs a whole number from 0 as its id, not {key}")
-    return Category(int(key), str(name).strip())
+        raise InputError(f"{location} has no name")
+    category_id = _id_as_text(entry.get("id"))
+    if not category_id.isdecimal() or len(category_id) > _MAX_CATEGORY_ID_DIGITS:
+        raise InputError(f"{location} needs a non-negative integer as its id, not {category_id}")
+    return Category(int(category_id), str(name).strip())
 
 
-def _box(entry: dict[str, Any], where: str) -> tuple[float, ...]:
-    bbox, crowd = entry.get("bbox"), str(entry.get("iscrowd")).strip().lower()
+def _parse_box(
+    entry: dict[str, Any], image_index: int, category_index: int, location: str
+) -> AnnotatedBox:
+    bbox = entry.get("bbox")
     if not isinstance(bbox, list) or len(bbox) != 4:
-        raise InputError(f"{where} needs four numbers as its bbox")
-    left, top, width, height = (_number(own, "bbox", where) for own in bbox)
-    if min(width, height) < 0:
-        raise InputError(f"{where}: its bbox has a negative size; it is left, top, width, height")
-    if crowd not in _FLAGS:
-        raise InputError(f"{where}: iscrowd is {entry['iscrowd']!r}, not 0 or 1")
-    area = _number(entry.get("area") or 0, "area", where)
-    return left, top, width, height, area if area > 0 else width * height, _FLAGS[crowd]
+        raise InputError(f"{location} needs four numbers as its bbox")
+    left, top, width, height = [_parse_pixels(value, "bbox", location) for value in bbox]
+    if width < 0 or height < 0:
+        raise InputError(
+            f"{location}: the bbox has a negative size; a bbox is left, top, width, height"
+        )
+
+    crowd_text = str(entry.get("iscrowd")).strip().lower()
+    is_crowd = crowd_text in _TRUE_TEXTS
+    if not is_crowd and crowd_text not in _FALSE_TEXTS:
+        raise InputError(f"{location}: iscrowd is {entry['iscrowd']!r}, not 0 or 1")
+
+    area = _parse_pixels(entry.get("area") or 0, "area", location)
+    if area <= 0:
+        area = width * height
+    return AnnotatedBox(left, top, width, height, area, is_crowd, image_index, category_index)
 
 
-def _number(value: Any, name: str, where: str) -> float:
+def _parse_pixels(value: Any, field_name: str, location: str) -> float:
+    """Return a coordinate, size or area, which the file may give as a number or as text."""
     try:
-        if math.isfinite(number := float(value)) and abs(number) < 1e10:
-            return number
+        number = float(value)
     except (TypeError, ValueError, OverflowError):
-        pass
-    raise InputError(f"{where}: {name} is not a number of pixels: {value!r:.50}")
+        number = math.nan
+    if not math.isfinite(number) or abs(number) >= _MAX_PIXEL_VALUE:
+        raise InputError(f"{location}: {field_name} is not a number of pixels: {value!r:.50}")
+    return number
+
+
+def _id_as_text(value: Any) -> str:
+    """Return an id as text, so that ``7``, ``7.0`` and ``"7"`` compare as equal."""
+    return str(_integral_float_to_int(value)).strip()
+
+
+def _integral_float_to_int(value: Any) -> Any:
+    """Convert a float such as 7.0 to an int, and return any other value unchanged."""
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    return value

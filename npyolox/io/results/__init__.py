@@ -1,1 +1,4 @@
-"""The result formats, written and read."""
+"""Writing detection results to files, and reading them back.
+
+Start at `writers` for the formats that npyolox writes, and at `readers` for reading any of them.
+"""

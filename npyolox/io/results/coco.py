@@ -1,4 +1,9 @@
-"""COCO's ids for images and categories."""
+"""Translate between npyolox's photos and classes and the ids of the COCO results format.
+
+npyolox identifies a photo by its path, and a class by its index in the model's output. COCO
+results have an ``image_id`` and a ``category_id`` instead. `writers` uses `CocoIds` to write such
+results, and `readers` uses it to translate them back.
+"""
 
 from __future__ import annotations
 
@@ -13,12 +18,13 @@ from npyolox.io.pairing import pair_names
 
 @dataclass(frozen=True)
 class CocoIds:
-    """The ids of a set of images and of a model's classes.
+    """The COCO ids of a set of photos and of a model's classes.
 
     Attributes:
-        images: Each source's image id.
-        categories: Each class's category id, or ``None`` for a class that the annotations lack.
-            With no table at all, a class's category is its own id.
+        images: The image id of each photo, by the photo's path.
+        categories: The category id of each class, in class order, with ``None`` for a class that
+            the annotations do not have. If the attribute itself is ``None``, each category id
+            equals the class id.
     """
 
     images: dict[str, int | str]
@@ -30,57 +36,108 @@ class CocoIds:
         stems: dict[str, str],
         num_classes: int | None,
         names: Sequence[str] | None,
-        dataset: Annotations | None = None,
+        annotations: Annotations | None = None,
     ) -> CocoIds:
-        """Take ids from annotations; else from numeric stems, and COCO's for 80 classes."""
-        count = num_classes or (len(names) if names else None)
-        if dataset is None:
-            numbers = {s: int(stem) for s, stem in stems.items() if stem.isdecimal()}
-            # All are numbers or none is. And 7.jpg and 007.jpg are two images.
-            whole = len(set(numbers.values())) == len(stems)
-            sparse = len(names) == len(COCO_IDS) if names else count == len(COCO_IDS)
-            return cls(dict(numbers) if whole else dict(stems), COCO_IDS if sparse else None)
-        ids = {image.name: image.id for image in dataset.images}
-        pairs = pair_names(stems, ids)
-        if absent := [source for source in stems if source not in pairs]:
-            raise InputError(f"{absent[0]}: the annotations list no such image")
-        images = {source: ids[name] for source, name in pairs.items()}
-        return cls(images, _match_categories(dataset, count, names))
+        """Choose the ids for a set of photos and a model.
 
-    def category(self, class_id: int) -> int | None:
-        """Return a class's category id."""
+        With annotations, the ids are taken from the annotations. Without them, the image id is the
+        photo's stem, and a model with 80 classes gets the category ids of the COCO data set.
+
+        Args:
+            stems: Maps each photo's path to its unique file name without a suffix.
+            num_classes: How many classes the model has, if that is known.
+            names: The model's class names, if they are known.
+            annotations: The ground truth whose ids the results should use.
+        """
+        if annotations is None:
+            class_count = len(names) if names else num_classes
+            category_ids = COCO_IDS if class_count == len(COCO_IDS) else None
+            return cls(_image_ids_from_stems(stems), category_ids)
+        return cls(
+            _image_ids_from_annotations(list(stems), annotations),
+            _category_ids_from_annotations(annotations, num_classes, names or ()),
+        )
+
+    def to_category_id(self, class_id: int) -> int | None:
+        """Return the category id of a class, or ``None`` if the class has no category."""
         if self.categories is None:
             return class_id
-        return self.categories[class_id] if 0 <= class_id < len(self.categories) else None
+        if 0 <= class_id < len(self.categories):
+            return self.categories[class_id]
+        return None
 
-    def class_ids(self, categories: list[int]) -> list[int]:
-        """The reverse of `category`, for a list."""
+    def to_class_ids(self, category_ids: list[int]) -> list[int]:
+        """Return the class id for each category id."""
         if self.categories is None:
-            return categories
-        known = {category: class_id for class_id, category in enumerate(self.categories)}
-        if strange := set(categories) - set(known):
+            return category_ids
+        class_id_by_category = {
+            category_id: class_id for class_id, category_id in enumerate(self.categories)
+        }
+        unknown_ids = set(category_ids) - set(class_id_by_category)
+        if unknown_ids:
             raise InputError(
-                f"category_id {min(strange)} belongs to no class of the model; COCO results hold "
-                "category ids (for COCO itself 1 to 90, with gaps), not class indices"
+                f"category_id {min(unknown_ids)} belongs to no class of the model; COCO results "
+                "hold category ids (for COCO itself 1 to 90, with gaps), not class indices"
             )
-        return [known[category] for category in categories]
+        return [class_id_by_category[category_id] for category_id in category_ids]
 
 
-def _match_categories(
-    dataset: Annotations, count: int | None, names: Sequence[str] | None
+def _image_ids_from_stems(stems: dict[str, str]) -> dict[str, int | str]:
+    """Use the stems as ids: as integers if every stem is a different number, otherwise as text."""
+    numeric_ids = {path: int(stem) for path, stem in stems.items() if stem.isdecimal()}
+    # Counting distinct values also catches 7.jpg and 007.jpg, which would get the same integer.
+    if len(set(numeric_ids.values())) == len(stems):
+        return dict(numeric_ids)
+    return dict(stems)
+
+
+def _image_ids_from_annotations(
+    photos: list[str], annotations: Annotations
+) -> dict[str, int | str]:
+    id_by_name = {image.name: image.id for image in annotations.images}
+    name_by_photo = pair_names(photos, id_by_name)
+    for photo in photos:
+        if photo not in name_by_photo:
+            raise InputError(f"{photo}: the annotations list no such image")
+    return {photo: id_by_name[name] for photo, name in name_by_photo.items()}
+
+
+def _category_ids_from_annotations(
+    annotations: Annotations, num_classes: int | None, class_names: Sequence[str]
 ) -> list[int | None]:
-    """Map classes to category ids by name or, failing that, by rising id, as YOLOX trains."""
-    ids, by_name = [own.id for own in dataset.categories], dataset.by_name()
-    places = [by_name.get(normalize_class_name(name)) for name in names or ()]
-    matched = {place for place in places if place is not None}
-    in_use = set(dataset.instances.nonzero()[0].tolist()) or set(by_name.values())
-    if matched and (None not in places or matched >= in_use):
-        return [None if place is None else ids[place] for place in places]
-    for start in dataset.first_classes():
-        agrees = all(own in (None, rank) for rank, own in enumerate(places, start))
-        if agrees and (count is None or len(ids) - start in (count, len(places))):
-            return list(ids[start:])
+    """Return the category id of each class, matched by name if possible and otherwise by order."""
+    category_ids = [category.id for category in annotations.categories]
+    index_by_name = annotations.by_name()
+    # For each class, the index of the category with the same name, or None if there is none.
+    name_matches = [index_by_name.get(normalize_class_name(name)) for name in class_names]
+    if _are_name_matches_sufficient(name_matches, annotations):
+        return [None if index is None else category_ids[index] for index in name_matches]
+
+    # YOLOX's training code numbers the classes in the order of their category ids.
+    class_count = num_classes or len(class_names) or None
+    for first_index in annotations.first_classes():
+        order_agrees_with_names = all(
+            category_index is None or category_index == first_index + class_id
+            for class_id, category_index in enumerate(name_matches)
+        )
+        category_count = len(category_ids) - first_index
+        count_agrees = class_count is None or category_count in (class_count, len(class_names))
+        if order_agrees_with_names and count_agrees:
+            return list(category_ids[first_index:])
     raise InputError(
-        f"cannot match the model's {count} classes to the {len(ids)} categories of the "
-        "annotations; give --names with the categories' names in training order"
+        f"cannot match the model's {class_count} classes to the {len(category_ids)} categories of "
+        "the annotations; give --names with the categories' names in training order"
     )
+
+
+def _are_name_matches_sufficient(name_matches: list[int | None], annotations: Annotations) -> bool:
+    """Return whether the names match every class, or every category that has boxes."""
+    matched_categories = {index for index in name_matches if index is not None}
+    if not matched_categories:
+        return False
+    if None not in name_matches:
+        return True
+    required_categories = {index for index, count in enumerate(annotations.box_counts) if count}
+    if not required_categories:  # In annotations without boxes, every category must be matched.
+        required_categories = set(annotations.by_name().values())
+    return required_categories.issubset(matched_categories)

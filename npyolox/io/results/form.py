@@ -1,4 +1,9 @@
-"""How a port writes its numbers, where its files cannot show that."""
+"""The ``--form`` option of ``npyolox compare``, which describes the files of a port.
+
+A port is a user's own implementation of the YOLOX pipeline. Its files do not always show what
+their numbers mean: four numbers may be two corners, or a corner and a size. The user states such
+facts with ``--form field=value,...``, and the readers of tables and tensors apply them.
+"""
 
 from __future__ import annotations
 
@@ -12,22 +17,32 @@ from npyolox.conventions.named import NamedConventions, check_choices
 from npyolox.errors import InputError
 from npyolox.ops.boxes import cxcywh_to_xyxy
 
+# "ltwh" is left, top, width, height, and "cxcywh" is centre x, centre y, width, height.
 BoxForm = Literal["auto", "xyxy", "yxyx", "ltwh", "cxcywh"]
 
 
 @dataclass(frozen=True)
 class Form:
-    """What ``--form`` states. ``auto`` is read from the files, and refused if they do not show it.
+    """The fields of ``--form``.
+
+    A field that is ``auto`` is inferred from the files. If the files are ambiguous, the reader
+    raises an error that names the field to set.
 
     Attributes:
-        columns: The header that a table or an array lacks, as in ``class:score:y1:x1:y2:x2``.
-        box: What four unnamed numbers, or ``x,y,w,h``, mean.
-        units: Pixels of the photo or of the model's input, or fractions of either.
-        scores: Whether scores go up to 1 or to 100.
-        dtype: The type of raw outputs.
-        scale, zero_point: Of quantised outputs, as in ``0.1/0.2/0.1`` if each has its own.
-        input_scale, input_zero_point: Of a quantised input.
-        transposed: Whether raw outputs have their channels on the other end.
+        columns: The column names of a table or array that has no header, as in
+            ``class:score:y1:x1:y2:x2``.
+        box: The format of the four numbers of a box.
+        units: Whether boxes are in pixels of the photo, in pixels of the model's input, or in
+            fractions of one of these.
+        scores: Whether scores go up to 1 or up to 100.
+        dtype: The data type of the values in raw output files.
+        scale: The quantisation scale of the outputs: one value for all of them, or one for each
+            output, as in ``0.1/0.2/0.1``.
+        zero_point: The quantisation zero point of the outputs, written like ``scale``.
+        input_scale: The quantisation scale of the input tensor.
+        input_zero_point: The quantisation zero point of the input tensor.
+        transposed: Whether raw output files have the channel axis at the opposite end from the
+            model's outputs, such as ``[1, 85, 8400]`` instead of ``[1, 8400, 85]``.
     """
 
     columns: str = ""
@@ -46,28 +61,44 @@ class Form:
 
     @classmethod
     def parse(cls, text: str | None) -> Form:
-        """Read ``field=value,...``."""
-        return NamedConventions("form", {"": cls()}).resolve(f",{text}" if text else "")
+        """Parse ``field=value,...``. Fields that the text does not mention keep their defaults."""
+        if not text:
+            return cls()
+        # NamedConventions parses "name,field=value,...", so the defaults are given a name.
+        return NamedConventions("form", {"default": cls()}).resolve(f"default,{text}")
 
     def quantization(self, index: int, count: int) -> tuple[float, float]:
-        """Return the scale and zero point of one of ``count`` outputs."""
+        """Return the scale and zero point of output ``index`` of a model with ``count`` outputs."""
         try:
-            scale, zero_point = (
-                float(np.broadcast_to(text.split("/"), count)[index])
-                for text in (self.scale, self.zero_point)
-            )
+            scale = _value_for_output(self.scale, index, count)
+            zero_point = _value_for_output(self.zero_point, index, count)
         except ValueError:
             raise InputError(
-                "outputs of whole numbers need --form scale=S,zero_point=Z, with one of each or "
-                f"{count} parted by /; raw ones also dtype=int8 or uint8"
+                "integer outputs need --form scale=S,zero_point=Z, where S and Z are one value or "
+                f"{count} values separated by /; raw files also need dtype=int8 or dtype=uint8"
             ) from None
         return scale, zero_point
 
 
+def _value_for_output(text: str, output_index: int, output_count: int) -> float:
+    """Return one output's value from text such as ``0.1`` or ``0.1/0.2/0.1``."""
+    values = text.split("/")
+    if len(values) == 1:
+        return float(values[0])
+    if len(values) != output_count:
+        raise ValueError(f"expected 1 or {output_count} values, got {len(values)}")
+    return float(values[output_index])
+
+
 def to_corners(boxes: Array, form: BoxForm) -> Array:
-    """Turn ``[N, 4]`` boxes of that form into x1, y1, x2, y2."""
+    """Convert ``[N, 4]`` boxes from the format ``form`` to x1, y1, x2, y2."""
     if form == "ltwh":
-        return np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]])
+        top_left = boxes[:, :2]
+        size = boxes[:, 2:]
+        return np.hstack([top_left, top_left + size])
     if form == "cxcywh":
         return cxcywh_to_xyxy(boxes)
-    return boxes[:, [1, 0, 3, 2]] if form == "yxyx" else boxes
+    if form == "yxyx":
+        swap_x_and_y = [1, 0, 3, 2]
+        return boxes[:, swap_x_and_y]
+    return boxes

@@ -1,9 +1,16 @@
-"""The hidden files of a run folder, which say what a run is, what it read and what it wrote.
+"""The names of the bookkeeping files in a run folder, and functions that read those files.
 
-The manifest holds the settings, with several formats joined by ``+``. The ledger is a line of
-JSON for each event, appended before the event's results: ``{"cwd"}``, from which relative sources
-are meant; ``{"read", "stamp", "digest", "as"}``; and ``{"wrote", "digest", "synced"}``. Version 1
-has no ledger.
+A run is one execution of ``npyolox detect -o FOLDER``, and that folder is its run folder. A run
+may be split into shards, each of which processes some of the sources (the photos and videos) and
+has separate files. `deploy.jobs` writes three bookkeeping files, which this module can read:
+
+- The manifest holds the format version of the folder and the settings of the run. In its
+  ``format`` setting, several result formats are joined by ``+``, as in ``csv+jsonl``.
+- The journal holds the results, with one line of JSON for each image or frame.
+- The ledger has one line of JSON for each event, which is appended before the event's results are
+  written. A line with ``"cwd"`` gives the working directory that source paths are relative to, a
+  line with ``"read"`` identifies a source that was read, and a line with ``"wrote"`` identifies a
+  file that was written. Folders of format version 1 have no ledger.
 """
 
 from __future__ import annotations
@@ -19,33 +26,50 @@ from npyolox._base.files import parse_json, read_text
 from npyolox.errors import InputError
 
 FORMAT_VERSION = 2
-SHARD = re.compile(r"-(\d+)-of-(\d+)")
+
+# Matches the tag in the file names of a shard, such as "-0-of-4".
+SHARD = re.compile(r"-(?P<index>\d+)-of-(?P<count>\d+)")
+
+# The subfolders in which a run saves drawn pictures, crops, and the photos of a data set.
 PICTURE_FOLDERS = ("drawn", "crops", "images")
+
+# The file name of each format that is exported from the journal as a single file. A shard's tag
+# replaces the braces.
 TABLES = {
     "csv": "detections{}.csv",
     "coco": "detections{}.json",
     "coco-dataset": "annotations{}.json",
 }
+
+# The manifest of a folder that holds a recording of a live source instead of a run.
 LIVE_MANIFEST = ".npyolox-live"
-_MANIFEST = ".npyolox-run"
+
+_RUN_MANIFEST = ".npyolox-run"
+_SHARD_AT_END_OF_STEM = re.compile(rf"{SHARD.pattern}(\.\w+)?$")
 
 
 @dataclass(frozen=True)
 class RunFiles:
-    """The paths of one run. ``tag`` sets a shard's apart, as in ``-0-of-4``."""
+    """The paths of the bookkeeping files of one run, or of one shard of a run.
+
+    Attributes:
+        folder: The run folder.
+        tag: The text that a shard adds to its file names, such as ``-0-of-4``. The tag is empty
+            for a run without shards.
+    """
 
     folder: Path
     tag: str = ""
 
     @classmethod
     def all_in(cls, folder: Path) -> list[RunFiles]:
-        """Return the runs and shards that a folder holds."""
-        manifests = sorted(folder.glob(f"{_MANIFEST}*"))
-        return [cls(folder, path.name.removeprefix(_MANIFEST)) for path in manifests]
+        """Return a `RunFiles` for each run or shard that has a manifest in the folder."""
+        manifests = sorted(folder.glob(f"{_RUN_MANIFEST}*"))
+        return [cls(folder, tag=path.name.removeprefix(_RUN_MANIFEST)) for path in manifests]
 
     @property
     def manifest(self) -> Path:
-        return self.folder / f"{_MANIFEST}{self.tag}"
+        return self.folder / f"{_RUN_MANIFEST}{self.tag}"
 
     @property
     def ledger(self) -> Path:
@@ -53,30 +77,43 @@ class RunFiles:
 
     @property
     def lock(self) -> Path:
+        """The file that is locked to keep two processes from writing the same run."""
         return self.folder / f".npyolox-lock{self.tag}"
 
     @property
     def journal(self) -> Path:
-        """The results so far. It exists for as long as the run is unfinished."""
+        """The journal while the run is in progress. This file exists only until the run ends."""
         return self.folder / f"detections{self.tag}.partial.jsonl"
 
-    def records(self, format: str) -> Path:
-        """The results of a finished run, kept in any format so that it can be resumed."""
-        visible = "jsonl" in format.split("+")
-        name = f"detections{self.tag}.jsonl" if visible else f".npyolox-journal{self.tag}"
-        return self.folder / name
+    def records(self, joined_formats: str) -> Path:
+        """Return the path of the journal after the run has finished.
 
-    def best_results(self) -> Path:
-        """The file or folder of a finished run that says the most, among those that a user sees."""
-        format = self.read_manifest()["settings"]["format"]
-        formats = format.split("+")
-        for kind in ("csv", "coco") if "jsonl" not in formats else ():
-            if kind in formats:
-                return self.folder / TABLES[kind].format(self.tag)
-        return self.folder / "labels" if format == "yolo" else self.records(format)
+        The journal is always kept, so that the run can be resumed. It is a hidden file unless
+        ``joined_formats``, the manifest's ``format`` setting, includes JSONL.
+        """
+        if "jsonl" in joined_formats.split("+"):
+            return self.folder / f"detections{self.tag}.jsonl"
+        return self.folder / f".npyolox-journal{self.tag}"
+
+    def most_detailed_results(self) -> Path:
+        """Return the file or folder from which to read the results of a finished run.
+
+        JSONL holds the most information, followed by CSV and COCO. The ``labels/`` folder is used
+        if YOLO is the only format, and the journal is used in every other case.
+        """
+        joined_formats = self.read_manifest()["settings"]["format"]
+        formats = joined_formats.split("+")
+        if "jsonl" in formats:
+            return self.records(joined_formats)
+        for result_format in ("csv", "coco"):
+            if result_format in formats:
+                return self.folder / TABLES[result_format].format(self.tag)
+        if formats == ["yolo"]:
+            return self.folder / "labels"
+        return self.records(joined_formats)
 
     def read_manifest(self) -> dict[str, Any]:
-        """Return the version and the settings."""
+        """Return the manifest, which has at least a ``version`` and a dict of ``settings``."""
         manifest = parse_json(read_text(self.manifest), self.manifest)
         if (
             not isinstance(manifest, dict)
@@ -89,14 +126,24 @@ class RunFiles:
         return manifest
 
     def checked(self, name: str) -> str:
-        """Return a listed file's name. It may be deleted, so it must not lead out of the folder."""
-        if Path(name).is_absolute() or ".." in Path(name).parts or not Path(name).parts:
-            raise InputError(f"{self.manifest} names files outside its folder; choose another")
+        """Return a file name from the ledger or manifest, after checking that it is in the folder.
+
+        A run may delete the files that it has listed, so a name that points elsewhere is rejected.
+        """
+        path = Path(name)
+        if path.is_absolute() or ".." in path.parts or not path.parts:
+            raise InputError(
+                f"{self.manifest} names files outside its folder; choose another folder"
+            )
         return name
 
 
 def complete_json_lines(path: Path) -> Iterator[tuple[bytes, Any]]:
-    """Yield each line of JSON with its value, up to the first that a crash cut or garbled."""
+    """Yield the bytes and the parsed object of each line of a journal or ledger.
+
+    A crash can leave a truncated or garbled line, so reading stops at the first line that is not a
+    complete JSON object. A missing file yields nothing.
+    """
     if not path.is_file():
         return
     with path.open("rb") as file:
@@ -111,26 +158,35 @@ def complete_json_lines(path: Path) -> Iterator[tuple[bytes, Any]]:
 
 
 def drawn_pictures(folder: Path) -> dict[Path, set[str]]:
-    """Return the names of the pictures that the runs in a folder wrote, by their own folder."""
-    pictures: dict[Path, set[str]] = {}
+    """Return the file names of the pictures that runs saved in a run folder, by subfolder.
+
+    A search for photos skips these pictures, so that a run does not process earlier output.
+    """
+    names_by_subfolder: dict[Path, set[str]] = {}
     for run in RunFiles.all_in(folder):
-        names = [entry.get("wrote", "") for _, entry in complete_json_lines(run.ledger)]
-        for name in names or run.read_manifest().get("files", ()):
-            if name.partition("/")[0] in PICTURE_FOLDERS:
-                pictures.setdefault((folder / name).parent, set()).add(Path(name).name)
-    return pictures
+        written_names = [event.get("wrote", "") for _, event in complete_json_lines(run.ledger)]
+        if not written_names:  # Format version 1 lists the written files in the manifest.
+            written_names = run.read_manifest().get("files", [])
+        for name in written_names:
+            top_folder, _, _ = name.partition("/")
+            if top_folder in PICTURE_FOLDERS:
+                path = folder / name
+                names_by_subfolder.setdefault(path.parent, set()).add(path.name)
+    return names_by_subfolder
 
 
 def check_finished(folder: Path) -> None:
-    """Refuse to read a folder whose run, or one of whose shards, is not done."""
+    """Raise `InputError` if the run in a folder is unfinished, or one of its shards is missing."""
     if any(folder.glob("detections*.partial.jsonl")):
-        raise InputError(f"{folder}: its run is unfinished; complete it with --resume")
-    tags = (
-        re.search(rf"{SHARD.pattern}(\.\w+)?$", path.name)
-        for path in folder.iterdir()
-        if path.name.startswith(("detections", _MANIFEST))
-    )
-    shards = {(int(tag[1]), int(tag[2])) for tag in tags if tag}
-    for count in {count for _, count in shards}:
-        if missing := [index for index in range(count) if (index, count) not in shards]:
-            raise InputError(f"{folder}: shard {missing[0]}/{count} is missing; run it first")
+        raise InputError(f"{folder}: the run is unfinished; complete it with --resume")
+
+    indices_by_shard_count: dict[int, set[int]] = {}
+    for path in folder.iterdir():
+        tag = _SHARD_AT_END_OF_STEM.search(path.name)
+        if tag and path.name.startswith(("detections", _RUN_MANIFEST)):
+            indices_by_shard_count.setdefault(int(tag["count"]), set()).add(int(tag["index"]))
+
+    for shard_count, present_indices in sorted(indices_by_shard_count.items()):
+        for index in range(shard_count):
+            if index not in present_indices:
+                raise InputError(f"{folder}: shard {index}/{shard_count} is missing; run it first")

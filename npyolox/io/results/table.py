@@ -1,254 +1,192 @@
-"""A table of detections, as a C program prints it or a spreadsheet saves it."""
+"""Read a table with one detection in each line, for `readers.read_results`.
+
+The table may be delimited text, as a C program prints it or a spreadsheet saves it, a list of JSON
+items, or a tensor file. Reading has three steps:
+
+1. `table_lines` splits the input into lines and cells.
+2. `table_columns` works out which column holds which value.
+3. This module parses each line into a result row, using `table_numbers` for the numbers.
+"""
 
 from __future__ import annotations
 
-import csv
 import itertools
-import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from npyolox.conventions.class_names import normalize_class_name
 from npyolox.errors import InputError
-from npyolox.io.results.form import BoxForm, Form, to_corners
-from npyolox.io.results.writers import CSV_COLUMNS, SPREADSHEET_FORMULA
+from npyolox.io.results.form import Form, to_corners
+from npyolox.io.results.rows import (
+    BOX_COLUMNS,
+    CLASS_ID_COLUMN,
+    COMPUTED_CORNER_DECIMALS,
+    ROW_LENGTH,
+    ResultEntry,
+)
+from npyolox.io.results.table_columns import TableColumns, is_header, map_columns
+from npyolox.io.results.table_lines import TableLine, lines_from_items, lines_from_text
+from npyolox.io.results.table_numbers import parse_number
+from npyolox.io.results.writers import unescape_formula
+from npyolox.io.tensors import read_tensor
 
-NUMBERS = CSV_COLUMNS[1:7]
-_SPELLINGS = {
-    "source": "source image file filename imagename path",
-    "x1": "x1 xmin left",
-    "y1": "y1 ymin top",
-    "x2": "x2 xmax right",
-    "y2": "y2 ymax bottom",
-    "x": "x",
-    "y": "y",
-    "cx": "cx xc xcenter centerx xcentre",
-    "cy": "cy yc ycenter centery ycentre",
-    "width": "w width",
-    "height": "h height",
-    "confidence": "confidence conf score prob probability",
-    "class_id": "classid clsid classindex labelid class cls label",
-    "class_name": "classname name labelname label",
-    "frame": "frame",
-}
-# The columns of a box, and what they mean. The first that a header has is taken.
-_BOXES: dict[tuple[str, ...], BoxForm] = {
-    ("x1", "y1", "x2", "y2"): "xyxy",
-    ("x1", "y1", "width", "height"): "ltwh",
-    ("cx", "cy", "width", "height"): "cxcywh",
-    ("x", "y", "width", "height"): "auto",
-}
-# The keys under which JSON holds a box as a list, and the names of its numbers.
-_BOX_KEYS = {
-    **dict.fromkeys(("box", "bbox", "xyxy", "rect", "boundingbox"), ("x1", "y1", "x2", "y2")),
-    **dict.fromkeys(("ltwh", "tlwh"), ("left", "top", "width", "height")),
-    "cxcywh": ("cx", "cy", "width", "height"),
-    "xywh": ("x", "y", "width", "height"),
-}
-_DELIMITERS = ";\t|, "  # in order of preference: a file with semicolons may hold decimal commas
-_NUMBER = re.compile(r"[-+\u2212]?([\d.,' \xa0\u202f]*\d[.]?(e[-+]?\d+)?%?|nan|inf)", re.IGNORECASE)
+# Lines are parsed in batches, because a table that is split into cells needs many times the memory
+# of its text. The batch size is chosen, not measured.
+_LINES_PER_BATCH = 20_000
 
 
-_ROWS_AT_ONCE = 20_000
+def read_text_table(
+    text: str, path: Path, form: Form, class_names: Sequence[str] | None
+) -> Iterator[ResultEntry]:
+    """Return an entry for each detection in a CSV file or other delimited text.
 
-Lines = Iterable[tuple[int, list[str]]]  # each row's line number and cells
-Row = tuple[str | None, list[float], str | None]  # its source, six `NUMBERS` and class name
-
-
-def read_table(text: str, path: object, form: Form, names: Sequence[str] | None) -> Iterator[Row]:
-    """Yield a text's rows. A class that is given by name gets its place in ``names``."""
-    delimiter = max(_DELIMITERS, key=lambda mark: _wide_rows(_split(text[:5000], mark)))
-    rows = itertools.dropwhile(lambda row: not _is_table_row(row[1]), _split(text, delimiter))
-    if not (first := list(itertools.islice(rows, 1))) and any(_split(text, delimiter)):
-        raise InputError(f"{path}: no table here; expected the columns {','.join(NUMBERS)}")
-    return _read_rows(itertools.chain(first, rows), f"{path}, line", form, names)
-
-
-def read_objects(
-    items: list[Any], path: object, form: Form, names: Sequence[str] | None
-) -> Iterator[Row]:
-    """Like `read_table`, for a list of JSON objects or of lists, with one for each detection."""
-    if all(isinstance(item, list) for item in items):
-        lines: Lines = [(number, list(map(str, item))) for number, item in enumerate(items, 1)]
-    else:
-        flat = [_flattened(item, f"{path}, entry {n}") for n, item in enumerate(items, 1)]
-        header = list(dict.fromkeys(key for item in flat for key in item))
-        cells = ([str(item.get(key, "")) for key in header] for item in flat)
-        lines = [(1, header), *enumerate(cells, 1)]
-    return _read_rows(lines, f"{path}, entry", form, names)
+    Args:
+        text: The contents of the file.
+        path: The file's path, for error messages.
+        form: What the user stated about the columns and the box format with ``--form``.
+        class_names: The model's class names. With them, a class may be given by name.
+    """
+    return _parse_table(lines_from_text(text, path), f"{path}, line", form, class_names)
 
 
-def _flattened(item: Any, where: str) -> dict[str, Any]:
-    if not isinstance(item, dict):
-        raise InputError(f"{where}: expected an object with a box, a score and a class")
-    flat = {}
-    for key, value in item.items():
-        if isinstance(value, dict):
-            flat.update(_flattened(value, where))
-        elif isinstance(value, list) and len(value) == 4 and _plain(key) in _BOX_KEYS:
-            flat.update(zip(_BOX_KEYS[_plain(key)], value, strict=True))
-        else:
-            flat[key] = value
-    return flat
+def read_item_table(
+    items: list[Any], path: Path, form: Form, class_names: Sequence[str] | None
+) -> Iterator[ResultEntry]:
+    """Like `read_text_table`, for a list that has a dict or a list for each detection."""
+    return _parse_table(lines_from_items(items, path), f"{path}, entry", form, class_names)
 
 
-def _read_rows(rows: Lines, where: str, form: Form, names: Sequence[str] | None) -> Iterator[Row]:
-    queue = iter(rows)
-    if (top := next(queue, None)) is None:
+def read_tensor_table(
+    path: Path, form: Form, class_names: Sequence[str] | None
+) -> Iterator[ResultEntry]:
+    """Like `read_text_table`, for an ``.npy`` file or a file of raw float32 values."""
+    column_count = len(form.columns.split(":")) if form.columns else ROW_LENGTH
+    tensor = read_tensor(path)
+    has_partial_row = tensor.size % column_count != 0
+    has_wrong_width = tensor.ndim > 1 and tensor.shape[-1] != column_count
+    if has_partial_row or has_wrong_width:
+        raise InputError(
+            f"{path}: expected rows of {column_count} numbers, got shape {list(tensor.shape)}; "
+            "name other columns with --form columns=..."
+        )
+    return read_item_table(tensor.reshape(-1, column_count).tolist(), path, form, class_names)
+
+
+def _parse_table(
+    lines: Iterator[TableLine], location_prefix: str, form: Form, class_names: Sequence[str] | None
+) -> Iterator[ResultEntry]:
+    """Yield an entry for each data line.
+
+    Error messages start with ``location_prefix`` and the number of a line, as in "a.csv, line 3".
+    """
+    first_line = next(lines, None)
+    if first_line is None:
         return
-    headless = _count_numbers(top[1]) >= len(NUMBERS) - 1
-    body = itertools.chain([top], queue) if headless else (r for r in queue if r[1] != top[1])
-    while True:  # in parts, since the cells of a long table take ten times its size
-        part = list(itertools.islice(body, _ROWS_AT_ONCE))
-        yield from _read_part(top, headless, part, where, form, names)
-        if len(part) < _ROWS_AT_ONCE:
-            return
+    first_location = f"{location_prefix} {first_line.number}"
+    columns = map_columns(first_line.cells, form, first_location)
+    parser = _TableRowParser(columns, class_names or (), location_prefix)
 
-
-def _read_part(
-    top: tuple[int, list[str]],
-    headless: bool,
-    body: Lines,
-    where: str,
-    form: Form,
-    names: Sequence[str] | None,
-) -> Iterator[Row]:
-    line, first = top
-    if form.columns:
-        if len(header := form.columns.split(":")) != len(first):
-            raise InputError(
-                f"{where} {line}: {len(first)} cells, but --form has {len(header)} columns"
-            )
-        columns = _named(header, "--form")
+    data_lines: Iterator[TableLine]
+    if is_header(first_line.cells):
+        # The header occurs again wherever two files were joined.
+        data_lines = (line for line in lines if line.cells != first_line.cells)
     else:
-        columns = (_positional if headless else _named)(first, f"{where} {line}")
-    if "frame" in columns and any(_text(cells, columns["frame"]) for _, cells in body):
-        raise InputError(f"{where} {line}: it holds video frames; give the results of still images")
-    corners = next(own for own in _BOXES if set(own) <= set(columns))
-    if (box_form := _BOXES[corners] if form.box == "auto" else form.box) == "auto":
-        raise InputError(
-            f"{where} {line}: x and y may be a corner or the centre; call them left and top, or cx "
-            "and cy (compare also takes --form box=ltwh or box=cxcywh)"
-        )
+        data_lines = itertools.chain([first_line], lines)
 
-    # A confidence always has decimals and never thousands, so it shows the decimal mark.
-    comma = any("," in (_text(cells, columns["confidence"]) or "") for _, cells in body)
-    class_ids = {
-        normalize_class_name(name): index for index, name in reversed(list(enumerate(names or ())))
-    }
-    wanted = [(name, columns[name]) for name in (*corners, "confidence", "class_id")]
-    last, table = max(index for _, index in wanted), []
-    for line, cells in body:
-        if len(cells) <= last or any(cells[len(first) :]):
-            raise InputError(f"{where} {line}: expected {len(first)} cells, got {len(cells)}")
-        values = []
-        for name, index in wanted:
+    while batch := list(itertools.islice(data_lines, _LINES_PER_BATCH)):
+        if any(_cell_text(line, columns.frame_index) for line in batch):
+            raise InputError(
+                f"{first_location}: the table holds video frames; give the results of still images"
+            )
+        rows = parser.parse_lines(batch)
+        for line, row in zip(batch, rows, strict=True):
+            yield _make_entry(line, row, columns)
+
+
+class _TableRowParser:
+    """Parses the data lines of one table into result rows."""
+
+    def __init__(
+        self, columns: TableColumns, class_names: Sequence[str], location_prefix: str
+    ) -> None:
+        self._columns = columns
+        self._location_prefix = location_prefix
+        self._min_cell_count = max(columns.number_indices.values()) + 1
+        # If two classes have the same name, the name refers to the first of them.
+        self._class_id_by_name: dict[str, int] = {}
+        for class_id, class_name in enumerate(class_names):
+            self._class_id_by_name.setdefault(normalize_class_name(class_name), class_id)
+
+    def parse_lines(self, lines: list[TableLine]) -> list[list[float]]:
+        """Return x1, y1, x2, y2, confidence and class id for each line."""
+        decimal_comma = self._uses_decimal_comma(lines)
+        rows = [self._parse_line(line, decimal_comma) for line in lines]
+        if self._columns.box_form != "xyxy":
+            table = np.array(rows)
+            table[:, BOX_COLUMNS] = to_corners(table[:, BOX_COLUMNS], self._columns.box_form)
+            rows = table.round(COMPUTED_CORNER_DECIMALS).tolist()
+        return rows
+
+    def _uses_decimal_comma(self, lines: list[TableLine]) -> bool:
+        """Return whether the lines write one half as ``0,5``.
+
+        A coordinate such as ``1,234`` is ambiguous. A confidence never reaches a thousand, so a
+        comma in a confidence must be a decimal comma.
+        """
+        confidence_index = self._columns.number_indices["confidence"]
+        confidences = (_cell_text(line, confidence_index) or "" for line in lines)
+        return any("," in confidence for confidence in confidences)
+
+    def _parse_line(self, line: TableLine, decimal_comma: bool) -> list[float]:
+        """Return the six numbers of a line, with the box still in the table's format."""
+        has_too_few_cells = len(line.cells) < self._min_cell_count
+        has_extra_values = any(line.cells[self._columns.cell_count :])
+        if has_too_few_cells or has_extra_values:
+            raise self._error(
+                line, f"expected {self._columns.cell_count} cells, got {len(line.cells)}"
+            )
+
+        row = []
+        for column_name, index in self._columns.number_indices.items():
+            cell = line.cells[index]
             try:
-                values.append(_to_number(cells[index], comma))
+                row.append(parse_number(cell, decimal_comma))
             except ValueError:
-                label = normalize_class_name(_text(cells, index) or "")
-                if name != "class_id" or label not in class_ids:
-                    or_name = ", or the name of a class of the model" if name == "class_id" else ""
-                    raise InputError(
-                        f"{where} {line}: {name} is {cells[index]!r}; write a plain number{or_name}"
-                    ) from None
-                values.append(class_ids[label])
-        table.append(values)
-    if box_form != "xyxy" and table:
-        array = np.array(table)
-        table = np.c_[to_corners(array[:, :4], box_form), array[:, 4:]].round(9).tolist()
-    source, label_column = columns.get("source"), columns.get("class_name")
-    for (_, cells), values in zip(body, table, strict=True):
-        yield _text(cells, source), values, _text(cells, label_column)
+                if column_name != "class_id":
+                    problem = f"{column_name} is {cell!r}; write a plain number"
+                    raise self._error(line, problem) from None
+                row.append(self._look_up_class(cell, line))
+        return row
+
+    def _look_up_class(self, cell: str, line: TableLine) -> float:
+        """Return the id of the class that a cell names."""
+        class_name = normalize_class_name(unescape_formula(cell))
+        if class_name not in self._class_id_by_name:
+            raise self._error(
+                line,
+                f"class_id is {cell!r}; write a plain number, or the name of a class of the model",
+            ) from None
+        return float(self._class_id_by_name[class_name])
+
+    def _error(self, line: TableLine, problem: str) -> InputError:
+        return InputError(f"{self._location_prefix} {line.number}: {problem}")
 
 
-def _text(cells: list[str], index: int | None) -> str | None:
-    """Return a cell, without the quote that kept a spreadsheet from running it."""
-    if index is None or index >= len(cells):
+def _make_entry(line: TableLine, row: list[float], columns: TableColumns) -> ResultEntry:
+    """Combine a line's result row with the photo name and class name in that line, if any."""
+    source = _cell_text(line, columns.source_index)
+    class_name = _cell_text(line, columns.class_name_index)
+    class_id = row[CLASS_ID_COLUMN]
+    if class_name and class_id.is_integer():
+        return ResultEntry(source, row, {int(class_id): class_name})
+    return ResultEntry(source, row)
+
+
+def _cell_text(line: TableLine, index: int | None) -> str | None:
+    """Return a cell's text, or ``None`` if the table lacks the column or the line is too short."""
+    if index is None or index >= len(line.cells):
         return None
-    return (
-        cells[index].removeprefix("'") if SPREADSHEET_FORMULA.match(cells[index]) else cells[index]
-    )
-
-
-def _split(text: str, delimiter: str) -> Lines:
-    """Yield the line number and cells of each row that is not empty."""
-    lines = (match[0] for match in re.finditer(r".*\n|.+", text))
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-    try:
-        for row in reader:
-            if any(cells := list(map(str.strip, row))):
-                yield reader.line_num, list(filter(None, cells)) if delimiter == " " else cells
-    except csv.Error:  # as one cell, it is refused by its line
-        yield reader.line_num, ["unreadable"]
-
-
-def _wide_rows(rows: Lines) -> int:
-    return sum(_is_table_row(cells) for _, cells in itertools.islice(rows, 50))
-
-
-def _is_table_row(cells: list[str]) -> bool:
-    """Tell a header or a row of numbers from a title."""
-    return _count_numbers(cells) >= 3 or len(_known_columns(cells)) >= 2
-
-
-def _count_numbers(cells: list[str]) -> int:
-    return sum(bool(_NUMBER.fullmatch(cell)) for cell in cells)
-
-
-def _plain(name: str) -> str:
-    return re.sub(r"\(.*\)|[^a-z0-9]", "", name.lower())
-
-
-def _known_columns(header: list[str]) -> dict[str, int]:
-    keys = list(map(_plain, header))
-    return {
-        name: keys.index(spelling)
-        for name, spellings in _SPELLINGS.items()
-        for spelling in reversed(spellings.split())  # so that the first spelling wins
-        if spelling in keys
-    }
-
-
-def _named(header: list[str], where: str) -> dict[str, int]:
-    columns = _known_columns(header)
-    if "class_id" not in columns and "class_name" in columns:
-        columns["class_id"] = columns["class_name"]
-    elif columns.get("class_name") == columns.get("class_id"):  # a label, which may be a number
-        columns.pop("class_name", None)
-    needed = NUMBERS[4:] if any(set(own) <= set(columns) for own in _BOXES) else NUMBERS
-    if missing := [name for name in needed if name not in columns]:
-        raise InputError(
-            f"{where}: no column {', '.join(missing)} among {', '.join(header)}; the header "
-            f"should hold {','.join(NUMBERS)}"
-        )
-    for name, index in columns.items():
-        if header.count(header[index]) > 1:
-            raise InputError(f"{where}: two columns are called {name}; remove one")
-    return columns
-
-
-def _positional(cells: list[str], where: str) -> dict[str, int]:
-    has_source = any(cells[len(NUMBERS) :]) and not _NUMBER.fullmatch(cells[0])
-    names = ("source", *NUMBERS) if has_source else NUMBERS
-    if _count_numbers(cells[len(names) :]):
-        raise InputError(
-            f"{where}: without a header, a row must be just {','.join(NUMBERS)}; add a header"
-        )
-    return {name: index for index, name in enumerate(names)}
-
-
-def _to_number(cell: str, decimal_comma: bool) -> float:
-    if not decimal_comma:
-        try:
-            return float(cell)
-        except ValueError:
-            pass  # a spreadsheet's spelling, perhaps
-    text = cell.replace("\u2212", "-").removesuffix("%")
-    groups = r"[.' \xa0\u202f]" if decimal_comma else r"[,' \xa0\u202f]"
-    if re.fullmatch(rf"-?[1-9]\d{{0,2}}({groups}\d{{3}})+(?!{groups})([.,]\d*)?", text):
-        text = re.sub(groups, "", text)
-    value = float(text.replace(",", ".") if decimal_comma else text)
-    return value / 100 if cell.endswith("%") else value
+    return unescape_formula(line.cells[index])

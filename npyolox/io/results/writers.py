@@ -1,4 +1,9 @@
-"""Result files. Each format is made from the same records, one for each image or frame."""
+"""Turn detection results into the text of the JSONL, CSV, COCO and YOLO formats.
+
+Every format is made from records. A record is the dict that `Detections.to_dict` returns for one
+image or video frame. The functions here only produce text, which the callers in `deploy.jobs` and
+`cli` write to a file or to standard output. docs/formats.md describes the formats.
+"""
 
 from __future__ import annotations
 
@@ -6,16 +11,25 @@ import csv
 import io
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from npyolox.io.results.coco import CocoIds
-
-CSV_COLUMNS = ("source", "x1", "y1", "x2", "y2", "confidence", "class_id", "class_name")
-# A spreadsheet would run a cell that starts so. The quotes make the escape reversible.
-SPREADSHEET_FORMULA = re.compile(r"'*[=+\-@\t\r]")
+from npyolox.io.results.rows import ROW_COLUMN_NAMES
 
 Record = dict[str, Any]
+
+CSV_COLUMNS = ("source", *ROW_COLUMN_NAMES, "class_name")
+
+# Records have their coordinates rounded to 0.001 px. Sizes and areas are rounded in the same way.
+PIXEL_DECIMALS = 3
+
+_BYTE_ORDER_MARK = "\ufeff"
+
+# A spreadsheet treats a cell that starts with one of these characters as a formula, unless an
+# apostrophe comes first. The pattern also matches text that already has such apostrophes, so that
+# escaping always adds one apostrophe and unescaping always removes one.
+_FORMULA_START = re.compile(r"'*[=+\-@\t\r]")
 
 
 def jsonl_line(record: Record) -> str:
@@ -26,73 +40,100 @@ def jsonl_line(record: Record) -> str:
 def csv_lines(
     records: Iterable[Record], frames: bool = False, bom: bool = False, live: bool = False
 ) -> Iterator[str]:
-    """Yield the header, then each record's rows. ``frames`` and ``live`` add their columns.
+    """Yield the header line, and then one string for each record with all of the record's lines.
 
-    Without a ``bom``, Excel takes UTF-8 for the system's own code page.
+    Args:
+        records: The results to write.
+        frames: Whether to add the ``frame`` and ``timestamp`` columns, for video.
+        bom: Whether to start with a byte order mark; see `needs_bom`.
+        live: Whether to add the ``time`` column, for a live source.
     """
-    timing = ("frame", "timestamp") * frames + ("time",) * live
-    yield "\ufeff" * bom + ",".join(CSV_COLUMNS + timing) + "\n"
+    time_columns = []
+    if frames:
+        time_columns += ["frame", "timestamp"]
+    if live:
+        time_columns.append("time")
+    header = ",".join([*CSV_COLUMNS, *time_columns]) + "\n"
+    yield _BYTE_ORDER_MARK + header if bom else header
+
     for record in records:
-        source, when = _as_text(record["source"]), [record.get(column) for column in timing]
+        source = escape_formula(record["source"])
+        time_values = [record.get(column) for column in time_columns]
         buffer = io.StringIO()
-        csv.writer(buffer, lineterminator="\n").writerows(
-            [
-                source,
-                *row["box"],
-                row["confidence"],
-                row["class_id"],
-                _as_text(row["class_name"]),
-                *when,
-            ]
-            for row in record["detections"]
-        )
+        writer = csv.writer(buffer, lineterminator="\n")
+        for detection in record["detections"]:
+            numbers = [*detection["box"], detection["confidence"], detection["class_id"]]
+            class_name = escape_formula(detection["class_name"])
+            writer.writerow([source, *numbers, class_name, *time_values])
         yield buffer.getvalue()
 
 
 def needs_bom(texts: Iterable[str]) -> bool:
-    """Whether a CSV that may hold these sources and class names needs a BOM."""
-    return not all(map(str.isascii, texts))
+    """Return whether a CSV file with these source and class names needs a byte order mark.
+
+    Without the mark, Excel decodes the file with the system's code page instead of UTF-8, which
+    garbles every character outside ASCII.
+    """
+    return not all(text.isascii() for text in texts)
 
 
-def coco_rows(record: Record, ids: CocoIds) -> list[Record]:
-    """Return a record's detections as COCO results, without classes that have no category."""
-    rows = []
-    for row in record["detections"]:
-        if (category := ids.category(row["class_id"])) is not None:
-            x1, y1, x2, y2 = row["box"]
-            rows.append(
-                {
-                    "image_id": ids.images[record["source"]],
-                    "category_id": category,
-                    "bbox": [x1, y1, round(x2 - x1, 3), round(y2 - y1, 3)],
-                    "score": row["confidence"],
-                }
-            )
-    return rows
+def escape_formula(text: str) -> str:
+    """Put an apostrophe before text that a spreadsheet would otherwise run as a formula."""
+    return "'" + text if _FORMULA_START.match(text) else text
+
+
+def unescape_formula(cell: str) -> str:
+    """Remove the apostrophe that `escape_formula` added, if any."""
+    return cell.removeprefix("'") if _FORMULA_START.match(cell) else cell
 
 
 def coco_lines(records: Iterable[Record], ids: CocoIds) -> Iterator[str]:
-    """Yield one JSON list, an image at a time."""
+    """Yield the text of a COCO results file in pieces: a JSON list with a line for each image."""
     yield "["
     separator = "\n"
     for record in records:
-        if rows := coco_rows(record, ids):
-            yield separator + json.dumps(rows)[1:-1]
+        results = _to_coco_results(record, ids)
+        if results:
+            items_without_brackets = json.dumps(results)[1:-1]
+            yield separator + items_without_brackets
             separator = ",\n"
     yield "\n]\n"
 
 
-def yolo_lines(record: Record, scores: bool = True) -> Iterator[str]:
-    """Yield ``class cx cy w h confidence``, as fractions of the photo's size."""
-    width, height = record["width"], record["height"]
-    for row in record["detections"]:
-        x1, y1, x2, y2 = row["box"]
-        score = f" {row['confidence']:.6f}" if scores else ""
-        yield (
-            f"{row['class_id']} {(x1 + x2) / 2 / width:.6f} {(y1 + y2) / 2 / height:.6f} "
-            f"{(x2 - x1) / width:.6f} {(y2 - y1) / height:.6f}{score}\n"
-        )
+def to_coco_bbox(box: Sequence[float]) -> list[float]:
+    """Convert x1, y1, x2, y2 to COCO's left, top, width, height."""
+    x1, y1, x2, y2 = box
+    return [x1, y1, round(x2 - x1, PIXEL_DECIMALS), round(y2 - y1, PIXEL_DECIMALS)]
 
 
-def _as_text(cell: str) -> str:
-    return "'" + cell if SPREADSHEET_FORMULA.match(cell) else cell
+def _to_coco_results(record: Record, ids: CocoIds) -> list[dict[str, Any]]:
+    """Return a record's detections as COCO results, omitting classes that have no category."""
+    results = []
+    for detection in record["detections"]:
+        category_id = ids.to_category_id(detection["class_id"])
+        if category_id is not None:
+            results.append(
+                {
+                    "image_id": ids.images[record["source"]],
+                    "category_id": category_id,
+                    "bbox": to_coco_bbox(detection["box"]),
+                    "score": detection["confidence"],
+                }
+            )
+    return results
+
+
+def yolo_lines(record: Record, with_confidence: bool = True) -> Iterator[str]:
+    """Yield ``class cx cy w h confidence`` for each detection, in fractions of the photo's size."""
+    photo_width = record["width"]
+    photo_height = record["height"]
+    for detection in record["detections"]:
+        x1, y1, x2, y2 = detection["box"]
+        center_x = (x1 + x2) / 2 / photo_width
+        center_y = (y1 + y2) / 2 / photo_height
+        width = (x2 - x1) / photo_width
+        height = (y2 - y1) / photo_height
+        line = f"{detection['class_id']} {center_x:.6f} {center_y:.6f} {width:.6f} {height:.6f}"
+        if with_confidence:
+            line += f" {detection['confidence']:.6f}"
+        yield line + "\n"

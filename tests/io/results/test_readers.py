@@ -1,54 +1,72 @@
+"""Tests that `read_results` reads tables and JSON in their usual forms, and explains bad files."""
+
 import json
 from pathlib import Path
 
 import pytest
 
 from npyolox import InputError
-from npyolox.io.output_names import output_stems
-from npyolox.io.pairing import pair_names
 from npyolox.io.results.readers import read_results
 
+pytestmark = pytest.mark.usefixtures("here")  # Each test runs in an empty working folder.
+
 HEADER = "x1,y1,x2,y2,confidence,class_id\n"
-BODY = "-1.5,2,1234.5,40.25,0.875,3\n5,6,7,8,0.5,0\n"
-ROWS = [[-1.5, 2, 1234.5, 40.25, 0.875, 3], [5, 6, 7, 8, 0.5, 0]]
+FIRST_LINE = "-1.5,2,1234.5,40.25,0.875,3\n"
+SECOND_LINE = "5,6,7,8,0.5,0\n"
+BODY = FIRST_LINE + SECOND_LINE
+TABLE = HEADER + BODY
+FIRST_ROW = [-1.5, 2, 1234.5, 40.25, 0.875, 3]
+SECOND_ROW = [5, 6, 7, 8, 0.5, 0]
 
 
-def read(name, text):
-    Path(name).write_bytes(text.encode())
-    return {key: rows.tolist() for key, rows in read_results(name).rows.items()}
+def write_and_read(file_name, text):
+    """Save the text as a results file, and return the rows that are read back, by image key."""
+    Path(file_name).write_bytes(text.encode())
+    return {key: rows.tolist() for key, rows in read_results(file_name).rows.items()}
+
+
+SEMICOLON_TABLE = TABLE.replace(",", ";")
+DECIMAL_COMMA_TABLE = SEMICOLON_TABLE.replace(".", ",")
+TABLE_VARIANTS = {
+    "no header": BODY,
+    "header": TABLE,
+    "byte order mark and CRLF": "\ufeff" + TABLE.replace("\n", "\r\n"),
+    "title and empty lines": "Results of my port, run 3\n\n" + HEADER + ",,,,,\n" + BODY + "\n\n",
+    "header as a comment": "# " + TABLE,
+    "Excel's separator line": "sep=;\n" + SEMICOLON_TABLE,
+    "decimal commas": DECIMAL_COMMA_TABLE,
+    "decimal commas and a thousands point": DECIMAL_COMMA_TABLE.replace("1234", "1.234"),
+    "tabs": TABLE.replace(",", "\t"),
+    "spaces": BODY.replace(",", "  "),
+    "spaces around commas": BODY.replace(",", " , "),
+    "trailing commas": TABLE.replace("\n", ",\n"),
+    "thousands comma and percentage": (
+        TABLE.replace("1234.5", '"1,234.5"').replace("0.875", "87.5%")
+    ),
+    "repeated header": HEADER + FIRST_LINE + HEADER + SECOND_LINE,
+    "other column names and order": (
+        "Class,Score,XMin,YMin,XMax,YMax,note\n3.0,8.75e-1,-1.5,2,1234.5,40.25,a\n0,.5,5,6,7,8,b"
+    ),
+}
+
+
+@pytest.mark.parametrize("variant", TABLE_VARIANTS)
+def test_every_variant_of_a_table_gives_the_same_rows(variant):
+    assert write_and_read("a.csv", TABLE_VARIANTS[variant]) == {None: [FIRST_ROW, SECOND_ROW]}
+
+
+@pytest.mark.parametrize("text", ["", HEADER])
+def test_an_empty_table_has_no_detections(text):
+    assert write_and_read("a.csv", text) == {}
 
 
 @pytest.mark.parametrize(
-    "text",
-    [
-        BODY,
-        HEADER + BODY,
-        "\ufeff" + (HEADER + BODY).replace("\n", "\r\n"),
-        "Results of my port, run 3\n\n" + HEADER + ",,,,,\n" + BODY + "\n\n",
-        "# " + HEADER + BODY,
-        "sep=;\n" + (HEADER + BODY).replace(",", ";"),
-        (HEADER + BODY).replace(",", ";").replace(".", ","),
-        (HEADER + BODY).replace(",", ";").replace(".", ",").replace("1234", "1.234"),
-        (HEADER + BODY).replace(",", "\t"),
-        BODY.replace(",", "  "),
-        BODY.replace(",", " , "),
-        (HEADER + BODY).replace("\n", ",\n"),
-        HEADER + BODY.replace("1234.5", '"1,234.5"').replace("0.875", "87.5%"),
-        HEADER + BODY.replace("\n", "\n" + HEADER, 1),
-        "Class,Score,XMin,YMin,XMax,YMax,note\n3.0,8.75e-1,-1.5,2,1234.5,40.25,a\n0,.5,5,6,7,8,b",
-    ],
-)
-def test_a_table_as_people_save_it(text, here):
-    assert read("a.csv", text) == {None: ROWS}
-
-
-@pytest.mark.parametrize(
-    ("name", "text", "words"),
+    ("file_name", "text", "expected_message"),
     [
         ("a.csv", "x,y,w,h,confidence,class_id\n" + BODY, "a corner or the centre"),
         ("a.csv", "a,b,c,d,confidence,class_id\n" + BODY, "no column x1, y1, x2, y2"),
         ("a.csv", HEADER + "1,2,3,4,0.5,person\n", "line 2: class_id is 'person'"),
-        ("a.csv", HEADER + BODY + "1,2,3\n", "line 4: expected 6 cells"),
+        ("a.csv", TABLE + "1,2,3\n", "line 4: expected 6 cells"),
         ("a.csv", "1,5,2,5,3,5,4,5,0,9,1\n", "add a header"),
         ("a.csv", "1,2,3,4,0.9,0.8,1\n", "add a header"),
         ("a.csv", "1,2,3,4,1,0.9\n", "not a whole number"),
@@ -58,39 +76,54 @@ def test_a_table_as_people_save_it(text, here):
         ("a.json", '[{"image_id": 1', "not valid JSON"),
         ("a.json", "", "not valid JSON"),
         ("a.jsonl", '{"version": 2, "detections": []}', "upgrade"),
+        ("a.jsonl", '{"detections": []}\n{"detections": [', "not valid JSON.*line 2"),
         ("a.txt", "0 0.5 0.5 0.1 0.1\n", "class cx cy w h confidence"),
     ],
 )
-def test_what_cannot_be_read_is_named(name, text, words, here):
-    with pytest.raises(InputError, match=words):
-        read(name, text)
+def test_the_error_for_an_unreadable_file_names_the_problem(file_name, text, expected_message):
+    with pytest.raises(InputError, match=expected_message):
+        write_and_read(file_name, text)
 
 
-def test_an_empty_table_is_no_detections(here):
-    assert read("a.csv", "") == read("b.csv", HEADER) == {}
+VERSION_1_LINE = (
+    '{"version": 1, "source": "a.jpg", "width": 9, "height": 9, "detections": [{"box": '
+    '[5.0, 6.0, 7.0, 8.0], "confidence": 0.5, "class_id": 0, "class_name": "person"}]}\n'
+)
+VERSION_1_INDENTED_LIST = json.dumps([json.loads(VERSION_1_LINE)], indent=2)
 
 
-def test_jsonl_version_1(here):
-    line = (
-        '{"version": 1, "source": "a.jpg", "width": 9, "height": 9, "detections": [{"box": '
-        '[5.0, 6.0, 7.0, 8.0], "confidence": 0.5, "class_id": 0, "class_name": "person"}]}\n'
-    )
-    for text in line, json.dumps([json.loads(line)], indent=2):
-        assert read("a.jsonl", text) == {"a.jpg": ROWS[1:]}
+@pytest.mark.parametrize("text", [VERSION_1_LINE, VERSION_1_INDENTED_LIST], ids=["line", "list"])
+def test_a_version_1_record_gives_its_rows_class_names_and_image_shape(text):
+    assert write_and_read("a.jsonl", text) == {"a.jpg": [SECOND_ROW]}
+    results = read_results("a.jsonl")
+    assert results.names == {0: "person"}
+    assert results.shapes == {"a.jpg": (9, 9)}
 
 
-def test_names_are_paired_across_machines():
-    expected = {
-        "/srv/left/a.jpg": "C:\\data\\left\\a.JPG",
-        "/srv/right/a.jpg": "right/a.jpg",
-        "/srv/b.png": "b",
-    }
-    assert pair_names([*expected, "/srv/middle/a.jpg", "c.jpg"], expected.values()) == expected
-    with pytest.raises(InputError, match="cannot tell which"):
-        pair_names(["z/a.jpg"], ["x/a.jpg", "y/a.jpg"])
+COCO_RESULTS = [
+    {"image_id": 1, "category_id": 3, "bbox": [-1.5, 2, 1236, 38.25], "score": 0.875},
+    {"image_id": 2, "category_id": 0, "bbox": [5, 6, 2, 2], "score": 0.5, "extra": {"id": 7}},
+]
+JSON_VARIANTS = {
+    "one list": json.dumps(COCO_RESULTS),
+    "indented list": json.dumps(COCO_RESULTS, indent=2),
+    "JSON Lines": "\n".join(json.dumps(result) for result in COCO_RESULTS),
+    "indented objects": "\n".join(json.dumps(result, indent=2) for result in COCO_RESULTS),
+    "joined lists": "".join(json.dumps([result]) for result in COCO_RESULTS),
+    "joined lists of which the first is empty": "[\n]\n" + json.dumps(COCO_RESULTS),
+}
 
 
-def test_stems_never_collide():
-    paths = ["p/one.jpg", "p/x/a.jpg", "p/y/a.jpg", "p/b.jpg", "p/b.png", "p/B.png", "p/b.jpg.png"]
-    stems = ["one", "x/a", "y/a", "b.jpg-2", "b.png", "B.png-2", "b.jpg"]
-    assert output_stems(paths) == dict(zip(paths, stems, strict=True))
+@pytest.mark.parametrize("variant", JSON_VARIANTS)
+def test_every_variant_of_json_gives_the_same_rows(variant):
+    assert write_and_read("a.json", JSON_VARIANTS[variant]) == {"1": [FIRST_ROW], "2": [SECOND_ROW]}
+
+
+def test_an_empty_json_list_has_no_detections():
+    assert write_and_read("a.json", "[]") == {}
+
+
+def test_a_malformed_json_entry_is_reported_with_its_number():
+    short_box_result = {"image_id": 3, "category_id": 0, "bbox": [1, 2, 3], "score": 0.5}
+    with pytest.raises(InputError, match=r"entry 3: .*a box has 3 numbers"):
+        write_and_read("a.json", json.dumps([*COCO_RESULTS, short_box_result]))

@@ -1,0 +1,148 @@
+"""Read results from JSON text, for `readers.read_results`.
+
+The text may be one list, JSON Lines, pretty-printed objects, or several such files joined
+together. Its items are in one of three formats:
+
+- npyolox's JSONL records: one object for each image, with a list of ``"detections"``;
+- COCO results: one object for each detection, with an ``"image_id"``;
+- any other objects or lists, one for each detection, which are read as the rows of a table.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+import re
+import sys
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from npyolox.detections import RECORD_VERSION
+from npyolox.errors import InputError
+from npyolox.io.results.form import Form
+from npyolox.io.results.rows import COMPUTED_CORNER_DECIMALS, ResultEntry, ResultStream, make_row
+from npyolox.io.results.table import read_item_table
+
+JsonObject = dict[str, Any]
+
+# The exceptions that parsing raises when an entry lacks a key or has a value of the wrong type.
+MALFORMED_ENTRY_ERRORS = (KeyError, TypeError, ValueError, AttributeError, OverflowError)
+
+_NON_SPACE = re.compile(r"\S")
+_NON_SPACE_OR_BRACKET = re.compile(r"[^\s\[\]]")
+
+
+def read_json_results(
+    text: str, path: Path, form: Form, class_names: Sequence[str] | None
+) -> ResultStream:
+    """Recognise the format from the keys of the first object, and return the file's entries.
+
+    ``form`` and ``class_names`` apply only to a table; see `table.read_text_table`.
+    """
+    if not text.strip() and path.suffix.lower() == ".json":
+        raise InputError(f"{path}: not valid JSON: the file is empty; write [] for no detections")
+
+    first_object = _decode_first_object(text, path)
+    if "detections" in first_object:
+        parse_record = functools.partial(_parse_jsonl_record, path=path)
+        return ResultStream("jsonl", _read_entries(text, path, "detections", parse_record))
+    if "image_id" in first_object:
+        return ResultStream("coco", _read_entries(text, path, "image_id", _parse_coco_result))
+
+    items = list(_decode_items(text, path, json.JSONDecoder()))
+    if not items:  # An empty list is what COCO results look like when nothing was detected.
+        return ResultStream("coco", iter([]))
+    return ResultStream("csv", read_item_table(items, path, form, class_names))
+
+
+def _decode_first_object(text: str, path: Path) -> JsonObject:
+    """Return the first item of the text if that item is an object, and an empty dict otherwise."""
+    first_character = _NON_SPACE_OR_BRACKET.search(text)
+    if first_character is None or first_character[0] != "{":
+        return {}
+    first_object, _ = _decode_value(text, first_character.start(), path, json.JSONDecoder())
+    return dict(first_object)
+
+
+def _read_entries(
+    text: str, path: Path, entry_key: str, parse_entry: Callable[[JsonObject], ResultEntry]
+) -> Iterator[ResultEntry]:
+    """Yield ``parse_entry(item)`` for each item of the text.
+
+    The json module decodes a whole list at once, and a long list of dicts needs a lot of memory.
+    Each object that has ``entry_key`` is therefore replaced by its much smaller `ResultEntry` as
+    soon as the object is decoded. For 500,000 COCO detections in a 53 MB file, the process then
+    peaks at 219 MB, compared with 331 MB for a plain ``json.load``.
+
+    A malformed object is left in place and parsed again in the loop, so that the error is raised
+    when the caller reaches that entry and can report the entry's number.
+    """
+
+    def parse_if_entry(json_object: JsonObject) -> ResultEntry | JsonObject:
+        if entry_key not in json_object:
+            return json_object
+        try:
+            return parse_entry(json_object)
+        except MALFORMED_ENTRY_ERRORS:
+            return json_object
+
+    for item in _decode_items(text, path, json.JSONDecoder(object_hook=parse_if_entry)):
+        yield item if isinstance(item, ResultEntry) else parse_entry(item)
+
+
+def _decode_items(text: str, path: Path, decoder: json.JSONDecoder) -> Iterator[Any]:
+    """Yield each top-level JSON value of the text. For a list, yield its items instead."""
+    position = 0
+    while next_character := _NON_SPACE.search(text, position):
+        value, position = _decode_value(text, next_character.start(), path, decoder)
+        if isinstance(value, list):
+            yield from value
+        else:
+            yield value
+
+
+def _decode_value(text: str, start: int, path: Path, decoder: json.JSONDecoder) -> tuple[Any, int]:
+    """Return the JSON value that begins at index ``start``, and the index just after its end."""
+    try:
+        return decoder.raw_decode(text, start)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: not valid JSON: {error}") from None
+
+
+def _parse_jsonl_record(record: JsonObject, path: Path) -> ResultEntry:
+    """Parse one image's record, as `Detections.to_dict` returns it."""
+    if int(record.get("version", RECORD_VERSION)) > RECORD_VERSION:
+        raise InputError(
+            f"{path}: the file has the newer format version {record['version']}; upgrade npyolox"
+        )
+    if record.get("frame") is not None:
+        raise InputError(f"{path}: the file holds video frames; give the results of still images")
+
+    flat_rows = array("d")
+    class_names = {}
+    for detection in record["detections"]:
+        if detection.get("class_name"):
+            class_names[int(detection["class_id"])] = str(detection["class_name"])
+        flat_rows.extend(make_row(detection["box"], detection["confidence"], detection["class_id"]))
+
+    image_shape = None
+    if record.get("height") and record.get("width"):
+        image_shape = (int(record["height"]), int(record["width"]))
+    return ResultEntry(record.get("source"), flat_rows, class_names, image_shape)
+
+
+def _parse_coco_result(result: JsonObject) -> ResultEntry:
+    """Parse one COCO detection. The row's class column holds the category id."""
+    left, top, width, height, score, category_id = make_row(
+        result["bbox"], result["score"], result["category_id"]
+    )
+    right = round(left + width, COMPUTED_CORNER_DECIMALS)
+    bottom = round(top + height, COMPUTED_CORNER_DECIMALS)
+
+    image_id = result["image_id"]
+    if isinstance(image_id, float):
+        image_id = int(image_id)
+    image_key = sys.intern(str(image_id))  # All detections of an image share one string.
+    return ResultEntry(image_key, array("d", [left, top, right, bottom, score, category_id]))
