@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 RECORD_VERSION = 1
 
 # The fields of `Detections` that are arrays with one entry for each object.
-COLUMNS = ("xyxy", "confidence", "class_id", "objectness", "anchor_index")
+PER_OBJECT_FIELDS = ("xyxy", "confidence", "class_id", "objectness", "anchor_index")
 
 # A record rounds its numbers to these numbers of decimal places.
 _BOX_DECIMALS = 3
@@ -285,7 +285,7 @@ class Detections:
         # Convert any kind of index to an array of row numbers, so that the selected arrays keep
         # their first axis even when the index is a single integer.
         rows = np.atleast_1d(np.arange(len(self))[index])
-        selected_columns = {column: getattr(self, column)[rows] for column in COLUMNS}
+        selected_columns = {column: getattr(self, column)[rows] for column in PER_OBJECT_FIELDS}
         return replace(self, **selected_columns)
 
     def __iter__(self) -> Iterator[Detections]:

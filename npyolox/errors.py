@@ -44,7 +44,7 @@ _PARAMETER = re.compile(r"(?P<name>[^?&/;=]*)=[^&]*")
 _HARMLESS_PARAMETER = re.compile(r"(channel|subtype|stream|action|mode)=[^\W_]+")
 
 
-def without_passwords(address: str) -> str:
+def hide_credentials(address: str) -> str:
     """Return a network address in a form that is safe to print or to store.
 
     The user name and password are removed, and the values of parameters are hidden. For example,
@@ -79,7 +79,7 @@ def sanitize_message(message: str) -> str:
 
     A long message loses its middle, because the start states the cause and the end the remedy.
     """
-    message = _ADDRESS.sub(lambda address: without_passwords(address.group()), message)
+    message = _ADDRESS.sub(lambda address: hide_credentials(address.group()), message)
     if len(message) <= _MAX_MESSAGE_LENGTH:
         return message
     return f"{message[:_KEPT_LENGTH_AT_EACH_END]} [...] {message[-_KEPT_LENGTH_AT_EACH_END:]}"

@@ -119,6 +119,8 @@ def test_unpickling_a_detector_a_second_time_reuses_the_loaded_model(scene, monk
     first_detector = pickle.loads(pickled_detector)
     expected = first_detector(scene.image)
 
-    monkeypatch.setattr(Model, "_open", None)  # Any attempt to open a session raises TypeError.
+    monkeypatch.setattr(
+        Model, "_open_session", None
+    )  # Any attempt to open a session raises TypeError.
     second_detector = pickle.loads(pickled_detector)
     assert_detections_close(second_detector(scene.image), expected)

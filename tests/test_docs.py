@@ -12,9 +12,9 @@ import numpy as np
 import onnx
 import pytest
 from exports import derive
-from films import clip
 from opencv_port import Port
 from PIL import Image, ImageDraw
+from videos import write_clip
 
 from npyolox import LAYOUTS, PRESETS, RECIPES, Stage
 from npyolox._base.files import file_digest
@@ -58,7 +58,7 @@ def workspace(photos, here, monkeypatch):
         ImageDraw.Draw(frame).ellipse(
             (20 + 5 * step, 80, 80 + 5 * step, 160), (215, 50, 45), "black"
         )
-    clip("door.mp4", list(map(np.asarray, walk)))
+    write_clip("door.mp4", list(map(np.asarray, walk)))
     with av.open("clip.mp4", "w") as container:
         stream = container.add_stream("libx264", 25, width=320, height=240)
         for _ in range(5):

@@ -12,9 +12,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 # The folder in which Linux presents each cgroup as a subfolder with files of settings.
-_CGROUPS = Path("/sys/fs/cgroup")
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
 # The file that lists the cgroups of this process, in lines of the form "id:controllers:path".
-_MEMBERSHIP = Path("/proc/self/cgroup")
+_PROCESS_CGROUPS_FILE = Path("/proc/self/cgroup")
 
 
 def usable_cpus() -> int:
@@ -28,9 +28,9 @@ def usable_cpus() -> int:
 
 def _find_cgroup_quotas() -> Iterator[int]:
     """Yield every CPU quota that applies to this process, rounded up to whole CPUs."""
-    if not _MEMBERSHIP.exists():
+    if not _PROCESS_CGROUPS_FILE.exists():
         return
-    for line in _MEMBERSHIP.read_text().splitlines():
+    for line in _PROCESS_CGROUPS_FILE.read_text().splitlines():
         _, controllers, cgroup_path = line.split(":", maxsplit=2)
         # Version 1 of cgroups has a line for each set of controllers, such as "cpu,cpuacct" or
         # "memory". Version 2 has a single line, in which the controllers are empty.
@@ -52,7 +52,7 @@ def _list_cgroup_folders(controllers: str, cgroup_path: str) -> list[Path]:
     folders = []
     for top_folder in {controllers, sorted_controllers}:
         for subfolder in [cgroup, *cgroup.parents]:
-            folders.append(_CGROUPS / top_folder / subfolder)
+            folders.append(_CGROUP_ROOT / top_folder / subfolder)
     return folders
 
 

@@ -73,7 +73,7 @@ class OutputFile:
             yield temporary_path
             sync_to_disk([temporary_path])
         # The rename has changed the folder, so the folder must be flushed again.
-        _sync_one(os.path.dirname(self._real_path))
+        _sync_path(os.path.dirname(self._real_path))
 
     def write(self, data: bytes) -> None:
         """Write ``data`` as the complete content of the file."""
@@ -141,10 +141,10 @@ def sync_to_disk(paths: Collection[PathLike]) -> None:
         os.sync()
         return
     for path in paths:
-        _sync_one(path)
+        _sync_path(path)
     # A file's name is stored in its folder, which has to be flushed separately.
     for folder in {_parent_folder(path) for path in paths}:
-        _sync_one(folder)
+        _sync_path(folder)
 
 
 def refuse_to_overwrite_inputs(
@@ -188,7 +188,7 @@ def _refuse_non_regular_file(path: PathLike, follow_symlinks: bool) -> None:
         )
 
 
-def _sync_one(path: PathLike) -> None:
+def _sync_path(path: PathLike) -> None:
     """Flush one file or folder to disk."""
     # Windows cannot open a folder, and only flushes a file that is open for writing.
     is_windows = os.name == "nt"

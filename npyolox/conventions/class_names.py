@@ -51,7 +51,9 @@ Classes = Iterable[int | str] | int | str
 Conf = float | Mapping[Any, float]
 
 
-def get_names(names: Sequence[str] | None, num_classes: int | None) -> tuple[str, ...] | None:
+def resolve_class_names(
+    names: Sequence[str] | None, num_classes: int | None
+) -> tuple[str, ...] | None:
     """Return the class names to use for a model, or None if its classes are only numbered.
 
     If ``names`` is None, a model with 80 classes gets COCO's names. An empty list turns names off.

@@ -16,7 +16,7 @@ from npyolox.conventions.named import NamedConventions, check_choices
 
 Arrangement = Literal["nchw", "nhwc", "flat", "scrambled", "final"]
 BoxCoding = Literal["offsets", "cxcywh", "xyxy", "normalized"]
-Order = Literal[
+ChannelOrder = Literal[
     "box-objectness-class",
     "class-box-objectness",
     "box-class-objectness",
@@ -56,7 +56,7 @@ class Layout:
     """
 
     arrangement: Arrangement = "nchw"
-    order: Order = "box-objectness-class"
+    order: ChannelOrder = "box-objectness-class"
     split: bool = False
     activated: bool = False
     boxes: BoxCoding = "offsets"

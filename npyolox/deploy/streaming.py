@@ -20,10 +20,10 @@ from npyolox.detections import Detections
 from npyolox.errors import ImageError, InputError
 from npyolox.io.sources import (
     SKIPPED_VIDEOS,
-    address_not_allowed_error,
     expand_source,
-    is_address,
+    is_url,
     is_video,
+    url_not_allowed_error,
 )
 from npyolox.model.pipeline import apply_photo_metadata
 from npyolox.model.tiled_pipeline import AnyPipeline
@@ -94,8 +94,8 @@ def to_items(
             if isinstance(source, Item):
                 yield source
             elif isinstance(source, str | os.PathLike):
-                if is_address(name := os.fspath(source)):
-                    raise address_not_allowed_error(name)
+                if is_url(name := os.fspath(source)):
+                    raise url_not_allowed_error(name)
                 for path in _photos_in(name) if os.path.isdir(name) else [name]:
                     if is_video(path):
                         yield from _frames(path, vid_stride, skip)

@@ -92,7 +92,7 @@ class Annotations:
         category_indices = self.boxes[:, CATEGORY_INDEX_COLUMN].astype(np.intp)
         return np.bincount(category_indices, minlength=len(self.categories))
 
-    def first_classes(self) -> tuple[int, ...]:
+    def possible_first_class_indices(self) -> tuple[int, ...]:
         """Return the indices of the categories that could be a model's class 0.
 
         Roboflow's exports start with a dummy category that has no boxes. If the first category is
@@ -102,7 +102,7 @@ class Annotations:
             return (0, 1)
         return (0,)
 
-    def by_name(self) -> dict[str, int]:
+    def category_index_by_name(self) -> dict[str, int]:
         """Map each normalised category name to the category's index.
 
         If two categories have the same name, the name refers to the category with more boxes.
@@ -259,7 +259,7 @@ def _are_coco_categories(categories: Sequence[Category]) -> bool:
 
 def _merge_categories_with_same_name(annotations: Annotations) -> None:
     """Where categories share a name, move all their boxes to the category with the most boxes."""
-    index_by_name = annotations.by_name()
+    index_by_name = annotations.category_index_by_name()
     new_indices = np.array(
         [index_by_name[normalize_class_name(category.name)] for category in annotations.categories]
     )

@@ -15,7 +15,7 @@ import numpy as np
 
 from npyolox._base.arrays import Array
 from npyolox.errors import ImageError
-from npyolox.ops.pixels import Orientation, as_rgb, to_8_bits, white_level
+from npyolox.ops.pixels import Orientation, as_rgb, find_white_level, to_8_bits
 
 # FFmpeg identifies transfer curves (`color_trc`) and colour primaries by the codes of ITU-T H.273.
 _COLOR_UNSPECIFIED = 2
@@ -51,7 +51,7 @@ class FrameConverter:
         self._hdr_graph: Any = None
         self._hdr_frame_description: str | None = None
 
-    def deferred(self, av_frame: Any) -> Callable[[], Array]:
+    def defer_conversion(self, av_frame: Any) -> Callable[[], Array]:
         """Return a function that converts a PyAV frame to upright uint8 RGB ``[H, W, 3]``."""
         if self._orientation is None:  # The first frame's orientation applies to the entire video.
             self._orientation = _read_orientation(av_frame)
@@ -66,7 +66,7 @@ class FrameConverter:
         # the same pixels as an uninterrupted run.
         pixel_format = "rgb48le" if av_frame.format.is_rgb else "gray16le"
         pixels_16_bit = self._convert(av_frame, pixel_format)
-        white = max(self._max_white_level, white_level(pixels_16_bit))
+        white = max(self._max_white_level, find_white_level(pixels_16_bit))
         self._max_white_level = white
         return lambda: orientation.apply(as_rgb(to_8_bits(pixels_16_bit, white)))
 

@@ -225,7 +225,10 @@ class LiveReader:
                     first_time = played if first_time is None else first_time
                     seconds = float(played - first_time)
                 own = Frame(
-                    next(self._numbers), Fraction(seconds), period, converter.deferred(frame)
+                    next(self._numbers),
+                    Fraction(seconds),
+                    period,
+                    converter.defer_conversion(frame),
                 )
                 yield Arrival(own, datetime.now(timezone.utc), now)
 

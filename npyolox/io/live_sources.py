@@ -11,8 +11,8 @@ import time
 from dataclasses import dataclass, field
 from typing import IO, Any, Literal
 
-from npyolox.errors import InputError, without_passwords
-from npyolox.io.sources import IMAGE_SUFFIXES, is_address
+from npyolox.errors import InputError, hide_credentials
+from npyolox.io.sources import IMAGE_SUFFIXES, is_url
 from npyolox.io.video import open_input
 
 # What FFmpeg may use to reach each kind of address.
@@ -51,9 +51,9 @@ class LiveSource:
         """Return the live source that the user has named, or nothing for any other."""
         if not isinstance(source, str | os.PathLike):
             return None
-        if is_address(target := os.fspath(source)):
+        if is_url(target := os.fspath(source)):
             scheme, _, rest = target.partition("://")
-            name = without_passwords(target)
+            name = hide_credentials(target)
             if scheme.lower() not in _PROTOCOLS:
                 raise InputError(
                     f"{name}: an address must start with one of {', '.join(_PROTOCOLS)}"

@@ -15,7 +15,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import IO
 
-from npyolox.errors import ImageError, InputError, without_passwords
+from npyolox.errors import ImageError, InputError, hide_credentials
 from npyolox.io.file_search import CandidateFile, FileSearch, has_wildcard, split_glob
 from npyolox.io.results.run_pictures import RunPictureFilter
 
@@ -50,15 +50,15 @@ def is_video(path: str) -> bool:
     return path.lower().endswith(VIDEO_SUFFIXES)
 
 
-def is_address(source: str) -> bool:
+def is_url(source: str) -> bool:
     """Return whether a source is a URL, such as ``rtsp://camera/1``."""
     return _URL_START.match(source) is not None
 
 
-def address_not_allowed_error(source: str) -> ImageError:
+def url_not_allowed_error(source: str) -> ImageError:
     """Return the error for a URL that appears where only files are accepted."""
     return ImageError(
-        f"{without_passwords(source)}: a URL is opened only as the one source of a detection; "
+        f"{hide_credentials(source)}: a URL is opened only as the one source of a detection; "
         "give the URL alone, without other sources"
     )
 
@@ -78,8 +78,8 @@ def expand_source(source: str, skipped_counts: Counter[str] | None = None) -> li
     """
     if skipped_counts is None:
         skipped_counts = Counter()
-    if is_address(source):
-        raise address_not_allowed_error(source)
+    if is_url(source):
+        raise url_not_allowed_error(source)
     if os.path.isdir(source):
         return _expand_folder(source, skipped_counts)
     if os.path.lexists(source):
@@ -146,8 +146,8 @@ def read_path_list(stream: IO[bytes], skipped_counts: Counter[str]) -> list[str]
     _check_is_path_list(_split_path_list(preview))
     paths = []
     for entry in _split_path_list(preview + stream.read()):
-        if is_address(entry):
-            raise address_not_allowed_error(entry)
+        if is_url(entry):
+            raise url_not_allowed_error(entry)
         if os.path.isdir(entry):
             paths += expand_source(entry, skipped_counts)
         else:
@@ -180,7 +180,7 @@ def _check_is_path_list(entries: list[str]) -> None:
 
 def _looks_like_path(entry: str) -> bool:
     has_media_suffix = entry.lower().endswith(IMAGE_SUFFIXES + VIDEO_SUFFIXES)
-    return has_media_suffix or os.path.lexists(entry) or is_address(entry)
+    return has_media_suffix or os.path.lexists(entry) or is_url(entry)
 
 
 def unique_paths(paths: Iterable[str]) -> list[str]:

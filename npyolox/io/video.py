@@ -109,7 +109,7 @@ def read_frames(path: str) -> Iterator[Frame]:
             time, duration = clock.advance(av_frame)
             if av_frame.is_corrupt:
                 damage_reports.append(f"frame {number} has errors")
-            yield Frame(number, time, duration, converter.deferred(av_frame))
+            yield Frame(number, time, duration, converter.defer_conversion(av_frame))
             frame_count += 1
 
     if damage_reports or frame_count == 0:

@@ -77,8 +77,8 @@ class Pipeline:
     ) -> Photo:
         """Decode an image with `read_photo`, at a reduced size if the recipe allows that."""
         may_reduce = self.info.recipe.decode == "reduced"
-        least_side = max(self.info.input_shape) if may_reduce else None
-        return read_photo(image, channels, name=name, least_side=least_side, packed=packed)
+        min_long_side = max(self.info.input_shape) if may_reduce else None
+        return read_photo(image, channels, name=name, min_long_side=min_long_side, packed=packed)
 
     def detect(
         self, images: Sequence[Array], threads: int | None = None, tap: Tap = identity_tap
@@ -160,7 +160,7 @@ class Pipeline:
 
 def apply_photo_metadata(detections: Detections, photo: Photo) -> None:
     """Record the file's page count, and scale the boxes up if it was decoded at a reduced size."""
-    detections.pages = photo.pages
+    detections.pages = photo.page_count
     if photo.full_shape is not None:
         scale_y, scale_x = np.divide(photo.full_shape, photo.pixels.shape[:2])
         scaled_boxes = detections.xyxy * np.array([scale_x, scale_y, scale_x, scale_y])

@@ -18,7 +18,7 @@ from npyolox._base.arrays import Array, Shape
 from npyolox.errors import InputError
 from npyolox.model.graph import Graph, make_tensor_runner
 from npyolox.model.session import Model
-from npyolox.ops.grid import strides_of_maps
+from npyolox.ops.grid import infer_strides_from_maps
 
 _CONVOLUTION_OPS = ("Conv", "ConvInteger", "QLinearConv")
 _TYPE_CONVERSION_OPS = ("QuantizeLinear", "DequantizeLinear", "Cast")
@@ -103,7 +103,7 @@ def find_raw_heads(
     try:
         layers = _run_last_convolutions(model, proto, input_shape)
         map_shapes = sorted({layer.map_shape for layer in layers}, reverse=True)
-        strides = strides_of_maps(input_shape, map_shapes)
+        strides = infer_strides_from_maps(input_shape, map_shapes)
     except InputError:
         return []
     levels = [[layer for layer in layers if layer.map_shape == shape] for shape in map_shapes]

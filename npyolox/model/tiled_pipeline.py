@@ -22,7 +22,7 @@ import numpy as np
 from npyolox._base.arrays import Array, Shape
 from npyolox.conventions.class_names import Classes, Conf
 from npyolox.conventions.presets import clip_inset
-from npyolox.detections import COLUMNS, Detections
+from npyolox.detections import PER_OBJECT_FIELDS, Detections
 from npyolox.model.info import ModelInfo
 from npyolox.model.pipeline import Pipeline
 from npyolox.model.session import Model
@@ -129,7 +129,7 @@ class TiledPipeline:
             return tile_results[0]
         columns: dict[str, Any] = {
             name: np.concatenate([getattr(result, name) for result in tile_results])
-            for name in COLUMNS
+            for name in PER_OBJECT_FIELDS
         }
         detections = replace(tile_results[0], image_shape=image_shape, **columns)
 

@@ -75,7 +75,7 @@ def rescale_to_avoid_overflow(boxes: Array) -> Array:
     return boxes.astype(np.float64) * scale
 
 
-def corner_area_table(boxes: Array) -> Array:
+def make_box_table(boxes: Array) -> Array:
     """Convert ``[N, 4]`` boxes to a ``[5, N]`` box table with the rows x1, y1, x2, y2 and area.
 
     A zero or negative area is replaced by a tiny positive one, so that the IoU of two empty boxes
@@ -120,7 +120,7 @@ def box_iou(boxes1: ArrayLike, boxes2: ArrayLike) -> Array:
     all_corners = np.concatenate([corners1, corners2])
     is_finite = np.isfinite(all_corners).all(axis=1, keepdims=True)
     finite_corners = np.where(is_finite, all_corners, 0)
-    table = corner_area_table(rescale_to_avoid_overflow(finite_corners))
+    table = make_box_table(rescale_to_avoid_overflow(finite_corners))
     table1 = table[:, : len(corners1), None]  # [5, N, 1]
     table2 = table[:, None, len(corners1) :]  # [5, 1, M]
 

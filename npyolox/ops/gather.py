@@ -96,7 +96,7 @@ def concatenate_if_several(arrays: list[Array], axis: int = 0) -> Array:
     return arrays[0] if len(arrays) == 1 else np.concatenate(arrays, axis)
 
 
-def surely_finite(values: Array) -> bool:
+def is_surely_finite(values: Array) -> bool:
     """Check quickly that no value is NaN or infinite, by testing the sum of squares.
 
     True is always reliable. False can also mean that huge finite values made the sum overflow, so

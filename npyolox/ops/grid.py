@@ -18,7 +18,8 @@ import numpy as np
 from npyolox._base.arrays import Array, Shape
 from npyolox.errors import InputError
 
-# `strides_of_rows` tries these numbers of levels in order. Standard YOLOX has three levels.
+# `infer_strides_from_anchor_count` tries these numbers of levels in order. Standard YOLOX has three
+# levels.
 _COMMON_LEVEL_COUNTS = (3, 4)
 _RARE_LEVEL_COUNTS = (5, 2, 1)
 # Standard YOLOX has the strides 8, 16 and 32.
@@ -72,7 +73,7 @@ def check_input_shape(input_shape: Shape, largest_stride: int = 32) -> None:
         )
 
 
-def strides_of_maps(input_shape: Shape, map_shapes: list[Shape]) -> tuple[int, ...]:
+def infer_strides_from_maps(input_shape: Shape, map_shapes: list[Shape]) -> tuple[int, ...]:
     """Infer the strides of a model that outputs one map per level.
 
     ``map_shapes`` holds the (rows, columns) of each map. `InputSizeError` is raised if no stride
@@ -108,7 +109,7 @@ def _find_stride(input_shape: Shape, map_shape: Shape) -> int | None:
     return None
 
 
-def strides_of_rows(
+def infer_strides_from_anchor_count(
     input_shape: Shape, anchor_count: int, finest_stride: int = _STANDARD_FINEST_STRIDE
 ) -> tuple[int, ...]:
     """Infer the strides of a model that outputs one row per anchor, with all levels concatenated.

@@ -16,8 +16,8 @@ from npyolox.errors import ImageError, InputError
 
 # These are the largest values of 8-, 10-, 12- and 16-bit data.
 _STANDARD_WHITE_LEVELS = (255, 1023, 4095, 65535)
-# `white_level` ignores this fraction of the pixels, the brightest, because they may be hot pixels
-# (sensor defects that always read bright). The value is chosen, not measured.
+# `find_white_level` ignores this fraction of the pixels, the brightest, because they may be hot
+# pixels (sensor defects that always read bright). The value is chosen, not measured.
 _HOT_PIXEL_FRACTION = 1e-4
 # Float pixels below this value are taken to be on a scale of 0..1. The limit is above 1 because
 # resizing and sharpening filters overshoot. The value is chosen, not measured.
@@ -103,7 +103,7 @@ def _blend_onto_white(pixels: Array) -> Array:
     return np.dstack(blended_planes)
 
 
-def white_level(values: Array) -> float:
+def find_white_level(values: Array) -> float:
     """Return the value that represents white in an image with more than 8 bits per channel.
 
     The data type does not determine this value, because sensors often fill only 10 or 12 of 16

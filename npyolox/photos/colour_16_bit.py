@@ -17,7 +17,7 @@ import numpy as np
 from PIL import ImageFile
 
 from npyolox._base.arrays import Array
-from npyolox.ops.pixels import to_8_bits, white_level
+from npyolox.ops.pixels import find_white_level, to_8_bits
 from npyolox.photos.headers import read_header
 
 _MAX_12_BIT_VALUE = 4095
@@ -38,16 +38,16 @@ def rescale_16_bit_colour(picture: ImageFile.ImageFile, file: IO[bytes]) -> None
         file: The file that the image was loaded from.
     """
     values_without_low_bytes = np.asarray(picture).astype(np.uint16) << 8
-    if white_level(values_without_low_bytes[..., :3]) > _MAX_12_BIT_VALUE:
+    if find_white_level(values_without_low_bytes[..., :3]) > _MAX_12_BIT_VALUE:
         return  # The image uses all 16 bits, so the high bytes are already correct.
 
     values = values_without_low_bytes | _decode_low_bytes(file)
     colours = values[..., :3]
     alpha = values[..., 3:]
-    scaled_channels = [to_8_bits(colours, white_level(colours))]
+    scaled_channels = [to_8_bits(colours, find_white_level(colours))]
     if alpha.size > 0:
         # Alpha is scaled separately, because it may use more bits than the colours do.
-        scaled_channels.append(to_8_bits(alpha, white_level(alpha)))
+        scaled_channels.append(to_8_bits(alpha, find_white_level(alpha)))
     picture.frombytes(np.dstack(scaled_channels).tobytes())
 
 

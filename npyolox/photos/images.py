@@ -19,7 +19,7 @@ from PIL import Image
 
 from npyolox._base.arrays import Array, Shape
 from npyolox.errors import ImageError, InputError
-from npyolox.ops.pixels import as_rgb, to_8_bits, white_level
+from npyolox.ops.pixels import as_rgb, find_white_level, to_8_bits
 from npyolox.photos.decoding import DecodedImage, decode_image_file
 from npyolox.photos.exif import (
     EXIF_CODES_THAT_SWAP_AXES,
@@ -42,13 +42,13 @@ class Photo(NamedTuple):
 
     Attributes:
         pixels: The first image of the file, as uint8 RGB ``[H, W, 3]``.
-        pages: The number of pages or animation frames in the file.
+        page_count: The number of pages or animation frames in the file.
         full_shape: If the photo was decoded at a reduced size, the (height, width) that ``pixels``
             would have at full size.
     """
 
     pixels: Array
-    pages: int = 1
+    page_count: int = 1
     full_shape: Shape | None = None
 
 
@@ -70,14 +70,15 @@ def read_photo(
     channels: str = "rgb",
     upright: bool = True,
     name: str | None = None,
-    least_side: int | None = None,
+    min_long_side: int | None = None,
     packed: bool = True,
 ) -> Photo:
     """Read a photo as `load_image` does, and also return its page count and its full shape.
 
     Args:
         name: The name of the photo in error messages, if it is given as bytes or as an open file.
-        least_side: If given, a JPEG may be decoded at a reduced size, which is faster, as long as
+        min_long_side: If given, a JPEG may be decoded at a reduced size, which is faster, as long
+            as
             its long side keeps at least this many pixels.
         packed: If false, the returned array may have an unused fourth byte after each pixel. This
             saves one copy of a large JPEG.
@@ -91,7 +92,7 @@ def read_photo(
             image.load()
             return _convert_to_photo(DecodedImage(image), upright)
     with _open_image_file(image, name) as file:
-        return _convert_to_photo(decode_image_file(file, least_side, packed), upright)
+        return _convert_to_photo(decode_image_file(file, min_long_side, packed), upright)
 
 
 def read_orientation(image: ImageLike) -> int:
@@ -235,7 +236,7 @@ def _convert_to_rgb_array(picture: Image.Image) -> Array:
     # Pillow's modes for 16-bit, 32-bit and floating-point grey start with I or F. The value of
     # white is estimated from the entire image, so that all strips are scaled equally.
     is_high_bit_depth = picture.mode.startswith(("I", "F"))
-    white = white_level(np.asarray(picture)) if is_high_bit_depth else None
+    white = find_white_level(np.asarray(picture)) if is_high_bit_depth else None
 
     width, height = picture.size
     if width * height <= _MAX_STRIP_PIXELS:

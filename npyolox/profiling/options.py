@@ -79,7 +79,7 @@ def _settings(
     from npyolox.deploy.prepare.steps import prepare
 
     pipeline, model = detector.pipeline, shlex.quote(detector.model.file.name)
-    large = read_photo(images[0], least_side=max(detector.info.input_shape)).full_shape
+    large = read_photo(images[0], min_long_side=max(detector.info.input_shape)).full_shape
     own_rules = replace(detector.info.preset, conf=pipeline.preset.conf) == pipeline.preset
     same: dict[str, Any] = {
         # A model's own rules change their form when its NMS is cut off.

@@ -24,7 +24,12 @@ from npyolox.errors import ModelError
 from npyolox.ops.activation import logit_floor, sigmoid
 from npyolox.ops.boxes import cxcywh_to_xyxy
 from npyolox.ops.decode import decode_boxes
-from npyolox.ops.gather import concatenate_if_several, indices_not_below, surely_finite, take_rows
+from npyolox.ops.gather import (
+    concatenate_if_several,
+    indices_not_below,
+    is_surely_finite,
+    take_rows,
+)
 from npyolox.ops.nms.functions import argsort_by_score, warn_non_finite
 from npyolox.stages.heads import Heads
 
@@ -158,7 +163,7 @@ def _gather_anchors(heads: Heads, min_raw_objectness: float) -> _GatheredAnchors
         concatenate_if_several(anchor_indices),
         as_floats("outputs", concatenate_if_several(values)),
     )
-    if surely_finite(anchors.values):
+    if is_surely_finite(anchors.values):
         return anchors
     return _drop_non_finite_anchors(anchors, heads, num_anchors)
 

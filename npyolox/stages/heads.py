@@ -24,13 +24,14 @@ from npyolox.conventions.class_names import MAX_CLASSES
 from npyolox.conventions.layouts import Layout
 from npyolox.errors import InputError
 from npyolox.ops.grid import anchors_per_level, make_grid
-from npyolox.stages.final_tables import FINAL_COLUMNS as FINAL_COLUMNS
 from npyolox.stages.final_tables import read_columns
-from npyolox.stages.output_structure import NON_CLASS_CHANNELS, Channels, find_channels
-from npyolox.stages.output_structure import OutputStructure as OutputStructure
-from npyolox.stages.output_structure import Shapes as Shapes
-from npyolox.stages.output_structure import format_shapes as format_shapes
-from npyolox.stages.output_structure import match_structure as match_structure
+from npyolox.stages.output_structure import (
+    NON_CLASS_CHANNELS,
+    Channels,
+    OutputStructure,
+    find_channels,
+    match_structure,
+)
 
 # The list that InferenceSession.run returns, or just the array if the model has a single output.
 Outputs = Sequence[ArrayLike] | Array

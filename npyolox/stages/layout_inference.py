@@ -21,20 +21,17 @@ from typing import NamedTuple, get_args
 import numpy as np
 
 from npyolox._base.arrays import Array, Shape
-from npyolox.conventions.layouts import LAYOUTS, BoxCoding, Layout, Order, final_layout
+from npyolox.conventions.layouts import LAYOUTS, BoxCoding, ChannelOrder, Layout, final_layout
 from npyolox.errors import InputError, ModelError
 from npyolox.ops.grid import InputSizeError, anchors_per_level
-from npyolox.stages.heads import (
-    Heads,
+from npyolox.stages.heads import MAX_SIGMOID_OVERSHOOT, Heads, view_as_heads
+from npyolox.stages.output_structure import (
+    OutputShapes,
     OutputStructure,
-    Shapes,
     format_shapes,
     match_structure,
-    view_as_heads,
 )
 from npyolox.stages.unsupported import identify_by_output_shapes
-
-MAX_SIGMOID_OVERSHOOT = 0.01
 
 # The next four limits separate a trained head from one that is read in the wrong channel order.
 # They were chosen with a wide margin, and the tests check them on every layout of six networks.
@@ -70,7 +67,7 @@ def _list_layouts_to_try() -> list[Layout]:
     split_layouts = [
         Layout(arrangement, order, split=True)
         for arrangement in ("nchw", "nhwc")
-        for order in get_args(Order)
+        for order in get_args(ChannelOrder)
     ]
     unnamed_variants = [
         replace(LAYOUTS["mmyolo"], arrangement="nhwc"),
@@ -163,7 +160,7 @@ def best_layout_candidate(outputs: list[Array], input_shape: Shape) -> LayoutCan
 
 
 @functools.lru_cache(maxsize=64)
-def matching_structures(shapes: Shapes, input_shape: Shape) -> list[OutputStructure]:
+def matching_structures(shapes: OutputShapes, input_shape: Shape) -> list[OutputStructure]:
     """Return a structure for each layout that these shapes match, with the most common first.
 
     Raises:
@@ -198,7 +195,7 @@ def matching_structures(shapes: Shapes, input_shape: Shape) -> list[OutputStruct
     )
 
 
-def _has_one_row_per_anchor(shapes: Shapes) -> bool:
+def _has_one_row_per_anchor(shapes: OutputShapes) -> bool:
     """Return whether there is a single output, with a row count that suggests anchors."""
     if len(shapes) != 1:
         return False

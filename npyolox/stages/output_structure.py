@@ -19,11 +19,11 @@ from typing import NamedTuple
 from npyolox._base.arrays import Shape
 from npyolox.conventions.layouts import LAYOUTS, Layout
 from npyolox.errors import InputError
-from npyolox.ops.grid import strides_of_maps, strides_of_rows
+from npyolox.ops.grid import infer_strides_from_anchor_count, infer_strides_from_maps
 from npyolox.stages.final_tables import shapes_match_columns
 
 # The shapes of all the outputs of a model, in the model's order.
-Shapes = tuple[tuple[int, ...], ...]
+OutputShapes = tuple[tuple[int, ...], ...]
 
 # An anchor has 5 + C channels: 4 for the box, 1 for the objectness, and 1 for each class.
 _BOX_CHANNELS = 4
@@ -61,7 +61,7 @@ class OutputStructure(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def match_structure(shapes: Shapes, input_shape: Shape, layout: Layout) -> OutputStructure:
+def match_structure(shapes: OutputShapes, input_shape: Shape, layout: Layout) -> OutputStructure:
     """Return the structure that outputs of these shapes have in this layout.
 
     Raises:
@@ -96,7 +96,9 @@ def format_shapes(shapes: Iterable[Sequence[object]]) -> str:
     return ", ".join(str(list(shape)) for shape in shapes)
 
 
-def _match_final_tables(shapes: Shapes, input_shape: Shape, layout: Layout) -> OutputStructure:
+def _match_final_tables(
+    shapes: OutputShapes, input_shape: Shape, layout: Layout
+) -> OutputStructure:
     """Match the tables of detections that a model with built-in NMS returns."""
     if not shapes_match_columns(shapes, layout.columns):
         raise _layout_mismatch_error(shapes, layout)
@@ -105,19 +107,19 @@ def _match_final_tables(shapes: Shapes, input_shape: Shape, layout: Layout) -> O
     return OutputStructure(layout, input_shape, strides=(), outputs_per_level=[], channels=channels)
 
 
-def _match_rows(shapes: Shapes, input_shape: Shape, layout: Layout) -> OutputStructure:
+def _match_rows(shapes: OutputShapes, input_shape: Shape, layout: Layout) -> OutputStructure:
     """Match a single ``[B, A, 5+C]`` output that holds the anchors of all levels."""
     if layout.split or len(shapes) != 1 or len(shapes[0]) != 3:
         raise _layout_mismatch_error(shapes, layout)
     _, num_anchors, num_channels = shapes[0]
     if num_channels < MIN_CHANNELS:
         raise _layout_mismatch_error(shapes, layout)
-    strides = strides_of_rows(input_shape, num_anchors, layout.finest_stride)
+    strides = infer_strides_from_anchor_count(input_shape, num_anchors, layout.finest_stride)
     channels = find_channels(layout.order, num_channels)
     return OutputStructure(layout, input_shape, strides, outputs_per_level=[], channels=channels)
 
 
-def _match_maps(shapes: Shapes, input_shape: Shape, layout: Layout) -> OutputStructure:
+def _match_maps(shapes: OutputShapes, input_shape: Shape, layout: Layout) -> OutputStructure:
     """Match 4-D maps: one for each level, or three for each level if the layout is split."""
     if any(len(shape) != 4 for shape in shapes):
         raise _layout_mismatch_error(shapes, layout)
@@ -147,7 +149,7 @@ def _match_maps(shapes: Shapes, input_shape: Shape, layout: Layout) -> OutputStr
     if not all_levels_alike or not _channel_counts_fit_layout(channel_counts, layout):
         raise _layout_mismatch_error(shapes, layout)
 
-    strides = strides_of_maps(input_shape, map_shapes)
+    strides = infer_strides_from_maps(input_shape, map_shapes)
     channels = find_channels(layout.order, sum(channel_counts))
     return OutputStructure(layout, input_shape, strides, outputs_per_level, channels)
 
@@ -165,7 +167,7 @@ def _channel_counts_fit_layout(channel_counts: list[int], layout: Layout) -> boo
     return counts["box"] == _BOX_CHANNELS and counts["objectness"] == _OBJECTNESS_CHANNELS
 
 
-def _layout_mismatch_error(shapes: Shapes, layout: Layout) -> InputError:
+def _layout_mismatch_error(shapes: OutputShapes, layout: Layout) -> InputError:
     return InputError(
         f"outputs of shape {format_shapes(shapes)} do not fit the layout {LAYOUTS.to_text(layout)}"
     )

@@ -25,8 +25,8 @@ from npyolox.conventions.class_names import (
     Conf,
     default_threshold,
     get_class_ids,
-    get_names,
     per_class_thresholds,
+    resolve_class_names,
 )
 from npyolox.conventions.layouts import LAYOUTS, Layout
 from npyolox.conventions.presets import NO_SECOND_NMS, PRESETS, Preset, clip_inset, get_preset
@@ -36,8 +36,7 @@ from npyolox.ops.boxes import clip_boxes
 from npyolox.ops.gather import images_per_chunk, split_by_image
 from npyolox.ops.letterbox import Letterbox, unletterbox_batch
 from npyolox.ops.nms.greedy import find_leaders, merge_groups
-from npyolox.stages.candidates import Candidates as Candidates
-from npyolox.stages.candidates import select_candidates as select_candidates
+from npyolox.stages.candidates import Candidates, select_candidates
 from npyolox.stages.heads import Heads, Outputs, arrange_heads, as_arrays
 from npyolox.stages.layout_inference import infer_layout
 from npyolox.stages.taps import Tap, identity_tap
@@ -89,7 +88,7 @@ def postprocess(
     heads = tap("heads", heads)
 
     num_classes = heads.num_classes
-    class_names = get_names(names, num_classes)
+    class_names = resolve_class_names(names, num_classes)
     allowed_class_ids = None
     if classes is not None:
         allowed_class_ids = get_class_ids(classes, class_names, num_classes)

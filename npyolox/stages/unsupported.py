@@ -15,7 +15,7 @@ import re
 from npyolox._base.arrays import Shape
 from npyolox.errors import ModelError
 from npyolox.ops.grid import anchors_per_level
-from npyolox.stages.heads import Shapes
+from npyolox.stages.output_structure import OutputShapes
 
 _USE_OTHER_TOOLS = "run it with the tools of the project that it came from"
 _USUAL_STRIDES = (8, 16, 32)
@@ -101,7 +101,7 @@ def identify_by_file_signature(data: bytes) -> UnsupportedModel | None:
     return None
 
 
-def identify_by_output_shapes(shapes: Shapes, input_shape: Shape) -> UnsupportedModel | None:
+def identify_by_output_shapes(shapes: OutputShapes, input_shape: Shape) -> UnsupportedModel | None:
     """Return the kind of network that has outputs of these shapes, if it is in the table."""
     num_anchors = sum(anchors_per_level(input_shape, _USUAL_STRIDES))
     shape = shapes[0]

@@ -17,7 +17,7 @@ from npyolox.ops.grid import grid_shape, make_grid
 from npyolox.photos.images import ImageLike, resize_with_pillow
 from npyolox.render.boxes import class_colour
 from npyolox.render.figures import new_figure
-from npyolox.stages.postprocess import select_candidates
+from npyolox.stages.candidates import select_candidates
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

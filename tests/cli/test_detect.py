@@ -45,7 +45,7 @@ def test_each_format_holds_the_detections(detect, shapes, kind):
     results = read_results("out")
     ids = CocoIds.assign(output_stems([f"photos/{i}.jpg" for i in range(4)]), 9, None)
     for source in ids.images:
-        found = results.detections(results.keys_of([source], ids)[source], (240, 320), ids)
+        found = results.detections(results.image_keys_for([source], ids)[source], (240, 320), ids)
         assert_detections_close(found, shapes(source), box_tol=2e-3, score_tol=1e-6)
     written = next(Path("out").glob("labels/1.txt" if kind == "yolo" else "detections.*"))
     assert (

@@ -160,7 +160,7 @@ def test_cpus_follow_affinity_and_quota(tmp_path, monkeypatch, membership, files
     for name, text in {"own": membership, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(cpus, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(cpus, "_MEMBERSHIP", tmp_path / "own")
+    monkeypatch.setattr(cpus, "_CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(cpus, "_PROCESS_CGROUPS_FILE", tmp_path / "own")
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(16), raising=False)
     assert cpus.usable_cpus() == expected

@@ -13,10 +13,10 @@ from pathlib import Path
 import av
 import pytest
 from cameras import SCENE, Camera, number_of, play
-from films import clip, film
+from videos import write_clip, write_scene_video
 
 from npyolox import Detections, ImageError
-from npyolox.errors import without_passwords
+from npyolox.errors import hide_credentials
 from npyolox.io import live
 
 COMMAND = [sys.executable, "-m", "npyolox", "detect", "-m", "shapes"]
@@ -105,7 +105,7 @@ def test_an_address_that_never_answers(cli, monkeypatch):
     ],
 )
 def test_passwords_are_hidden(address, shown):
-    assert without_passwords(address) == shown
+    assert hide_credentials(address) == shown
 
 
 def test_a_password_is_sent_and_kept_nowhere(cli):
@@ -138,7 +138,7 @@ def test_only_the_users_own_address_is_opened(cli, shapes, photos):
             f"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\n{camera.address}/a.ts\n#EXT-X-ENDLIST\n"
         )
         Path("list.mp4").write_text(playlist)
-        film("a.mp4")
+        write_scene_video("a.mp4")
         Path("joined.mp4").write_text("ffconcat version 1.0\nfile a.mp4\n")
         for name in "list.mp4", "joined.mp4":
             assert cli("detect", name, "-m", "shapes").refused("not a video")
@@ -156,7 +156,7 @@ def test_only_the_users_own_address_is_opened(cli, shapes, photos):
 
 @pytest.mark.parametrize("way", ["pipe", "redirect", "fifo", "http"])
 def test_a_file_drops_no_frame_however_it_comes(way, here, shapes):
-    video = Path(clip("a.mp4" if way == "redirect" else "a.ts", [SCENE] * 60))
+    video = Path(write_clip("a.mp4" if way == "redirect" else "a.ts", [SCENE] * 60))
     if way in ("pipe", "redirect"):
         with video.open("rb") as file:
             given = {"input": file.read()} if way == "pipe" else {"stdin": file}
@@ -174,7 +174,9 @@ def test_a_file_drops_no_frame_however_it_comes(way, here, shapes):
 
 
 def test_a_file_is_known_by_its_duration_or_its_burst(here, shapes):
-    with Camera(http=STREAM + Path(clip("a.mkv", [SCENE] * 20)).read_bytes(), script=[0]) as camera:
+    with Camera(
+        http=STREAM + Path(write_clip("a.mkv", [SCENE] * 20)).read_bytes(), script=[0]
+    ) as camera:
         assert len(list(shapes.stream(camera.address, duration=30))) == 20
     os.mkfifo("camera")
 
@@ -183,13 +185,13 @@ def test_a_file_is_known_by_its_duration_or_its_burst(here, shapes):
             fifo.write(data)
             time.sleep(1.5)
 
-    data = Path(clip("a.ts", [SCENE] * 150)).read_bytes()
+    data = Path(write_clip("a.ts", [SCENE] * 150)).read_bytes()
     threading.Thread(target=send).start()
     assert len(list(shapes.stream("camera"))) == 150
 
 
 def test_a_piped_file_is_not_resumed_and_its_damage_is_told(here):
-    data = Path(film("a.mkv", times=range(0, 4000, 40))).read_bytes()
+    data = Path(write_scene_video("a.mkv", times=range(0, 4000, 40))).read_bytes()
 
     def detect(content, *flags):
         return subprocess.run(

@@ -10,7 +10,7 @@ from pathlib import Path
 import av
 import numpy as np
 import pytest
-from films import clip
+from videos import write_clip
 
 from npyolox import ImageError
 from npyolox.io import video
@@ -25,7 +25,7 @@ def write_numbered_video(path, frame_count):
     for number in range(frame_count):
         red, green = divmod(number, 256)
         frames.append(np.full((16, 16, 3), (red, green, 0), np.uint8))
-    return clip(path, frames, "libx264rgb", "rgb24", {"crf": "0"})
+    return write_clip(path, frames, "libx264rgb", "rgb24", {"crf": "0"})
 
 
 def write_truncated_video(path, full_frame_count, kept_frame_count):
@@ -103,7 +103,7 @@ def test_shuffled_sample_divides_its_frames_among_the_videos(decoded_frame_numbe
 
 def test_both_callers_keep_the_frames_before_an_undecodable_packet():
     # In Motion JPEG, each packet is an independent image, so erasing the last loses one frame.
-    clip("a.avi", [np.zeros((16, 16, 3), np.uint8)] * 10, "mjpeg", "yuvj420p")
+    write_clip("a.avi", [np.zeros((16, 16, 3), np.uint8)] * 10, "mjpeg", "yuvj420p")
     content = bytearray(Path("a.avi").read_bytes())
     with av.open("a.avi") as container:
         last_packet = list(container.demux())[9]

@@ -13,8 +13,8 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
-from films import film
 from PIL import Image
+from videos import write_scene_video
 
 from npyolox._base import files
 from npyolox.io import output_names, sources
@@ -81,7 +81,7 @@ def test_a_runs_pictures_are_skipped_but_user_photos_beside_them_are_not(detect)
 
 
 def test_skipped_files_are_counted_in_one_note(detect, shapes):
-    film("photos/a.mp4")
+    write_scene_video("photos/a.mp4")
     create_photos("photos/.hidden/1.jpg", "photos/raw.dng")
     page = Image.open("photos/1.jpg")
     page.save("photos/scan.tif", save_all=True, append_images=[page, page])
@@ -121,7 +121,7 @@ def test_standard_input_that_is_not_a_path_list_is_refused_before_any_search(det
     # If they were read as lists, the inputs with a lone "/" would start a search of the disk.
     invalid_inputs = [
         Path("photos/1.jpg").read_bytes() + b"\0/\0",
-        Path(film("a.mp4")).read_bytes(),
+        Path(write_scene_video("a.mp4")).read_bytes(),
         "./photos/1.jpg\n".encode("utf-16"),
         b"Notes\n/\n",
     ]

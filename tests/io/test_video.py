@@ -7,16 +7,16 @@ from pathlib import Path
 import av
 import numpy as np
 import pytest
-from films import (
+from videos import (
     FRAME_RATE,
     FRAME_TIMES_MS,
     SCENE_HEIGHT,
     SCENE_WIDTH,
     SCENES,
-    clip,
-    film,
     make_even_sized_image,
     make_moving_frames,
+    write_clip,
+    write_scene_video,
 )
 
 from npyolox import ImageError
@@ -35,7 +35,7 @@ def measure_pixel_changes(drawn_pixels, source_pixels):
 
 @pytest.mark.parametrize("rotation", [0, 90, -90, 180])
 def test_frames_are_upright_and_keep_their_times(shapes, here, rotation):
-    results = list(shapes.stream(film("a.mp4", rotation)))
+    results = list(shapes.stream(write_scene_video("a.mp4", rotation)))
     assert [detections.frame for detections in results] == list(range(len(FRAME_TIMES_MS)))
     assert [round(detections.timestamp * 1000) for detections in results] == FRAME_TIMES_MS
     for detections, scene in zip(results, SCENES, strict=True):
@@ -43,7 +43,7 @@ def test_frames_are_upright_and_keep_their_times(shapes, here, rotation):
 
 
 def test_the_drawn_video_plays_in_a_browser_with_the_timing_of_its_source(cli):
-    film("a.mov", rotation=-90)
+    write_scene_video("a.mov", rotation=-90)
     run = cli("detect", "a.mov", "-m", "shapes", "-o", "out", "--draw", "--vid-stride", 3)
     assert run.status == 0
     lines = Path("out/detections.jsonl").read_text().splitlines()
@@ -86,12 +86,14 @@ def test_a_display_matrix_can_mirror_the_frames(here, flip_option, flipped_axis,
 
 @pytest.mark.parametrize("name", ["a.avi", "a.mkv", "a.ts", "a.flv"])
 def test_frames_that_are_stored_out_of_order_get_their_display_times(here, name):
-    clip(name, make_moving_frames(20))  # By default, H.264 uses B-frames, which are reordered.
+    write_clip(
+        name, make_moving_frames(20)
+    )  # By default, H.264 uses B-frames, which are reordered.
     assert [frame.time * FRAME_RATE for frame in read_frames(name)] == list(range(20))
 
 
 def test_metadata_that_is_not_utf_8_is_ignored(here):
-    content = Path(film("a.mkv")).read_bytes()
+    content = Path(write_scene_video("a.mkv")).read_bytes()
     encoder_name = b"Lavf"  # FFmpeg writes this name into the metadata.
     assert encoder_name in content
     Path("a.mkv").write_bytes(content.replace(encoder_name, "Lävf".encode("latin-1")))
@@ -99,7 +101,7 @@ def test_metadata_that_is_not_utf_8_is_ignored(here):
 
 
 def test_each_video_of_a_resumed_run_is_drawn_with_its_own_boxes(cli):
-    videos = [film("a.mp4"), film("b.mp4", scenes=SCENES[::-1])]
+    videos = [write_scene_video("a.mp4"), write_scene_video("b.mp4", scenes=SCENES[::-1])]
     options = ["-m", "shapes", "--draw"]
     for video in videos:
         cli("detect", video, *options, "-o", f"alone-{video}/")
@@ -120,13 +122,26 @@ def test_each_video_of_a_resumed_run_is_drawn_with_its_own_boxes(cli):
 
 
 def test_yolo_labels_of_a_video_are_named_by_frame_number(cli):
-    cli("detect", film("a.mp4"), "-m", "shapes", "-o", "out", "--format", "yolo", "--vid-stride", 5)
+    cli(
+        "detect",
+        write_scene_video("a.mp4"),
+        "-m",
+        "shapes",
+        "-o",
+        "out",
+        "--format",
+        "yolo",
+        "--vid-stride",
+        5,
+    )
     label_names = sorted(path.name for path in Path("out/labels/a").iterdir())
     assert label_names == ["000000.txt", "000005.txt"]
 
 
 def test_the_coco_format_is_refused_for_a_video(cli):
-    assert cli("detect", film("a.mp4"), "-m", "shapes", "--format", "coco").refused("video")
+    assert cli("detect", write_scene_video("a.mp4"), "-m", "shapes", "--format", "coco").refused(
+        "video"
+    )
 
 
 def test_a_text_file_with_a_video_suffix_is_refused(shapes, here):
@@ -144,7 +159,7 @@ def test_a_text_file_with_a_video_suffix_is_refused(shapes, here):
     ],
 )
 def test_raw_streams_are_read_at_25_frames_per_second(shapes, here, name, codec, pixel_format):
-    results = list(shapes.stream(clip(name, make_moving_frames(10), codec, pixel_format)))
+    results = list(shapes.stream(write_clip(name, make_moving_frames(10), codec, pixel_format)))
     assert [detections.frame for detections in results] == list(range(10))
     assert [round(detections.timestamp * 25) for detections in results] == list(range(10))
     assert all(len(detections) > 0 for detections in results)
@@ -153,7 +168,7 @@ def test_raw_streams_are_read_at_25_frames_per_second(shapes, here, name, codec,
 def test_a_video_with_wide_pixels_is_detected_and_drawn_at_its_display_size(cli, shapes):
     image = make_even_sized_image()
     half_width_image = image[:, ::2].copy()
-    clip("a.mp4", [half_width_image], options={"crf": "5"}, sample_aspect_ratio=Fraction(2))
+    write_clip("a.mp4", [half_width_image], options={"crf": "5"}, sample_aspect_ratio=Fraction(2))
 
     (detections,) = shapes.stream("a.mp4")
     assert detections.image_shape == (240, 320)

@@ -6,7 +6,7 @@ from pathlib import Path
 import av
 import numpy as np
 import pytest
-from films import clip, film, make_even_sized_image, make_moving_frames
+from videos import make_even_sized_image, make_moving_frames, write_clip, write_scene_video
 
 from npyolox.io.video import read_frames
 
@@ -67,8 +67,8 @@ def make_10_bit_frame(rgb_signal):
 
 def test_colours_are_converted_with_the_matrix_that_the_video_states(here):
     red = np.full((64, 64, 3), (220, 40, 40), np.uint8)
-    # `film` encodes with the BT.709 matrix, whereas FFmpeg's default is BT.601.
-    film("a.mp4", times=[0, 40], codec="libx264", pixel_format="yuv420p", scenes=[red])
+    # `write_scene_video` encodes with the BT.709 matrix, whereas FFmpeg's default is BT.601.
+    write_scene_video("a.mp4", times=[0, 40], codec="libx264", pixel_format="yuv420p", scenes=[red])
     np.testing.assert_allclose(next(read_frames("a.mp4")).pixels(), red, atol=4)
 
 
@@ -81,7 +81,7 @@ def test_16_bit_grey_equals_the_8_bit_original(here, white):
         av.VideoFrame.from_ndarray(np.rint(original / 255 * white).astype(np.uint16), "gray16le")
         for original in originals
     ]
-    clip("a.mkv", frames, "ffv1", "gray16le")
+    write_clip("a.mkv", frames, "ffv1", "gray16le")
     for frame, original in zip(read_frames("a.mkv"), originals, strict=True):
         np.testing.assert_array_equal(frame.pixels()[..., 0], original)
 
@@ -98,7 +98,7 @@ def test_hdr_is_close_to_the_sdr_original(here, encode_signal, transfer):
     tags = {"colorspace": MATRIX_BT2020, "color_primaries": PRIMARIES_BT2020, "color_trc": transfer}
     for name, value in tags.items():
         setattr(hdr_frame, name, value)
-    clip("a.mkv", [hdr_frame], "ffv1", "yuv444p10le", **tags)
+    write_clip("a.mkv", [hdr_frame], "ffv1", "yuv444p10le", **tags)
 
     (frame,) = read_frames("a.mkv")
     first_conversion = frame.pixels()
@@ -110,8 +110,8 @@ def test_hdr_is_close_to_the_sdr_original(here, encode_signal, transfer):
 
 
 def test_unusual_colour_tags_do_not_stop_the_other_videos(cli):
-    clip("log.mp4", make_moving_frames(2), color_trc=TRANSFER_LOGARITHMIC)
-    clip("ycgco.mp4", make_moving_frames(2), colorspace=MATRIX_YCGCO)
+    write_clip("log.mp4", make_moving_frames(2), color_trc=TRANSFER_LOGARITHMIC)
+    write_clip("ycgco.mp4", make_moving_frames(2), colorspace=MATRIX_YCGCO)
     run = cli("detect", "ycgco.mp4", "log.mp4", "-m", "shapes", "-o", "out", "--draw")
 
     lines = Path("out/detections.jsonl").read_text().splitlines()

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import av
 import pytest
-from films import FRAME_RATE, clip, film, make_moving_frames
+from videos import FRAME_RATE, make_moving_frames, write_clip, write_scene_video
 
 from npyolox import ImageError
 from npyolox.io.video import read_frames
@@ -19,7 +19,9 @@ TRANSPORT_PACKET_BYTES = 188
 )
 def test_the_frames_before_a_truncation_are_detected_and_drawn(cli, name, container_options):
     full_frame_count = 50
-    film(name, times=[40 * index for index in range(full_frame_count)], **container_options)
+    write_scene_video(
+        name, times=[40 * index for index in range(full_frame_count)], **container_options
+    )
     content = Path(name).read_bytes()
     Path(name).write_bytes(content[: len(content) * 6 // 10])
 
@@ -36,7 +38,7 @@ def test_the_frames_before_a_truncation_are_detected_and_drawn(cli, name, contai
 
 @pytest.mark.parametrize("codec", ["libx264", "mpeg4"])
 def test_a_truncated_avi_is_reported_even_if_it_ends_between_packets(here, codec):
-    content = Path(clip("a.avi", make_moving_frames(60), codec)).read_bytes()
+    content = Path(write_clip("a.avi", make_moving_frames(60), codec)).read_bytes()
     with av.open("a.avi") as container:
         packets = list(container.demux())
         packet_boundary = packets[40].pos - AVI_CHUNK_HEADER_BYTES
@@ -50,7 +52,7 @@ def test_a_truncated_avi_is_reported_even_if_it_ends_between_packets(here, codec
 @pytest.mark.parametrize("gap_length", [20 * TRANSPORT_PACKET_BYTES, 5000])
 @pytest.mark.parametrize("is_zero_filled", [False, True])
 def test_a_gap_in_a_transport_stream_is_reported(here, gap_length, is_zero_filled):
-    content = Path(clip("a.ts", make_moving_frames(60))).read_bytes()
+    content = Path(write_clip("a.ts", make_moving_frames(60))).read_bytes()
     # The first gap removes complete packets. The second gap starts and ends inside packets.
     middle_packet = len(content) // 2 // TRANSPORT_PACKET_BYTES
     gap_start = middle_packet * TRANSPORT_PACKET_BYTES + gap_length % TRANSPORT_PACKET_BYTES
@@ -62,6 +64,6 @@ def test_a_gap_in_a_transport_stream_is_reported(here, gap_length, is_zero_fille
 
 @pytest.mark.parametrize("name", ["a.ts", "a.m2ts"])
 def test_concatenated_transport_streams_are_read_as_one_intact_video(here, name):
-    content = Path(clip(name, make_moving_frames(30))).read_bytes()
+    content = Path(write_clip(name, make_moving_frames(30))).read_bytes()
     Path(name).write_bytes(content + content)
     assert [frame.time * FRAME_RATE for frame in read_frames(name)] == list(range(60))

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from exports import Export
-from films import clip
+from videos import write_clip
 
 from npyolox import RECIPES, Detector, compare, load_image, prepare
 from npyolox.deploy.detector import tried_on
@@ -103,6 +103,6 @@ def test_a_fixed_camera_counts_as_one_photo(data, coco_photos, here):
         key=lambda p: sum(wrong(p).confidence ** 4) - sum(right(p).confidence ** 4),
     )
     assert sum(wrong(misleading).confidence ** 4) > 1.1 * sum(right(misleading).confidence ** 4)
-    clip("still.mp4", [load_image(misleading)[:320, :320].copy()] * 40)
+    write_clip("still.mp4", [load_image(misleading)[:320, :320].copy()] * 40)
     for photos in "still.mp4", [misleading] * 40:
         assert Detector(path, photos=photos).info.recipe == RECIPES["megvii"]

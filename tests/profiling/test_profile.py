@@ -2,8 +2,8 @@ import json
 import shlex
 
 import pytest
-from films import film
 from PIL import Image
+from videos import write_scene_video
 
 from npyolox.deploy.prepare import int8
 
@@ -36,7 +36,17 @@ def test_profile(cli, photos):
 
 def test_each_option_has_a_speed_an_agreement_and_a_command_that_works(cli, monkeypatch):
     monkeypatch.setattr(int8, "_speed_up", lambda *arguments: 2)
-    run = cli("profile", film("a b.mp4"), "-m", "shapes", "--runs", 2, "--json", "--plot", "p.png")
+    run = cli(
+        "profile",
+        write_scene_video("a b.mp4"),
+        "-m",
+        "shapes",
+        "--runs",
+        2,
+        "--json",
+        "--plot",
+        "p.png",
+    )
     options = {option["name"]: option for option in json.loads(run.out)["options"]}
     assert list(options) == [
         *("as it is", "prepared", "prepared, rect"),

@@ -335,10 +335,10 @@ class Job:
     def _plan(self) -> OutputPlan:
         index, count = self.shard
         tag = f"-{index}-of-{count}" if count > 1 else ""
-        ids = self._coco_ids.images if "coco" in self.formats else None
+        ids = self._coco_ids.image_ids if "coco" in self.formats else None
         mirror = None
         if "yolo-dataset" in self.formats:
-            mirror = datasets.mirrored_stems(relative_names(self.paths, self.root))
+            mirror = datasets.dataset_stems(relative_names(self.paths, self.root))
         folders = datasets.class_folders(self._names) if self.output.crops else None
         format = joined_formats(self.formats)
         return OutputPlan(

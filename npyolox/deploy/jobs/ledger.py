@@ -130,7 +130,9 @@ class Ledger:
                 reading = Fingerprint(entry["stamp"], entry["digest"], tuple(entry["as"]))
                 self.readings[entry["read"]] = reading
             else:
-                self._remember(self.run.checked(entry["wrote"]), entry["digest"], entry["synced"])
+                self._remember(
+                    self.run.check_inside_folder(entry["wrote"]), entry["digest"], entry["synced"]
+                )
         return self
 
     def save(self, sources: Iterable[str]) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from npyolox.errors import InputError
-from npyolox.io.results.run_files import TABLES
+from npyolox.io.results.run_files import EXPORT_FILE_NAMES
 from npyolox.io.results.writers import Record
 from npyolox.io.sources import is_video
 
@@ -40,7 +40,11 @@ class OutputPlan:
     def tables(self) -> dict[str, str]:
         """The files that are about all results, by format; but not the journal itself."""
         formats = self.format.split("+")
-        tables = {kind: name.format(self.tag) for kind, name in TABLES.items() if kind in formats}
+        tables = {
+            kind: name.format(self.tag)
+            for kind, name in EXPORT_FILE_NAMES.items()
+            if kind in formats
+        }
         if self.mirror is not None and self.tag[:3] in ("", "-0-"):  # one shard writes it for all
             tables["yolo-dataset"] = "data.yaml"
         return tables

@@ -62,7 +62,7 @@ class Recording:
         own = {"source": source.name, "format": self._plan.format}
         self._settings = {**own, **detector_settings(pipeline)}
         # The journal is written in any format, so that frames can be numbered on.
-        self._journal = RunFiles(folder).records(self._plan.format)
+        self._journal = RunFiles(folder).finished_journal(self._plan.format)
         self._table = folder / "detections.csv" if "csv" in formats else None
         self._earlier_files()  # for its refusals, before a source is opened
         last = _last_line(self._journal) if mode == "resume" else b""
@@ -153,7 +153,10 @@ class Recording:
             for name, own in self._settings.items() if self._mode == "resume" else ():
                 if stored["settings"].get(name) != own:
                     raise cannot_resume(name, stored["settings"], self._settings)
-            files = {RunFiles(folder).checked(name): own for name, own in stored["files"].items()}
+            files = {
+                RunFiles(folder).check_inside_folder(name): own
+                for name, own in stored["files"].items()
+            }
         for path in filter(None, (self._journal, self._table)):
             if os.path.lexists(path) and path.name not in files:
                 raise ForeignFileError(path)

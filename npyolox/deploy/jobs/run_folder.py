@@ -53,7 +53,7 @@ class RunFolder:
     def __init__(self, path: Path, settings: dict[str, Any], plan: OutputPlan) -> None:
         self._run, self._plan = RunFiles(path, plan.tag), plan
         self._settings = json.loads(json.dumps(settings))
-        self._finished = self._run.records(plan.format)
+        self._finished = self._run.finished_journal(plan.format)
         self.ledger, self.count = Ledger(self._run), 0
         self._spans: dict[str, list[int]] = {}  # start, stop, start...: each source's bytes
         self._last_frames: dict[str, int] = {}

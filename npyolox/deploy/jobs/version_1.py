@@ -21,7 +21,7 @@ _COPY_SECONDS = 60  # copying a folder gives its files new times, in any order
 def infer_ledger(run: RunFiles, manifest: dict[str, Any]) -> Ledger:
     """Work out what the run read and wrote: by content where its journal tells, else by time."""
     ledger, settings = Ledger(run), manifest["settings"]
-    journal = run.journal if run.journal.exists() else run.records(settings["format"])
+    journal = run.journal if run.journal.exists() else run.finished_journal(settings["format"])
     if not journal.exists():
         return ledger
     ended = journal.stat().st_mtime
@@ -33,7 +33,7 @@ def infer_ledger(run: RunFiles, manifest: dict[str, Any]) -> Ledger:
         return (record for _, record in complete_json_lines(journal))
 
     def wrote(name: str, content: bytes | Path) -> None:
-        ledger.written[run.checked(name)] = (digest_of(content),)
+        ledger.written[run.check_inside_folder(name)] = (digest_of(content),)
 
     for record in records():
         if (source := record["source"]) not in plan.stems:

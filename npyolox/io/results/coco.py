@@ -21,14 +21,14 @@ class CocoIds:
     """The COCO ids of a set of photos and of a model's classes.
 
     Attributes:
-        images: The image id of each photo, by the photo's path.
-        categories: The category id of each class, in class order, with ``None`` for a class that
+        image_ids: The image id of each photo, by the photo's path.
+        category_ids: The category id of each class, in class order, with ``None`` for a class that
             the annotations do not have. If the attribute itself is ``None``, each category id
             equals the class id.
     """
 
-    images: dict[str, int | str]
-    categories: Sequence[int | None] | None
+    image_ids: dict[str, int | str]
+    category_ids: Sequence[int | None] | None
 
     @classmethod
     def assign(
@@ -60,18 +60,18 @@ class CocoIds:
 
     def to_category_id(self, class_id: int) -> int | None:
         """Return the category id of a class, or ``None`` if the class has no category."""
-        if self.categories is None:
+        if self.category_ids is None:
             return class_id
-        if 0 <= class_id < len(self.categories):
-            return self.categories[class_id]
+        if 0 <= class_id < len(self.category_ids):
+            return self.category_ids[class_id]
         return None
 
     def to_class_ids(self, category_ids: list[int]) -> list[int]:
         """Return the class id for each category id."""
-        if self.categories is None:
+        if self.category_ids is None:
             return category_ids
         class_id_by_category = {
-            category_id: class_id for class_id, category_id in enumerate(self.categories)
+            category_id: class_id for class_id, category_id in enumerate(self.category_ids)
         }
         unknown_ids = set(category_ids) - set(class_id_by_category)
         if unknown_ids:
@@ -107,7 +107,7 @@ def _category_ids_from_annotations(
 ) -> list[int | None]:
     """Return the category id of each class, matched by name if possible and otherwise by order."""
     category_ids = [category.id for category in annotations.categories]
-    index_by_name = annotations.by_name()
+    index_by_name = annotations.category_index_by_name()
     # For each class, the index of the category with the same name, or None if there is none.
     name_matches = [index_by_name.get(normalize_class_name(name)) for name in class_names]
     if _are_name_matches_sufficient(name_matches, annotations):
@@ -115,7 +115,7 @@ def _category_ids_from_annotations(
 
     # YOLOX's training code numbers the classes in the order of their category ids.
     class_count = num_classes or len(class_names) or None
-    for first_index in annotations.first_classes():
+    for first_index in annotations.possible_first_class_indices():
         order_agrees_with_names = all(
             category_index is None or category_index == first_index + class_id
             for class_id, category_index in enumerate(name_matches)
@@ -139,5 +139,5 @@ def _are_name_matches_sufficient(name_matches: list[int | None], annotations: An
         return True
     required_categories = {index for index, count in enumerate(annotations.box_counts) if count}
     if not required_categories:  # In annotations without boxes, every category must be matched.
-        required_categories = set(annotations.by_name().values())
+        required_categories = set(annotations.category_index_by_name().values())
     return required_categories.issubset(matched_categories)

@@ -33,7 +33,7 @@ _WINDOWS_DEVICE_NAME = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IG
 _MAX_FOLDER_NAME_LENGTH = 50
 
 
-def mirrored_stems(relative_names: dict[str, str]) -> dict[str, str]:
+def dataset_stems(relative_names: dict[str, str]) -> dict[str, str]:
     """Return each photo's unique path, without a suffix, under ``images/`` and ``labels/``.
 
     Args:

@@ -18,11 +18,11 @@ from npyolox.errors import InputError
 from npyolox.ops.boxes import cxcywh_to_xyxy
 
 # "ltwh" is left, top, width, height, and "cxcywh" is centre x, centre y, width, height.
-BoxForm = Literal["auto", "xyxy", "yxyx", "ltwh", "cxcywh"]
+BoxFormat = Literal["auto", "xyxy", "yxyx", "ltwh", "cxcywh"]
 
 
 @dataclass(frozen=True)
-class Form:
+class PortFormat:
     """The fields of ``--form``.
 
     A field that is ``auto`` is inferred from the files. If the files are ambiguous, the reader
@@ -46,7 +46,7 @@ class Form:
     """
 
     columns: str = ""
-    box: BoxForm = "auto"
+    box: BoxFormat = "auto"
     units: Literal["auto", "photo", "input", "photo-fraction", "input-fraction"] = "auto"
     scores: Literal["auto", "1", "100"] = "auto"
     dtype: Literal["auto", "float32", "float16", "float64", "int8", "uint8"] = "auto"
@@ -60,7 +60,7 @@ class Form:
         check_choices(self)
 
     @classmethod
-    def parse(cls, text: str | None) -> Form:
+    def parse(cls, text: str | None) -> PortFormat:
         """Parse ``field=value,...``. Fields that the text does not mention keep their defaults."""
         if not text:
             return cls()
@@ -90,7 +90,7 @@ def _value_for_output(text: str, output_index: int, output_count: int) -> float:
     return float(values[output_index])
 
 
-def to_corners(boxes: Array, form: BoxForm) -> Array:
+def to_corners(boxes: Array, form: BoxFormat) -> Array:
     """Convert ``[N, 4]`` boxes from the format ``form`` to x1, y1, x2, y2."""
     if form == "ltwh":
         top_left = boxes[:, :2]

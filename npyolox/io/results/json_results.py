@@ -21,7 +21,7 @@ from typing import Any
 
 from npyolox.detections import RECORD_VERSION
 from npyolox.errors import InputError
-from npyolox.io.results.form import Form
+from npyolox.io.results.form import PortFormat
 from npyolox.io.results.rows import COMPUTED_CORNER_DECIMALS, ResultEntry, ResultStream, make_row
 from npyolox.io.results.table import read_item_table
 
@@ -35,7 +35,7 @@ _NON_SPACE_OR_BRACKET = re.compile(r"[^\s\[\]]")
 
 
 def read_json_results(
-    text: str, path: Path, form: Form, class_names: Sequence[str] | None
+    text: str, path: Path, form: PortFormat, class_names: Sequence[str] | None
 ) -> ResultStream:
     """Recognise the format from the keys of the first object, and return the file's entries.
 

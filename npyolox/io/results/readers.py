@@ -24,7 +24,7 @@ from npyolox.detections import Detections
 from npyolox.errors import InputError
 from npyolox.io.pairing import pair_names
 from npyolox.io.results.coco import CocoIds
-from npyolox.io.results.form import Form
+from npyolox.io.results.form import PortFormat
 from npyolox.io.results.json_results import MALFORMED_ENTRY_ERRORS, read_json_results
 from npyolox.io.results.rows import (
     BOX_COLUMNS,
@@ -34,7 +34,7 @@ from npyolox.io.results.rows import (
     ResultFormat,
     ResultStream,
 )
-from npyolox.io.results.run_files import SHARD, RunFiles, check_finished
+from npyolox.io.results.run_files import SHARD_TAG, RunFiles, check_finished
 from npyolox.io.results.table import read_tensor_table, read_text_table
 from npyolox.io.results.yolo_results import (
     looks_like_yolo_labels,
@@ -47,7 +47,7 @@ from npyolox.ops.boxes import cxcywh_to_xyxy
 RESULT_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", *TENSOR_SUFFIXES)
 
 # Matches "detections", and a shard's "detections-0-of-4".
-_STANDARD_STEM = re.compile(rf"detections({SHARD.pattern})?", re.IGNORECASE)
+_STANDARD_STEM = re.compile(rf"detections({SHARD_TAG.pattern})?", re.IGNORECASE)
 
 
 @dataclass
@@ -59,19 +59,19 @@ class Results:
 
     Attributes:
         path: The file or folder that was read.
-        kind: The format of the results.
+        format: The format of the results.
         rows: For each image key, an ``[N, 6]`` array of x1, y1, x2, y2, confidence and class id.
             In the ``yolo`` format, the box is cx, cy, w, h in fractions of the photo instead.
             In the ``coco`` format, the last column is a category id instead.
-        names: The class names that the file states, by class id.
-        shapes: The (height, width) of each image whose size the file states, by image key.
+        class_names: The class names that the file states, by class id.
+        image_shapes: The (height, width) of each image whose size the file states, by image key.
     """
 
     path: str
-    kind: ResultFormat
+    format: ResultFormat
     rows: dict[str | None, Array]
-    names: dict[int, str]
-    shapes: dict[str | None, Shape]
+    class_names: dict[int, str]
+    image_shapes: dict[str | None, Shape]
 
     def __post_init__(self) -> None:
         for image_rows in self.rows.values():
@@ -84,13 +84,13 @@ class Results:
                     "with --form columns=...)"
                 )
 
-    def keys_of(self, sources: list[str], ids: CocoIds) -> dict[str, str]:
+    def image_keys_for(self, sources: list[str], ids: CocoIds) -> dict[str, str]:
         """Map each photo's path to its image key, omitting photos that are not in the results."""
-        if self.kind == "coco":
-            keys = {source: str(ids.images[source]) for source in sources}
+        if self.format == "coco":
+            keys = {source: str(ids.image_ids[source]) for source in sources}
             return {source: key for source, key in keys.items() if key in self.rows}
         keys = pair_names(sources, [key for key in self.rows if key is not None])
-        return {source: key for source, key in keys.items() if not is_other_file(key, source)}
+        return {source: key for source, key in keys.items() if not is_different_file(key, source)}
 
     def detections(self, key: str | None, image_shape: Shape, ids: CocoIds) -> Detections:
         """Return one image's detections, with boxes in pixels and with the model's class ids.
@@ -98,18 +98,18 @@ class Results:
         The detections are empty if the results do not have the key.
         """
         rows = np.array(self.rows.get(key, []), np.float64).reshape(-1, ROW_LENGTH)
-        if self.kind == "yolo":
+        if self.format == "yolo":
             height, width = image_shape
             corner_fractions = cxcywh_to_xyxy(rows[:, BOX_COLUMNS])
             rows[:, BOX_COLUMNS] = corner_fractions * (width, height, width, height)
-        if self.kind == "coco":
+        if self.format == "coco":
             category_ids = rows[:, CLASS_ID_COLUMN].astype(int).tolist()
             rows[:, CLASS_ID_COLUMN] = ids.to_class_ids(category_ids)
         return Detections.from_table(rows)
 
 
 def read_results(
-    path: PathLike, form: Form | None = None, class_names: Sequence[str] | None = None
+    path: PathLike, form: PortFormat | None = None, class_names: Sequence[str] | None = None
 ) -> Results:
     """Read a results file in any supported format, or the results in a folder.
 
@@ -120,7 +120,7 @@ def read_results(
     """
     collector = _EntryCollector()
     for result_path in _paths_to_read(path):
-        stream = _open_results(result_path, form or Form(), class_names)
+        stream = _open_results(result_path, form or PortFormat(), class_names)
         collector.add_stream(stream, result_path)
     rows = {
         key: np.frombuffer(flat_rows).reshape(-1, ROW_LENGTH)
@@ -149,7 +149,7 @@ def find_results(folder: Path) -> list[Path]:
     return [labels_folder] if labels_folder.is_dir() else []
 
 
-def is_other_file(name: str, photo: str) -> bool:
+def is_different_file(name: str, photo: str) -> bool:
     """Return whether an image name from the results is an existing file that is not this photo.
 
     The contents are compared, so a copy of the photo counts as the same photo.
@@ -189,7 +189,7 @@ def _find_detections_files(folder: Path) -> list[Path]:
     if standard_files:
         files = standard_files
 
-    names_without_shard = {SHARD.sub("", path.stem) + path.suffix for path in files}
+    names_without_shard = {SHARD_TAG.sub("", path.stem) + path.suffix for path in files}
     if len(names_without_shard) > 1:
         raise InputError(
             f"{folder}: the folder holds both {files[0].name} and {files[-1].name}; name one file"
@@ -210,7 +210,7 @@ def _paths_to_read(path: PathLike) -> list[Path]:
     raise InputError(f"{path}: no detections.csv, .json, .jsonl or labels/ in this folder")
 
 
-def _open_results(path: Path, form: Form, class_names: Sequence[str] | None) -> ResultStream:
+def _open_results(path: Path, form: PortFormat, class_names: Sequence[str] | None) -> ResultStream:
     """Recognise the format of a file or labels folder, and pass it to that format's reader."""
     if path.is_dir():
         return ResultStream("yolo", read_yolo_folder(path))

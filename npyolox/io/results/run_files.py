@@ -28,14 +28,14 @@ from npyolox.errors import InputError
 FORMAT_VERSION = 2
 
 # Matches the tag in the file names of a shard, such as "-0-of-4".
-SHARD = re.compile(r"-(?P<index>\d+)-of-(?P<count>\d+)")
+SHARD_TAG = re.compile(r"-(?P<index>\d+)-of-(?P<count>\d+)")
 
 # The subfolders in which a run saves drawn pictures, crops, and the photos of a data set.
 PICTURE_FOLDERS = ("drawn", "crops", "images")
 
 # The file name of each format that is exported from the journal as a single file. A shard's tag
 # replaces the braces.
-TABLES = {
+EXPORT_FILE_NAMES = {
     "csv": "detections{}.csv",
     "coco": "detections{}.json",
     "coco-dataset": "annotations{}.json",
@@ -45,7 +45,7 @@ TABLES = {
 LIVE_MANIFEST = ".npyolox-live"
 
 _RUN_MANIFEST = ".npyolox-run"
-_SHARD_AT_END_OF_STEM = re.compile(rf"{SHARD.pattern}(\.\w+)?$")
+_SHARD_AT_END_OF_STEM = re.compile(rf"{SHARD_TAG.pattern}(\.\w+)?$")
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class RunFiles:
         """The journal while the run is in progress. This file exists only until the run ends."""
         return self.folder / f"detections{self.tag}.partial.jsonl"
 
-    def records(self, joined_formats: str) -> Path:
+    def finished_journal(self, joined_formats: str) -> Path:
         """Return the path of the journal after the run has finished.
 
         The journal is always kept, so that the run can be resumed. It is a hidden file unless
@@ -104,13 +104,13 @@ class RunFiles:
         joined_formats = self.read_manifest()["settings"]["format"]
         formats = joined_formats.split("+")
         if "jsonl" in formats:
-            return self.records(joined_formats)
+            return self.finished_journal(joined_formats)
         for result_format in ("csv", "coco"):
             if result_format in formats:
-                return self.folder / TABLES[result_format].format(self.tag)
+                return self.folder / EXPORT_FILE_NAMES[result_format].format(self.tag)
         if formats == ["yolo"]:
             return self.folder / "labels"
-        return self.records(joined_formats)
+        return self.finished_journal(joined_formats)
 
     def read_manifest(self) -> dict[str, Any]:
         """Return the manifest, which has at least a ``version`` and a dict of ``settings``."""
@@ -125,7 +125,7 @@ class RunFiles:
             )
         return manifest
 
-    def checked(self, name: str) -> str:
+    def check_inside_folder(self, name: str) -> str:
         """Return a file name from the ledger or manifest, after checking that it is in the folder.
 
         A run may delete the files that it has listed, so a name that points elsewhere is rejected.
@@ -157,7 +157,7 @@ def complete_json_lines(path: Path) -> Iterator[tuple[bytes, Any]]:
             yield line, value
 
 
-def drawn_pictures(folder: Path) -> dict[Path, set[str]]:
+def saved_pictures(folder: Path) -> dict[Path, set[str]]:
     """Return the file names of the pictures that runs saved in a run folder, by subfolder.
 
     A search for photos skips these pictures, so that a run does not process earlier output.

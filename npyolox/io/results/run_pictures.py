@@ -13,7 +13,7 @@ import os
 from collections.abc import Collection
 from pathlib import Path
 
-from npyolox.io.results.run_files import PICTURE_FOLDERS, drawn_pictures
+from npyolox.io.results.run_files import PICTURE_FOLDERS, saved_pictures
 
 
 class RunPictureFilter:
@@ -33,7 +33,7 @@ class RunPictureFilter:
         self._glob_components = glob_components
         # The caches last for one search only, because a later run may write more pictures.
         self._cached_names_to_skip = functools.cache(self._find_names_to_skip)
-        self._cached_drawn_pictures = functools.cache(drawn_pictures)
+        self._cached_drawn_pictures = functools.cache(saved_pictures)
 
     def should_skip(self, folder: str, name: str) -> bool:
         """Return whether a run wrote this file, into a folder that the user did not ask for."""

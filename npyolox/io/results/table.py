@@ -19,7 +19,7 @@ import numpy as np
 
 from npyolox.conventions.class_names import normalize_class_name
 from npyolox.errors import InputError
-from npyolox.io.results.form import Form, to_corners
+from npyolox.io.results.form import PortFormat, to_corners
 from npyolox.io.results.rows import (
     BOX_COLUMNS,
     CLASS_ID_COLUMN,
@@ -39,7 +39,7 @@ _LINES_PER_BATCH = 20_000
 
 
 def read_text_table(
-    text: str, path: Path, form: Form, class_names: Sequence[str] | None
+    text: str, path: Path, form: PortFormat, class_names: Sequence[str] | None
 ) -> Iterator[ResultEntry]:
     """Return an entry for each detection in a CSV file or other delimited text.
 
@@ -53,14 +53,14 @@ def read_text_table(
 
 
 def read_item_table(
-    items: list[Any], path: Path, form: Form, class_names: Sequence[str] | None
+    items: list[Any], path: Path, form: PortFormat, class_names: Sequence[str] | None
 ) -> Iterator[ResultEntry]:
     """Like `read_text_table`, for a list that has a dict or a list for each detection."""
     return _parse_table(lines_from_items(items, path), f"{path}, entry", form, class_names)
 
 
 def read_tensor_table(
-    path: Path, form: Form, class_names: Sequence[str] | None
+    path: Path, form: PortFormat, class_names: Sequence[str] | None
 ) -> Iterator[ResultEntry]:
     """Like `read_text_table`, for an ``.npy`` file or a file of raw float32 values."""
     column_count = len(form.columns.split(":")) if form.columns else ROW_LENGTH
@@ -76,7 +76,10 @@ def read_tensor_table(
 
 
 def _parse_table(
-    lines: Iterator[TableLine], location_prefix: str, form: Form, class_names: Sequence[str] | None
+    lines: Iterator[TableLine],
+    location_prefix: str,
+    form: PortFormat,
+    class_names: Sequence[str] | None,
 ) -> Iterator[ResultEntry]:
     """Yield an entry for each data line.
 

@@ -11,7 +11,7 @@ import re
 from typing import NamedTuple
 
 from npyolox.errors import InputError
-from npyolox.io.results.form import BoxForm, Form
+from npyolox.io.results.form import BoxFormat, PortFormat
 from npyolox.io.results.rows import ROW_COLUMN_NAMES, ROW_LENGTH
 from npyolox.io.results.table_numbers import count_numbers, looks_like_number
 
@@ -37,7 +37,7 @@ _COLUMN_ALIASES = {
 
 # The sets of columns that describe a box, in order of preference, and the box format of each set.
 # "auto" means that the names do not determine the format: x and y may be a corner or the centre.
-_BOX_FORM_BY_COLUMNS: dict[tuple[str, ...], BoxForm] = {
+_BOX_FORM_BY_COLUMNS: dict[tuple[str, ...], BoxFormat] = {
     ("x1", "y1", "x2", "y2"): "xyxy",
     ("x1", "y1", "width", "height"): "ltwh",
     ("cx", "cy", "width", "height"): "cxcywh",
@@ -60,7 +60,7 @@ class TableColumns(NamedTuple):
 
     cell_count: int
     number_indices: dict[str, int]
-    box_form: BoxForm
+    box_form: BoxFormat
     source_index: int | None
     class_name_index: int | None
     frame_index: int | None
@@ -72,7 +72,7 @@ def is_header(first_cells: list[str]) -> bool:
     return count_numbers(first_cells) < ROW_LENGTH - 1
 
 
-def map_columns(first_cells: list[str], form: Form, location: str) -> TableColumns:
+def map_columns(first_cells: list[str], form: PortFormat, location: str) -> TableColumns:
     """Return the meaning of a table's columns, given the cells of its first line.
 
     ``location`` names the file and that line, for error messages.

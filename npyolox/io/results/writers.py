@@ -114,7 +114,7 @@ def _to_coco_results(record: Record, ids: CocoIds) -> list[dict[str, Any]]:
         if category_id is not None:
             results.append(
                 {
-                    "image_id": ids.images[record["source"]],
+                    "image_id": ids.image_ids[record["source"]],
                     "category_id": category_id,
                     "bbox": to_coco_bbox(detection["box"]),
                     "score": detection["confidence"],

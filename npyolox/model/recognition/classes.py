@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from npyolox._base.arrays import Array
-from npyolox.conventions.class_names import COCO_NAMES, get_names, wrong_name_count_error
+from npyolox.conventions.class_names import COCO_NAMES, resolve_class_names, wrong_name_count_error
 from npyolox.conventions.recipes import Recipe
 from npyolox.model.facts import Fact, Origin, Provenance
 from npyolox.model.info import ModelInfo
@@ -86,7 +86,7 @@ def names_from_option(
     if not request.name_lists:
         return None
     complete_lists = [names for names in request.name_lists if len(names) == info.num_classes]
-    names = get_names((complete_lists or request.name_lists)[0], info.num_classes)
+    names = resolve_class_names((complete_lists or request.name_lists)[0], info.num_classes)
     if names and info.num_classes and len(names) < info.num_classes:
         _check_unnamed_classes_are_unused(outputs, info, len(names))
         return Fact(names, Origin.OPTION, "the names of the first classes, and the rest are unused")
@@ -99,7 +99,7 @@ def names_from_model_file(
     """Use the names in the metadata, or COCO's names for an official model."""
     stored_names = names_from_metadata(request.model.metadata)
     if stored_names is not None:
-        names = get_names(stored_names, info.num_classes)
+        names = resolve_class_names(stored_names, info.num_classes)
         return Fact(names, Origin.METADATA, "the metadata has the class names")
     if request.stored is not None:
         detail = "this prepared model has no class names, so classes are labelled by number"

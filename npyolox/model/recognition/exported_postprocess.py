@@ -29,7 +29,7 @@ from npyolox.model.raw_heads import RawHeads
 from npyolox.model.session import Model
 from npyolox.ops.boxes import cxcywh_to_xyxy
 from npyolox.ops.decode import decode_boxes
-from npyolox.stages.heads import FINAL_COLUMNS
+from npyolox.stages.final_tables import FINAL_COLUMNS
 
 # The values of the test box are arbitrary. They only have to differ from each other, and the scores
 # have to pass any usual threshold. The main anchor is in this cell of the finest level.

@@ -15,8 +15,9 @@ from npyolox._base.arrays import Array
 from npyolox.conventions.layouts import LAYOUTS
 from npyolox.errors import ModelError
 from npyolox.model.recognition.probe import anchor_probabilities
-from npyolox.stages.heads import Heads, Shapes, first_image_rows, format_shapes
-from npyolox.stages.layout_inference import MAX_SIGMOID_OVERSHOOT, LayoutCandidate
+from npyolox.stages.heads import MAX_SIGMOID_OVERSHOOT, Heads, first_image_rows
+from npyolox.stages.layout_inference import LayoutCandidate
+from npyolox.stages.output_structure import OutputShapes, format_shapes
 from npyolox.stages.unsupported import UnsupportedModel
 
 _MAX_PROBABILITY = 1 + MAX_SIGMOID_OVERSHOOT
@@ -72,7 +73,7 @@ def refuse_unsupported_values(heads: Heads, blank_outputs: list[Array]) -> None:
         )
 
 
-def refuse_implausible_candidate(candidate: LayoutCandidate, output_shapes: Shapes) -> None:
+def refuse_implausible_candidate(candidate: LayoutCandidate, output_shapes: OutputShapes) -> None:
     """Raise an error if even the best layout does not make the outputs look like YOLOX's."""
     if _has_three_anchors(candidate.heads):
         raise UnsupportedModel.YOLOV5.error("each cell of the outputs contains three boxes")

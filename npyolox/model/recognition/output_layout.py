@@ -22,12 +22,13 @@ from npyolox.model.recognition import output_checks
 from npyolox.model.recognition.probe import AnchorProbe, Probe
 from npyolox.model.recognition.request import KNOWN_FILE, STORED_BY_PREPARE, RecognitionRequest
 from npyolox.model.session import Model
-from npyolox.stages.heads import Heads, Shapes, arrange_heads, format_shapes, view_as_heads
+from npyolox.stages.heads import Heads, arrange_heads, view_as_heads
 from npyolox.stages.layout_inference import (
     LayoutCandidate,
     best_layout_candidate,
     matching_structures,
 )
+from npyolox.stages.output_structure import OutputShapes, format_shapes
 from npyolox.stages.unsupported import UnsupportedModel, identify_by_output_shapes
 
 if TYPE_CHECKING:
@@ -237,7 +238,7 @@ def _table_by_shapes(
     return Fact(outputs, origin, "the outputs are a table of detections")
 
 
-def _check_outputs_have_anchors(output_shapes: Shapes, input_shape: Shape) -> None:
+def _check_outputs_have_anchors(output_shapes: OutputShapes, input_shape: Shape) -> None:
     """Raise an error unless the shapes match a layout with one prediction per anchor."""
     structure = matching_structures(output_shapes, input_shape)[0]
     if structure.layout.columns:  # This is a table of detections, but the graph has no NMS.

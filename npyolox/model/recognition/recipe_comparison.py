@@ -231,7 +231,7 @@ def _read_usable_photos(images: Iterable[ImageLike], input_side: int) -> Iterato
     """Yield the pixels of each image. A large JPEG is decoded at a reduced size, to save time."""
     for image in images:
         try:
-            yield read_photo(image, least_side=input_side).pixels
+            yield read_photo(image, min_long_side=input_side).pixels
         except ImageError:
             continue  # The error is reported later, when the photo itself is processed.
 

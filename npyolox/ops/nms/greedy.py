@@ -16,7 +16,7 @@ All functions in this module share these conventions:
 - ``leaders[i]`` is the index of the box that suppresses box ``i``, or ``i`` if no box does.
 - ``pairs`` is a ``[2, P]`` array of box indices. Row `_BETTER` holds the better box of each pair,
   and row `_WORSE` the other box.
-- ``table`` holds the corners and areas of the boxes, from `npyolox.ops.boxes.corner_area_table`.
+- ``table`` holds the corners and areas of the boxes, from `npyolox.ops.boxes.make_box_table`.
 
 ``array.take(indices)`` and ``array.compress(mask)`` are used as faster forms of ``array[indices]``
 and ``array[mask]``.
@@ -29,7 +29,7 @@ import functools
 import numpy as np
 
 from npyolox._base.arrays import Array
-from npyolox.ops.boxes import CORNER_ROWS, corner_area_table, rescale_to_avoid_overflow, table_iou
+from npyolox.ops.boxes import CORNER_ROWS, make_box_table, rescale_to_avoid_overflow, table_iou
 from npyolox.ops.nms.sweep import Sweep, make_sweep
 
 _BETTER = 0
@@ -63,7 +63,7 @@ def find_leaders(boxes: Array, iou_threshold: float, class_ids: Array | None = N
     """
     box_count = len(boxes)
     leaders = np.arange(box_count)
-    table = corner_area_table(rescale_to_avoid_overflow(boxes))
+    table = make_box_table(rescale_to_avoid_overflow(boxes))
     if box_count <= _MAX_BOXES_FOR_ALL_PAIRS:
         pairs = _list_all_pairs(box_count)
         if class_ids is not None:

@@ -14,7 +14,7 @@ from npyolox.errors import InputError
 from npyolox.io.annotations import read_coco
 from npyolox.io.output_names import output_stems
 from npyolox.io.results.coco import CocoIds
-from npyolox.io.results.form import Form
+from npyolox.io.results.form import PortFormat
 from npyolox.io.sources import expand_source
 from npyolox.model.facts import RECIPE_PARTS
 from npyolox.model.info import ModelInfo
@@ -82,7 +82,7 @@ def compare(
     single = not (source and os.path.isdir(source))
     if not single and not isinstance(model, Detector):
         options = {"photos": source, **options}
-    stated, detector = Form.parse(form), as_detector(model, **options)
+    stated, detector = PortFormat.parse(form), as_detector(model, **options)
     pipeline, info = detector.pipeline, detector.info
     if presets is None:
         own = {PRESETS.to_text(pipeline.preset): pipeline.preset}

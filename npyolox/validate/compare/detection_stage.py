@@ -12,7 +12,7 @@ import numpy as np
 from npyolox._base.arrays import Array
 from npyolox.conventions.presets import Preset
 from npyolox.detections import Detections
-from npyolox.io.results.form import Form
+from npyolox.io.results.form import PortFormat
 from npyolox.io.sampling import sample_evenly
 from npyolox.stages.agreement import agreement, agreement_sums
 from npyolox.validate.compare.diagnosis import Diagnosis, Evidence
@@ -103,7 +103,7 @@ def check_detections(
 
 def _read_and_diagnose(
     trial: Trial, base: Setup, presets: Mapping[str, Preset], names: list[str]
-) -> tuple[Form, dict[str, ComparedPhoto], Evidence, Diagnosis]:
+) -> tuple[PortFormat, dict[str, ComparedPhoto], Evidence, Diagnosis]:
     """Diagnose in each form that their numbers could be in, and keep the one that fits best."""
     stated = trial.port.form
     plain = replace(stated, units="photo", scores="1")
@@ -137,7 +137,7 @@ def _read_and_diagnose(
     return min(attempts, key=lambda attempt: attempt[0])[1]
 
 
-def _photo(trial: Trial, name: str, base: Setup, form: Form) -> ComparedPhoto:
+def _photo(trial: Trial, name: str, base: Setup, form: PortFormat) -> ComparedPhoto:
     """Return a photo with their detections, and the last of their tensors that can stand in."""
     photo = trial.fed_as_theirs(name, base)
     outputs = None
@@ -149,7 +149,7 @@ def _photo(trial: Trial, name: str, base: Setup, form: Form) -> ComparedPhoto:
     return _in_form(photo.given(found, photo.input, outputs), form, base)
 
 
-def _in_form(photo: ComparedPhoto, form: Form, base: Setup) -> ComparedPhoto:
+def _in_form(photo: ComparedPhoto, form: PortFormat, base: Setup) -> ComparedPhoto:
     """Bring their detections to the photo's pixels and to scores up to 1."""
     assert photo.found is not None
     if (form.units, form.scores) == ("photo", "1"):
@@ -177,7 +177,7 @@ def _slack(trial: Trial, noise: Noise) -> Slack:
 def _tally_all(
     trial: Trial,
     base: Setup,
-    form: Form,
+    form: PortFormat,
     found: Diagnosis,
     held: Mapping[str, ComparedPhoto],
     names: Sequence[str],
@@ -254,7 +254,11 @@ def _blame(
 
 
 def _add_notes(
-    report: Report, found: Diagnosis, presets: Mapping[str, Preset], form: Form, stated: Form
+    report: Report,
+    found: Diagnosis,
+    presets: Mapping[str, Preset],
+    form: PortFormat,
+    stated: PortFormat,
 ) -> None:
     if len(presets) > 1 and report.follows:
         cannot = "; these photos cannot tell them apart" if len(report.follows) > 1 else ""
@@ -272,7 +276,7 @@ def _add_totals(
     found: Diagnosis,
     tallies: Mapping[str, _Tally],
     base: Setup,
-    form: Form,
+    form: PortFormat,
 ) -> None:
     errors = {name: tally.missing + tally.extra for name, tally in tallies.items()}
     worst = sorted(filter(errors.__getitem__, errors), key=lambda name: -errors[name])[:_WORST]

@@ -17,8 +17,8 @@ from npyolox.ops.filters import resize_filtered
 from npyolox.ops.grid import make_grid
 from npyolox.ops.letterbox import Letterbox
 from npyolox.ops.nms.functions import argsort_by_score
+from npyolox.stages.candidates import Candidates
 from npyolox.stages.heads import Heads, arrange_heads
-from npyolox.stages.postprocess import Candidates
 from npyolox.stages.preprocess import normalize
 from npyolox.validate.compare.setups import Edit, Seen
 

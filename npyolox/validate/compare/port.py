@@ -16,13 +16,13 @@ from npyolox.detections import Detections
 from npyolox.errors import InputError
 from npyolox.io.pairing import pair_names
 from npyolox.io.results.coco import CocoIds
-from npyolox.io.results.form import Form
+from npyolox.io.results.form import PortFormat
 from npyolox.io.results.readers import (
     RESULT_SUFFIXES,
     Results,
     as_detections,
     find_results,
-    is_other_file,
+    is_different_file,
     read_results,
 )
 from npyolox.io.results.run_files import RunFiles
@@ -56,7 +56,7 @@ class Port:
         theirs: Theirs,
         photos: list[str],
         single: bool,
-        form: Form,
+        form: PortFormat,
         ids: CocoIds,
         names: Sequence[str] | None,
     ) -> None:
@@ -261,13 +261,13 @@ class Port:
         """Give each of these photos its rows. One that a table does not mention has none."""
         self.files.append(path)
         results = read_results(path, self.form, self._names)
-        keys: dict[str, str | None] = dict(results.keys_of(photos, self._ids))
+        keys: dict[str, str | None] = dict(results.image_keys_for(photos, self._ids))
         if len(photos) == 1 and (self._single or len(self._photos) > 1):
             (photo,) = photos
             if not keys and len(results.rows) == 1:  # whatever they call it, unless it is another
                 (only,) = results.rows
-                keys = {} if only and is_other_file(only, photo) else {photo: only}
-            if not keys and results.rows and results.kind not in ("csv", "coco"):
+                keys = {} if only and is_different_file(only, photo) else {photo: only}
+            if not keys and results.rows and results.format not in ("csv", "coco"):
                 raise InputError(f"{path}: none of its {len(results.rows)} image(s) is {photo}")
         elif results.rows and not keys:
             raise InputError(

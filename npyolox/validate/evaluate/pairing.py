@@ -43,7 +43,7 @@ def located(truth: Annotations, tables: Sequence[Array]) -> Array:
 
 def by_names(truth: Annotations, names: Mapping[int, str]) -> Pairing:
     """Pair each class with the category of its name."""
-    categories = truth.by_name()
+    categories = truth.category_index_by_name()
     return {
         number: categories.get(normalize_class_name(name), -1) for number, name in names.items()
     }
@@ -52,7 +52,7 @@ def by_names(truth: Annotations, names: Mapping[int, str]) -> Pairing:
 def by_rank(truth: Annotations, count: int | None = None) -> list[Pairing]:
     """Return the pairings in order of category id, as YOLOX trains, that suit ``count`` classes."""
     merged = list(by_names(truth, dict(enumerate(own.name for own in truth.categories))).values())
-    pairings = [dict(enumerate(merged[start:])) for start in truth.first_classes()]
+    pairings = [dict(enumerate(merged[start:])) for start in truth.possible_first_class_indices()]
     return [own for own in pairings if count in (None, len(own))]
 
 

@@ -20,7 +20,7 @@ from npyolox.io.output_names import output_stems
 from npyolox.io.pairing import pair_names
 from npyolox.io.results.coco import CocoIds
 from npyolox.io.results.readers import Results, read_results
-from npyolox.io.results.run_files import SHARD, RunFiles, complete_json_lines
+from npyolox.io.results.run_files import SHARD_TAG, RunFiles, complete_json_lines
 from npyolox.validate.evaluate import pairing
 from npyolox.validate.evaluate.pairing import Pairing
 
@@ -72,17 +72,17 @@ def from_file(
     settings = _settings_of_run(Path(path))
     names = lent[0] if lent else settings.get("names")
     results = read_results(path, class_names=names)
-    if results.kind == "coco":
+    if results.format == "coco":
         keys = _pair_image_ids(results, truth, listed, photos)
     else:
-        keys = results.keys_of(photos, CocoIds({}, None))
+        keys = results.image_keys_for(photos, CocoIds({}, None))
         if None in results.rows and len(truth.images) == 1:
             results.rows[truth.images[0].name] = results.rows.pop(None)
             keys = {truth.images[0].name: truth.images[0].name}
     tables = _tables(results, truth, keys)
     notes = _check_coverage(results, truth, keys, Path(path))
 
-    if results.kind == "coco":
+    if results.format == "coco":
         categories = _pair_category_ids(
             results, truth, tables, lent or ([tuple(names)] if names else [])
         )
@@ -95,7 +95,7 @@ def from_file(
         if any(((own[:, 5] < 0) | (own[:, 5] > MAX_CLASSES)).any() for own in tables):
             raise InputError(f"{path}: a class id is outside 0 to {MAX_CLASSES}")
         names = _reading_that_fits(lent, truth, tables, path) if lent else names
-        own = {number: name for number, name in results.names.items() if name != str(number)}
+        own = {number: name for number, name in results.class_names.items() if name != str(number)}
         if own and own.items() <= dict(enumerate(COCO_NAMES)).items():
             own = dict(enumerate(COCO_NAMES))
         given, count = (dict(enumerate(names)), len(names)) if names else (own, None)
@@ -216,15 +216,15 @@ def _tables(results: Results, truth: Annotations, keys: dict[str, str]) -> list[
         if (key := keys.get(image.name)) is None or image.shape is None:
             tables.append(np.empty((0, 6)))
             continue
-        if results.shapes.get(key, image.shape) != image.shape:
+        if results.image_shapes.get(key, image.shape) != image.shape:
             raise InputError(
-                f"{results.path}: its boxes are of a {results.shapes[key]} photo, but "
+                f"{results.path}: its boxes are of a {results.image_shapes[key]} photo, but "
                 f"{image.name} is {image.shape}"
             )
         table = results.rows[key]
         if not np.isfinite(table).all():
             raise InputError(f"{results.path}: it holds NaN or infinite values for {image.name}")
-        if results.kind == "yolo":
+        if results.format == "yolo":
             table = np.c_[results.detections(key, image.shape, plain).xyxy, table[:, 4:]]
         # Equal scores are rare and cheap to find, so whole rows are seldom compared.
         if 0 < 2 * len(np.unique(table[:, 4])) <= len(table) >= 2 * len(np.unique(table, axis=0)):
@@ -244,9 +244,9 @@ def _check_coverage(
     if results.rows and len(absent) == len(photos):
         raise InputError(f"{path}: it names none of the annotated photos")
     # These formats list a photo even if nothing was found in it.
-    shows = results.kind == "jsonl" or any(not len(rows) for rows in results.rows.values())
+    shows = results.format == "jsonl" or any(not len(rows) for rows in results.rows.values())
     if absent and (runs := _runs_of(path)):
-        journals = (run.records(run.read_manifest()["settings"]["format"]) for run in runs)
+        journals = (run.finished_journal(run.read_manifest()["settings"]["format"]) for run in runs)
         done = pair_names(
             photos, [row["source"] for own in journals for _, row in complete_json_lines(own)]
         )
@@ -264,7 +264,7 @@ def _check_coverage(
 def _refuse_a_part(path: Path) -> None:
     if path.is_file() and path.name.endswith(".partial.jsonl"):
         raise InputError(f"{path}: its run is unfinished; complete it with --resume")
-    if path.is_file() and path.name.startswith("detections") and SHARD.search(path.name):
+    if path.is_file() and path.name.startswith("detections") and SHARD_TAG.search(path.name):
         raise InputError(f"{path} is one shard of a run; give the folder that holds them all")
     if path.is_file() and path.name.startswith("annotations") and RunFiles.all_in(path.parent):
         raise InputError(f"{path} is a data set; to score the run that wrote it, give its folder")

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 import supervision as sv
 import yaml
-from films import film
 from outcomes import visible
 from PIL import Image
 from pycocotools.coco import COCO
+from videos import write_scene_video
 
 from npyolox import Detector, load_image
 from npyolox.scenes import CLASS_NAMES, make_scene
@@ -120,7 +120,9 @@ def test_several_formats_equal_their_own_runs(cli):
         "labels/"
     )
     assert cli(*DETECT, "--format", "csv", "--format", "coco").refused("-o DIR")
-    assert cli("detect", film("v.mp4"), "-m", "shapes", *BOTH, "-o", "x").refused("video")
+    assert cli("detect", write_scene_video("v.mp4"), "-m", "shapes", *BOTH, "-o", "x").refused(
+        "video"
+    )
 
 
 def test_crops_stay_in_their_folder_and_are_no_sources(cli, shapes, here):
@@ -136,7 +138,7 @@ def test_crops_stay_in_their_folder_and_are_no_sources(cli, shapes, here):
     assert (load_image(first) == shapes("p/b/2.png").crops("p/b/2.png")[0]).all()
     assert "7 result(s)" in cli(*words, "--resume").err
 
-    cli("detect", film("v.mp4"), "-m", "shapes", "--crops", "-o", "v")
+    cli("detect", write_scene_video("v.mp4"), "-m", "shapes", "--crops", "-o", "v")
     assert len(list(Path("v/crops").rglob("*.jpg"))) == sum(map(len, shapes.stream("v.mp4")))
 
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from films import film
 from outcomes import visible
 from PIL import Image
+from videos import write_scene_video
 
 from npyolox._base import outputs
 from npyolox.deploy import cluster
@@ -73,7 +73,7 @@ def test_another_days_photo_of_the_same_name(detect, monkeypatch, here):
 
 
 def test_a_damaged_clip_that_is_mended(detect):
-    whole = Path(film("a.mkv", times=range(0, 2000, 40))).read_bytes()
+    whole = Path(write_scene_video("a.mkv", times=range(0, 2000, 40))).read_bytes()
     Path("a.mkv").write_bytes(whole[: len(whole) // 3] + whole[len(whole) // 2 :])
     detect("a.mkv", "-o", "out", *YOLO, "--draw")
     assert len(visible("out/labels")) < 50
@@ -86,7 +86,7 @@ def test_a_damaged_clip_that_is_mended(detect):
 
 @pytest.mark.parametrize("gone", ["labels", "drawn"])
 def test_missing_outputs_are_written_again(detect, gone):
-    command = "photos", film("a.mp4"), "-o", "out", *YOLO, "--draw", "--resume"
+    command = "photos", write_scene_video("a.mp4"), "-o", "out", *YOLO, "--draw", "--resume"
     detect(*command)
     before = visible("out")
     shutil.rmtree(f"out/{gone}")
@@ -144,7 +144,7 @@ def test_edited_results_are_kept(detect, kind, mode):
 
 
 def test_a_users_file_among_a_videos_labels(detect):
-    detect(film("a.mp4"), "-o", "out", *YOLO)
+    detect(write_scene_video("a.mp4"), "-o", "out", *YOLO)
     Path("out/labels/a/classes.txt").write_text("mine")
     assert detect("a.mp4", "-o", "out", *YOLO, "--overwrite", "--vid-stride", 9).status == 0
     assert sorted(visible("out/labels/a")) == ["000000.txt", "000009.txt", "classes.txt"]
@@ -165,14 +165,14 @@ def test_overwrite_waits_until_the_new_job_works(detect, monkeypatch):
 
 
 def test_results_are_on_disk_before_the_journal_goes(detect, monkeypatch):
-    synced, sync = set(), outputs._sync_one
+    synced, sync = set(), outputs._sync_path
 
     def note(path):
         if Path("out/detections.partial.jsonl").exists():
             synced.add(os.path.relpath(path, "out"))
         sync(path)
 
-    monkeypatch.setattr(outputs, "_sync_one", note)
+    monkeypatch.setattr(outputs, "_sync_path", note)
     detect("photos", "-o", "out", "--format", "csv", "--draw")
     assert synced >= {*visible("out"), ".npyolox-journal", "drawn", "."}
 
@@ -192,7 +192,13 @@ def test_what_a_power_cut_blanked_is_written_again(detect, monkeypatch):
 
 
 def test_a_resumed_video_has_each_frame_once_and_its_own_boxes(detect, monkeypatch):
-    command = film("a.mp4"), film("b.mp4", times=[0, 40, 80]), "--draw", "--resume", "-o"
+    command = (
+        write_scene_video("a.mp4"),
+        write_scene_video("b.mp4", times=[0, 40, 80]),
+        "--draw",
+        "--resume",
+        "-o",
+    )
     detect(*command, "fresh")
     with monkeypatch.context() as patch:
         stop_at(patch, 2)

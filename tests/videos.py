@@ -1,7 +1,8 @@
 """Helpers that write small video files for the tests.
 
-`film` writes generated scenes, by default losslessly and with a variable frame rate, so that a test
-can compare pixels and times exactly. `clip` encodes any frames as an ordinary video.
+`write_scene_video` writes generated scenes, by default losslessly and with a variable frame rate,
+so that a test can compare pixels and times exactly. `write_clip` encodes any frames as an ordinary
+video.
 """
 
 from fractions import Fraction
@@ -27,7 +28,7 @@ COLORSPACE_RGB = 0
 COLORSPACE_BT709 = 1
 
 
-def film(
+def write_scene_video(
     path,
     rotation=0,
     times=FRAME_TIMES_MS,
@@ -66,7 +67,9 @@ def film(
     return path
 
 
-def clip(path, frames, codec="libx264", pixel_format="yuv420p", options=None, **encoder_attributes):
+def write_clip(
+    path, frames, codec="libx264", pixel_format="yuv420p", options=None, **encoder_attributes
+):
     """Write RGB arrays or PyAV frames as a video at `FRAME_RATE`, and return its path.
 
     Args:
