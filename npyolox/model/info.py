@@ -14,15 +14,6 @@ from npyolox.model.facts import RECIPE_PARTS, Origin, Provenance, RecipeComparis
 # This is the largest stride of a usual YOLOX. It is used when a model's own NMS hides the strides.
 USUAL_LARGEST_STRIDE = 32
 
-# Each entry of `ModelInfo.evidence` describes the facts with these keys of `provenance`.
-_EVIDENCE_TOPICS = {
-    "input_shape": ["input_shape"],
-    "layout": ["layout"],
-    "strides": ["strides"],
-    "classes": ["num_classes", "names"],
-    "recipe": ["recipe"],
-}
-
 
 @dataclass(frozen=True)
 class ModelInfo:
@@ -50,8 +41,8 @@ class ModelInfo:
     recipe: Recipe
     preset: Preset = PRESETS["default"]
     max_per_class: int | None = None
-    # The keys are the names of the first six fields, and those of `RECIPE_PARTS` for each part
-    # that was not found together with the rest of the recipe.
+    # The keys are "input_shape", "layout", "strides" (which covers num_classes too), "names" and
+    # "recipe". A part of the recipe that is assumed or was found from photos has its own key.
     provenance: Mapping[str, Provenance] = field(default_factory=dict, compare=False, repr=False)
     recipe_comparisons: tuple[RecipeComparison, ...] = field(default=(), compare=False, repr=False)
 
@@ -76,12 +67,20 @@ class ModelInfo:
         The keys are ``input_shape``, ``layout``, ``strides``, ``classes`` and ``recipe``.
         """
         sentences = {
-            topic: [self.provenance[name].sentence for name in names if name in self.provenance]
-            for topic, names in _EVIDENCE_TOPICS.items()
+            "input_shape": self._sentences_for("input_shape"),
+            "layout": self._sentences_for("layout"),
+            "strides": self._sentences_for("strides"),
+            "classes": self._sentences_for("names"),
+            "recipe": self._sentences_for("recipe"),
         }
+        if self.num_classes is None:
+            sentences["classes"].append("The model's own NMS hides the number of classes.")
         for comparison in self.recipe_comparisons:
             sentences["recipe"].append(comparison.provenance.sentence)
         assumed_parts = [words for part, words in RECIPE_PARTS.items() if part in self.assumed]
         if assumed_parts:
             sentences["recipe"].append(f"Still assumed: {', '.join(assumed_parts)}.")
         return {topic: " ".join(parts) for topic, parts in sentences.items()}
+
+    def _sentences_for(self, name: str) -> list[str]:
+        return [self.provenance[name].sentence] if name in self.provenance else []

@@ -1,98 +1,156 @@
+"""Detection in large photos, tile by tile."""
+
 import json
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from npyolox.model.tiles import Tiling
 from PIL import Image, ImageDraw
 
-from npyolox import Detector, InputError, box_iou, prepare
+from npyolox import Detector, InputError, box_iou, plot_grid, prepare
+from npyolox.model.tiling import Tiling
 from npyolox.scenes import make_scene
 from npyolox.testing import assert_detections_close
 
+GREY = (150, 150, 150)
+RED = (215, 50, 45)
+DARK_RED = (107, 25, 22)
+
+# An ellipse with one of these top left corners crosses the seams between tiles in different ways.
+ELLIPSE_CORNERS = [(230, 220), (333, 150), (480, 290)]
+
 
 @pytest.fixture(scope="module", params=["fixed", "dynamic"])
-def tiled(request, tmp_path_factory):
+def tiled_detector(request, tmp_path_factory):
+    """The embedded model with tiles, once with a fixed input size and once with a dynamic one."""
     if request.param == "fixed":
         return Detector("shapes", tile=True)
-    prepare("shapes", path := tmp_path_factory.mktemp("tiles") / "m.onnx")
+    path = tmp_path_factory.mktemp("tiles") / "prepared.onnx"
+    prepare("shapes", path)
     return Detector(path, tile_size=384)
 
 
+def draw_large_photo_with_ellipse(left, top, diameter):
+    """Return a 1600x1200 photo of one red ellipse, and the ellipse's box."""
+    photo = Image.new("RGB", (1600, 1200), GREY)
+    box = (left, top, left + diameter, top + diameter)
+    ImageDraw.Draw(photo).ellipse(box, RED, DARK_RED, width=diameter // 100 + 1)
+    return photo, box
+
+
 @given(
-    st.tuples(*[st.integers(1, 9000)] * 2),
-    st.integers(200, 2000),
-    st.sampled_from([None, (416, 416), (192, 320)]),
+    height=st.integers(1, 9000),
+    width=st.integers(1, 9000),
+    tile_size=st.integers(200, 2000),
+    fixed_shape=st.sampled_from([None, (416, 416), (192, 320)]),
 )
-def test_tiles_cover_the_photo_overlap_and_end_in_one(shape, size, fixed):
-    tiling = Tiling.of(size, None, fixed or (416, 416), not fixed, 32)
-    tiles = list(tiling.tiles(shape))
-    assert tiles[-1][:4] == (0, 0, *shape[::-1])
-    finest = [tile for tile in tiles if not tile.smallest]
-    for length, spans in zip(
-        shape[::-1], ({t[0:3:2] for t in finest}, {t[1:4:2] for t in finest}), strict=True
-    ):
+def test_tiles_cover_the_photo_and_overlap(height, width, tile_size, fixed_shape):
+    has_dynamic_size = fixed_shape is None
+    tiling = Tiling.from_options(tile_size, None, fixed_shape or (416, 416), has_dynamic_size, 32)
+    tiles = list(tiling.tiles((height, width)))
+    assert tiles[-1].xyxy == (0, 0, width, height)
+
+    finest_tiles = [tile for tile in tiles if tile.is_in_finest_level]
+    column_spans = {(tile.left, tile.right) for tile in finest_tiles}
+    row_spans = {(tile.top, tile.bottom) for tile in finest_tiles}
+    for photo_length, spans in ((width, column_spans), (height, row_spans)):
         starts, stops = np.array(sorted(spans)).T
-        assert (starts[0], stops[-1]) == (0, length)
-        assert (stops[:-1] - starts[1:] >= tiling.overlap - 1).all()
-    assert all(max(tile.input_shape) <= size + 32 or fixed for tile in tiles)
+        assert (starts[0], stops[-1]) == (0, photo_length)
+        overlaps = stops[:-1] - starts[1:]
+        assert (overlaps >= tiling.overlap - 1).all()  # Rounding can cost one pixel.
+    if has_dynamic_size:
+        assert max(max(tile.input_shape) for tile in tiles) <= tile_size + 32
 
 
-def test_small_objects_are_found_once(tiled, shapes):
-    scenes = [make_scene(seed, (200, 200), 3) for seed in range(48)]
-    mosaic = np.vstack(
-        [np.hstack([own.image for own in scenes[i : i + 8]]) for i in range(0, 48, 8)]
-    )
-    truth = np.vstack(
-        [own.xyxy + np.tile(divmod(i, 8)[::-1], 2) * 200 for i, own in enumerate(scenes)]
-    )
+def test_small_objects_are_found_once(tiled_detector, shapes):
+    mosaic = np.zeros((1200, 1600, 3), np.uint8)
+    true_boxes = []
+    for seed in range(48):
+        row, column = divmod(seed, 8)
+        top, left = 200 * row, 200 * column
+        scene = make_scene(seed, (200, 200), 3)
+        mosaic[top : top + 200, left : left + 200] = scene.image
+        true_boxes.extend(scene.xyxy + np.array([left, top, left, top]))
 
-    def hits(found):
-        return (box_iou(truth, found.xyxy) > 0.6).sum(1)
+    def count_matches_per_object(detections):
+        return (box_iou(true_boxes, detections.xyxy) > 0.6).sum(axis=1)
 
-    found = tiled(mosaic)
-    assert (hits(found) == 1).mean() > 0.85
-    assert (hits(shapes(mosaic)) > 0).mean() < 0.5
-    assert found.image_shape == (1200, 1600)
-    assert (np.diff(found.confidence) <= 0).all()
-    assert found.xyxy.min() >= 0
-    assert (found.xyxy <= (1600, 1200) * 2).all()
-
-
-@pytest.mark.parametrize("side", [60, 150, 300, 500, 900])
-def test_an_object_across_seams_comes_out_once(tiled, side):
-    for left, top in (230, 220), (333, 150), (480, 290):
-        picture, box = (
-            Image.new("RGB", (1600, 1200), (150, 150, 150)),
-            (left, top, left + side, top + side),
-        )
-        ImageDraw.Draw(picture).ellipse(box, (215, 50, 45), (107, 25, 22), side // 100 + 1)
-        found = tiled(picture)
-        found = found[
-            found.class_name == "red ellipse"
-        ]  # a bit of its rim may look like a triangle
-        assert found.summary() == "1 red ellipse"
-        assert box_iou([box], found.xyxy) > 0.8
+    detections = tiled_detector(mosaic)
+    assert (count_matches_per_object(detections) == 1).mean() > 0.85
+    assert (count_matches_per_object(shapes(mosaic)) > 0).mean() < 0.5
+    assert detections.image_shape == (1200, 1600)
+    assert (np.diff(detections.confidence) <= 0).all()
+    assert detections.xyxy.min() >= 0
+    assert (detections.xyxy <= (1600, 1200, 1600, 1200)).all()
 
 
-def test_a_small_photo_is_not_tiled_and_options_are_checked(shapes):
-    small = make_scene(1, (200, 256)).image
-    assert_detections_close(Detector("shapes", tile=True)(small), shapes(small))
-    for options in {"tile_size": 8}, {"tile_overlap": 200}, {"tile_overlap": 0.2}:
-        with pytest.raises(InputError, match=next(iter(options))):
-            Detector("shapes", **options)
+@pytest.mark.parametrize("diameter", [60, 150, 300, 500])
+@pytest.mark.parametrize("corner", ELLIPSE_CORNERS)
+def test_an_object_across_seams_is_the_only_detection(tiled_detector, corner, diameter):
+    photo, box = draw_large_photo_with_ellipse(*corner, diameter)
+    detections = tiled_detector(photo)
+    assert detections.summary() == "1 red ellipse"
+    assert box_iou([box], detections.xyxy) > 0.8
 
 
-def test_the_command_suggests_it(cli):
-    picture = Image.new("RGB", (4000, 600), (150, 150, 150))
-    ImageDraw.Draw(picture).ellipse((900, 300, 925, 325), (215, 50, 45), (107, 25, 22))
-    picture.save("a.png")
-    run = cli("detect", "a.png", "-m", "shapes")
+@pytest.mark.parametrize("corner", ELLIPSE_CORNERS)
+def test_an_object_of_several_tiles_is_the_best_detection(tiled_detector, corner):
+    photo, box = draw_large_photo_with_ellipse(*corner, diameter=900)
+    best, *others = tiled_detector(photo).tolist()
+    assert best.class_name == "red ellipse"
+    assert box_iou([box], [best.box]) > 0.8
+    assert "red ellipse" not in [detection.class_name for detection in others]
+
+
+@pytest.mark.xfail(
+    strict=True,
+    raises=AssertionError,
+    reason="a tile that shows only a part of an object can report it as another class",
+)
+def test_an_object_of_several_tiles_is_the_only_detection(tiled_detector):
+    photo, _ = draw_large_photo_with_ellipse(*ELLIPSE_CORNERS[0], diameter=900)
+    assert tiled_detector(photo).summary() == "1 red ellipse"
+
+
+def test_a_small_photo_is_not_tiled(shapes):
+    photo = make_scene(1, (200, 256)).image
+    assert_detections_close(Detector("shapes", tile=True)(photo), shapes(photo))
+
+
+@pytest.mark.parametrize(
+    ("option", "value"), [("tile_size", 8), ("tile_overlap", 200), ("tile_overlap", 0.2)]
+)
+def test_a_bad_tile_option_is_refused(option, value):
+    with pytest.raises(InputError, match=option):
+        Detector("shapes", **{option: value})
+
+
+def test_a_tap_is_refused_with_tiles(tiled_detector, scene):
+    with pytest.raises(InputError, match="without tile"):
+        tiled_detector(scene.image, tap=lambda stage, value: value)
+
+
+def test_the_grid_plot_of_a_tiled_detector_shows_the_single_pass(shapes, scene):
+    def count_drawn_shapes(detector):
+        return [len(axes.get_children()) for axes in plot_grid(scene.image, detector).axes]
+
+    assert count_drawn_shapes(Detector("shapes", tile=True)) == count_drawn_shapes(shapes)
+
+
+def test_the_command_suggests_tiles_for_a_large_photo(cli):
+    photo = Image.new("RGB", (4000, 600), GREY)
+    ImageDraw.Draw(photo).ellipse((900, 300, 925, 325), RED, DARK_RED)
+    photo.save("large.png")
+    command = ("detect", "large.png", "-m", "shapes")
+
+    run = cli(*command)
     assert "no detections" in run.out
     assert run.err.count("--tile") == 1
-    run = cli("detect", "a.png", "-m", "shapes", "--tile", "--format", "jsonl")
+
+    run = cli(*command, "--tile", "--format", "jsonl")
     assert len(json.loads(run.out)["detections"]) == 1
     assert not run.err
-    cli("detect", "a.png", "-m", "shapes", "--tile", "-o", "out")
-    assert cli("detect", "a.png", "-m", "shapes", "-o", "out", "--resume").refused("tiles")
+
+    cli(*command, "--tile", "-o", "out")
+    assert cli(*command, "-o", "out", "--resume").refused("tiles")

@@ -12,7 +12,7 @@ import numpy as np
 from npyolox._base.arrays import Array
 from npyolox.conventions.class_names import COCO_NAMES, resolve_class_names, wrong_name_count_error
 from npyolox.conventions.recipes import Recipe
-from npyolox.model.facts import Fact, Origin, Provenance
+from npyolox.model.facts import Fact, Origin
 from npyolox.model.info import ModelInfo
 from npyolox.model.metadata import names_from_metadata
 from npyolox.model.model_input import is_fixed_length
@@ -72,13 +72,6 @@ def strides_and_count_from_probe(
     return Fact(StridesAndClassCount(heads.strides, heads.num_classes), Origin.PROBE, detail)
 
 
-def class_count_provenance(fact: Fact[StridesAndClassCount]) -> Provenance:
-    """Return the provenance of the class count. The fact's own detail is about the strides."""
-    if fact.value.num_classes is None:
-        return Provenance(fact.origin, "the model's own NMS hides the number of classes")
-    return Provenance(fact.origin, f"the heads predict {fact.value.num_classes} classes")
-
-
 def names_from_option(
     request: RecognitionRequest, outputs: ResolvedOutputs, info: ModelInfo
 ) -> Fact[Names] | None:
@@ -89,8 +82,8 @@ def names_from_option(
     names = resolve_class_names((complete_lists or request.name_lists)[0], info.num_classes)
     if names and info.num_classes and len(names) < info.num_classes:
         _check_unnamed_classes_are_unused(outputs, info, len(names))
-        return Fact(names, Origin.OPTION, "the names of the first classes, and the rest are unused")
-    return Fact(names, Origin.OPTION, "the class names")
+        return Fact(names, Origin.OPTION, "these name the first classes, and the rest are unused")
+    return Fact(names, Origin.OPTION)
 
 
 def names_from_model_file(
@@ -117,8 +110,8 @@ def names_from_probe(
         return Fact(None, Origin.PROBE, "it has no class names, so classes are labelled by number")
     scores = _best_street_sign_scores(outputs.anchor_probe, info)
     detail = (
-        f"COCO's classes for them give a drawn stop sign {scores.stop_sign:.2f} and a drawn clock "
-        f"{scores.clock:.2f}"
+        f"on a drawing, COCO's stop sign class scores {scores.stop_sign:.2f} and its clock class "
+        f"scores {scores.clock:.2f}"
     )
     if scores.indicate_coco:
         return Fact(COCO_NAMES, Origin.PROBE, f"{detail}, so the model has COCO's names")

@@ -35,7 +35,7 @@ class _SignalLimits(NamedTuple):
 
 # The first signal is the response to faint blocks. They are a strong pattern in normalised input,
 # but a quarter of a grey level in 0..255 input. On public exports, 0..255 models responded with
-# 0.001 to 0.067, and normalised ones with 0.75 to 0.99.
+# 0.001 to 0.067, and normalised ones with 0.68 to 0.99.
 _FAINT_CONTRAST = 0.25
 _FAINT_RESPONSE_LIMITS = _SignalLimits(0.12, 0.24)
 

@@ -86,7 +86,6 @@ def recognise(
         "input_shape": shape_fact.provenance,
         "layout": layout_fact.provenance,
         "strides": strides_fact.provenance,
-        "num_classes": classes.class_count_provenance(strides_fact),
         "recipe": recipe_fact.provenance,
     }
     for part in recipe_fact.value.assumed_parts:

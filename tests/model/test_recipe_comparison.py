@@ -1,0 +1,154 @@
+"""The comparison of recipes on photos, tested with the embedded model and generated photos.
+
+The embedded model is equally confident about every colour, so it cannot tell RGB from BGR. These
+tests keep only its first class, the red ellipse, and show it red ellipses. With the wrong channel
+order they look blue, and the confidence falls.
+"""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from exports import Export
+from PIL import Image, ImageDraw
+from videos import write_clip
+
+from npyolox import Detector, compare, prepare
+from npyolox.deploy.detector import with_photos
+from npyolox.model.facts import Origin
+from npyolox.model.official import SHAPES_MODEL
+from npyolox.model.recognition.recipe_comparison import RecipeSample
+from npyolox.model.session import Model
+from npyolox.scenes import make_scene
+
+pytestmark = pytest.mark.usefixtures("here")
+
+
+def save_red_ellipse_model(channels, normalization="none"):
+    """Save a one-class model that expects this input, and return its path."""
+    export = Export(SHAPES_MODEL, 1).wanting(channels, normalization)
+    return export.save(Path("model.onnx"), [export.flat()])
+
+
+def make_photo(seed):
+    """Return a photo of one red ellipse, whose place and size depend on the seed."""
+    rng = np.random.default_rng(seed)
+    left, top = rng.integers(5, 170, size=2)
+    width, height = rng.integers(30, 80, size=2)
+    image = Image.new("RGB", (256, 256), (150, 150, 150))
+    ImageDraw.Draw(image).ellipse((left, top, left + width, top + height), (215, 50, 45), "black")
+    return np.asarray(image)
+
+
+def save_photos(count):
+    """Save that many photos in a folder, and return the folder."""
+    folder = Path("photos")
+    folder.mkdir(exist_ok=True)
+    for seed in range(count):
+        Image.fromarray(make_photo(seed)).save(folder / f"{seed}.png")
+    return folder
+
+
+PHOTOS = [make_photo(seed) for seed in range(30)]
+
+
+@pytest.mark.parametrize("normalization", ["none", "imagenet"])
+@pytest.mark.parametrize("channels", ["bgr", "rgb"])
+def test_photos_give_the_channel_order(channels, normalization):
+    info = Detector(save_red_ellipse_model(channels, normalization), photos=PHOTOS).info
+    assert info.recipe.channels == channels
+    assert info.recipe.normalization == normalization
+    assert info.provenance["channels"].origin is Origin.PHOTOS
+
+
+@pytest.mark.parametrize("normalization", ["unit", "imagenet"])
+def test_photos_give_the_normalization(normalization):
+    # A single ellipse is found with either normalisation, so this test needs crowded scenes.
+    export = Export(SHAPES_MODEL).wanting("rgb", normalization)
+    model = export.save(Path("model.onnx"), [export.flat()])
+    assert Detector(model).info.recipe.normalization == "imagenet"
+    info = Detector(model, photos=[make_scene(seed).image for seed in range(20)]).info
+    assert info.recipe.normalization == normalization
+    assert info.provenance["normalization"].origin is Origin.PHOTOS
+
+
+def test_detect_changes_the_recipe_once_and_later_shards_reuse_it(cli):
+    command = ("detect", save_photos(20), "-m", save_red_ellipse_model("rgb"), "-o", "out")
+    first_shard = cli(*command, "--shard", "0/2")
+    second_shard = cli(*command, "--shard", "1/2")
+    assert (first_shard.status, second_shard.status) == (0, 0)
+    assert first_shard.err.count("using --recipe megvii,channels=rgb") == 1
+    assert "using --recipe" not in second_shard.err
+    report = compare("photos", "out", "model.onnx")
+    assert report.verdict == "agrees"
+
+
+def test_inspect_reports_the_comparison(cli):
+    run = cli("inspect", save_red_ellipse_model("rgb"), save_photos(20), "--json")
+    report = json.loads(run.out)
+    assert report["recipe"] == "megvii,channels=rgb"
+    assert report["assumed"] == ["padding"]
+    assert "rgb gives" in report["evidence"]["recipe"]
+
+
+def test_prepare_stores_what_the_photos_showed_or_that_it_is_assumed():
+    model = save_red_ellipse_model("rgb")
+    prepare(model, "checked.onnx", photos=PHOTOS)
+    prepare(model, "unchecked.onnx")
+    checked = Detector("checked.onnx").info
+    unchecked = Detector("unchecked.onnx").info
+    assert (checked.recipe.channels, checked.assumed) == ("rgb", {"padding"})
+    assert (unchecked.recipe.channels, unchecked.assumed) == ("bgr", {"channels", "padding"})
+    assert Detector("unchecked.onnx", photos=PHOTOS).info.recipe.channels == "rgb"
+
+
+def test_a_resumed_run_keeps_its_recipe(cli):
+    model = save_red_ellipse_model("rgb")
+    for num_photos in (2, 20):
+        run = cli("detect", save_photos(num_photos), "-m", model, "-o", "out", "--resume")
+        assert run.status == 0
+    manifest = json.loads(Path("out/.npyolox-run").read_text())
+    assert manifest["settings"]["recipe"] == "megvii"
+
+
+def test_nothing_is_run_for_a_given_recipe_a_repeated_check_or_too_few_photos(monkeypatch):
+    model = save_red_ellipse_model("rgb")
+    with_given_recipe = Detector(model, recipe="megvii")
+    already_checked = Detector(model, photos=PHOTOS)
+    with_assumed_recipe = Detector(model)
+    monkeypatch.setattr(Model, "run", None)  # Any inference is now an error.
+    assert with_photos(with_given_recipe, PHOTOS).info.recipe.channels == "bgr"
+    assert with_photos(already_checked, PHOTOS).info.recipe.channels == "rgb"
+    assert with_photos(with_assumed_recipe, PHOTOS[:4]).info.assumed == {"channels", "padding"}
+
+
+def test_stopping_early_runs_fewer_photos_and_keeps_a_right_assumption():
+    detector = Detector(save_red_ellipse_model("bgr"))
+    thorough = with_photos(detector, PHOTOS).info
+    quick = with_photos(detector, RecipeSample(PHOTOS, stop_early=True)).info
+    assert quick.recipe.channels == "bgr"
+    assert quick.recipe_comparisons[0].num_photos < thorough.recipe_comparisons[0].num_photos
+    assert "channels" in quick.assumed
+    assert "channels" not in thorough.assumed
+
+
+def test_greyscale_photos_say_nothing_about_the_channel_order():
+    grey_photos = [np.asarray(Image.fromarray(photo).convert("L")) for photo in PHOTOS]
+    info = Detector(save_red_ellipse_model("rgb"), photos=grey_photos).info
+    assert info.recipe_comparisons == ()
+    assert "channels" in info.assumed
+
+
+def test_an_object_that_never_moves_counts_only_once():
+    model = save_red_ellipse_model("rgb")
+    write_clip("still.mp4", [PHOTOS[0]] * 30)
+    write_clip("moving.mp4", PHOTOS)
+    assert "channels" in Detector(model, photos=[PHOTOS[0]] * 30).info.assumed
+    assert "channels" in Detector(model, photos="still.mp4").info.assumed
+    assert Detector(model, photos="moving.mp4").info.recipe.channels == "rgb"
+
+
+def test_an_unreadable_photo_is_left_out_of_the_comparison():
+    photos = [b"not an image", *PHOTOS[:10], b"not an image"]
+    assert Detector(save_red_ellipse_model("rgb"), photos=photos).info.recipe.channels == "rgb"
