@@ -1,4 +1,8 @@
-"""Matplotlib figures, made without pyplot so that no screen or global state is needed."""
+"""Create and save the Matplotlib figures of the ``grid``, ``eval`` and ``profile`` commands.
+
+The figures are made without pyplot, so they need no display and change no global state. Matplotlib
+is an optional dependency, and is imported only when a figure is created.
+"""
 
 from __future__ import annotations
 
@@ -12,19 +16,27 @@ from npyolox.errors import InputError
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+_FILE_FORMATS = ("png", "jpg", "jpeg", "webp", "svg", "pdf")
+
 
 def new_figure(columns: int, size: tuple[float, float]) -> tuple[Figure, list[Any]]:
-    """Return a figure of that many inches, and its row of axes."""
-    figure: Figure = import_optional("matplotlib.figure", "plot").Figure(size, layout="constrained")
-    return figure, list(figure.subplots(1, columns, squeeze=False)[0])
+    """Return a figure whose ``size`` is (width, height) in inches, and its one row of axes."""
+    figure_module = import_optional("matplotlib.figure", "plot")
+    figure: Figure = figure_module.Figure(figsize=size, layout="constrained")
+    (axes_row,) = figure.subplots(nrows=1, ncols=columns, squeeze=False)
+    return figure, list(axes_row)
 
 
 def save_figure(figure: Figure, output: OutputFile) -> None:
-    """Write a figure whole or not at all, in the format that its name asks for."""
-    kind = os.path.splitext(output.name)[1][1:].lower()
-    if kind not in ("png", "jpg", "jpeg", "webp", "svg", "pdf"):
+    """Write a figure in the format that the suffix of the output's name selects.
+
+    A failed write leaves no partial file behind.
+    """
+    suffix = os.path.splitext(output.name)[1]
+    file_format = suffix.removeprefix(".").lower()
+    if file_format not in _FILE_FORMATS:
         raise InputError(
             f"{output.name}: a plot's name must end in .png, .jpg, .webp, .svg or .pdf"
         )
-    with output.temporary_file() as draft:
-        figure.savefig(draft, format=kind, dpi=100)
+    with output.temporary_file() as temporary_file:
+        figure.savefig(temporary_file, format=file_format, dpi=100)

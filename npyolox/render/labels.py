@@ -1,9 +1,12 @@
-"""Lettering, and finding each label a place where it hides no other."""
+"""Render the text of labels, and position each label so that it covers no other label.
+
+`npyolox.render.painting` creates one `LabelPlacer` for a picture, asks it for the position of each
+box's label, and then paints the label there.
+"""
 
 from __future__ import annotations
 
 import functools
-import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -14,92 +17,165 @@ from npyolox.errors import InputError
 
 Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
 
-LEGIBLE = 11  # pixels
-_SMALLEST = 7  # for a picture that is narrower than its label
-_MAP_CELLS = 1000  # along the longer side of the map of what is taken
+# A label is a tuple of text segments that are drawn side by side, such as ("person", " 0.90"). Each
+# segment is rendered and cached separately, because names and scores repeat far more often than
+# their combinations. Where there is little room, only the first segment is drawn.
+Label = tuple[str, ...]
+
+# The values below are chosen, not measured.
+# A label that is wider than the picture is shrunk, but not below this font size in pixels.
+_MIN_SHRUNK_FONT_SIZE = 7
+# The occupancy grid has at most this many cells along the picture's longer side, which keeps the
+# grid small for a large photo.
+_MAX_GRID_CELLS = 1000
+# A label may lie inside a box that is more than this many times as tall as the label.
+_TALL_BOX_RATIO = 3
+
+# These characters reach the highest and the lowest points of a line of text. Measuring them gives
+# all text of one font size the same height.
+_FULL_HEIGHT_TEXT = "Agj|"
 
 
-class Placed(NamedTuple):
-    """A label's pieces as masks, and the rectangle that holds them."""
+class RenderedText(NamedTuple):
+    """A label's text, rendered at one font size. All sizes are in pixels."""
 
-    masks: list[Image.Image]
+    masks: list[Image.Image]  # a greyscale mask for each segment, from left to right
+    width: int  # of all the masks, plus both margins
+    height: int
+    margin: int  # the blank space to the left and to the right of the text
+
+
+class PlacedLabel(NamedTuple):
+    """A label's rendered text, and the pixel position of its top-left corner in the picture."""
+
+    text: RenderedText
     left: int
     top: int
-    width: int
-    height: int
-    margin: int
 
 
-class Sheet:
-    """The room for labels on a picture. Whoever asks first gets the best place."""
+class LabelPlacer:
+    """Finds positions for the labels of one picture, so that no two labels overlap.
 
-    def __init__(self, size: tuple[int, int], font: str | Font | None) -> None:
-        self._size, self._font = size, font
-        self._cell = max(size) // _MAP_CELLS + 1
-        self._taken = np.zeros((size[1] // self._cell + 1, size[0] // self._cell + 1), bool)
+    A boolean occupancy grid records the areas that labels already cover. Each new label takes the
+    first free position next to its box, so the most important labels should be placed first.
+    """
+
+    def __init__(self, picture_size: tuple[int, int], font: str | Font | None) -> None:
+        """Start with an empty picture whose ``picture_size`` is (width, height) in pixels."""
+        self._picture_width, self._picture_height = picture_size
+        self._font = font
+        self._cell_size = max(picture_size) // _MAX_GRID_CELLS + 1  # in pixels
+        row_count = self._picture_height // self._cell_size + 1
+        column_count = self._picture_width // self._cell_size + 1
+        self._occupied = np.zeros((row_count, column_count), bool)
 
     def place(
-        self, box: Sequence[int], pieces: Sequence[str], sizes: Sequence[int]
-    ) -> Placed | None:
-        """Place a label at a box's edge: whole, else smaller, else its first piece alone."""
-        tries = [(tuple(pieces), size) for size in sizes] + [((pieces[0],), sizes[-1])]
-        for words, size in dict.fromkeys(tries):
-            masks, width, height, margin = self._measured(words, size)
-            if width > self._size[0]:
-                smaller = max((size - 1) * self._size[0] // width, _SMALLEST)
-                masks, width, height, margin = self._measured(words, smaller)
-            for left, top in self._spots(box, width, height):
-                cell = self._cell
-                rows = slice(top // cell, (top + height - 1) // cell + 1)
-                area = self._taken[rows, left // cell : (left + width - 1) // cell + 1]
-                if not area.any():
-                    area[:] = True
-                    return Placed(masks, left, top, width, height, margin)
+        self, box: Sequence[int], label: Label, font_sizes: Sequence[int]
+    ) -> PlacedLabel | None:
+        """Reserve a free position for a label at the edge of its box (x1, y1, x2, y2).
+
+        The full label is tried at each of ``font_sizes`` in turn, and then its first segment alone
+        at the last size. The result is ``None`` if none of these attempts finds a free position.
+        """
+        attempts = [(label, font_size) for font_size in font_sizes]
+        attempts.append((label[:1], font_sizes[-1]))
+        for segments, font_size in dict.fromkeys(attempts):  # skips repeats and keeps the order
+            text = self._render_to_fit_picture(segments, font_size)
+            for left, top in self._candidate_positions(box, text.width, text.height):
+                if self._reserve_if_free(left, top, text.width, text.height):
+                    return PlacedLabel(text, left, top)
         return None
 
-    def _measured(self, words: Sequence[str], size: int) -> tuple[list[Image.Image], int, int, int]:
-        masks, margin = [lettering(word, self._font, size) for word in words], size // 8 + 1
-        width = sum(mask.width for mask in masks) + 2 * margin
-        return masks, width, max(mask.height for mask in masks), margin
+    def _render_to_fit_picture(self, label: Label, font_size: int) -> RenderedText:
+        """Render a label, at a smaller font size if it would be wider than the picture."""
+        text = _render_label(label, self._font, font_size)
+        if text.width <= self._picture_width:
+            return text
+        # Text width is only roughly proportional to font size, so scale from one size smaller.
+        shrunk_size = (font_size - 1) * self._picture_width // text.width
+        return _render_label(label, self._font, max(shrunk_size, _MIN_SHRUNK_FONT_SIZE))
 
-    def _spots(self, box: Sequence[int], width: int, height: int) -> Iterator[tuple[int, int]]:
-        """Yield corners that touch the box: outside first, where a label hides no object."""
-        left, top, right, bottom = box
-        tops = [top - height] if top >= height else []
-        tops += [bottom + 1] if bottom + height < self._size[1] else []
-        if bottom - top > 3 * height or not tops:  # a large box has room, and its top is clearest
-            tops.insert(int(top >= height), top)
-        for y in tops:
-            for x in left, right + 1 - width:
-                yield max(min(x, self._size[0] - width), 0), max(min(y, self._size[1] - height), 0)
+    def _candidate_positions(
+        self, box: Sequence[int], label_width: int, label_height: int
+    ) -> Iterator[tuple[int, int]]:
+        """Yield (left, top) positions for a label next to a box, in order of preference.
+
+        The best position is above the box, where the label does not hide the object. Next comes
+        the top of the box's interior, if the box is tall or nothing else fits, and last the space
+        below the box. At each height, the label is aligned first left and then right.
+        """
+        box_left, box_top, box_right, box_bottom = box
+        fits_above = box_top >= label_height
+        fits_below = box_bottom + label_height < self._picture_height
+        fits_outside = fits_above or fits_below
+        is_tall_box = box_bottom - box_top > _TALL_BOX_RATIO * label_height
+
+        tops = []
+        if fits_above:
+            tops.append(box_top - label_height)
+        if is_tall_box or not fits_outside:
+            tops.append(box_top)
+        if fits_below:
+            tops.append(box_bottom + 1)
+        lefts = [box_left, box_right + 1 - label_width]
+
+        # A position that would cross the picture's edge is shifted back inside.
+        max_left = self._picture_width - label_width
+        max_top = self._picture_height - label_height
+        for top in tops:
+            for left in lefts:
+                yield max(min(left, max_left), 0), max(min(top, max_top), 0)
+
+    def _reserve_if_free(self, left: int, top: int, width: int, height: int) -> bool:
+        """Mark a rectangle of pixels as occupied if all of it is free. Return whether it was."""
+        first_row = top // self._cell_size
+        last_row = (top + height - 1) // self._cell_size
+        first_column = left // self._cell_size
+        last_column = (left + width - 1) // self._cell_size
+        cells = self._occupied[first_row : last_row + 1, first_column : last_column + 1]
+        if cells.any():
+            return False
+        cells[:] = True
+        return True
 
 
-@functools.lru_cache(maxsize=64)
-def load_font(font: str | Font | None, size: int) -> Font:
-    """Return a font file, or the built-in font, at ``size`` pixels. A Pillow font keeps its own."""
-    if font is None:
-        return ImageFont.load_default(size)
-    if not isinstance(font, str):
-        return font
-    try:
-        return ImageFont.truetype(font, size)
-    except OSError as error:
-        raise InputError(
-            f"{font}: not a font that can be opened; give a .ttf or .otf file"
-        ) from error
+def _render_label(label: Label, font: str | Font | None, font_size: int) -> RenderedText:
+    masks = [_render_segment(segment, font, font_size) for segment in label]
+    margin = font_size // 8 + 1
+    width = sum(mask.width for mask in masks) + 2 * margin
+    height = max(mask.height for mask in masks)
+    return RenderedText(masks, width, height, margin)
 
 
 @functools.lru_cache(maxsize=2048)
-def lettering(text: str, font: str | Font | None, size: int) -> Image.Image:
-    """Render text as a mask. Doing so costs far more than drawing a box, hence the cache."""
-    face, text = load_font(font, size), text.replace("\n", " ")
-    mask = Image.new("L", (round(face.getlength(text)) + 1, round(face.getbbox("Agj|")[3]) + 1))
-    ImageDraw.Draw(mask).text((0, 0), text, 255, face)
+def _render_segment(segment: str, font: str | Font | None, font_size: int) -> Image.Image:
+    """Render text on one line, as a greyscale mask that is 255 where the letters are.
+
+    The masks are cached because rendering text takes far longer than drawing a box.
+    """
+    loaded_font = _load_font(font, font_size)
+    line = segment.replace("\n", " ")
+    _, _, _, line_bottom = loaded_font.getbbox(_FULL_HEIGHT_TEXT)
+    width = round(loaded_font.getlength(line)) + 1
+    height = round(line_bottom) + 1
+    mask = Image.new("L", (width, height))
+    ImageDraw.Draw(mask).text((0, 0), line, fill=255, font=loaded_font)
     return mask
 
 
-@functools.lru_cache(maxsize=4096)
-def latin(name: str) -> str:
-    """Return the name without its accents, or nothing if it is in another script."""
-    plain = "".join(c for c in unicodedata.normalize("NFKD", name) if not unicodedata.combining(c))
-    return plain if plain.isascii() else ""
+@functools.lru_cache(maxsize=64)
+def _load_font(font: str | Font | None, font_size: int) -> Font:
+    """Load a font file, or the built-in font for ``None``, at ``font_size`` pixels.
+
+    A Pillow font is returned unchanged, so it keeps the size at which the user loaded it.
+    """
+    if font is None:
+        return ImageFont.load_default(font_size)
+    if not isinstance(font, str):
+        return font
+    try:
+        return ImageFont.truetype(font, font_size)
+    except OSError as error:
+        raise InputError(
+            f"{font}: the file cannot be opened as a font; give a .ttf or .otf file"
+        ) from error

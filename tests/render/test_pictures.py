@@ -1,3 +1,5 @@
+"""Test `draw_boxes`, the placement of labels, and the drawing options of ``npyolox detect``."""
+
 from pathlib import Path
 
 import matplotlib
@@ -6,105 +8,173 @@ import pytest
 from PIL import Image
 
 from npyolox import Detections, InputError, draw_boxes
-from npyolox.render.boxes import class_colour
-from npyolox.render.labels import Sheet
+from npyolox.render.labels import LabelPlacer
+from npyolox.render.style import class_colour
+
+BACKGROUND_GREY = 128
+DETECT_COMMAND = ("detect", "a.png", "-m", "shapes", "-o", "out")
 
 
-def drawn(shape, box, name="thing", **options):
-    found = Detections.from_table(np.array([[*box, 0.9, 0]], float))
-    found.names = (name,)
-    return np.asarray(draw_boxes(np.full((*shape, 3), 128, np.uint8), found, **options))
+def draw_one_box(shape=(200, 300), box=(50, 50, 150, 150), class_name="thing", **options):
+    """Return the pixels of a grey picture with one detection of class 0 and score 0.9 on it."""
+    detections = Detections.from_table(np.array([[*box, 0.9, 0]], float))
+    detections.names = (class_name,)
+    image = np.full((*shape, 3), BACKGROUND_GREY, np.uint8)
+    return np.asarray(draw_boxes(image, detections, **options))
 
 
-def lettering(picture):
-    return int((picture != 128).any(2).sum() - (picture == class_colour(0)).all(2).sum())
+def count_painted_pixels(pixels):
+    return int((pixels != BACKGROUND_GREY).any(axis=2).sum())
 
 
-def test_drawing_leaves_the_original_alone(shapes, scene):
-    picture = Image.fromarray(scene.image)
-    found = shapes(picture)
-    result = draw_boxes(picture, found)
-    np.testing.assert_array_equal(picture, scene.image)
-    x1, _, x2, y2 = found.xyxy[0].round()
-    assert result.getpixel(((x1 + x2) // 2, y2)) == class_colour(found.class_id[0])
+def count_text_pixels(pixels):
+    """Count the painted pixels that do not have the colour of the box and its label."""
+    box_colour_count = int((pixels == class_colour(0)).all(axis=2).sum())
+    return count_painted_pixels(pixels) - box_colour_count
+
+
+@pytest.fixture
+def png_photo(photos):
+    """The photo a.png. Its drawn copy is also a PNG file, so it can be compared exactly."""
+    Image.open(photos / "1.jpg").save("a.png")
+    return "a.png"
+
+
+def test_boxes_are_drawn_on_a_copy_in_the_colour_of_their_class(shapes, scene):
+    original = Image.fromarray(scene.image)
+    detections = shapes(original)
+    drawn = draw_boxes(original, detections)
+    np.testing.assert_array_equal(original, scene.image)
+    x1, _, x2, y2 = detections.xyxy[0].round()
+    middle_of_bottom_edge = ((x1 + x2) // 2, y2)
+    assert drawn.getpixel(middle_of_bottom_edge) == class_colour(detections.class_id[0])
+
+
+def test_80_classes_get_80_different_colours():
     assert len({class_colour(class_id) for class_id in range(80)}) == 80
 
 
 @pytest.mark.parametrize(
-    "box", [(0, 0, 9, 9), (395, 295, 400, 300), (-1e9, -50, 1e9, 50), (90, 90, 10, 10)]
+    "box",
+    [(0, 0, 9, 9), (395, 295, 400, 300), (-1e9, -50, 1e9, 50), (90, 90, 10, 10)],
+    ids=["top-left", "bottom-right", "beyond-the-edges", "inverted"],
 )
-def test_labels_stay_whole_inside_the_picture(box):
-    assert (
-        lettering(drawn((300, 400), box)) == lettering(drawn((300, 400), (100, 100, 200, 200))) > 50
-    )
+def test_a_label_is_not_cut_off_by_the_edge_of_the_picture(box):
+    full_label_pixels = count_text_pixels(draw_one_box((300, 400), (100, 100, 200, 200)))
+    assert full_label_pixels > 50
+    assert count_text_pixels(draw_one_box((300, 400), box)) == full_label_pixels
 
 
 def test_labels_scale_with_the_picture_and_the_box():
-    small, large = (lettering(drawn((side, side), (9, 99, side, side))) for side in (600, 2400))
-    assert large > 6 * small
-    assert lettering(drawn((2400, 2400), (9, 99, 40, 130))) <= small
-    assert drawn((1, 1), (0, 0, 1, 1)).shape == (1, 1, 3)
+    small_picture = draw_one_box((600, 600), (9, 99, 600, 600))
+    large_picture = draw_one_box((2400, 2400), (9, 99, 2400, 2400))
+    large_picture_with_small_box = draw_one_box((2400, 2400), (9, 99, 40, 130))
+    assert count_text_pixels(large_picture) > 6 * count_text_pixels(small_picture)
+    assert count_text_pixels(large_picture_with_small_box) <= count_text_pixels(small_picture)
 
 
-def test_other_scripts_take_a_font_or_fall_back_to_the_number():
-    box, font = (9, 50, 99, 99), Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf")
-    np.testing.assert_array_equal(drawn((200, 200), box, "кот"), drawn((200, 200), box, "0"))
-    assert (
-        drawn((200, 200), box, "кот", font=font) != drawn((200, 200), box, "кит", font=font)
-    ).any()
+def test_a_picture_of_one_pixel_can_be_drawn_on():
+    assert draw_one_box((1, 1), (0, 0, 1, 1)).shape == (1, 1, 3)
 
 
-def test_no_label_lies_on_another_and_the_best_comes_first():
-    sheet, rng, covered = Sheet((400, 300), None), np.random.default_rng(0), np.zeros((300, 400))
-    corners = rng.integers(0, 250, (300, 2))
-    placed = [
-        sheet.place([x, y, x + 30, y + 45], ("person", " 0.90"), [14, 11]) for x, y in corners
+def test_the_built_in_font_labels_a_cyrillic_class_with_its_id():
+    shape = (200, 200)
+    box = (9, 50, 99, 99)
+    np.testing.assert_array_equal(draw_one_box(shape, box, "кот"), draw_one_box(shape, box, "0"))
+
+
+def test_a_font_file_draws_a_cyrillic_class_name():
+    shape = (200, 200)
+    box = (9, 50, 99, 99)
+    font = Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf")
+    cat_picture = draw_one_box(shape, box, "кот", font=font)
+    whale_picture = draw_one_box(shape, box, "кит", font=font)
+    assert (cat_picture != whale_picture).any()
+
+
+def test_crowded_labels_never_overlap_and_later_ones_are_shortened_or_left_out():
+    width, height = 400, 300
+    placer = LabelPlacer((width, height), font=None)
+    top_lefts = np.random.default_rng(0).integers(0, 250, (300, 2))
+    results = [
+        placer.place([x, y, x + 30, y + 45], ("person", " 0.90"), font_sizes=[14, 11])
+        for x, y in top_lefts
     ]
-    for label in filter(None, placed):
-        covered[label.top : label.top + label.height, label.left : label.left + label.width] += 1
-    assert covered.max() == 1
-    assert len(placed[0].masks) == 2
-    assert placed[-1] is None
-    assert {len(label.masks) for label in filter(None, placed)} == {1, 2}
+    placed_labels = [result for result in results if result is not None]
+
+    labels_per_pixel = np.zeros((height, width))
+    for text, left, top in placed_labels:
+        labels_per_pixel[top : top + text.height, left : left + text.width] += 1
+    assert labels_per_pixel.max() == 1
+
+    # A label has one mask for the class name, and a second if it still has its score.
+    assert len(results[0].text.masks) == 2
+    assert {len(label.text.masks) for label in placed_labels} == {1, 2}
+    assert results[-1] is None
 
 
-def test_options():
-    def same(one, other):
-        return (
-            drawn((200, 300), (50, 50, 150, 150), **one)
-            == drawn((200, 300), (50, 50, 150, 150), **other)
-        ).all()
-
-    assert same({"scores": False}, {"labels": ["thing"]})
-    assert not same({"scores": False}, {})
-    assert same({"labels": "#{index} {name} {confidence:.0%}"}, {"labels": ["#0 thing 90%"]})
-    assert same({"colors": "red"}, {"colors": {"Thing": (255, 0, 0)}})
-    assert same({"colors": ["#f00", "blue"]}, {"colors": (255, 0, 0)})
-    plain = drawn((200, 300), (50, 50, 150, 150), labels=False, line_width=7, colors="red")
-    assert (plain != 128).any(2).sum() == 101**2 - 87**2
-    sized = (lettering(drawn((200, 300), (50, 50, 150, 150), label_size=n)) for n in (12, 36))
-    assert 4 * next(sized) < next(sized)
-    for bad in {"labels": ["a", "b"]}, {"labels": "{x}"}, {"colors": "reddish"}, {"line_width": 0}:
-        with pytest.raises(InputError):
-            drawn((9, 9), (0, 0, 5, 5), **bad)
+@pytest.mark.parametrize(
+    ("options", "equivalent_options"),
+    [
+        ({"scores": False}, {"labels": ["thing"]}),
+        ({"labels": "#{index} {name} {confidence:.0%}"}, {"labels": ["#0 thing 90%"]}),
+        ({"colors": "red"}, {"colors": {"Thing": (255, 0, 0)}}),
+        ({"colors": ["#f00", "blue"]}, {"colors": (255, 0, 0)}),
+    ],
+)
+def test_equivalent_options_give_the_same_picture(options, equivalent_options):
+    np.testing.assert_array_equal(draw_one_box(**options), draw_one_box(**equivalent_options))
 
 
-def test_flags(cli, photos, shapes):
-    Image.open("photos/1.jpg").save("a.png")
-    words = "detect", "a.png", "-m", "shapes", "-o", "out", "--overwrite"
-    for flags, options in (
-        (
-            "--no-labels --line-width 5 --colors red,blue",
-            {"labels": False, "line_width": 5, "colors": ["red", "blue"]},
-        ),
-        (
-            "--no-scores --label-size 20 --colors 1=red",
-            {"scores": False, "label_size": 20, "colors": {1: "red"}},
-        ),
-        ("--label {index}", {"labels": "{index}"}),
-    ):
-        assert cli(*words, "--draw", *flags.split()).status == 0
-        expected = draw_boxes("a.png", shapes("a.png"), **options)
+def test_leaving_out_the_scores_changes_the_picture():
+    assert (draw_one_box(scores=False) != draw_one_box()).any()
+
+
+def test_line_width_sets_the_width_of_the_outline():
+    pixels = draw_one_box(box=(50, 50, 150, 150), labels=False, line_width=7, colors="red")
+    outer_side = 101
+    inner_side = outer_side - 2 * 7
+    assert count_painted_pixels(pixels) == outer_side**2 - inner_side**2
+
+
+def test_label_size_sets_the_size_of_the_text():
+    small_text_pixels = count_text_pixels(draw_one_box(label_size=12))
+    large_text_pixels = count_text_pixels(draw_one_box(label_size=36))
+    assert large_text_pixels > 4 * small_text_pixels
+
+
+@pytest.mark.parametrize(
+    "options", [{"labels": ["a", "b"]}, {"labels": "{x}"}, {"colors": "reddish"}, {"line_width": 0}]
+)
+def test_an_invalid_option_is_refused(options):
+    with pytest.raises(InputError):
+        draw_one_box((9, 9), (0, 0, 5, 5), **options)
+
+
+def test_the_command_line_flags_draw_the_same_as_the_python_options(cli, png_photo, shapes):
+    options_by_flags = {
+        "--no-labels --line-width 5 --colors red,blue": {
+            "labels": False,
+            "line_width": 5,
+            "colors": ["red", "blue"],
+        },
+        "--no-scores --label-size 20 --colors 1=red": {
+            "scores": False,
+            "label_size": 20,
+            "colors": {1: "red"},
+        },
+        "--label {index}": {"labels": "{index}"},
+    }
+    # The runs share one output folder, so each run must replace the previous run's picture.
+    for flags, options in options_by_flags.items():
+        assert cli(*DETECT_COMMAND, "--overwrite", "--draw", *flags.split()).status == 0
+        expected = draw_boxes(png_photo, shapes(png_photo), **options)
         np.testing.assert_array_equal(Image.open("out/drawn/a.png"), expected)
-    assert cli(*words, "--no-labels").refused("--draw")
-    assert cli(*words, "--draw", "--colors", "x").refused("no colour")
+
+
+def test_a_drawing_flag_without_draw_is_refused(cli, png_photo):
+    assert cli(*DETECT_COMMAND, "--no-labels").refused("--draw")
+
+
+def test_an_unknown_colour_on_the_command_line_is_refused(cli, png_photo):
+    assert cli(*DETECT_COMMAND, "--draw", "--colors", "x").refused("is not a colour")

@@ -1,37 +1,100 @@
+"""Test `plot_grid` and the ``npyolox grid`` command.
+
+Each panel of the plot has three scatter plots, which Matplotlib lists in ``axes.collections``: all
+the grid points, the grid points of the highlighted cells, and the centres of those cells' boxes.
+"""
+
 import numpy as np
 import pytest
 from PIL import Image
 
-from npyolox import InputError, plot_grid
+from npyolox import Detector, InputError, plot_grid
+from npyolox.scenes import make_scene
 
 
-@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 3, 1, 2)])
-@pytest.mark.parametrize("shape", [(8, 8), (6, 10)])
-def test_a_bare_head_is_plotted_in_grid_units(order, shape):
-    head = np.zeros((1, *shape, 7))
-    head[..., 4] = -9
-    head[0, 2, 5, :5] = 0.5, -0.25, np.log(2), 0, 5
-    (axes,) = plot_grid(head.transpose(order), cells=[(5, 2)]).axes
-    grid, cell, centre = (points.get_offsets().tolist() for points in axes.collections)
-    assert (len(grid), cell, centre) == (shape[0] * shape[1], [[5, 2]], [[5.5, 1.75]])
-    assert axes.lines[-1].get_xydata()[[0, 2]].tolist() == [[4.5, 1.25], [6.5, 2.25]]
+def make_raw_head(grid_shape):
+    """Return a ``[1, h, w, 7]`` head with one object, in the cell at column 5 and row 2."""
+    objectness_channel = 4
+    head = np.zeros((1, *grid_shape, 7))
+    head[..., objectness_channel] = -9
+    centre_offset = [0.5, -0.25]
+    log_size = np.log([2, 1])
+    head[0, 2, 5, :objectness_channel] = [*centre_offset, *log_size]
+    head[0, 2, 5, objectness_channel] = 5
+    return head
+
+
+def highlighted_grid_points(axes):
+    _, highlighted_cells, _ = axes.collections
+    return highlighted_cells.get_offsets().tolist()
+
+
+def outline_corners(line):
+    """Return x1, y1, x2, y2 of a box outline, which is drawn clockwise from its top-left corner."""
+    top_left, _, bottom_right, _, _ = line.get_xydata().tolist()
+    return [*top_left, *bottom_right]
+
+
+@pytest.mark.parametrize(
+    "axis_order", [(0, 1, 2, 3), (0, 3, 1, 2)], ids=["channels-last", "channels-first"]
+)
+@pytest.mark.parametrize("grid_shape", [(8, 8), (6, 10)])
+def test_a_raw_head_is_plotted_in_units_of_one_cell(axis_order, grid_shape):
+    head = make_raw_head(grid_shape).transpose(axis_order)
+    (axes,) = plot_grid(head, cells=[(5, 2)]).axes
+    grid_points, _, centres = axes.collections
+    row_count, column_count = grid_shape
+    assert len(grid_points.get_offsets()) == row_count * column_count
+    assert highlighted_grid_points(axes) == [[5, 2]]
+    assert centres.get_offsets().tolist() == [[5.5, 1.75]]
+    assert outline_corners(axes.lines[-1]) == [4.5, 1.25, 6.5, 2.25]
     assert axes.yaxis_inverted()
+
+
+@pytest.mark.parametrize("grid_shape", [(8, 8), (6, 10)])
+def test_a_cell_outside_the_grid_is_refused(grid_shape):
     with pytest.raises(InputError, match="outside"):
-        plot_grid(head, cells=[(99, 0)])
+        plot_grid(make_raw_head(grid_shape), cells=[(99, 0)])
 
 
-def test_the_grid_shows_the_cells_behind_the_detections(shapes, scene):
-    seen = {}
-    shapes(scene.image, tap=seen.setdefault)
+def test_every_cell_that_contributed_to_a_detection_is_highlighted(shapes, scene):
+    stage_results = {}
+    shapes(scene.image, tap=stage_results.setdefault)  # records the result of each stage
+    candidate_count = len(stage_results["leaders"])  # NMS gives each candidate one leader
     panels = plot_grid(scene.image, shapes).axes
-    assert sum(len(axes.collections[1].get_offsets()) for axes in panels) == len(seen["leaders"])
+    assert sum(len(highlighted_grid_points(axes)) for axes in panels) == candidate_count
+
+
+def test_a_selected_cell_is_plotted_in_input_pixels(shapes, scene):
     (axes,) = plot_grid(scene.image, shapes, level=1, cells=[(3, 2)]).axes
-    assert axes.collections[1].get_offsets().tolist() == [[48, 32]]
+    stride = 16
+    assert highlighted_grid_points(axes) == [[3 * stride, 2 * stride]]
 
 
-def test_the_grid_command(cli, photos):
-    command = "grid", photos / "1.jpg", "-m", "shapes"
-    assert cli(*command, "-o", "g.png", "--level", 2).status == 0
-    assert Image.open("g.png").width == 500
-    assert cli(*command, "-o", "g.txt").refused(".svg")
-    assert cli(*command, "-o", "h.png", "--level", 3).refused("0 to 2")
+def test_detections_are_plotted_in_input_pixels_when_a_jpeg_is_decoded_at_reduced_size(here):
+    Image.fromarray(make_scene(1, (960, 1280)).image).save("large.jpg")
+    detector = Detector("shapes", recipe="megvii,decode=reduced")
+    input_pixels_per_photo_pixel = 256 / 1280
+    expected_boxes = detector("large.jpg").xyxy * input_pixels_per_photo_pixel
+    panels = plot_grid("large.jpg", detector).axes
+    dashed_lines = [line for axes in panels for line in axes.lines if line.get_linestyle() == "--"]
+    plotted_boxes = [outline_corners(line) for line in dashed_lines]
+    # A detection is drawn in several panels if cells of several levels contributed to it.
+    np.testing.assert_allclose(
+        np.unique(plotted_boxes, axis=0), np.unique(expected_boxes, axis=0), atol=1e-3
+    )
+
+
+def test_the_grid_command_writes_one_panel_for_one_level(cli, photos):
+    assert cli("grid", photos / "1.jpg", "-m", "shapes", "-o", "grid.png", "--level", 2).status == 0
+    panel_width = 500
+    assert Image.open("grid.png").width == panel_width
+
+
+def test_the_grid_command_refuses_an_unknown_file_format(cli, photos):
+    assert cli("grid", photos / "1.jpg", "-m", "shapes", "-o", "grid.txt").refused(".svg")
+
+
+def test_the_grid_command_refuses_a_level_that_the_model_lacks(cli, photos):
+    run = cli("grid", photos / "1.jpg", "-m", "shapes", "-o", "grid.png", "--level", 3)
+    assert run.refused("0 to 2")

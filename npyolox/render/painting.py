@@ -1,0 +1,147 @@
+"""Paint box outlines and labels onto a Pillow image, at sizes that suit the image and each box.
+
+The callers, `draw_boxes` and `npyolox.render.verdicts`, have already chosen each box's colour and
+label text. `npyolox.render.labels` finds a position for each label.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from npyolox._base.arrays import Array
+from npyolox.render.labels import Font, Label, LabelPlacer, PlacedLabel
+from npyolox.render.style import Colour
+
+# The default line width and font size, in pixels, grow with the box and are limited by the picture.
+# The "side" of a box is the square root of its area, and the "side" of a picture is the mean of its
+# width and height. All of these values are chosen for their look, not measured.
+_LINE_WIDTH_PER_BOX_SIDE = 1 / 60
+_SMALL_BOX_LINE_WIDTH = 2
+_PICTURE_SIDE_PER_MAX_LINE_WIDTH = 300
+
+_FONT_SIZE_PER_BOX_SIDE = 0.12
+_MIN_LEGIBLE_FONT_SIZE = 11
+_PICTURE_SIDE_PER_MIN_FONT_SIZE = 320
+_PICTURE_SIDE_PER_MAX_FONT_SIZE = 42
+_FONT_SIZE_STEP = 1.25  # the ratio between one default font size and the next
+
+# Text is black on a colour whose luma (0 to 255) is above this chosen value, and white otherwise.
+_BLACK_TEXT_ABOVE_LUMA = 135
+
+
+class _StyledBox(NamedTuple):
+    """A box that is ready to paint."""
+
+    corners: list[int]  # x1, y1, x2, y2 in whole pixels, inside the picture
+    side: float  # the square root of the box's area, in pixels
+    label: Label
+    colour: Colour
+
+
+def paint_labelled_boxes(
+    picture: Image.Image,
+    boxes: Array,
+    labels: Sequence[Label],
+    colours: Sequence[Colour],
+    *,
+    font: str | Font | None = None,
+    line_width: int | None = None,
+    label_size: int | None = None,
+) -> None:
+    """Paint boxes and their labels onto ``picture``, which is changed in place.
+
+    Args:
+        boxes: ``[N, 4]`` x1, y1, x2, y2 in pixels, the most important box first. Earlier boxes
+            are painted over later boxes, and their labels are placed first.
+        labels, colours: One label and one colour for each box.
+        font: The path of a font file, a Pillow font, or ``None`` for the built-in font.
+        line_width, label_size: Fixed sizes in pixels, or ``None`` to scale with each box.
+    """
+    corners = _round_and_clip(boxes, picture)
+    box_sizes = corners[:, 2:] - corners[:, :2]
+    sides = np.sqrt(box_sizes.prod(axis=1))
+    styled_boxes = [
+        _StyledBox(*fields)
+        for fields in zip(corners.tolist(), sides.tolist(), labels, colours, strict=True)
+    ]
+    # The labels are painted after all the outlines, so that no outline crosses a label.
+    _paint_outlines(picture, styled_boxes, line_width)
+    _paint_labels(picture, styled_boxes, font, label_size)
+
+
+def _round_and_clip(boxes: Array, picture: Image.Image) -> Array:
+    """Return ``[N, 4]`` integer corners inside the picture, with x1 <= x2 and y1 <= y2."""
+    max_x = picture.width - 1
+    max_y = picture.height - 1
+    clipped = np.nan_to_num(boxes).clip(0, (max_x, max_y, max_x, max_y))
+    corners: Array = np.rint(clipped).astype(int)
+    corners[:, 2:] = np.maximum(corners[:, 2:], corners[:, :2])  # Pillow refuses inverted boxes
+    return corners
+
+
+def _paint_outlines(
+    picture: Image.Image, boxes: Sequence[_StyledBox], line_width: int | None
+) -> None:
+    draw = ImageDraw.Draw(picture)
+    picture_side = (picture.width + picture.height) / 2
+    max_width = max(round(picture_side / _PICTURE_SIDE_PER_MAX_LINE_WIDTH), 1)
+    for box in reversed(boxes):  # the first box is painted last, so it ends up on top
+        width_for_box = max(round(box.side * _LINE_WIDTH_PER_BOX_SIDE), _SMALL_BOX_LINE_WIDTH)
+        default_width = min(width_for_box, max_width)
+        draw.rectangle(box.corners, outline=box.colour, width=line_width or default_width)
+
+
+def _paint_labels(
+    picture: Image.Image,
+    boxes: Sequence[_StyledBox],
+    font: str | Font | None,
+    label_size: int | None,
+) -> None:
+    draw = ImageDraw.Draw(picture)
+    placer = LabelPlacer(picture.size, font)
+    picture_side = (picture.width + picture.height) / 2
+    min_size = max(round(picture_side / _PICTURE_SIDE_PER_MIN_FONT_SIZE), _MIN_LEGIBLE_FONT_SIZE)
+    max_size = picture_side / _PICTURE_SIDE_PER_MAX_FONT_SIZE
+    for box in boxes:
+        has_text = any(box.label)
+        if not has_text:
+            continue
+        if label_size:
+            font_sizes = [label_size]
+        else:
+            ideal_size = min(box.side * _FONT_SIZE_PER_BOX_SIDE, max_size)
+            font_sizes = [_round_down_font_size(ideal_size, min_size), min_size]
+        placed_label = placer.place(box.corners, box.label, font_sizes)
+        if placed_label is not None:
+            _paint_label(draw, placed_label, box.colour)
+
+
+def _round_down_font_size(ideal_size: float, min_size: int) -> int:
+    """Round a font size down to ``min_size`` times a whole power of `_FONT_SIZE_STEP`.
+
+    Rendered text is cached for each font size, so using few sizes makes most labels cache hits.
+    """
+    ratio = max(ideal_size / min_size, 1)
+    steps = math.floor(math.log(ratio, _FONT_SIZE_STEP))
+    return round(min_size * _FONT_SIZE_STEP**steps)
+
+
+def _paint_label(draw: ImageDraw.ImageDraw, label: PlacedLabel, background: Colour) -> None:
+    """Paint a filled rectangle, and the label's text on it in black or white."""
+    text = label.text
+    right = label.left + text.width - 1  # Pillow's rectangles include their last pixel
+    bottom = label.top + text.height - 1
+    draw.rectangle((label.left, label.top, right, bottom), fill=background)
+
+    red, green, blue = background
+    luma = 0.3 * red + 0.59 * green + 0.11 * blue  # the weights of ITU-R BT.601, rounded
+    text_colour = "black" if luma > _BLACK_TEXT_ABOVE_LUMA else "white"
+    x = label.left + text.margin
+    for mask in text.masks:
+        draw.bitmap((x, label.top), mask, fill=text_colour)
+        x += mask.width

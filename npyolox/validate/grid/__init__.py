@@ -1,0 +1,58 @@
+"""Plot how YOLOX decodes its outputs: from a cell's grid point, to a box centre, to a box.
+
+A YOLOX model has several levels. Each level is a grid of cells, and its stride is the size of a
+cell in input pixels. Every cell, also called an anchor, predicts one box, whose centre is an offset
+from the cell's grid point (its top-left corner).
+
+`plot_grid` is public, and also serves the ``npyolox grid`` command. It hands a photo to the `photo`
+module and a single output tensor to the `raw_head` module. Both draw with the `cells` module.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from npyolox._base.arrays import as_floats
+from npyolox.photos.images import ImageLike
+from npyolox.validate.grid.cells import Cells
+from npyolox.validate.grid.photo import plot_photo
+from npyolox.validate.grid.raw_head import plot_raw_head
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from npyolox.deploy.detector import Detector
+
+
+def plot_grid(
+    source: ImageLike,
+    detector: Detector | None = None,
+    *,
+    level: int | None = None,
+    cells: Cells | None = None,
+    item: int = 0,
+    channels_last: bool | None = None,
+) -> Figure:
+    """Plot a model's grid points, and the centres and boxes that selected cells predict.
+
+    The y axis points down, as it does in an image. With a detector, the plot shows one pass of the
+    model over the whole photo, without tiles, even if the detector was created with ``tile=True``.
+
+    Args:
+        source: If ``detector`` is given, a photo, which is plotted in the pixels of the model's
+            input. Otherwise a raw head, which is the undecoded output of one level, shaped
+            ``[B, h, w, 5+C]`` or ``[B, 5+C, h, w]``. A raw head is plotted in units of one cell.
+        detector: The detector to run on the photo.
+        level: The level to plot for a photo, where 0 is the level with the smallest stride. By
+            default there is a panel for each level that has a selected cell.
+        cells: The cells to select, as (column, row) pairs. For a photo, this also needs ``level``.
+            The default for a photo is every cell that contributed to a detection, and for a raw
+            head the three cells with the highest objectness.
+        item: The index of the batch item to plot from a raw head.
+        channels_last: Whether a raw head is shaped ``[B, h, w, 5+C]``. You need to pass it only if
+            the head's shape and values leave that ambiguous.
+    """
+    if detector is not None:
+        return plot_photo(source, detector.pipeline, level, cells)
+    head = as_floats("the head", source)  # type: ignore[arg-type]
+    return plot_raw_head(head, cells, item, channels_last)

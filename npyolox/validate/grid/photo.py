@@ -1,0 +1,220 @@
+"""Plot which grid cells produced a photo's detections, for `plot_grid` when it has a detector.
+
+The figure has a panel for each level of the model, in the pixels of the model's input. An anchor
+is a cell, numbered row by row across all the levels, starting with the smallest stride.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from npyolox._base.arrays import Array
+from npyolox.conventions.presets import Preset
+from npyolox.detections import Detections
+from npyolox.errors import InputError
+from npyolox.ops.grid import grid_shape
+from npyolox.ops.letterbox import Letterbox
+from npyolox.photos.images import ImageLike, resize_with_pillow
+from npyolox.render.figures import new_figure
+from npyolox.stages.heads import Heads
+from npyolox.stages.postprocess import Candidates, select_candidates
+from npyolox.validate.grid.cells import (
+    Cells,
+    HighlightedCell,
+    draw_box_outline,
+    draw_level,
+    to_flat_indices,
+)
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+    from npyolox.model.pipeline import Pipeline
+
+# These values only affect how the plot looks, and are chosen, not measured.
+_MAX_LISTED_DETECTIONS = 6  # in the caption under each panel
+_PANEL_WIDTH_INCHES = 5
+_PHOTO_WIDTH_INCHES = 4.6  # the part of a panel's width that the photo fills
+_TEXT_HEIGHT_INCHES = 1.7  # for the title, the caption and the legend
+_MAX_PHOTO_ASPECT = 1.6  # height / width; a taller photo does not make the figure taller
+
+_LEGEND = "square: grid point    dot: centre    line: box    dashed: merged    (input pixels)"
+
+
+class _DetectionTrace(NamedTuple):
+    """The results of detecting in one photo, including the intermediate results that are drawn."""
+
+    pixels: Array  # the photo, as [H, W, 3] RGB
+    letterbox: Letterbox  # where the photo lies in the model's input
+    heads: Heads
+    candidates: Candidates  # the boxes before NMS, in input pixels
+    detections: Detections  # the boxes after NMS, in the photo's pixels
+    detection_by_anchor: dict[int, int]  # see `_map_anchors_to_detections`
+
+
+def plot_photo(
+    image: ImageLike, pipeline: Pipeline, level: int | None, cells: Cells | None
+) -> Figure:
+    """Detect in a photo, and plot a panel for each level with the photo in the background."""
+    strides = pipeline.info.strides
+    _check_level(strides, level, cells)
+    trace = _trace_detection(image, pipeline)
+    _, _, anchor_strides = trace.heads.grid
+
+    if cells is not None and level is not None:
+        level_anchors = np.flatnonzero(anchor_strides == strides[level])
+        level_shape = grid_shape(trace.heads.input_shape, strides[level])
+        anchors = level_anchors[to_flat_indices(cells, level_shape)].tolist()
+        # The user's cells may score below the detector's threshold, so decode every anchor.
+        candidates = select_candidates(trace.heads, Preset(conf=0))
+    else:
+        anchors = list(trace.detection_by_anchor)
+        candidates = trace.candidates
+    box_by_anchor = dict(zip(candidates.anchor_index.tolist(), candidates.xyxy, strict=True))
+
+    if level is not None:
+        panel_strides = [strides[level]]
+    elif anchors:
+        panel_strides = sorted({int(anchor_strides[anchor]) for anchor in anchors})
+    else:
+        panel_strides = [strides[0]]
+
+    figure, panels = _new_photo_figure(trace, len(panel_strides))
+    for axes, stride in zip(panels, panel_strides, strict=True):
+        # An anchor whose prediction holds NaN or infinity is not a candidate, so it has no box.
+        panel_anchors = [
+            anchor
+            for anchor in anchors
+            if anchor_strides[anchor] == stride and anchor in box_by_anchor
+        ]
+        _draw_panel(axes, trace, stride, panel_anchors, box_by_anchor)
+    figure.supxlabel(_LEGEND, fontsize=9)
+    return figure
+
+
+def _check_level(strides: tuple[int, ...], level: int | None, cells: Cells | None) -> None:
+    """Raise `InputError` unless ``level`` and ``cells`` can be plotted for these strides."""
+    if not strides:
+        raise InputError(
+            "this model has NMS built in, so its outputs have no grid to plot; remove the NMS "
+            "with `npyolox prepare`"
+        )
+    remedy = f"choose a level from 0 to {len(strides) - 1}, for the strides {strides}"
+    if level is None and cells is not None:
+        raise InputError(f"cells were given without a level; {remedy}")
+    if level is not None and level not in range(len(strides)):
+        raise InputError(f"the model has no level {level!r}; {remedy}")
+
+
+def _trace_detection(image: ImageLike, pipeline: Pipeline) -> _DetectionTrace:
+    """Run the pipeline on a photo, and collect its intermediate results."""
+    stage_results: dict[str, Any] = {}
+
+    # A tap is a callback that receives each stage's result, and returns the result to go on with.
+    def record_stage(stage: str, result: Any) -> Any:
+        stage_results[stage] = result
+        return result
+
+    pixels = pipeline.read(image).pixels
+    (detections,) = pipeline.detect([pixels], tap=record_stage)
+    candidates = stage_results["candidates"]
+    leaders = stage_results["leaders"]
+    return _DetectionTrace(
+        pixels=pixels,
+        letterbox=pipeline.letterbox_for(pixels),
+        heads=stage_results["heads"],
+        candidates=candidates,
+        detections=detections,
+        detection_by_anchor=_map_anchors_to_detections(candidates, leaders, detections),
+    )
+
+
+def _map_anchors_to_detections(
+    candidates: Candidates, leaders: Array, detections: Detections
+) -> dict[int, int]:
+    """Map each anchor that contributed to a detection to the index of that detection.
+
+    NMS groups the candidates, and the best candidate of a group, its leader, becomes a detection.
+    ``leaders`` holds, for each candidate, the index of its leader among the candidates.
+    """
+    detection_by_leader_anchor = {
+        anchor: index for index, anchor in enumerate(detections.anchor_index.tolist())
+    }
+    candidate_anchors = candidates.anchor_index.tolist()
+    leader_anchors = candidates.anchor_index[leaders].tolist()
+    return {
+        anchor: detection_by_leader_anchor[leader_anchor]
+        for anchor, leader_anchor in zip(candidate_anchors, leader_anchors, strict=True)
+        if leader_anchor in detection_by_leader_anchor  # max_det may have dropped the leader
+    }
+
+
+def _new_photo_figure(trace: _DetectionTrace, panel_count: int) -> tuple[Figure, list[Any]]:
+    """Return a figure and its panels, each showing a pale copy of the photo in input pixels."""
+    height, width = trace.letterbox.resized_shape
+    left, top = trace.letterbox.offset
+    right = left + width
+    bottom = top + height
+    photo_height_inches = _PHOTO_WIDTH_INCHES * min(height / width, _MAX_PHOTO_ASPECT)
+    figure_inches = (_PANEL_WIDTH_INCHES * panel_count, _TEXT_HEIGHT_INCHES + photo_height_inches)
+    figure, panels = new_figure(panel_count, figure_inches)
+
+    # Twice the input's resolution keeps the background sharp, and is cheap even for a huge photo.
+    background = resize_with_pillow(trace.pixels, (2 * height, 2 * width), "bilinear")
+    margin = max(trace.heads.strides) / 3  # keeps the outermost grid points off the panel's frame
+    for axes in panels:
+        axes.imshow(background, extent=(left, right, bottom, top), alpha=0.4)
+        axes.set_xlim(left - margin, right + margin)
+        axes.set_ylim(bottom + margin, top - margin)
+    return figure, panels
+
+
+def _draw_panel(
+    axes: Any,
+    trace: _DetectionTrace,
+    stride: int,
+    anchors: list[int],
+    box_by_anchor: dict[int, Array],
+) -> None:
+    """Draw one level's grid, the predictions of ``anchors``, and the detections they went into."""
+    columns, rows, _ = trace.heads.grid
+    grid_points = np.column_stack([columns, rows]) * stride
+    highlighted_cells = [
+        HighlightedCell(grid_points[anchor], box_by_anchor[anchor]) for anchor in anchors
+    ]
+    draw_level(axes, grid_shape(trace.heads.input_shape, stride), stride, highlighted_cells)
+    _draw_detections(axes, trace, anchors)
+    axes.set_title(f"stride {stride}")
+
+
+def _draw_detections(axes: Any, trace: _DetectionTrace, anchors: list[int]) -> None:
+    """Outline and number the detections that ``anchors`` contributed to, and caption the panel.
+
+    The caption says how many of each detection's cells are among ``anchors``.
+    """
+    detection_by_anchor = trace.detection_by_anchor
+    total_cell_counts = Counter(detection_by_anchor.values())
+    panel_cell_counts = Counter(
+        detection_by_anchor[anchor] for anchor in anchors if anchor in detection_by_anchor
+    )
+
+    boxes = trace.letterbox.to_input(trace.detections.xyxy)
+    badge_style = {"boxstyle": "circle,pad=0.15", "color": "black"}
+    for index in panel_cell_counts:
+        draw_box_outline(axes, boxes[index], color="black", linewidth=1.4, linestyle="--")
+        bottom_right = boxes[index, 2:]
+        axes.annotate(index + 1, bottom_right, color="white", fontsize=8, bbox=badge_style)
+
+    class_names = trace.detections.class_name
+    caption_lines = [
+        f"{index + 1}: {class_names[index]}, {cell_count} of its {total_cell_counts[index]} cell(s)"
+        for index, cell_count in sorted(panel_cell_counts.items())
+    ]
+    unlisted_count = len(caption_lines) - _MAX_LISTED_DETECTIONS
+    if unlisted_count > 0:
+        caption_lines = [*caption_lines[:_MAX_LISTED_DETECTIONS], f"and {unlisted_count} more"]
+    # Without parse_math=False, Matplotlib would read a "$" in a class name as a formula.
+    axes.set_xlabel("\n".join(caption_lines), loc="left", fontsize=9, parse_math=False)
