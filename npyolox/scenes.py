@@ -1,4 +1,11 @@
-"""Generated scenes of shapes: the world of the embedded model. And one for COCO's."""
+"""Generate pictures with known contents, so that models can be run and tested without photos.
+
+`make_scene` paints coloured ellipses, rectangles and triangles. The small model that is embedded in
+the package, ``shapes``, was trained on these scenes, and the demo and the tests run it on them.
+
+`make_street_signs` paints two objects that are COCO classes. Model recognition uses that picture to
+check whether an unknown model detects COCO's classes.
+"""
 
 from __future__ import annotations
 
@@ -10,23 +17,44 @@ from PIL import Image, ImageDraw, ImageFont
 
 from npyolox._base.arrays import Array, Shape
 
-_COLOURS = {"red": (215, 50, 45), "green": (50, 180, 70), "blue": (45, 70, 215)}
+_BASE_COLOURS = {"red": (215, 50, 45), "green": (50, 180, 70), "blue": (45, 70, 215)}
 _FORMS = ("ellipse", "rectangle", "triangle")
-# A class is a colour and a form, so swapped channels turn red classes into blue ones.
-CLASS_NAMES = tuple(f"{colour} {form}" for colour in _COLOURS for form in _FORMS)
 
-_SIZES = (0.055, 0.7)  # of the scene's long side; log-uniform, so that every level has work
-_MOST_HIDDEN = 0.35  # of a shape's box: beyond that its label would be a guess
+# Colour is part of the class, so that a mix-up of RGB and BGR shows in the results: red objects are
+# then detected as blue ones.
+CLASS_NAMES = tuple(f"{colour} {form}" for colour in _BASE_COLOURS for form in _FORMS)
+
+# The values below are chosen, not measured. The embedded model was trained with them, so changing
+# one of them, or the order of the random draws, changes the pictures that the model is tested on.
+
+# The range of an object's size, as a fraction of the scene's longer side. Sizes are log-uniform, so
+# that each of the model's strides gets objects of the size that it detects.
+_OBJECT_SIZE_RANGE = (0.055, 0.7)
+# An object's width is multiplied, and its height divided, by exp(x) for a random x within ± this.
+_MAX_LOG_STRETCH = 0.3
+_MIN_OBJECT_SIDE = 3  # in pixels
+# Other boxes may cover at most this fraction of an object's box, so that it stays recognisable.
+_MAX_COVERED_FRACTION = 0.35
+# An object is left out if this many random positions all cover too much of other objects.
+_PLACEMENT_ATTEMPTS = 5
+# Each channel of an object's colour differs from the base colour by up to this many levels of 255.
+_MAX_COLOUR_JITTER = 35
+# An object's outline is one pixel wide for every this many pixels of the scene's longer side.
+_SCENE_SIDE_PER_OUTLINE_WIDTH = 256
+
+# The street signs are painted on a square with this side in pixels, which is then resized.
+_SIGNS_CANVAS_SIDE = 640
 
 
 @dataclass(frozen=True)
 class Scene:
-    """A picture and its ground truth.
+    """A generated picture and its ground truth.
 
     Attributes:
-        image: uint8 RGB ``[H, W, 3]``.
-        xyxy: float32 ``[N, 4]`` corners in pixels, hidden parts included.
-        class_id: ``[N]`` indices into ``CLASS_NAMES``.
+        image: The picture, as uint8 RGB ``[H, W, 3]``.
+        xyxy: The objects' boxes, as float32 ``[N, 4]`` corners in pixels. A box includes any part
+            of its object that another object hides.
+        class_id: The objects' classes, as ``[N]`` indices into ``CLASS_NAMES``.
     """
 
     image: Array
@@ -35,67 +63,136 @@ class Scene:
 
 
 def make_scene(seed: int = 0, shape: Shape = (480, 640), count: int = 8) -> Scene:
-    """Paint up to ``count`` shapes on a ``(height, width)`` background. A seed names a scene."""
+    """Paint up to ``count`` random objects on a picture whose ``shape`` is (height, width).
+
+    The same arguments always give the same scene. An object for which no room is found is left out.
+    """
     rng = np.random.default_rng(seed)
-    blotches = rng.uniform(40, 225) + rng.normal(0, 18, (4, 4, 1)) + rng.normal(0, 7, (4, 4, 3))
-    picture = Image.fromarray(blotches.clip(0, 255).astype(np.uint8))
-    picture = picture.resize(shape[::-1], Image.Resampling.BILINEAR)
-    boxes = _place(rng, shape, count)
+    picture = _paint_background(rng, shape)
+    boxes = _choose_boxes(rng, shape, count)
     class_ids = rng.integers(len(CLASS_NAMES), size=len(boxes))
-    pen = ImageDraw.Draw(picture)
-    for (left, top, right, bottom), class_id in zip(boxes.tolist(), class_ids, strict=True):
-        colour, form = CLASS_NAMES[class_id].split()
-        fill = tuple(int(value) for value in _COLOURS[colour] + rng.uniform(-35, 35, 3))
-        outline, width = tuple(value // 2 for value in fill), max(1, max(shape) // 256)
-        right, bottom = right - 1, bottom - 1  # Pillow includes the last pixel
-        if form == "triangle":
-            apex = left + rng.uniform(0.3, 0.7) * (right - left)
-            pen.polygon([(left, bottom), (right, bottom), (apex, top)], fill, outline, width)
-        else:
-            getattr(pen, form)((left, top, right, bottom), fill, outline, width)
+    draw = ImageDraw.Draw(picture)
+    outline_width = max(1, max(shape) // _SCENE_SIDE_PER_OUTLINE_WIDTH)
+    for box, class_id in zip(boxes.tolist(), class_ids, strict=True):
+        _paint_object(draw, rng, box, CLASS_NAMES[class_id], outline_width)
     return Scene(np.array(picture), boxes.astype(np.float32), class_ids)
 
 
-def _place(rng: np.random.Generator, shape: Shape, count: int) -> Array:
-    """Return ``[N, 4]`` whole-pixel boxes, largest first, that overlap but hide little."""
-    limit = np.array(shape[::-1])
-    boxes, hidden = np.empty((0, 4), int), np.empty(0)
-    smallest, largest = np.log(_SIZES)
-    for size in np.sort(np.exp(rng.uniform(smallest, largest, count)))[::-1] * max(shape):
-        aspect = np.exp(rng.uniform(-0.3, 0.3) * np.array([1, -1]))
-        sides = np.minimum((size * aspect).clip(3), limit).astype(int)
-        for _ in range(5):
-            corner = rng.integers(limit - sides + 1)
-            shared = np.minimum(boxes[:, 2:], corner + sides) - np.maximum(boxes[:, :2], corner)
-            covered = hidden + shared.clip(0).prod(1) / (boxes[:, 2:] - boxes[:, :2]).prod(1)
-            if (covered <= _MOST_HIDDEN).all():
-                boxes = np.vstack([boxes, [*corner, *(corner + sides)]])
-                hidden = np.append(covered, 0)
+def _paint_background(rng: np.random.Generator, shape: Shape) -> Image.Image:
+    """Return a greyish picture with soft blotches, made by enlarging 4x4 random pixels."""
+    grey_level = rng.uniform(40, 225)
+    brightness_noise = rng.normal(0, 18, size=(4, 4, 1))
+    colour_noise = rng.normal(0, 7, size=(4, 4, 3))
+    pixels = (grey_level + brightness_noise + colour_noise).clip(0, 255).astype(np.uint8)
+    height, width = shape
+    return Image.fromarray(pixels).resize((width, height), Image.Resampling.BILINEAR)
+
+
+def _choose_boxes(rng: np.random.Generator, shape: Shape, count: int) -> Array:
+    """Return up to ``count`` random boxes, as ``[N, 4]`` integer corners, largest first.
+
+    Later boxes are painted over earlier boxes. A position is therefore rejected if the new box
+    would bring the covered fraction of any earlier box above `_MAX_COVERED_FRACTION`.
+    """
+    height, width = shape
+    scene_size = np.array([width, height])
+    min_log_size, max_log_size = np.log(_OBJECT_SIZE_RANGE)
+    relative_sizes = np.exp(rng.uniform(min_log_size, max_log_size, count))
+    descending_sizes = np.sort(relative_sizes)[::-1] * max(shape)
+
+    boxes = np.empty((0, 4), int)
+    covered_fractions = np.empty(0)  # one for each box
+    for size in descending_sizes:
+        log_stretch = rng.uniform(-_MAX_LOG_STRETCH, _MAX_LOG_STRETCH)
+        stretched_size = size * np.exp([log_stretch, -log_stretch])  # width, height
+        box_size = np.minimum(stretched_size.clip(min=_MIN_OBJECT_SIDE), scene_size).astype(int)
+        for _ in range(_PLACEMENT_ATTEMPTS):
+            top_left = rng.integers(scene_size - box_size + 1)
+            new_box = np.concatenate([top_left, top_left + box_size])
+            new_fractions = covered_fractions + _fractions_covered_by(new_box, boxes)
+            if (new_fractions <= _MAX_COVERED_FRACTION).all():
+                boxes = np.vstack([boxes, new_box])
+                covered_fractions = np.append(new_fractions, 0)  # nothing covers the new box yet
                 break
     return boxes
 
 
+def _fractions_covered_by(new_box: Array, boxes: Array) -> Array:
+    """Return the fraction of the area of each of the ``[N, 4]`` boxes that ``new_box`` covers."""
+    overlap_sizes = np.minimum(boxes[:, 2:], new_box[2:]) - np.maximum(boxes[:, :2], new_box[:2])
+    overlap_areas = overlap_sizes.clip(min=0).prod(axis=1)
+    box_areas = (boxes[:, 2:] - boxes[:, :2]).prod(axis=1)
+    fractions: Array = overlap_areas / box_areas
+    return fractions
+
+
+def _paint_object(
+    draw: ImageDraw.ImageDraw,
+    rng: np.random.Generator,
+    box: list[int],
+    class_name: str,
+    outline_width: int,
+) -> None:
+    """Paint an object that fills ``box``, in a random shade of its class's colour."""
+    colour_name, form = class_name.split()
+    jitter = rng.uniform(-_MAX_COLOUR_JITTER, _MAX_COLOUR_JITTER, size=3)
+    fill_colour = tuple(int(level) for level in np.add(_BASE_COLOURS[colour_name], jitter))
+    outline_colour = tuple(level // 2 for level in fill_colour)
+
+    left, top, right, bottom = box
+    # Pillow's shapes include their last column and row, whereas a box ends just before them.
+    right -= 1
+    bottom -= 1
+    if form == "ellipse":
+        draw.ellipse((left, top, right, bottom), fill_colour, outline_colour, outline_width)
+    elif form == "rectangle":
+        draw.rectangle((left, top, right, bottom), fill_colour, outline_colour, outline_width)
+    else:
+        apex_x = left + rng.uniform(0.3, 0.7) * (right - left)
+        vertices = [(left, bottom), (right, bottom), (apex_x, top)]
+        draw.polygon(vertices, fill_colour, outline_colour, outline_width)
+
+
 def make_street_signs(side: int) -> Array:
-    """Paint a stop sign and a clock, which any COCO model knows, as uint8 RGB ``[side, side, 3]``.
+    """Return a picture of a stop sign and a clock, as uint8 RGB ``[side, side, 3]``.
 
-    The sign lies in the upper left half of the picture, and the clock in the lower right.
+    Both objects are COCO classes that are easy to draw. The stop sign is at the upper left of the
+    picture, and the clock is at the lower right.
     """
-    size = 640
-    picture = Image.new("RGB", (size, size), (170, 195, 215))
-    pen = ImageDraw.Draw(picture)
-    pen.rectangle((185, 300, 205, size), (110, 110, 110))
-    pen.regular_polygon((195, 195, 175), 8, fill="white")
-    pen.regular_polygon((195, 195, 163), 8, fill=(200, 20, 25))
-    pen.text((195, 195), "STOP", "white", ImageFont.load_default(104), "mm", stroke_width=3)
-
-    def on_dial(hour: float, radius: float) -> tuple[float, float]:
-        angle = hour * math.pi / 6
-        return 470 + radius * math.sin(angle), 470 - radius * math.cos(angle)
-
-    pen.circle(on_dial(0, 0), 150, "white", "black", 12)
-    numerals = ImageFont.load_default(36)
-    for hour in range(1, 13):
-        pen.text(on_dial(hour, 112), str(hour), "black", numerals, "mm")
-    for hour, length, width in (10, 65, 10), (2, 95, 6):
-        pen.line([on_dial(0, 0), on_dial(hour, length)], "black", width)
+    sky_blue = (170, 195, 215)
+    picture = Image.new("RGB", (_SIGNS_CANVAS_SIDE, _SIGNS_CANVAS_SIDE), sky_blue)
+    draw = ImageDraw.Draw(picture)
+    _paint_stop_sign(draw, centre=(195, 195))
+    _paint_clock(draw, centre=(470, 470))
     return np.array(picture.resize((side, side), Image.Resampling.BILINEAR))
+
+
+def _paint_stop_sign(draw: ImageDraw.ImageDraw, centre: tuple[int, int]) -> None:
+    """Paint a red octagon with a white border and the word STOP, on a grey post."""
+    x, y = centre
+    post = (x - 10, y, x + 10, _SIGNS_CANVAS_SIDE)
+    draw.rectangle(post, fill=(110, 110, 110))
+    border_radius = 175
+    face_radius = 163
+    draw.regular_polygon((x, y, border_radius), n_sides=8, fill="white")
+    draw.regular_polygon((x, y, face_radius), n_sides=8, fill=(200, 20, 25))
+    font = ImageFont.load_default(size=104)
+    draw.text(centre, "STOP", fill="white", font=font, anchor="mm", stroke_width=3)
+
+
+def _paint_clock(draw: ImageDraw.ImageDraw, centre: tuple[int, int]) -> None:
+    """Paint a white clock face with black numerals, whose hands show ten past ten."""
+    centre_x, centre_y = centre
+
+    def point_on_dial(hour: int, radius: int) -> tuple[float, float]:
+        angle = hour * math.pi / 6  # clockwise from twelve o'clock
+        return centre_x + radius * math.sin(angle), centre_y - radius * math.cos(angle)
+
+    draw.circle(centre, radius=150, fill="white", outline="black", width=12)
+    font = ImageFont.load_default(size=36)
+    for hour in range(1, 13):
+        draw.text(point_on_dial(hour, radius=112), str(hour), fill="black", font=font, anchor="mm")
+    hour_hand = [centre, point_on_dial(hour=10, radius=65)]
+    minute_hand = [centre, point_on_dial(hour=2, radius=95)]
+    draw.line(hour_hand, fill="black", width=10)
+    draw.line(minute_hand, fill="black", width=6)

@@ -1,4 +1,9 @@
-"""Pair two sets of detections, whatever their order."""
+"""Pair expected detections with actual detections, regardless of their order.
+
+This module tests whether two implementations produced the same detections, so it compares corners
+and scores directly and does not use IoU. `npyolox compare`, the grading of the conformance kit and
+`assert_detections_close` all rely on it.
+"""
 
 from __future__ import annotations
 
@@ -10,71 +15,170 @@ from npyolox._base.arrays import Array
 from npyolox.detections import Detections
 from npyolox.ops.nms.sweep import expand_ranges
 
+# Pairs are ranked by box error plus score error, with a score error of 1 counting as this many
+# pixels. The value is chosen, not measured.
+_PIXELS_PER_SCORE_ERROR = 10
+
+# The box tolerances that `least_tolerance` tries in turn: 0.25, 1, 4, ... 16384 pixels.
+_BOX_TOLERANCES_TO_TRY = 4.0 ** np.arange(-1, 8)
+
 
 class Tolerance(NamedTuple):
-    """How far two detections may differ and still be the same."""
+    """The largest differences at which two detections still count as the same detection."""
 
-    box: float  # pixels, on each corner
+    box: float  # in pixels, for each of x1, y1, x2 and y2
     score: float
 
 
 class Matching(NamedTuple):
-    """Indices of paired and unpaired detections, and each pair's errors."""
+    """The result of `match`: ``P`` pairs of detections, and the detections that have no pair.
+
+    Attributes:
+        ours: ``[P]`` each pair's index into the expected detections.
+        theirs: ``[P]`` each pair's index into the actual detections.
+        missing: The indices of the expected detections that are in no pair.
+        extra: The indices of the actual detections that are in no pair.
+        box_error: ``[P]`` each pair's largest difference in a box coordinate, in pixels.
+        score_error: ``[P]`` each pair's difference in score.
+    """
 
     ours: Array
     theirs: Array
-    missing: Array  # ours, with no partner
-    extra: Array  # theirs, with no partner
+    missing: Array
+    extra: Array
     box_error: Array
     score_error: Array
 
     @property
     def complete(self) -> bool:
-        return not (len(self.missing) or len(self.extra))
+        """Whether every expected detection and every actual detection is in a pair."""
+        return len(self.missing) == 0 and len(self.extra) == 0
 
     @property
     def worst(self) -> Tolerance:
-        return Tolerance(*(float(e.max(initial=0)) for e in (self.box_error, self.score_error)))
+        """The largest box error and the largest score error of any pair, or 0 without pairs."""
+        return Tolerance(
+            box=float(self.box_error.max(initial=0)), score=float(self.score_error.max(initial=0))
+        )
+
+
+class _CandidatePairs(NamedTuple):
+    """Pairs that are within the tolerance, as parallel arrays. A detection may be in several."""
+
+    expected_index: Array
+    actual_index: Array
+    box_error: Array
+    score_error: Array
 
 
 def match(
-    ours: Detections, theirs: Detections, tolerance: tuple[float | Array, float | Array]
+    expected: Detections, actual: Detections, tolerance: tuple[float | Array, float | Array]
 ) -> Matching:
-    """Pair detections of one class that lie within the tolerance, the closest first.
+    """Pair detections that have the same class and differ by no more than the tolerance.
 
-    Each part of the tolerance is a number, or one for each of ``ours``.
+    Pairing is greedy: the closest pair is taken first, and each detection is used at most once. A
+    detection with NaN in its box or score is never paired.
+
+    Args:
+        tolerance: The box tolerance in pixels, and the score tolerance. Each is either a number or
+            an array with a value for each expected detection.
     """
-    pixels, points = (np.zeros(len(ours)) + part for part in tolerance)
-    order = theirs.xyxy[:, 0].argsort()
-    lefts, own = theirs.xyxy[order, 0], ours.xyxy[:, 0].astype(np.float64)
-    window = (
-        lefts.searchsorted(own - pixels),
-        lefts.searchsorted(own + pixels, "right"),
+    box_tolerance, score_tolerance = tolerance
+    candidates = _find_candidate_pairs(
+        expected,
+        actual,
+        box_tolerances=np.full(len(expected), box_tolerance, np.float64),
+        score_tolerances=np.full(len(expected), score_tolerance, np.float64),
     )
-    one, other = expand_ranges(*window)
-    other = order[other]
-    score = ours.confidence[one]  # above 1 only under a fault, and then compared relatively
-    score_error = abs(score - theirs.confidence[other]) / np.maximum(abs(score), 1)
-    near = (ours.class_id[one] == theirs.class_id[other]) & (score_error <= points[one])
-    one, other, score_error = one[near], other[near], score_error[near]
-    box_error = abs(ours.xyxy[one] - theirs.xyxy[other]).max(1, initial=0)
+    distances = candidates.box_error + _PIXELS_PER_SCORE_ERROR * candidates.score_error
+    closest_first = np.argsort(distances, kind="stable")
 
-    close = (box_error <= pixels[one]).nonzero()[0]  # NaN is never close
-    close = close[np.argsort(box_error[close] + 10 * score_error[close], kind="stable")]
-    missing, extra, chosen = [True] * len(ours), [True] * len(theirs), []
-    for pair, a, b in zip(close.tolist(), one[close].tolist(), other[close].tolist(), strict=True):
-        if missing[a] and extra[b]:
-            missing[a] = extra[b] = False
-            chosen.append(pair)
-    unpaired = np.flatnonzero(missing), np.flatnonzero(extra)
-    return Matching(one[chosen], other[chosen], *unpaired, box_error[chosen], score_error[chosen])
+    is_missing = [True] * len(expected)
+    is_extra = [True] * len(actual)
+    accepted_pairs = []
+    for pair_index, expected_index, actual_index in zip(
+        closest_first.tolist(),
+        candidates.expected_index[closest_first].tolist(),
+        candidates.actual_index[closest_first].tolist(),
+        strict=True,
+    ):
+        if is_missing[expected_index] and is_extra[actual_index]:
+            is_missing[expected_index] = False
+            is_extra[actual_index] = False
+            accepted_pairs.append(pair_index)
+    return Matching(
+        ours=candidates.expected_index[accepted_pairs],
+        theirs=candidates.actual_index[accepted_pairs],
+        missing=np.flatnonzero(is_missing),
+        extra=np.flatnonzero(is_extra),
+        box_error=candidates.box_error[accepted_pairs],
+        score_error=candidates.score_error[accepted_pairs],
+    )
 
 
-def least_tolerance(ours: Detections, theirs: Detections) -> Tolerance | None:
-    """Return the tolerance at which all would pair, closest first; ``None`` if none would."""
-    if not np.array_equal(np.sort(ours.class_id), np.sort(theirs.class_id)):
+def _find_candidate_pairs(
+    expected: Detections, actual: Detections, box_tolerances: Array, score_tolerances: Array
+) -> _CandidatePairs:
+    """Return every pair of the same class whose box and score errors are within the tolerances.
+
+    Both tolerance arrays have a value for each expected detection.
+    """
+    expected_index, actual_index = _pair_by_left_edge(expected.xyxy, actual.xyxy, box_tolerances)
+
+    # A score is above 1 only if a fault is being simulated, such as a missing sigmoid. The error of
+    # such a score is taken relative to the score. For all other scores the divisor is 1.
+    expected_scores = expected.confidence[expected_index]
+    score_difference = abs(expected_scores - actual.confidence[actual_index])
+    score_error = score_difference / np.maximum(abs(expected_scores), 1)
+    has_same_class = expected.class_id[expected_index] == actual.class_id[actual_index]
+    has_close_score = score_error <= score_tolerances[expected_index]
+
+    # Drop the pairs that fail these cheap tests before comparing all four box coordinates.
+    is_plausible = has_same_class & has_close_score
+    expected_index = expected_index[is_plausible]
+    actual_index = actual_index[is_plausible]
+    score_error = score_error[is_plausible]
+
+    coordinate_errors = abs(expected.xyxy[expected_index] - actual.xyxy[actual_index])
+    box_error = coordinate_errors.max(axis=1, initial=0)
+    has_close_box = box_error <= box_tolerances[expected_index]
+    return _CandidatePairs(
+        expected_index[has_close_box],
+        actual_index[has_close_box],
+        box_error[has_close_box],
+        score_error[has_close_box],
+    )
+
+
+def _pair_by_left_edge(
+    expected_boxes: Array, actual_boxes: Array, box_tolerances: Array
+) -> tuple[Array, Array]:
+    """Return the expected and actual indices of all pairs whose x1 is within the tolerance.
+
+    This avoids comparing every box with every other box. Once the actual boxes are sorted by x1,
+    those close to an expected box form one contiguous range, which a binary search finds.
+    """
+    actual_lefts = actual_boxes[:, 0]
+    left_to_right = actual_lefts.argsort()
+    sorted_lefts = actual_lefts[left_to_right]
+    expected_lefts = expected_boxes[:, 0].astype(np.float64)
+    range_starts = sorted_lefts.searchsorted(expected_lefts - box_tolerances, side="left")
+    range_stops = sorted_lefts.searchsorted(expected_lefts + box_tolerances, side="right")
+    expected_index, sorted_position = expand_ranges(range_starts, range_stops)
+    return expected_index, left_to_right[sorted_position]
+
+
+def least_tolerance(expected: Detections, actual: Detections) -> Tolerance | None:
+    """Return a tolerance that is just large enough for `match` to pair all the detections.
+
+    The box tolerance is raised in steps, with no limit on the scores, until every detection is
+    paired. The result is the largest errors among those pairs. It is ``None`` if no tolerance
+    helps, for example because the two sets do not have the same classes.
+    """
+    if not np.array_equal(np.sort(expected.class_id), np.sort(actual.class_id)):
         return None
-    for pixels in 4.0 ** np.arange(-1, 8):
-        if (matching := match(ours, theirs, Tolerance(pixels, np.inf))).complete:
+    for box_tolerance in _BOX_TOLERANCES_TO_TRY:
+        matching = match(expected, actual, Tolerance(box=box_tolerance, score=np.inf))
+        if matching.complete:
             return matching.worst
     return None
