@@ -1,1 +1,10 @@
-"""The conformance kit: named cases for a port in any language."""
+"""The conformance kit: test cases, written as files, that a port in any language can answer.
+
+A port is another implementation of the YOLOX pipeline. ``npyolox vectors`` writes the kit, the port
+adds its answers, and ``npyolox vectors --check`` grades them. docs/vectors.md describes the files.
+
+- `case` defines a test case.
+- `cases` lists the standard cases, which the modules named ``*_cases`` build.
+- `selection` picks the cases that apply to a port.
+- `folder` writes and grades a whole kit, using `case_files` and `grading` for each case.
+"""

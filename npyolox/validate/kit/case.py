@@ -1,4 +1,8 @@
-"""What a case of the kit is, and how its expected values come from `npyolox.reference`."""
+"""Define a test case of the conformance kit, and the helpers that the case builders share.
+
+A case tests one stage of the pipeline, such as preprocessing or NMS. Its expected results normally
+come from `npyolox.reference`, the plain implementation that serves as the specification.
+"""
 
 from __future__ import annotations
 
@@ -14,18 +18,31 @@ from npyolox.conventions.layouts import Layout
 from npyolox.conventions.recipes import Recipe
 from npyolox.stages.preprocess import resize_into
 
-Arrays = dict[str, Array]
+NamedArrays = dict[str, Array]
+
+# Few models need these fields of a layout, so a case lists them only where they are set.
+_OPTIONAL_LAYOUT_FIELDS = ("root", "columns")
 
 
 @dataclass
 class Case:
-    """One stage's inputs and what must come of them. ``expected`` is ``None`` for an error."""
+    """The inputs of one stage, and the results that a port must compute from them.
+
+    Attributes:
+        name: The case's unique name, which is also the name of its folder in the kit.
+        stage: The stage that the case tests, one of `npyolox.validate.kit.selection.STAGES`.
+        rule: What the case tests, in words. It is shown when a port fails the case.
+        inputs: The input arrays by name.
+        expected: The expected arrays by name, or ``None`` if a port must refuse the inputs.
+        settings: The stage's parameters, such as the preprocessing recipe, as JSON data.
+        files: The inputs that are not arrays, such as an image file, by file name.
+    """
 
     name: str
     stage: str
     rule: str
-    inputs: Arrays
-    expected: Arrays | None
+    inputs: NamedArrays
+    expected: NamedArrays | None
     settings: dict[str, Any] = field(default_factory=dict)
     files: dict[str, bytes] = field(default_factory=dict)
 
@@ -35,39 +52,50 @@ def make_case(
     name: str,
     rule: str,
     inputs: dict[str, Any],
-    compute: Callable[[], Arrays],
-    **settings: Any,
+    compute_expected: Callable[[], NamedArrays],
+    settings: dict[str, Any] | None = None,
 ) -> Case:
-    """Return a case that expects what ``compute`` returns, or an error if that refuses."""
+    """Return the case named ``STAGE-NAME``, which expects what ``compute_expected`` returns.
+
+    If ``compute_expected`` raises `ValueError`, the case expects a port to refuse the inputs. An
+    input may be a number or a tuple, and is then converted to a one-dimensional array.
+    """
     try:
-        expected = compute()
+        expected = compute_expected()
     except ValueError:
         expected = None
-    arrays = {key: np.atleast_1d(value) for key, value in inputs.items()}
-    return Case(f"{stage}-{name}", stage, rule, arrays, expected, settings)
+    input_arrays = {input_name: np.atleast_1d(value) for input_name, value in inputs.items()}
+    return Case(f"{stage}-{name}", stage, rule, input_arrays, expected, settings or {})
 
 
-def numbered(outputs: list[Array]) -> Arrays:
-    """Name a model's outputs as the kit does."""
+def name_outputs(outputs: list[Array]) -> NamedArrays:
+    """Give a model's outputs the names that the kit uses: ``output0``, ``output1`` and so on."""
     return {f"output{index}": output for index, output in enumerate(outputs)}
 
 
-def reference_input(
-    image: Array, shape: Shape, recipe: Recipe
+def reference_preprocess(
+    image: Array, input_shape: Shape, recipe: Recipe
 ) -> tuple[Array, reference.Letterbox]:
-    """Run the reference's preprocess, lending it any filter that it does not hold."""
+    """Return the ``[1, 3, H, W]`` input tensor for an RGB image, and the image's letterbox.
 
-    def resize(pixels: Array, size: Shape) -> Array:
-        planes = np.empty((3, *size), np.float32)
-        resize_into(pixels, planes, recipe.resize)
-        return planes.transpose(1, 2, 0)
-
+    `npyolox.reference` implements only OpenCV's linear resize. If the recipe (the preprocessing
+    settings) names another filter, the reference is given npyolox's regular resize function.
+    """
     if recipe.resize == "opencv-linear":
-        return reference.preprocess(image, shape, recipe)
-    return reference.preprocess(image, shape, recipe, resize)
+        return reference.preprocess(image, input_shape, recipe)
+
+    def resize(pixels: Array, resized_shape: Shape) -> Array:
+        channels_first = np.empty((3, *resized_shape), np.float32)
+        resize_into(pixels, channels_first, recipe.resize)
+        return channels_first.transpose(1, 2, 0)
+
+    return reference.preprocess(image, input_shape, recipe, resize)
 
 
 def layout_settings(layout: Layout) -> dict[str, Any]:
-    """Return a layout's fields, without those that few exports need unless this one does."""
+    """Return a layout, which says how a model's outputs are arranged, as settings for a case."""
     settings = asdict(layout)
-    return {name: own for name, own in settings.items() if own or name not in ("root", "columns")}
+    for field_name in _OPTIONAL_LAYOUT_FIELDS:
+        if not settings[field_name]:
+            del settings[field_name]
+    return settings

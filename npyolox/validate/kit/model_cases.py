@@ -1,10 +1,18 @@
-"""Every stage of one model on one photo, as cases."""
+"""Build conformance kit cases that follow one photo through a real model, stage by stage.
+
+The standard kit has these cases for the embedded model, and ``npyolox vectors -m MODEL IMAGE``
+writes them for a user's model. The network runs in onnxruntime, and `npyolox.reference` computes
+the other stages. The settings come from the model's `Pipeline`: its recipe (how the photo is
+preprocessed), its layout (how the outputs are arranged) and its preset (thresholds and NMS).
+"""
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -13,81 +21,176 @@ from npyolox._base.arrays import Array, as_floats
 from npyolox.model.pipeline import Pipeline
 from npyolox.photos.images import ImageLike, load_image
 from npyolox.stages.heads import Heads, arrange_heads, first_image_rows
-from npyolox.validate.kit.case import Case, layout_settings, numbered, reference_input
+from npyolox.validate.kit.case import Case, layout_settings, name_outputs, reference_preprocess
+
+EMBEDDED_MODEL_NAME = "shapes"
 
 _RULE = "a real model on a picture"
 
+# The columns of an anchor's row, as `reference.decode` returns it.
+_BOX_COLUMNS = slice(0, 4)
+_OBJECTNESS_COLUMN = 4
+_CLASS_COLUMNS = slice(5, None)
+_PROBABILITY_COLUMNS = slice(4, None)  # the objectness and the classes
+
+# The columns of a detection's row are x1, y1, x2, y2, confidence and class id.
+_DETECTION_COLUMN_COUNT = 6
+_CLASS_ID_COLUMN = 5
+
+# Thresholds are never negative, so this value in place of a probability fails every threshold.
+_BELOW_ANY_THRESHOLD = -1
+
 
 def model_cases(pipeline: Pipeline, image: ImageLike, name: str) -> Iterator[Case]:
-    """Yield the cases. The outputs are whole, as any program that runs the model gets them."""
-    info, preset, pixels = pipeline.info, pipeline.preset, load_image(image)
-    tensor, letterbox = reference_input(pixels, info.input_shape, info.recipe)
-    height, width = shape = pipeline.input_shape_for(pixels)
-    if pipeline.rect:  # the same photo, with less padding around it
-        offset = pipeline.letterbox_for(pixels).offset
-        left, top = np.subtract(letterbox.offset, offset)
-        tensor = tensor[..., top : top + height, left : left + width]
-        letterbox = letterbox._replace(offset=offset)
+    """Yield a ``preprocess``, an ``inference``, a ``candidates`` and a ``postprocess`` case.
 
-    outputs = pipeline.infer(tensor)
-    decoded = _decoded_rows(arrange_heads(outputs, shape, info.layout))
-    if pipeline.classes is not None:
-        decoded = _only_classes(decoded, pipeline.classes, preset.labels == "best")
-    candidates = reference.select(decoded, preset)[:, :6]
-    found = reference.postprocess(decoded, letterbox, preset)
-    if pipeline.max_per_class:
-        ranks = [(found[:row, 5] == own).sum() for row, own in enumerate(found[:, 5])]
-        found = found[np.less(ranks, pipeline.max_per_class)]
-    found = found[: pipeline.max_det]
-
-    recipe = {"recipe": asdict(info.recipe), "scaled_for": info.input_shape}
-    rules = {
-        "layout": layout_settings(info.layout),
-        "preset": asdict(preset),
-        "classes": pipeline.classes,
+    Args:
+        name: The end of each case's name, as in ``preprocess-NAME``. If it is the embedded model's
+            name, the ``inference`` case includes the model file, which a port would not have.
+    """
+    pixels = load_image(image)
+    input_shape = pipeline.input_shape_for(pixels)
+    tensor, letterbox = _preprocess(pipeline, pixels)
+    recipe_settings = {
+        "recipe": asdict(pipeline.info.recipe),
+        "scaled_for": pipeline.info.input_shape,
     }
-    given = {"image": pixels, "input_shape": np.array(shape)}
-    yield Case(f"preprocess-{name}", "preprocess", _RULE, given, {"tensor": tensor}, recipe)
-
-    file = Path(pipeline.model.file.name).name
-    shipped = {file: pipeline.model.file.data} if name == "shapes" else {}
-    given = {"tensor": tensor}
     yield Case(
-        f"inference-{name}", "inference", _RULE, given, numbered(outputs), {"model": file}, shipped
+        name=f"preprocess-{name}",
+        stage="preprocess",
+        rule=_RULE,
+        inputs={"image": pixels, "input_shape": np.array(input_shape)},
+        expected={"tensor": tensor},
+        settings=recipe_settings,
     )
 
-    sizes = {"input_shape": np.array(shape), "image_shape": np.array(letterbox.image_shape)}
-    given = {**numbered(outputs), **sizes}
-    yield Case(f"candidates-{name}", "candidates", _RULE, given, {"detections": candidates}, rules)
-    settings = {**rules, **recipe, "max_det": pipeline.max_det}
-    settings |= {"max_per_class": pipeline.max_per_class} if pipeline.max_per_class else {}
-    yield Case(f"postprocess-{name}", "postprocess", _RULE, given, {"detections": found}, settings)
+    # No confidence threshold is passed, so even a model from `npyolox prepare` computes the class
+    # scores of every anchor, as it does when a port runs it.
+    outputs = pipeline.infer(tensor)
+    model_file = pipeline.model.file
+    model_file_name = Path(model_file.name).name
+    yield Case(
+        name=f"inference-{name}",
+        stage="inference",
+        rule=_RULE,
+        inputs={"tensor": tensor},
+        expected=name_outputs(outputs),
+        settings={"model": model_file_name},
+        files={model_file_name: model_file.data} if name == EMBEDDED_MODEL_NAME else {},
+    )
+
+    decoded_rows = _decode_any_layout(arrange_heads(outputs, input_shape, pipeline.info.layout))
+    if pipeline.classes is not None:
+        best_class_only = pipeline.preset.labels == "best"
+        decoded_rows = _exclude_other_classes(decoded_rows, pipeline.classes, best_class_only)
+    postprocess_inputs = {
+        **name_outputs(outputs),
+        "input_shape": np.array(input_shape),
+        "image_shape": np.array(letterbox.image_shape),
+    }
+    candidate_settings: dict[str, Any] = {
+        "layout": layout_settings(pipeline.info.layout),
+        "preset": asdict(pipeline.preset),
+        "classes": pipeline.classes,
+    }
+    candidates = reference.select(decoded_rows, pipeline.preset)
+    yield Case(
+        name=f"candidates-{name}",
+        stage="candidates",
+        rule=_RULE,
+        inputs=postprocess_inputs,
+        expected={"detections": candidates[:, :_DETECTION_COLUMN_COUNT]},  # drops the objectness
+        settings=candidate_settings,
+    )
+
+    postprocess_settings = {**candidate_settings, **recipe_settings, "max_det": pipeline.max_det}
+    detections = reference.postprocess(decoded_rows, letterbox, pipeline.preset)
+    if pipeline.max_per_class:
+        postprocess_settings["max_per_class"] = pipeline.max_per_class
+        detections = _limit_per_class(detections, pipeline.max_per_class)
+    yield Case(
+        name=f"postprocess-{name}",
+        stage="postprocess",
+        rule=_RULE,
+        inputs=postprocess_inputs,
+        expected={"detections": detections[: pipeline.max_det]},
+        settings=postprocess_settings,
+    )
 
 
-def _decoded_rows(heads: Heads) -> Array:
-    """Bring any layout to the ``[A, 5+C]`` rows that `reference.decode` returns."""
-    rows, coding = as_floats("outputs", first_image_rows(heads)), heads.layout.boxes
-    if not len(rows):  # its own NMS has left nothing, which is one row that cannot pass
-        return np.array([[0, 0, 0, 0, -1, 1]], np.float32)
-    if not heads.layout.activated:
-        rows = reference.flatten([rows.T[None]])
-    if heads.layout.root:
-        rows[:, 4:] **= 0.5
-    if coding == "offsets":
+def _preprocess(pipeline: Pipeline, pixels: Array) -> tuple[Array, reference.Letterbox]:
+    """Return the ``[1, 3, H, W]`` input tensor for a photo, and the photo's letterbox."""
+    info = pipeline.info
+    tensor, letterbox = reference_preprocess(pixels, info.input_shape, info.recipe)
+    if not pipeline.rect:
+        return tensor, letterbox
+
+    # With ``rect``, the photo is scaled as usual but padded only to the next multiple of the
+    # stride. The reference has no such option, so crop the excess padding from its tensor.
+    height, width = pipeline.input_shape_for(pixels)
+    rect_offset = pipeline.letterbox_for(pixels).offset
+    left, top = np.subtract(letterbox.offset, rect_offset)
+    cropped_tensor = tensor[..., top : top + height, left : left + width]
+    return cropped_tensor, letterbox._replace(offset=rect_offset)
+
+
+def _decode_any_layout(heads: Heads) -> Array:
+    """Convert outputs of any layout to the ``[A, 5+C]`` rows that `reference.decode` returns.
+
+    Each row holds cx, cy, w, h in input pixels, then the objectness and the class probabilities.
+    """
+    layout = heads.layout
+    rows = as_floats("outputs", first_image_rows(heads))
+    if len(rows) == 0:
+        # A model with built-in NMS returns no rows if it detects nothing. The reference needs at
+        # least one row, so supply a row that cannot become a detection.
+        return np.array([[0, 0, 0, 0, _BELOW_ANY_THRESHOLD, 1]], np.float32)
+
+    if not layout.activated:
+        # `reference.flatten` applies the sigmoid. It takes heads, so pass the rows as [1, 5+C, A].
+        rows = reference.flatten([rows.T[np.newaxis]])
+    if layout.root:  # this model's score is the square root of objectness x class probability
+        rows[:, _PROBABILITY_COLUMNS] **= 0.5
+
+    if layout.boxes == "offsets":
         return reference.decode(rows, heads.input_shape, heads.strides)
-    if coding == "normalized":
-        rows[:, :4] *= heads.input_shape[::-1] * 2
-    if coding == "xyxy":
-        rows[:, :4] = np.hstack([(rows[:, :2] + rows[:, 2:4]) / 2, rows[:, 2:4] - rows[:, :2]])
+    if layout.boxes == "normalized":
+        height, width = heads.input_shape
+        rows[:, _BOX_COLUMNS] *= (width, height, width, height)
+    elif layout.boxes == "xyxy":
+        top_lefts, bottom_rights = np.hsplit(rows[:, _BOX_COLUMNS], 2)
+        centres = (top_lefts + bottom_rights) / 2
+        rows[:, _BOX_COLUMNS] = np.hstack([centres, bottom_rights - top_lefts])
     return rows
 
 
-def _only_classes(decoded: Array, wanted: list[int], best_only: bool) -> Array:
-    """Leave out what would propose another class."""
-    unwanted = ~np.isin(np.arange(decoded.shape[1] - 5), wanted)
-    rows = decoded.copy()
-    if best_only:
-        rows[unwanted[rows[:, 5:].argmax(1)], 4] = -1
+def _exclude_other_classes(
+    decoded_rows: Array, class_ids: list[int], best_class_only: bool
+) -> Array:
+    """Return a copy of the rows in which only the classes in ``class_ids`` can pass a threshold.
+
+    Args:
+        best_class_only: Whether an anchor proposes only its most probable class. If so, and that
+            class is excluded, the whole anchor is excluded, so its second class is not proposed.
+    """
+    rows = decoded_rows.copy()
+    class_probabilities = rows[:, _CLASS_COLUMNS]  # a view, so writing to it changes the rows
+    class_count = class_probabilities.shape[1]
+    is_excluded_class = ~np.isin(np.arange(class_count), class_ids)
+    if best_class_only:
+        best_classes = class_probabilities.argmax(axis=1)
+        rows[is_excluded_class[best_classes], _OBJECTNESS_COLUMN] = _BELOW_ANY_THRESHOLD
     else:
-        rows[:, 5:][:, unwanted] = -1
+        class_probabilities[:, is_excluded_class] = _BELOW_ANY_THRESHOLD
     return rows
+
+
+def _limit_per_class(detections: Array, max_per_class: int) -> Array:
+    """Keep the first ``max_per_class`` rows of each class in ``[N, 6]`` detections."""
+    class_counts: Counter[float] = Counter()
+    kept_indices = []
+    for index, class_id in enumerate(detections[:, _CLASS_ID_COLUMN].tolist()):
+        class_counts[class_id] += 1
+        if class_counts[class_id] <= max_per_class:
+            kept_indices.append(index)
+    return detections[kept_indices]

@@ -1,4 +1,8 @@
-"""Small NMS inputs that break other implementations, shared by the kit and the NMS check."""
+"""Small NMS inputs, each of which tests one rule that implementations often get wrong.
+
+The conformance kit turns them into cases in `npyolox.validate.kit.nms_cases`, and
+`npyolox.testing.check_nms` runs a user's Python function on them.
+"""
 
 from __future__ import annotations
 
@@ -11,77 +15,125 @@ from npyolox._base.arrays import Array
 
 
 class NmsInput(NamedTuple):
-    """``[N, 4]`` corners, ``[N]`` scores, the IoU threshold and, optionally, ``[N]`` classes."""
+    """The arguments of one call to NMS."""
 
-    boxes: Array
-    scores: Array
+    boxes: Array  # [N, 4] x1, y1, x2, y2
+    scores: Array  # [N]
     iou_threshold: float
-    class_ids: Array | None = None
+    class_ids: Array | None = None  # [N], or None if all the boxes have the same class
 
 
-def _case(
+class NmsEdgeCase(NamedTuple):
+    """A rule of NMS in words, and an input that tests the rule."""
+
+    rule: str
+    nms_input: NmsInput
+
+
+def _edge_case(
+    rule: str,
     boxes: list[list[float]],
-    threshold: float,
+    iou_threshold: float,
     scores: list[float] | None = None,
-    classes: list[int] | None = None,
+    class_ids: list[int] | None = None,
     dtype: str = "float32",
-) -> NmsInput:
-    ranking = np.linspace(0.9, 0.5, len(boxes)) if scores is None else scores
-    corners = np.array(boxes, dtype).reshape(-1, 4)
-    return NmsInput(
-        corners, np.array(ranking, dtype), threshold, None if classes is None else np.array(classes)
+) -> NmsEdgeCase:
+    """Build an edge case from lists. By default the scores fall from the first box to the last."""
+    if scores is None:
+        scores = np.linspace(0.9, 0.5, len(boxes)).tolist()
+    nms_input = NmsInput(
+        boxes=np.array(boxes, dtype).reshape(-1, 4),
+        scores=np.array(scores, dtype),
+        iou_threshold=iou_threshold,
+        class_ids=None if class_ids is None else np.array(class_ids),
     )
+    return NmsEdgeCase(rule, nms_input)
 
 
-_TEN: list[float] = [0, 0, 10, 10]
+_SQUARE: list[float] = [0, 0, 10, 10]
 
-# name: (the rule, an input that shows it)
 NMS_EDGE_CASES = {
-    "plain-iou": ("IoU has no +1", _case([_TEN, [4, 0, 14, 10]], 0.45)),
-    "normalised": (
+    # The IoU of these boxes is 0.43, but it would be 0.47 with 1 added to widths and heights.
+    "plain-iou": _edge_case(
+        "IoU does not add 1 to widths and heights",
+        boxes=[_SQUARE, [4, 0, 14, 10]],
+        iou_threshold=0.45,
+    ),
+    "normalised": _edge_case(
         "boxes may be in any unit",
-        _case([[0.1, 0.1, 0.2, 0.2], [0.4, 0.1, 0.5, 0.2]], 0.45),
+        boxes=[[0.1, 0.1, 0.2, 0.2], [0.4, 0.1, 0.5, 0.2]],
+        iou_threshold=0.45,
     ),
-    "at-threshold": (
-        "only an IoU above the threshold suppresses",
-        _case([_TEN, [0, 0, 10, 5]], 0.5),
+    # In the next three cases the IoU of the two boxes equals the threshold.
+    "at-threshold": _edge_case(
+        "a box is suppressed only if its IoU is above the threshold",
+        boxes=[_SQUARE, [0, 0, 10, 5]],
+        iou_threshold=0.5,
     ),
-    "at-threshold-0.3": (
+    "at-threshold-0.3": _edge_case(
         "the threshold is rounded to the boxes' precision",
-        _case([_TEN, [0, 0, 10, 3]], 0.3),
+        boxes=[_SQUARE, [0, 0, 10, 3]],
+        iou_threshold=0.3,
     ),
-    "at-threshold-0.4": (
+    "at-threshold-0.4": _edge_case(
         "the threshold is rounded to the boxes' precision",
-        _case([_TEN, [0, 0, 10, 4]], 0.4),
+        boxes=[_SQUARE, [0, 0, 10, 4]],
+        iou_threshold=0.4,
     ),
-    "chain": (
-        "a suppressed box suppresses nothing",
-        _case([_TEN, [3, 0, 13, 10], [6, 0, 16, 10]], 0.45),
+    # The IoU is above the threshold for neighbouring boxes, but not for the first and the third.
+    "chain": _edge_case(
+        "a suppressed box does not suppress other boxes",
+        boxes=[_SQUARE, [3, 0, 13, 10], [6, 0, 16, 10]],
+        iou_threshold=0.45,
     ),
-    "ties": ("of equal scores the lower index wins", _case([_TEN] * 40, 0.5, [0.5] * 40)),
-    "classes": (
-        "classes never suppress each other",
-        _case([[380, 380, 415, 415], [-36, -36, 2, 2]], 0.45, classes=[0, 1]),
+    "ties": _edge_case(
+        "among equal scores, the box with the lowest index is kept",
+        boxes=[_SQUARE] * 40,
+        iou_threshold=0.5,
+        scores=[0.5] * 40,
     ),
-    "half-precision": (
+    # Many implementations separate the classes by shifting each box by its class id times the
+    # largest coordinate. That shift moves the second box, with its negative corner, onto the first.
+    "classes": _edge_case(
+        "boxes of different classes never suppress each other",
+        boxes=[[380, 380, 415, 415], [-36, -36, 2, 2]],
+        iou_threshold=0.45,
+        class_ids=[0, 1],
+    ),
+    # The area of these boxes, 90,000, overflows float16.
+    "half-precision": _edge_case(
         "IoU is computed in float32 or wider",
-        _case([[0, 0, 300, 300], [5, 5, 305, 305]], 0.5, dtype="float16"),
+        boxes=[[0, 0, 300, 300], [5, 5, 305, 305]],
+        iou_threshold=0.5,
+        dtype="float16",
     ),
-    "degenerate": (
+    "degenerate": _edge_case(
         "an empty or inverted box overlaps nothing",
-        _case([[5, 5, 5, 5], [5, 5, 5, 5], [10, 10, 0, 0], _TEN], 0.45),
+        boxes=[[5, 5, 5, 5], [5, 5, 5, 5], [10, 10, 0, 0], _SQUARE],
+        iou_threshold=0.45,
     ),
-    "threshold-one": ("a threshold of 1 keeps everything", _case([_TEN, _TEN], 1.0)),
-    "non-finite-box": (
-        "a NaN or infinite box is left out and harms no other",
-        _case([[nan, 0, 10, 10], [0, 0, inf, 10], _TEN, [20, 0, 30, 10]], 0.5),
+    "threshold-one": _edge_case(
+        "a threshold of 1 keeps every box", boxes=[_SQUARE, _SQUARE], iou_threshold=1.0
     ),
-    "non-finite-score": (
-        "a NaN or infinite score is left out and harms no other",
-        _case([_TEN] * 3, 0.5, [nan, inf, 0.5]),
+    "non-finite-box": _edge_case(
+        "a box with a NaN or infinite corner is left out, and does not affect other boxes",
+        boxes=[[nan, 0, 10, 10], [0, 0, inf, 10], _SQUARE, [20, 0, 30, 10]],
+        iou_threshold=0.5,
     ),
-    "empty": ("no boxes give no indices", _case([], 0.5)),
-    "threshold-45": ("a threshold outside 0..1 is an error", _case([_TEN], 45)),
-    "threshold-negative": ("a threshold outside 0..1 is an error", _case([_TEN], -1)),
-    "threshold-nan": ("a threshold outside 0..1 is an error", _case([_TEN], nan)),
+    "non-finite-score": _edge_case(
+        "a box with a NaN or infinite score is left out, and does not affect other boxes",
+        boxes=[_SQUARE] * 3,
+        iou_threshold=0.5,
+        scores=[nan, inf, 0.5],
+    ),
+    "empty": _edge_case("an input with no boxes gives no indices", boxes=[], iou_threshold=0.5),
+    "threshold-45": _edge_case(
+        "a threshold outside 0..1 is an error", boxes=[_SQUARE], iou_threshold=45
+    ),
+    "threshold-negative": _edge_case(
+        "a threshold outside 0..1 is an error", boxes=[_SQUARE], iou_threshold=-1
+    ),
+    "threshold-nan": _edge_case(
+        "a threshold outside 0..1 is an error", boxes=[_SQUARE], iou_threshold=nan
+    ),
 }

@@ -1,4 +1,9 @@
-"""Choosing the part of a kit that a port means to implement."""
+"""Select the conformance kit's cases that apply to one port.
+
+A port usually implements only some stages, with one recipe (preprocessing settings), one preset
+(thresholds and NMS settings) and one layout (arrangement of the model's outputs).
+``npyolox vectors`` builds a `Selection` from its options, both to write a kit and to grade a kit.
+"""
 
 from __future__ import annotations
 
@@ -12,14 +17,29 @@ from npyolox.conventions.presets import PRESETS
 from npyolox.conventions.recipes import RECIPES
 
 STAGES = (
-    *("load", "preprocess", "inference", "sigmoid", "decode", "candidates", "iou", "nms"),
-    *("weighted-nms", "unletterbox", "postprocess"),
+    "load",
+    "preprocess",
+    "inference",
+    "sigmoid",
+    "decode",
+    "candidates",
+    "iou",
+    "nms",
+    "weighted-nms",
+    "unletterbox",
+    "postprocess",
 )
 
 
 @dataclass(frozen=True)
 class Selection:
-    """Keeps the cases of these stages that use this recipe, preset and layout, or none."""
+    """A filter on the kit's cases.
+
+    Attributes:
+        stages: The stages whose cases are kept.
+        recipe, preset, layout: A name, or ``None`` to accept any. A case that uses a different
+            recipe, preset or layout is left out. A case that uses none is kept.
+    """
 
     stages: Sequence[str] = STAGES
     recipe: str | None = None
@@ -31,17 +51,31 @@ class Selection:
             as_choice("a stage", stage, STAGES)
 
     def keeps(self, stage: str, settings: Mapping[str, Any]) -> bool:
-        """Whether a case of this stage, with these settings, is selected."""
-        wanted: dict[str, Any] = {
-            "recipe": self.recipe and RECIPES.resolve(self.recipe),
-            "preset": self.preset and PRESETS.resolve(self.preset),
-            "layout": self.layout and LAYOUTS.resolve(self.layout),
-        }
-        if stage == "weighted-nms" and self.preset and wanted["preset"].merge != "weighted":
+        """Return whether the case with this stage and these settings is selected."""
+        selected_settings = self._selected_settings()
+        if stage not in self.stages:
             return False
-        # By the fields that the case has, since an older kit may have fewer.
-        return stage in self.stages and all(
-            settings[kind].items() <= asdict(own).items()
-            for kind, own in wanted.items()
-            if own and kind in settings
-        )
+
+        # A weighted NMS case has no preset of its own, but a port whose preset uses hard NMS has
+        # no reason to implement that stage.
+        if stage == "weighted-nms" and self.preset:
+            return bool(selected_settings["preset"]["merge"] == "weighted")
+
+        # Compare only the fields that the case lists, because a kit written by an older release
+        # may lack some fields.
+        for setting_name, selected_fields in selected_settings.items():
+            for field_name, case_value in settings.get(setting_name, {}).items():
+                if field_name not in selected_fields or selected_fields[field_name] != case_value:
+                    return False
+        return True
+
+    def _selected_settings(self) -> dict[str, dict[str, Any]]:
+        """Return the selected recipe, preset and layout in the form of a case's settings."""
+        settings = {}
+        if self.recipe:
+            settings["recipe"] = asdict(RECIPES.resolve(self.recipe))
+        if self.preset:
+            settings["preset"] = asdict(PRESETS.resolve(self.preset))
+        if self.layout:
+            settings["layout"] = asdict(LAYOUTS.resolve(self.layout))
+        return settings

@@ -1,3 +1,9 @@
+"""Test the conformance kit: the cases that ``npyolox vectors`` writes, and how it grades answers.
+
+A port is another implementation of the pipeline, which writes its results into each case's
+``answers`` folder. Here the tests, npyolox's own functions and a C program play that role.
+"""
+
 import json
 import re
 import shutil
@@ -15,33 +21,44 @@ from npyolox.testing import assert_detections_close
 from npyolox.validate.kit.cases import standard_cases
 from npyolox.validate.kit.folder import check_kit, write_kit
 
+VECTORS_PAGE = Path(__file__).parents[3] / "docs" / "vectors.md"
+MEGVII_SELECTION = ("--recipe", "megvii", "--preset", "megvii", "--layout", "megvii")
+
 
 @pytest.fixture(scope="module")
-def original(tmp_path_factory):
-    write_kit(folder := tmp_path_factory.mktemp("kit"), standard_cases())
+def read_only_kit(tmp_path_factory):
+    """The standard kit, written once and shared by the tests that do not change it."""
+    folder = tmp_path_factory.mktemp("kit")
+    write_kit(folder, standard_cases())
     return folder
 
 
 @pytest.fixture
-def kit(original, here):
-    return Path(shutil.copytree(original, "kit"))
+def kit(read_only_kit, here):
+    """A copy of the standard kit, into which a test may write answers."""
+    return Path(shutil.copytree(read_only_kit, "kit"))
 
 
-def answer_perfectly(kit, suffix=".bin"):
-    for case in json.loads((kit / "manifest.json").read_text())["cases"]:
-        folder = kit / case["name"]
-        for name in case["expected"]:
-            shutil.copy(folder / "expected" / f"{name}{suffix}", folder / "answers")
+def read_cases(kit):
+    return json.loads((kit / "manifest.json").read_text())["cases"]
+
+
+def write_correct_answers(kit, suffix=".bin"):
+    """Answer every case by copying its expected files, or by refusing it if it expects an error."""
+    for case in read_cases(kit):
+        case_folder = kit / case["name"]
+        for array_name in case["expected"]:
+            shutil.copy(case_folder / "expected" / f"{array_name}{suffix}", case_folder / "answers")
         if case["error"]:
-            (folder / "answers" / "error.txt").touch()
+            (case_folder / "answers" / "error.txt").touch()
 
 
-def failures(kit):
+def failed_case_names(kit):
     return [grade.case for grade in check_kit(kit) if grade.verdict == "fail"]
 
 
 @pytest.mark.parametrize(
-    ("case", "name", "value"),
+    ("case_name", "array_name", "expected"),
     [
         ("nms-at-threshold", "keep", [0, 1]),
         ("nms-chain", "keep", [0, 2]),
@@ -58,41 +75,72 @@ def failures(kit):
         ("unletterbox-centered-722x1280-in-640x640", "boxes", [[320, 180, 960, 540]]),
     ],
 )
-def test_expected_values_are_the_written_rules(original, case, name, value):
-    np.testing.assert_allclose(
-        np.load(original / case / "expected" / f"{name}.npy"), value, atol=1e-4
+def test_expected_values_follow_the_documented_rules(
+    read_only_kit, case_name, array_name, expected
+):
+    stored = np.load(read_only_kit / case_name / "expected" / f"{array_name}.npy")
+    np.testing.assert_allclose(stored, expected, atol=1e-4)
+
+
+def test_only_the_cases_with_invalid_inputs_expect_an_error(read_only_kit):
+    cases = read_cases(read_only_kit)
+    invalid_input_pattern = (
+        "threshold-(45|negative|nan)|wrong-size|size-1080|only-nan|load-(truncated|empty|text)"
     )
-
-
-def test_just_the_bad_inputs_expect_an_error(original):
-    cases = json.loads((original / "manifest.json").read_text())["cases"]
-    bad = "threshold-(45|negative|nan)|wrong-size|size-1080|only-nan|load-(truncated|empty|text)"
-    assert [c["name"] for c in cases if c["error"]] == [
-        c["name"] for c in cases if re.search(bad, c["name"])
+    invalid_names = [
+        case["name"] for case in cases if re.search(invalid_input_pattern, case["name"])
     ]
+    assert [case["name"] for case in cases if case["error"]] == invalid_names
+
+
+def test_a_shape_file_holds_the_number_of_axes_and_then_their_lengths(read_only_kit):
+    shape_file = read_only_kit / "postprocess-crowd-megvii-cpp" / "inputs" / "output1.shape"
+    assert shape_file.read_text() == "4 1 8 4 6\n"
+
+
+def test_every_line_of_a_settings_file_has_two_words(read_only_kit):
+    for path in read_only_kit.glob("*/settings.txt"):
+        word_counts = {len(line.split()) for line in path.read_text().splitlines()}
+        assert word_counts == {2}
+
+
+def test_a_settings_file_has_dotted_names_and_writes_true_as_1(read_only_kit):
+    settings_file = read_only_kit / "postprocess-crowd-megvii-cpp" / "settings.txt"
+    settings = dict(line.split() for line in settings_file.read_text().splitlines())
+    assert settings["preset.conf"] == "0.3"
+    assert settings["preset.agnostic"] == "1"
+
+
+def test_grading_a_kit_without_answers_is_refused(kit, cli):
+    assert cli("vectors", "--check", kit).refused("no answers")
+
+
+def test_writing_over_an_existing_kit_is_refused(kit, cli):
+    assert cli("vectors", "-o", kit).refused("not an empty folder")
 
 
 @pytest.mark.parametrize("suffix", [".bin", ".npy"])
-def test_grading(kit, cli, suffix):
-    assert cli("vectors", "--check", kit).refused("no answers")
-    answer_perfectly(kit, suffix)
+def test_correct_answers_pass_and_wrong_or_missing_answers_fail(kit, cli, suffix):
+    write_correct_answers(kit, suffix)
     run = cli("vectors", "--check", kit)
     assert run.status == 0
     assert " 0 failed, 0 in stages" in run.out
 
-    def spoil(case, name, change):
-        (kit / case / "answers" / f"{name}{suffix}").unlink()
-        np.save(
-            kit / case / "answers" / name, change(np.load(kit / case / "expected" / f"{name}.npy"))
-        )
+    def change_answer(case_name, array_name, change):
+        expected = np.load(kit / case_name / "expected" / f"{array_name}.npy")
+        (kit / case_name / "answers" / f"{array_name}{suffix}").unlink()
+        np.save(kit / case_name / "answers" / array_name, change(expected))
 
-    spoil("postprocess-crowd-megvii", "detections", lambda rows: rows[::-1])  # order is free
-    spoil("sigmoid-extremes", "y", lambda y: y * np.nan)
-    spoil("nms-chain", "keep", lambda keep: keep[:1])
-    spoil("postprocess-shapes", "detections", lambda rows: rows + np.float32([0.01, 0, 0, 0, 0, 0]))
+    # Detections may be in any order, so this answer still passes.
+    change_answer("postprocess-crowd-megvii", "detections", lambda rows: rows[::-1])
+
+    x1_shift = np.float32([0.01, 0, 0, 0, 0, 0])
+    change_answer("postprocess-shapes", "detections", lambda rows: rows + x1_shift)
+    change_answer("sigmoid-extremes", "y", lambda y: y * np.nan)
+    change_answer("nms-chain", "keep", lambda kept_indices: kept_indices[:1])
     (kit / "nms-ties" / "answers" / f"keep{suffix}").unlink()
     (kit / "nms-threshold-45" / "answers" / "error.txt").unlink()
-    assert failures(kit) == [
+    assert failed_case_names(kit) == [
         "sigmoid-extremes",
         "nms-chain",
         "nms-ties",
@@ -100,138 +148,164 @@ def test_grading(kit, cli, suffix):
         "postprocess-shapes",
     ]
     assert cli("vectors", "--check", kit).status == 1
-    assert cli("vectors", "-o", kit).refused("not an empty folder")
 
 
-def test_a_users_own_model(cli, photos, shapes):
-    assert cli("vectors", "-o", "own", "-m", "shapes", photos / "1.jpg").status == 0
-    rows = np.load("own/postprocess-model/expected/detections.npy")
-    np.testing.assert_allclose(rows[:, :4], shapes(photos / "1.jpg").xyxy, atol=1e-3)
-    assert len(np.load("own/candidates-model/expected/detections.npy")) > len(rows)
-    assert cli("vectors", "-o", "other", "-m", "shapes").refused("IMAGE")
+def answer_with_npyolox(stage, inputs, settings):
+    """Answer a case with npyolox's public functions. A stage that has none gets no answer."""
+    recipe = npyolox.Recipe(**settings.get("recipe", {}))
+    input_shape = tuple(inputs.get("input_shape", ()))
+    outputs = [array for name, array in inputs.items() if name.startswith("output")]
+    match stage:
+        case "preprocess":
+            tensor, _ = npyolox.preprocess(inputs["image"], input_shape, recipe)
+            return {"tensor": tensor}
+        case "sigmoid":
+            return {"y": npyolox.sigmoid(inputs["x"])}
+        case "decode":
+            return {"decoded": npyolox.decode_outputs(outputs, input_shape)}
+        case "iou":
+            return {"iou": npyolox.box_iou(inputs["boxes"], inputs["boxes"])}
+        case "nms":
+            (iou_threshold,) = inputs["iou_threshold"]
+            kept_indices = npyolox.batched_nms(
+                inputs["boxes"], inputs["scores"], inputs["class_ids"], iou_threshold
+            )
+            return {"keep": kept_indices}
+        case "weighted-nms":
+            (iou_threshold,) = inputs["iou_threshold"]
+            kept_indices, merged_boxes = npyolox.weighted_nms(
+                inputs["boxes"],
+                inputs["scores"],
+                iou_threshold,
+                class_ids=inputs["class_ids"],
+                weights=inputs["weights"],
+            )
+            return {"keep": kept_indices, "boxes": merged_boxes}
+        case "unletterbox":
+            letterbox = npyolox.Letterbox.fit(inputs["image_shape"], input_shape, recipe.placement)
+            return {"boxes": letterbox.to_image(inputs["boxes"])}
+        case "postprocess":
+            letterbox = npyolox.Letterbox.fit(inputs["image_shape"], input_shape, recipe.placement)
+            (detections,) = npyolox.postprocess(
+                outputs,
+                input_shape,
+                preset=npyolox.Preset(**settings["preset"]),
+                layout=npyolox.Layout(**settings["layout"]),
+                letterboxes=letterbox,
+            )
+            columns = [detections.xyxy, detections.confidence, detections.class_id]
+            return {"detections": np.column_stack(columns)}
+    return {}
 
 
-@pytest.mark.filterwarnings("ignore:left out")
-def test_the_fast_path_passes_every_case(kit):
-    def answer(stage, given, settings):
-        recipe = npyolox.Recipe(**settings.get("recipe", {}))
-        shape = tuple(given.get("input_shape", ()))
-        outputs = [given[name] for name in given if name.startswith("output")]
-        if "image_shape" in given:
-            letterbox = npyolox.Letterbox.fit(given["image_shape"], shape, recipe.placement)
-        if stage.endswith("nms"):
-            boxes, scores, classes = given["boxes"], given["scores"], given["class_ids"]
-            threshold = given["iou_threshold"][0]
-        match stage:
-            case "preprocess":
-                return {"tensor": npyolox.preprocess(given["image"], shape, recipe)[0]}
-            case "sigmoid":
-                return {"y": npyolox.sigmoid(given["x"])}
-            case "decode":
-                return {"decoded": npyolox.decode_outputs(outputs, shape)}
-            case "iou":
-                return {"iou": npyolox.box_iou(given["boxes"], given["boxes"])}
-            case "nms":
-                return {"keep": npyolox.batched_nms(boxes, scores, classes, threshold)}
-            case "weighted-nms":
-                keep, merged = npyolox.weighted_nms(
-                    boxes, scores, threshold, class_ids=classes, weights=given["weights"]
-                )
-                return {"keep": keep, "boxes": merged}
-            case "unletterbox":
-                return {"boxes": letterbox.to_image(given["boxes"])}
-            case "postprocess":
-                rules, layout = settings["preset"], settings["layout"]
-                (found,) = npyolox.postprocess(
-                    outputs,
-                    shape,
-                    preset=npyolox.Preset(**rules),
-                    layout=npyolox.Layout(**layout),
-                    letterboxes=letterbox,
-                )
-                return {"detections": np.c_[found.xyxy, found.confidence, found.class_id]}
-        return {}
-
-    for case in json.loads((kit / "manifest.json").read_text())["cases"]:
-        folder = kit / case["name"]
-        given = {name: np.load(folder / "inputs" / f"{name}.npy") for name in case["inputs"]}
+@pytest.mark.filterwarnings("ignore:left out")  # the warning about boxes with NaN or infinity
+def test_the_public_functions_of_npyolox_pass_the_kit(kit):
+    for case in read_cases(kit):
+        case_folder = kit / case["name"]
+        inputs = {name: np.load(case_folder / "inputs" / f"{name}.npy") for name in case["inputs"]}
         try:
-            for name, array in answer(case["stage"], given, case["settings"]).items():
-                np.save(folder / "answers" / name, array)
+            answers = answer_with_npyolox(case["stage"], inputs, case["settings"])
         except npyolox.InputError:
-            (folder / "answers" / "error.txt").touch()
-    assert failures(kit) == []
+            (case_folder / "answers" / "error.txt").touch()
+        else:
+            for name, array in answers.items():
+                np.save(case_folder / "answers" / name, array)
+    assert failed_case_names(kit) == []
     assert sum(grade.verdict == "pass" for grade in check_kit(kit)) > 100
 
 
-def test_a_port_of_one_recipe_and_preset_can_pass(kit, cli):
-    megvii = "--recipe", "megvii", "--preset", "megvii", "--layout", "megvii"
-    assert cli("vectors", "-o", "part", *megvii).status == 0
-    names = [path.name for path in Path("part").iterdir() if path.is_dir()]
-    assert {"preprocess-megvii-up", "nms-chain", "postprocess-crowd-megvii-flat"} <= set(names)
-    assert not [name for name in names if re.search("legacy|stretch|weighted|cpp|strict", name)]
-    answer_perfectly(Path("part"))
-    for name in names:
-        shutil.copytree(f"part/{name}/answers", kit / name / "answers", dirs_exist_ok=True)
+def test_a_port_of_one_recipe_preset_and_layout_passes_with_that_selection(kit, cli):
+    small_kit = Path("small-kit")
+    assert cli("vectors", "-o", small_kit, *MEGVII_SELECTION).status == 0
+    case_names = {path.name for path in small_kit.iterdir() if path.is_dir()}
+    assert {"preprocess-megvii-up", "nms-chain", "postprocess-crowd-megvii-flat"} <= case_names
+    unselected_pattern = "legacy|stretch|weighted|cpp|strict"
+    assert [name for name in case_names if re.search(unselected_pattern, name)] == []
+
+    # Answer only the selected cases in the full kit.
+    write_correct_answers(small_kit)
+    for name in case_names:
+        shutil.copytree(small_kit / name / "answers", kit / name / "answers", dirs_exist_ok=True)
     assert cli("vectors", "--check", kit).status == 1
-    assert cli("vectors", "--check", kit, *megvii).status == 0
+    assert cli("vectors", "--check", kit, *MEGVII_SELECTION).status == 0
     assert cli("vectors", "--check", kit, "--stage", "sigmoid").out.startswith("pass  sigmoid-ex")
-    assert cli("vectors", "--check", kit, "--stage", "nsm").refused("weighted-nms")
-    assert cli("vectors", "--check", kit, "--recipe", "megvi").refused("unknown recipe")
 
 
-def test_shapes_and_settings_are_plain_words(original):
-    case = original / "postprocess-crowd-megvii-cpp"
-    assert (case / "inputs/output1.shape").read_text() == "4 1 8 4 6\n"
-    for path in original.glob("*/settings.txt"):
-        assert {len(line.split()) for line in path.read_text().splitlines()} == {2}
-    settings = dict(map(str.split, (case / "settings.txt").read_text().splitlines()))
-    assert (settings["preset.conf"], settings["preset.agnostic"]) == ("0.3", "1")
+def test_a_mistyped_stage_is_refused_with_a_list_of_the_stages(read_only_kit, cli):
+    assert cli("vectors", "--check", read_only_kit, "--stage", "nsm").refused("weighted-nms")
+
+
+def test_a_mistyped_recipe_is_refused(read_only_kit, cli):
+    assert cli("vectors", "--check", read_only_kit, "--recipe", "megvi").refused("unknown recipe")
+
+
+def test_the_kit_of_a_model_and_photo_holds_its_candidates_and_detections(cli, photos, shapes):
+    photo = photos / "1.jpg"
+    assert cli("vectors", "-o", "kit", "-m", "shapes", photo).status == 0
+    detection_rows = np.load("kit/postprocess-model/expected/detections.npy")
+    candidate_rows = np.load("kit/candidates-model/expected/detections.npy")
+    boxes = detection_rows[:, :4]
+    np.testing.assert_allclose(boxes, shapes(photo).xyxy, atol=1e-3)
+    assert len(candidate_rows) > len(detection_rows)
+
+
+def test_a_model_without_a_photo_is_refused(cli):
+    assert cli("vectors", "-o", "kit", "-m", "shapes").refused("IMAGE")
 
 
 def test_plain_onnxruntime_passes_the_kit_of_a_prepared_model(cli, photos):
-    npyolox.prepare("shapes", "fast.onnx")
-    assert (
-        cli("vectors", "-o", "kit", "-m", "fast.onnx", photos / "1.jpg", "--conf", 0.99).status == 0
-    )
+    # A prepared model can skip the class scores of anchors that cannot reach the threshold. The
+    # kit must expect the full outputs, even with a threshold this high.
+    npyolox.prepare("shapes", "prepared.onnx")
+    run = cli("vectors", "-o", "kit", "-m", "prepared.onnx", photos / "1.jpg", "--conf", 0.99)
+    assert run.status == 0
     tensor = np.load("kit/inference-model/inputs/tensor.npy")
-    outputs = onnxruntime.InferenceSession("fast.onnx").run(None, {"images": tensor})
+    outputs = onnxruntime.InferenceSession("prepared.onnx").run(None, {"images": tensor})
     for index, output in enumerate(outputs):
         np.save(f"kit/inference-model/answers/output{index}", output)
-    assert cli("vectors", "--check", "kit").out.endswith(
-        "1 passed, 0 failed, 3 in stages with no answers\n"
-    )
+    report = cli("vectors", "--check", "kit").out
+    assert report.endswith("1 passed, 0 failed, 3 in stages with no answers\n")
 
 
-@pytest.mark.parametrize("layout", ["decoded", "hailo", "mmdeploy", "scrambled", "rect"])
-def test_the_kit_of_any_export_holds_its_detections(cli, photos, here, layout):
-    options, words = (
-        {"classes": [0, 1, 2, 8], "max_det": 3},
-        ["--classes", "0,1,2,8", "--max-det", 3],
-    )
-    if layout == "rect":
-        npyolox.prepare("shapes", model := "fast.onnx")
-        options |= {"rect": True, "recipe": "megvii,placement=center,resize=pillow-bicubic"}
-        words += ["--rect", "--recipe", options["recipe"]]
-    else:
-        model = derive(SHAPES_MODEL, layout, here)
-    assert cli("vectors", "-o", "kit", "-m", model, photos / "1.jpg", *words).status == 0
+def assert_kit_expects_the_detectors_results(cli, model, photo, extra_flags=(), **extra_options):
+    """Write a model's kit with a class filter and a detection limit, and check its detections."""
+    flags = ["--classes", "0,1,2,8", "--max-det", 3, *extra_flags]
+    detector = npyolox.Detector(model, classes=[0, 1, 2, 8], max_det=3, **extra_options)
+    assert cli("vectors", "-o", "kit", "-m", model, photo, *flags).status == 0
     expected = np.load("kit/postprocess-model/expected/detections.npy")
     assert len(expected) > 1
-    assert_detections_close(npyolox.Detector(model, **options)(photos / "1.jpg"), expected)
+    assert_detections_close(detector(photo), expected)
+
+
+@pytest.mark.parametrize("layout", ["decoded", "hailo", "mmdeploy", "scrambled"])
+def test_the_kit_agrees_with_the_detector_for_other_output_layouts(cli, photos, here, layout):
+    model = derive(SHAPES_MODEL, layout, here)
+    assert_kit_expects_the_detectors_results(cli, model, photos / "1.jpg")
+
+
+def test_the_kit_agrees_with_the_detector_for_rect_padding(cli, photos):
+    npyolox.prepare("shapes", "prepared.onnx")  # rect needs a model with a dynamic input size
+    recipe = "megvii,placement=center,resize=pillow-bicubic"
+    flags = ["--rect", "--recipe", recipe]
+    assert_kit_expects_the_detectors_results(
+        cli, "prepared.onnx", photos / "1.jpg", flags, rect=True, recipe=recipe
+    )
+
+
+def answer_nms_cases_in_c(kit, source_code):
+    """Compile a C program, and run it on each of the kit's ``nms`` cases."""
+    Path("nms.c").write_text(source_code)
+    subprocess.run(["cc", "-Wall", "-Werror", "nms.c", "-o", "nms", "-lm"], check=True)
+    for case_folder in kit.glob("nms-*"):
+        subprocess.run(["./nms", case_folder], check=True)
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="no C compiler")
-def test_the_c_program_in_the_docs_passes_and_a_planted_fault_does_not(kit):
-    page = (Path(__file__).parents[3] / "docs" / "vectors.md").read_text(encoding="utf-8")
-    (source,) = re.findall(r"```c\n(.*?)```", page, re.DOTALL)
+def test_the_c_program_in_the_docs_passes_until_its_comparison_is_changed(kit):
+    page_text = VECTORS_PAGE.read_text(encoding="utf-8")
+    (source_code,) = re.findall(r"```c\n(.*?)```", page_text, re.DOTALL)
+    answer_nms_cases_in_c(kit, source_code)
+    assert failed_case_names(kit) == []
 
-    def run(text):
-        Path("nms.c").write_text(text)
-        subprocess.run(["cc", "-Wall", "-Werror", "nms.c", "-o", "nms", "-lm"], check=True)
-        for case in kit.glob("nms-*"):
-            subprocess.run(["./nms", case], check=True)
-        return failures(kit)
-
-    assert run(source) == []
-    assert "nms-at-threshold" in run(source.replace("> threshold", ">= threshold"))
+    answer_nms_cases_in_c(kit, source_code.replace("> threshold", ">= threshold"))
+    assert "nms-at-threshold" in failed_case_names(kit)

@@ -1,0 +1,91 @@
+"""Compare a port's answers to one case of the conformance kit with the case's expected values.
+
+`npyolox.validate.kit.folder.check_kit` calls `describe_failure` for each case. The expected values
+and the tolerances are read from the kit, where `npyolox.validate.kit.case_files` wrote them.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from npyolox._base.arrays import Array
+from npyolox.errors import InputError
+from npyolox.io.results.readers import as_detections
+from npyolox.io.tensors import TENSOR_SUFFIXES, read_tensor, reshape_to_expected
+from npyolox.validate.matching import Tolerance, match
+
+
+def has_answers(case_folder: Path) -> bool:
+    """Return whether the port wrote any file for this case. Hidden files do not count."""
+    return any((case_folder / "answers").glob("[!.]*"))
+
+
+def describe_failure(case_folder: Path, manifest_entry: dict[str, Any]) -> str | None:
+    """Return the first reason why the port's answers fail this case, or ``None`` if they pass."""
+    port_refused = (case_folder / "answers" / "error.txt").exists()
+    input_is_invalid = manifest_entry["error"]
+    if port_refused and not input_is_invalid:
+        return "the port wrote answers/error.txt, but the input is valid"
+    if input_is_invalid and not port_refused:
+        return "the input is invalid, so the port must refuse it by writing answers/error.txt"
+
+    for name, spec in manifest_entry["expected"].items():
+        answer_path = _find_answer(case_folder, name)
+        if answer_path is None:
+            return f"there is no answers/{name}.bin or answers/{name}.npy"
+        try:
+            little_endian_dtype = np.dtype(spec["dtype"]).newbyteorder("<")
+            answer = read_tensor(answer_path, little_endian_dtype)
+            expected = read_tensor(case_folder / "expected" / f"{name}.npy")
+            difference = _describe_difference(answer, expected, spec)
+        except InputError as error:
+            return str(error)
+        if difference is not None:
+            return f"{name}: {difference}"
+    return None
+
+
+def _find_answer(case_folder: Path, name: str) -> Path | None:
+    """Return the file in which the port stored the array ``name``, in any supported format."""
+    for suffix in TENSOR_SUFFIXES:
+        path = case_folder / "answers" / f"{name}{suffix}"
+        if path.exists():
+            return path
+    return None
+
+
+def _describe_difference(answer: Array, expected: Array, spec: dict[str, Any]) -> str | None:
+    """Return how an answer differs by more than the tolerances in ``spec``, or ``None``."""
+    if answer.size != expected.size:
+        return f"expected {expected.size} values, got {answer.size}"
+    answer = reshape_to_expected(answer, expected.shape, "the answer").astype(np.float64)
+    is_detection_table = "score_atol" in spec
+    if is_detection_table:
+        return _describe_missing_detection(answer, expected, spec)
+
+    is_close = np.isclose(answer, expected, rtol=spec["rtol"], atol=spec["atol"])
+    if is_close.all():
+        return None
+    wrong_indices = np.argwhere(~is_close)
+    first_index = tuple(wrong_indices[0].tolist())
+    return (
+        f"{len(wrong_indices)} values differ; at {list(first_index)} expected "
+        f"{expected[first_index]:.7g}, got {answer[first_index]:.7g}"
+    )
+
+
+def _describe_missing_detection(answer: Array, expected: Array, spec: dict[str, Any]) -> str | None:
+    """Name an expected detection that the answer lacks, or return ``None`` if it has them all.
+
+    Both arrays are ``[N, 6]`` rows with the same ``N``, and the rows may be in any order.
+    """
+    largest_value = abs(expected).max(initial=0)
+    tolerance = Tolerance(box=spec["atol"] + spec["rtol"] * largest_value, score=spec["score_atol"])
+    matching = match(as_detections(expected), as_detections(answer), tolerance)
+    if matching.complete:
+        return None
+    first_missing_row = expected[matching.missing[0]]
+    return f"no row matches {first_missing_row.tolist()}"
