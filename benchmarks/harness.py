@@ -20,7 +20,7 @@ from PIL import Image
 from npyolox import Detector
 from npyolox.io.results.readers import as_detections
 from npyolox.scenes import make_scene
-from npyolox.validate.matching import Tolerance, match
+from npyolox.validate.matching import Tolerance, match_detections
 
 DATA = Path(os.environ["NPYOLOX_TEST_DATA"]) if os.environ.get("NPYOLOX_TEST_DATA") else None
 SCRATCH = Path((_scratch := tempfile.TemporaryDirectory()).name)
@@ -98,7 +98,7 @@ def check_agreement(
     """Stop unless 99% of the detections pair up. Peers differ on ties and negative corners."""
     unpaired = total = 0
     for one, other in zip(map(as_detections, ours), map(as_detections, theirs), strict=True):
-        pairs = match(one, other, Tolerance(pixels, 1e-5))
+        pairs = match_detections(one, other, Tolerance(pixels, 1e-5))
         unpaired += len(pairs.missing) + len(pairs.extra)
         total += len(one) + len(other)
     if not total or unpaired > 0.01 * total:

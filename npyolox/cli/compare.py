@@ -99,7 +99,8 @@ def run(arguments: argparse.Namespace) -> int:
         print(*map(escape_unprintable, report.lines()), sep="\n")
 
     if outputs:
-        from npyolox.render.boxes import draw_comparison, save_picture
+        from npyolox.render.encoding import save_picture
+        from npyolox.render.verdicts import draw_comparison
         from npyolox.validate.compare.pages import to_html, to_junit
 
         for name, write in ("junit", to_junit), ("html", to_html):

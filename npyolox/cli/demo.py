@@ -22,7 +22,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from npyolox import Detector, box_iou, draw_boxes
-    from npyolox.render.boxes import save_picture
+    from npyolox.render.encoding import save_picture
     from npyolox.scenes import CLASS_NAMES, make_scene
 
     if arguments.seed < 0:

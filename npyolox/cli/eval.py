@@ -124,12 +124,13 @@ def _print(result: Evaluation) -> None:
 
 def _draw(result: Evaluation, folder: str, inputs: list[str], overwrite: bool) -> None:
     from npyolox.io.output_names import output_stems
-    from npyolox.render.boxes import draw_errors, save_picture
+    from npyolox.render.encoding import save_picture
+    from npyolox.render.verdicts import draw_evaluation
 
     stems = output_stems([own.source for own in result.worst])
     names = (os.path.join(folder, f"{stems[own.source]}.jpg") for own in result.worst)
     for own, output in zip(
         result.worst, [OutputFile(n, inputs, overwrite) for n in names], strict=True
     ):
-        save_picture(draw_errors(own.source, own.hits, own.missed, own.false_alarms), output)
+        save_picture(draw_evaluation(own.source, own.hits, own.missed, own.false_alarms), output)
     print_message(f"{len(result.worst)} picture(s), in {folder}")

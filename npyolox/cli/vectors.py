@@ -19,7 +19,7 @@ from npyolox.cli.options import (
 )
 from npyolox.cli.printing import escape_unprintable
 from npyolox.errors import InputError
-from npyolox.validate.kit.selection import STAGES, Selection
+from npyolox.validate.kit.selection import STAGES, CaseSelection
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -43,20 +43,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from npyolox.validate.kit.cases import standard_cases
-    from npyolox.validate.kit.folder import check_kit, write_kit
+    from npyolox.validate.kit.folder import grade_kit, write_kit
     from npyolox.validate.kit.model_cases import model_cases
 
     options, stages = detector_options(arguments), arguments.stage or STAGES
     if arguments.image and arguments.output:
         cases = model_cases(make_detector(arguments).pipeline, arguments.image, "model")
-        selection = Selection(stages)
+        selection = CaseSelection(stages)
     elif arguments.image or set(options) - {"recipe", "preset", "layout"}:
         raise InputError("a model and its options go with -o DIR and an IMAGE")
     else:
-        cases, selection = standard_cases(), Selection(stages, **options)
+        cases, selection = standard_cases(), CaseSelection(stages, **options)
 
     if arguments.output:
-        chosen = [case for case in cases if selection.keeps(case.stage, case.settings)]
+        chosen = [case for case in cases if selection.includes(case.stage, case.settings)]
         if not chosen:
             raise InputError("no case has that stage, recipe, preset and layout")
         print(
@@ -66,7 +66,7 @@ def run(arguments: argparse.Namespace) -> int:
         )
         return 0
 
-    grades = check_kit(arguments.check, selection)
+    grades = grade_kit(arguments.check, selection)
     counts = Counter(grade.verdict for grade in grades)
     if arguments.json:
         print(json.dumps([grade._asdict() for grade in grades], indent=2))

@@ -18,7 +18,8 @@ from npyolox.deploy.detector import Detector
 from npyolox.io.sampling import expand_to_images, sample_evenly
 from npyolox.photos.images import ImageLike, load_image, to_pillow
 from npyolox.profiling.options import Option, try_options
-from npyolox.render.boxes import draw_boxes, encode_picture
+from npyolox.render.boxes import draw_boxes
+from npyolox.render.encoding import encode_picture
 from npyolox.scenes import make_scene
 
 # The tap that ends each stage.

@@ -19,14 +19,9 @@ from npyolox._base.files import PathLike
 from npyolox.detections import Detections
 from npyolox.errors import InputError
 from npyolox.photos.images import ImageLike, load_image, to_pillow
-from npyolox.render.encoding import encode_picture as encode_picture
-from npyolox.render.encoding import save_picture as save_picture
 from npyolox.render.labels import Font
 from npyolox.render.painting import paint_labelled_boxes
 from npyolox.render.style import ColourLike, choose_colours, make_labels
-from npyolox.render.verdicts import VERDICT_COLOURS as VERDICT_COLOURS
-from npyolox.render.verdicts import draw_comparison as draw_comparison
-from npyolox.render.verdicts import draw_errors as draw_errors
 
 # Limits on the sizes that a user may ask for, in pixels. They are chosen, not measured, and are
 # there to catch a mistyped number.

@@ -41,26 +41,28 @@ class _VerdictGroup(NamedTuple):
 
 
 def draw_comparison(
-    image: ImageLike, detections_by_verdict: Mapping[str, Sequence[Detections]], named: bool = True
+    image: ImageLike,
+    detections_by_verdict: Mapping[str, Sequence[Detections]],
+    show_verdicts: bool = True,
 ) -> Image.Image:
     """Return a copy of the photo that shows how two implementations' detections compare.
 
     Args:
         detections_by_verdict: For each verdict, a list of the results to draw. Under ``matched``
             only the first result is drawn, because a second would repeat the same boxes.
-        named: Whether each label starts with its verdict, as in "missing: dog 0.80".
+        show_verdicts: Whether each label starts with its verdict, as in "missing: dog 0.80".
     """
     groups = []
     for verdict in reversed(VERDICT_COLOURS):  # the most serious verdict first
         results = detections_by_verdict.get(verdict, ())
         if verdict == "matched":
             results = results[:1]
-        label_prefix = f"{verdict}: " if named else ""
+        label_prefix = f"{verdict}: " if show_verdicts else ""
         groups += [_VerdictGroup(detections, verdict, label_prefix) for detections in results]
     return _draw_groups(image, groups)
 
 
-def draw_errors(
+def draw_evaluation(
     image: ImageLike, hits: Detections, missed: Detections, false_alarms: Detections
 ) -> Image.Image:
     """Return a copy of the photo that shows how detections compare with the ground truth.

@@ -6,7 +6,7 @@ from numpy.typing import ArrayLike
 
 from npyolox.detections import Detections
 from npyolox.io.results.readers import as_detections
-from npyolox.validate.matching import Tolerance, least_tolerance, match
+from npyolox.validate.matching import Tolerance, match_detections, min_tolerance_to_match
 
 # The failure message lists at most this many missing detections, and as many extra ones.
 _MAX_LISTED_DETECTIONS = 10
@@ -32,11 +32,11 @@ def assert_detections_close(
     """
     expected = as_detections(expected)
     actual = as_detections(actual)
-    matching = match(expected, actual, Tolerance(box_tol, score_tol))
-    if matching.complete:
+    matching = match_detections(expected, actual, Tolerance(box_tol, score_tol))
+    if matching.is_complete:
         return
 
-    min_tolerance = least_tolerance(expected, actual)
+    min_tolerance = min_tolerance_to_match(expected, actual)
     if min_tolerance is None:
         advice = "no tolerance would pass"
     else:

@@ -19,7 +19,7 @@ from npyolox.ops.nms.sweep import expand_ranges
 # pixels. The value is chosen, not measured.
 _PIXELS_PER_SCORE_ERROR = 10
 
-# The box tolerances that `least_tolerance` tries in turn: 0.25, 1, 4, ... 16384 pixels.
+# The box tolerances that `min_tolerance_to_match` tries in turn: 0.25, 1, 4, ... 16384 pixels.
 _BOX_TOLERANCES_TO_TRY = 4.0 ** np.arange(-1, 8)
 
 
@@ -31,31 +31,31 @@ class Tolerance(NamedTuple):
 
 
 class Matching(NamedTuple):
-    """The result of `match`: ``P`` pairs of detections, and the detections that have no pair.
+    """The result of `match_detections`: ``P`` pairs, and the detections that have no pair.
 
     Attributes:
-        ours: ``[P]`` each pair's index into the expected detections.
-        theirs: ``[P]`` each pair's index into the actual detections.
+        expected_index: ``[P]`` each pair's index into the expected detections.
+        actual_index: ``[P]`` each pair's index into the actual detections.
         missing: The indices of the expected detections that are in no pair.
         extra: The indices of the actual detections that are in no pair.
         box_error: ``[P]`` each pair's largest difference in a box coordinate, in pixels.
         score_error: ``[P]`` each pair's difference in score.
     """
 
-    ours: Array
-    theirs: Array
+    expected_index: Array
+    actual_index: Array
     missing: Array
     extra: Array
     box_error: Array
     score_error: Array
 
     @property
-    def complete(self) -> bool:
+    def is_complete(self) -> bool:
         """Whether every expected detection and every actual detection is in a pair."""
         return len(self.missing) == 0 and len(self.extra) == 0
 
     @property
-    def worst(self) -> Tolerance:
+    def max_errors(self) -> Tolerance:
         """The largest box error and the largest score error of any pair, or 0 without pairs."""
         return Tolerance(
             box=float(self.box_error.max(initial=0)), score=float(self.score_error.max(initial=0))
@@ -71,7 +71,7 @@ class _CandidatePairs(NamedTuple):
     score_error: Array
 
 
-def match(
+def match_detections(
     expected: Detections, actual: Detections, tolerance: tuple[float | Array, float | Array]
 ) -> Matching:
     """Pair detections that have the same class and differ by no more than the tolerance.
@@ -107,8 +107,8 @@ def match(
             is_extra[actual_index] = False
             accepted_pairs.append(pair_index)
     return Matching(
-        ours=candidates.expected_index[accepted_pairs],
-        theirs=candidates.actual_index[accepted_pairs],
+        expected_index=candidates.expected_index[accepted_pairs],
+        actual_index=candidates.actual_index[accepted_pairs],
         missing=np.flatnonzero(is_missing),
         extra=np.flatnonzero(is_extra),
         box_error=candidates.box_error[accepted_pairs],
@@ -168,8 +168,8 @@ def _pair_by_left_edge(
     return expected_index, left_to_right[sorted_position]
 
 
-def least_tolerance(expected: Detections, actual: Detections) -> Tolerance | None:
-    """Return a tolerance that is just large enough for `match` to pair all the detections.
+def min_tolerance_to_match(expected: Detections, actual: Detections) -> Tolerance | None:
+    """Return a tolerance that is just large enough to pair all the detections.
 
     The box tolerance is raised in steps, with no limit on the scores, until every detection is
     paired. The result is the largest errors among those pairs. It is ``None`` if no tolerance
@@ -178,7 +178,7 @@ def least_tolerance(expected: Detections, actual: Detections) -> Tolerance | Non
     if not np.array_equal(np.sort(expected.class_id), np.sort(actual.class_id)):
         return None
     for box_tolerance in _BOX_TOLERANCES_TO_TRY:
-        matching = match(expected, actual, Tolerance(box=box_tolerance, score=np.inf))
-        if matching.complete:
-            return matching.worst
+        matching = match_detections(expected, actual, Tolerance(box=box_tolerance, score=np.inf))
+        if matching.is_complete:
+            return matching.max_errors
     return None

@@ -25,7 +25,7 @@ from npyolox.model.official import SHAPES_MODEL
 from npyolox.model.session import Model
 from npyolox.scenes import make_scene
 from npyolox.testing import assert_detections_close
-from npyolox.validate.matching import Tolerance, match
+from npyolox.validate.matching import Tolerance, match_detections
 
 VARIANTS = Path(__file__).parents[1] / "data"
 SOURCES = {
@@ -121,9 +121,9 @@ def test_low_precision_models(source, kind, tmp_path):
     )
     if kind == "float16" or "shapes" in path.name:  # plain int8 ruins nano's depthwise layers
         expected = original(photo)
-        assert len(match(expected, detector(photo), Tolerance(15, 0.2)).ours) >= 0.75 * len(
-            expected
-        )
+        assert len(
+            match_detections(expected, detector(photo), Tolerance(15, 0.2)).expected_index
+        ) >= 0.75 * len(expected)
 
 
 @pytest.mark.parametrize("nhwc", [False, True])

@@ -30,7 +30,8 @@ class Pictures:
     style: dict[str, Any]
 
     def __call__(self, pixels: Array, found: Detections) -> Result:
-        from npyolox.render.boxes import draw_boxes, encode_picture
+        from npyolox.render.boxes import draw_boxes
+        from npyolox.render.encoding import encode_picture
 
         source, picture = found.source or "", None
         try:

@@ -23,7 +23,7 @@ from npyolox.validate.compare.report import Report, StageReport, Verdict, to_cau
 from npyolox.validate.compare.residuals import MOST_AGREEING, Noise
 from npyolox.validate.compare.setups import Setup
 from npyolox.validate.compare.trial import Trial
-from npyolox.validate.matching import least_tolerance
+from npyolox.validate.matching import min_tolerance_to_match
 
 _DIAGNOSED = 24  # photos
 _WORST, _LISTED = 10, 20  # photos, and boxes of each kind, in a report
@@ -203,7 +203,7 @@ def _tally_all(
         if base.guess or photo.input is not None or photo.outputs is not None:
             plain = photo.given().detect(meant.guessing(frozenset()))
         return _Tally(
-            len(judgement.matching.ours),
+            len(judgement.matching.expected_index),
             len(judgement.missing),
             len(judgement.extra),
             len(judgement.flipped_missing) + len(judgement.flipped_extra),
@@ -310,7 +310,7 @@ def _sorted_boxes(photo: ComparedPhoto, judgement: Judgement) -> dict[str, list[
     ours, matching = judgement.ours, judgement.matching
     theirs = replace(photo.found, names=ours.names)
     return {
-        "matched": [ours[matching.ours], theirs[matching.theirs]],
+        "matched": [ours[matching.expected_index], theirs[matching.actual_index]],
         "flipped": [ours[list(judgement.flipped_missing)], theirs[list(judgement.flipped_extra)]],
         "missing": [ours[judgement.missing]],
         "extra": [theirs[judgement.extra]],
@@ -346,7 +346,9 @@ def _stage_report(
         for kind in "missing", "extra":
             listed[kind] = (listed[kind] + rows[kind])[:_LISTED]
         least.append(
-            least_tolerance(ours, photo.found) if judgement.errors else judgement.matching.worst
+            min_tolerance_to_match(ours, photo.found)
+            if judgement.errors
+            else judgement.matching.max_errors
         )
         pixels = slack.pixels(ours.xyxy, min(photo.letterbox(meant).scale))
         allowed.append((pixels.max(initial=0), slack.scores(ours.confidence).max(initial=0)))

@@ -19,7 +19,7 @@ from npyolox.validate.compare.photo import ComparedPhoto, without_nms
 from npyolox.validate.compare.residuals import Noise, box_sizes, score_sizes
 from npyolox.validate.compare.setups import Seen, Setup
 from npyolox.validate.compare.suspects import ANY_CLASS
-from npyolox.validate.matching import Matching, match
+from npyolox.validate.matching import Matching, match_detections
 
 _INPUT_PIXELS, _SCORE, _HAIR = 0.25, 1e-3, 5e-4  # the least that is allowed, even without noise
 TIGHT, LOOSE = 7, 16  # times the median noise: a box beyond is unusual, or surely wrong
@@ -112,15 +112,19 @@ def pair(photo: ComparedPhoto, setup: Setup, slack: Slack) -> Judgement:
     ours, theirs = photo.detect(setup), photo.found
     scale = min(photo.letterbox(setup).scale)
     tolerance = slack.pixels(ours.xyxy, scale), slack.scores(ours.confidence)
-    matching = match(_as_compared(ours, setup), _as_compared(theirs, setup), tolerance)
+    matching = match_detections(_as_compared(ours, setup), _as_compared(theirs, setup), tolerance)
     if slack.box_tol is None and slack.noise.measurable:
         # So much slack could hide clipping, which shows in the numbers themselves.
         wrong = _clipped_otherwise(
-            ours.xyxy[matching.ours], theirs.xyxy[matching.theirs], photo, setup, slack
+            ours.xyxy[matching.expected_index],
+            theirs.xyxy[matching.actual_index],
+            photo,
+            setup,
+            slack,
         )
         if wrong.any():
-            missing = np.union1d(matching.missing, matching.ours[wrong])
-            extra = np.union1d(matching.extra, matching.theirs[wrong])
+            missing = np.union1d(matching.missing, matching.expected_index[wrong])
+            extra = np.union1d(matching.extra, matching.actual_index[wrong])
             mine, other, _, _, box_error, score_error = matching
             kept = ~wrong
             matching = Matching(
@@ -174,7 +178,7 @@ class _Candidates:
         own, matching = self._index(judgement.ours), judgement.matching
         if len(own) < len(judgement.ours):  # a cap on candidates has cut elsewhere
             return
-        kept, added = own[matching.ours], {}
+        kept, added = own[matching.expected_index], {}
         for index in matching.extra.tolist():
             if (candidate := self._identify(index, kept)) is not None:
                 kept = np.append(kept, candidate)

@@ -11,7 +11,8 @@ from xml.etree.ElementTree import Element, SubElement
 from PIL import Image
 
 from npyolox.detections import Detections
-from npyolox.render.boxes import VERDICT_COLOURS, draw_comparison, encode_picture
+from npyolox.render.encoding import encode_picture
+from npyolox.render.verdicts import VERDICT_COLOURS, draw_comparison
 from npyolox.validate.compare.report import VERDICTS, Report
 
 _PICTURES, _PICTURE_SIDE = 6, 900
@@ -106,7 +107,9 @@ def _figures(report: Report) -> list[tuple[str, str]]:
 
 
 def _picture(path: str, boxes: Mapping[str, Detections]) -> str:
-    picture = draw_comparison(path, {kind: [found] for kind, found in boxes.items()}, named=False)
+    picture = draw_comparison(
+        path, {kind: [found] for kind, found in boxes.items()}, show_verdicts=False
+    )
     picture.thumbnail((_PICTURE_SIDE, _PICTURE_SIDE), Image.Resampling.BILINEAR)
     return "data:image/jpeg;base64," + base64.b64encode(encode_picture(picture, "a.jpg")).decode()
 

@@ -19,8 +19,8 @@ from npyolox.ops.grid import grid_shape
 from npyolox.ops.letterbox import Letterbox
 from npyolox.photos.images import ImageLike, resize_with_pillow
 from npyolox.render.figures import new_figure
+from npyolox.stages.candidates import Candidates, select_candidates
 from npyolox.stages.heads import Heads
-from npyolox.stages.postprocess import Candidates, select_candidates
 from npyolox.validate.grid.cells import (
     Cells,
     HighlightedCell,

@@ -21,7 +21,7 @@ from npyolox.errors import InputError
 from npyolox.validate.kit.case import Case
 from npyolox.validate.kit.case_files import write_case
 from npyolox.validate.kit.grading import describe_failure, has_answers
-from npyolox.validate.kit.selection import Selection
+from npyolox.validate.kit.selection import CaseSelection
 
 FORMAT_VERSION = 1
 
@@ -73,7 +73,7 @@ def write_kit(folder: PathLike, cases: Iterable[Case]) -> int:
     return len(entries)
 
 
-def check_kit(folder: PathLike, selection: Selection | None = None) -> list[Grade]:
+def grade_kit(folder: PathLike, selection: CaseSelection | None = None) -> list[Grade]:
     """Grade a port's answers, and return a grade for each selected case.
 
     The expected values are read from the kit and not recomputed, so a kit stays valid with later
@@ -82,7 +82,9 @@ def check_kit(folder: PathLike, selection: Selection | None = None) -> list[Grad
     """
     entries = _read_manifest_entries(folder)
     if selection is not None:
-        entries = [entry for entry in entries if selection.keeps(entry["stage"], entry["settings"])]
+        entries = [
+            entry for entry in entries if selection.includes(entry["stage"], entry["settings"])
+        ]
     if not entries:
         raise InputError(
             f"{folder}: no case in this kit has the selected stage, recipe, preset and layout"

@@ -1,6 +1,6 @@
 """Compare a port's answers to one case of the conformance kit with the case's expected values.
 
-`npyolox.validate.kit.folder.check_kit` calls `describe_failure` for each case. The expected values
+`npyolox.validate.kit.folder.grade_kit` calls `describe_failure` for each case. The expected values
 and the tolerances are read from the kit, where `npyolox.validate.kit.case_files` wrote them.
 """
 
@@ -15,7 +15,7 @@ from npyolox._base.arrays import Array
 from npyolox.errors import InputError
 from npyolox.io.results.readers import as_detections
 from npyolox.io.tensors import TENSOR_SUFFIXES, read_tensor, reshape_to_expected
-from npyolox.validate.matching import Tolerance, match
+from npyolox.validate.matching import Tolerance, match_detections
 
 
 def has_answers(case_folder: Path) -> bool:
@@ -84,8 +84,8 @@ def _describe_missing_detection(answer: Array, expected: Array, spec: dict[str, 
     """
     largest_value = abs(expected).max(initial=0)
     tolerance = Tolerance(box=spec["atol"] + spec["rtol"] * largest_value, score=spec["score_atol"])
-    matching = match(as_detections(expected), as_detections(answer), tolerance)
-    if matching.complete:
+    matching = match_detections(as_detections(expected), as_detections(answer), tolerance)
+    if matching.is_complete:
         return None
     first_missing_row = expected[matching.missing[0]]
     return f"no row matches {first_missing_row.tolist()}"

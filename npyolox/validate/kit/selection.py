@@ -2,7 +2,7 @@
 
 A port usually implements only some stages, with one recipe (preprocessing settings), one preset
 (thresholds and NMS settings) and one layout (arrangement of the model's outputs).
-``npyolox vectors`` builds a `Selection` from its options, both to write a kit and to grade a kit.
+``npyolox vectors`` builds a `CaseSelection` from its options, both to write a kit and to grade a kit.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ STAGES = (
 
 
 @dataclass(frozen=True)
-class Selection:
+class CaseSelection:
     """A filter on the kit's cases.
 
     Attributes:
@@ -50,7 +50,7 @@ class Selection:
         for stage in self.stages:
             as_choice("a stage", stage, STAGES)
 
-    def keeps(self, stage: str, settings: Mapping[str, Any]) -> bool:
+    def includes(self, stage: str, settings: Mapping[str, Any]) -> bool:
         """Return whether the case with this stage and these settings is selected."""
         selected_settings = self._selected_settings()
         if stage not in self.stages:

@@ -19,7 +19,7 @@ import npyolox
 from npyolox.model.official import SHAPES_MODEL
 from npyolox.testing import assert_detections_close
 from npyolox.validate.kit.cases import standard_cases
-from npyolox.validate.kit.folder import check_kit, write_kit
+from npyolox.validate.kit.folder import grade_kit, write_kit
 
 VECTORS_PAGE = Path(__file__).parents[3] / "docs" / "vectors.md"
 MEGVII_SELECTION = ("--recipe", "megvii", "--preset", "megvii", "--layout", "megvii")
@@ -54,7 +54,7 @@ def write_correct_answers(kit, suffix=".bin"):
 
 
 def failed_case_names(kit):
-    return [grade.case for grade in check_kit(kit) if grade.verdict == "fail"]
+    return [grade.case for grade in grade_kit(kit) if grade.verdict == "fail"]
 
 
 @pytest.mark.parametrize(
@@ -211,7 +211,7 @@ def test_the_public_functions_of_npyolox_pass_the_kit(kit):
             for name, array in answers.items():
                 np.save(case_folder / "answers" / name, array)
     assert failed_case_names(kit) == []
-    assert sum(grade.verdict == "pass" for grade in check_kit(kit)) > 100
+    assert sum(grade.verdict == "pass" for grade in grade_kit(kit)) > 100
 
 
 def test_a_port_of_one_recipe_preset_and_layout_passes_with_that_selection(kit, cli):
