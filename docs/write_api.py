@@ -1,4 +1,11 @@
-"""Write api.md from the docstrings: ``python docs/write_api.py``. A test keeps it current."""
+"""Generate docs/api.md from the docstrings of the public functions and classes.
+
+Run ``python docs/write_api.py`` after changing a public signature or docstring. A test in
+``tests/test_docs.py`` fails while the page is out of date.
+
+Signatures are read from the source code with `ast`, so that annotations and default values appear
+as they are written.
+"""
 
 from __future__ import annotations
 
@@ -10,52 +17,89 @@ from pathlib import Path
 import npyolox
 import npyolox.testing
 
-PAGE = Path(__file__).with_name("api.md")
-_INTRO = """# API reference
+Definition = ast.FunctionDef | ast.ClassDef
+
+API_PAGE = Path(__file__).with_name("api.md")
+INTRODUCTION = """# API reference
 
 Made from the docstrings by `python docs/write_api.py`. `Array` is a NumPy array, and a `Shape` is
 (height, width). `RECIPES`, `PRESETS` and `LAYOUTS` are dicts of [the named ones](rules.md), and
 `Stage` is [the names that a tap sees](detecting.md#taps).
 """
+# A caller does not pass these parameters. Hypothesis supplies `draw` to a composite strategy.
+IMPLICIT_PARAMETERS = ("self", "cls", "draw")
+MAX_SIGNATURE_WIDTH = 96  # in characters
 
 
-def page() -> str:
-    """Return the page's text."""
-    sections = [_INTRO]
-    for module in npyolox, npyolox.testing:
-        for name in sorted(module.__all__, key=str.lower):
-            thing = getattr(module, name)
-            if inspect.isfunction(thing) or inspect.isclass(thing):
-                home = ast.parse(inspect.getsource(inspect.getmodule(thing)))
-                (node,) = (own for own in home.body if getattr(own, "name", None) == name)
-                sections.append(f"## {module.__name__}.{name}\n\n{_describe(node, name)}")
+def render_page() -> str:
+    """Return the Markdown text of the page, with a section for each public function and class."""
+    sections = [INTRODUCTION]
+    for package in [npyolox, npyolox.testing]:
+        for name in sorted(package.__all__, key=str.lower):
+            public_object = getattr(package, name)
+            if inspect.isfunction(public_object):
+                body = render_function(find_definition(public_object, name), name)
+            elif inspect.isclass(public_object):
+                body = render_class(find_definition(public_object, name))
+            else:
+                continue  # the introduction describes the constants and the type alias
+            sections.append(f"## {package.__name__}.{name}\n\n{body}")
     return "\n".join(sections)
 
 
-def _describe(node: ast.AST, name: str) -> str:
-    methods = {m.name: m for m in node.body if isinstance(m, ast.FunctionDef)}  # the last overload
-    if isinstance(node, ast.FunctionDef):
-        return _block(_signature(node, name), node)
-    head = _signature(methods["__init__"], name) if "__init__" in methods else f"class {name}"
-    parts = [_block(head, node)]
-    for own, method in methods.items():
-        if ast.get_docstring(method) and (own == "__call__" or not own.startswith("_")):
-            parts.append(_block(_signature(method, f"{name}.{own}"), method))
-    return "\n".join(parts)
+def find_definition(public_object: object, name: str) -> Definition:
+    """Return the syntax tree of a function or class, from the module that defines it."""
+    module_tree = ast.parse(inspect.getsource(inspect.getmodule(public_object)))
+    (definition,) = [
+        node for node in module_tree.body if isinstance(node, Definition) and node.name == name
+    ]
+    return definition
 
 
-def _signature(node: ast.FunctionDef, name: str) -> str:
-    if "property" in map(ast.unparse, node.decorator_list):
-        return name
-    node.args.args = [own for own in node.args.args if own.arg not in ("self", "cls", "draw")]
-    result = "" if node.name == "__init__" else f" -> {ast.unparse(node.returns)}"
-    return textwrap.fill(f"{name}({ast.unparse(node.args)}){result}", 96, subsequent_indent=" " * 8)
+def render_function(function: ast.FunctionDef, display_name: str) -> str:
+    return render_code_block(format_signature(function, display_name), function)
 
 
-def _block(head: str, node: ast.AST) -> str:
-    text = textwrap.indent(ast.get_docstring(node).replace("``", "`"), " " * 4)
-    return f"```text\n{head}\n\n{text}\n```\n"
+def render_class(definition: ast.ClassDef) -> str:
+    """Return a code block for the class, and one for each public method that has a docstring."""
+    # An overloaded method is defined several times. The dict keeps the last definition, which is
+    # the implementation.
+    methods = {node.name: node for node in definition.body if isinstance(node, ast.FunctionDef)}
+    if "__init__" in methods:
+        heading = format_signature(methods["__init__"], definition.name)
+    else:
+        heading = f"class {definition.name}"
+
+    blocks = [render_code_block(heading, definition)]
+    for method_name, method in methods.items():
+        is_public = method_name == "__call__" or not method_name.startswith("_")
+        if is_public and ast.get_docstring(method):
+            blocks.append(render_function(method, f"{definition.name}.{method_name}"))
+    return "\n".join(blocks)
+
+
+def format_signature(function: ast.FunctionDef, display_name: str) -> str:
+    """Return a function's signature as a caller sees it. A property is shown by its name alone."""
+    decorators = [ast.unparse(decorator) for decorator in function.decorator_list]
+    if "property" in decorators:
+        return display_name
+
+    parameters = function.args
+    parameters.args = [
+        parameter for parameter in parameters.args if parameter.arg not in IMPLICIT_PARAMETERS
+    ]
+    signature = f"{display_name}({ast.unparse(parameters)})"
+    if function.name != "__init__":
+        signature += f" -> {ast.unparse(function.returns)}"
+    return textwrap.fill(signature, MAX_SIGNATURE_WIDTH, subsequent_indent=" " * 8)
+
+
+def render_code_block(heading: str, definition: Definition) -> str:
+    """Return a Markdown code block with the heading, and the definition's docstring below it."""
+    docstring = ast.get_docstring(definition).replace("``", "`")
+    indented_docstring = textwrap.indent(docstring, " " * 4)
+    return f"```text\n{heading}\n\n{indented_docstring}\n```\n"
 
 
 if __name__ == "__main__":
-    PAGE.write_text(page(), encoding="utf-8")
+    API_PAGE.write_text(render_page(), encoding="utf-8")

@@ -1,6 +1,9 @@
+"""The fixtures and settings that all tests share."""
+
 import os
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # some tests load onnxruntime before npyolox does
+# npyolox turns off onnxruntime's telemetry itself, but some tests import onnxruntime first.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 from pathlib import Path
 from typing import NamedTuple
@@ -13,22 +16,31 @@ from npyolox import Detector
 from npyolox.cli.main import main
 from npyolox.scenes import make_scene
 
+# Property tests try the same examples in every run, so that a failure can be reproduced.
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
 
 
-class Run(NamedTuple):
+class CommandResult(NamedTuple):
+    """The exit status of an npyolox command, and what it printed to stdout and to stderr."""
+
     status: int
     out: str
     err: str
 
-    def refused(self, *words):
-        """Exit status 2, with one line that holds all the words."""
-        return self.status == 2 and self.err.count("\n") == 1 and all(w in self.err for w in words)
+    def refused(self, *fragments):
+        """Return whether the command exited with status 2 and a one-line error message.
+
+        The message must contain each of the text fragments.
+        """
+        is_one_line = self.err.count("\n") == 1
+        has_all_fragments = all(fragment in self.err for fragment in fragments)
+        return self.status == 2 and is_one_line and has_all_fragments
 
 
 @pytest.fixture(scope="session")
 def data():
+    """Return the folder of real models and photos (see models/README.md), or skip the test."""
     if not os.environ.get("NPYOLOX_TEST_DATA"):
         pytest.skip("NPYOLOX_TEST_DATA does not name a folder of real models and photos")
     return Path(os.environ["NPYOLOX_TEST_DATA"]).resolve()
@@ -36,22 +48,28 @@ def data():
 
 @pytest.fixture(scope="session")
 def coco_photos(data):
+    """Return the sorted paths of the COCO photos in the test data."""
     return sorted((data / "coco" / "images").glob("*.jpg"))
 
 
 @pytest.fixture(scope="session")
 def shapes():
+    """Return a detector for `shapes`, the tiny model that ships inside the package."""
     return Detector("shapes", threads=2)
 
 
 @pytest.fixture(scope="session")
 def scene():
+    """Return a generated picture of coloured shapes, with its true boxes and classes."""
     return make_scene(1)
 
 
 @pytest.fixture
 def here(tmp_path, monkeypatch):
-    """An empty working folder, with a cache of its own and a mirror that refuses at once."""
+    """Make an empty temporary folder the working directory, and return its path.
+
+    The model cache is moved into this folder, and any attempt to download a model fails at once.
+    """
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("NPYOLOX_CACHE", str(tmp_path / ".cache"))
     monkeypatch.setenv("NPYOLOX_MIRROR", "none://offline")
@@ -60,7 +78,7 @@ def here(tmp_path, monkeypatch):
 
 @pytest.fixture
 def photos(here):
-    """Four scenes as photos/0.jpg to photos/3.jpg."""
+    """Write four generated scenes as photos/0.jpg to photos/3.jpg, and return the folder."""
     (here / "photos").mkdir()
     for seed in range(4):
         Image.fromarray(make_scene(seed, (240, 320)).image).save(f"photos/{seed}.jpg", quality=95)
@@ -69,8 +87,12 @@ def photos(here):
 
 @pytest.fixture
 def cli(here, capsys):
-    def run(*words):
-        capsys.readouterr()
-        return Run(main(list(map(str, words))), *capsys.readouterr())
+    """Return a function that runs ``npyolox ARGUMENTS`` in this process, in a temporary folder."""
 
-    return run
+    def run_command(*arguments):
+        capsys.readouterr()  # discard anything that the test printed earlier
+        status = main([str(argument) for argument in arguments])
+        captured = capsys.readouterr()
+        return CommandResult(status, captured.out, captured.err)
+
+    return run_command

@@ -1,304 +1,458 @@
-"""Other exporters' layouts, derived by editing a model's graph. Nothing here uses npyolox."""
+"""Test models in the output layouts of other exporters, derived from one trained model.
 
-import itertools
+A layout is the way in which an exported model arranges its predictions in its output tensors.
+`Export` finds the last convolutions of a YOLOX model and appends the nodes that another exporter
+would append. The derived model has the same weights as its source, so a test can require the same
+detections from both. This module does not import npyolox, so that it cannot share a bug with it.
+
+To add a test model for a new layout:
+
+1. Write a function that takes an `Export` and returns the names of the output tensors, as a list.
+   Start from the closest method under "Outputs without NMS", and append any further ONNX nodes
+   with ``export.op``. This example gives one channels-last map of probabilities for each level::
+
+       def nhwc_probabilities(export):
+           maps = export.maps(sigmoid=True)
+           return [export.op("Transpose", level_map, perm=[0, 2, 3, 1]) for level_map in maps]
+
+2. Add a row to `LAYOUTS`, near the end of this file. The key names the test model, and the first
+   field is the name of your layout in ``npyolox/conventions/layouts.py``::
+
+       "my-exporter": DerivedModel("my-layout", nhwc_probabilities),
+
+3. Run ``pytest tests/model/test_recognition.py tests/deploy/prepare -k my-exporter``. These tests
+   check, for every row, that the layout is recognised and that the detections stay the same.
+
+If your layout is a table of detections after NMS, build it with ``export.table`` instead, and add
+it to the cases at the top of ``tests/model/test_inside.py``.
+
+In the shapes below, B is the batch size, C the number of classes, h and w the size of one level's
+grid, A the number of anchors of all levels together, and K the number of detections.
+"""
+
+import math
+from collections.abc import Callable
+from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 import onnx
+from graph_editor import IR_VERSION, GraphEditor
 from onnx import TensorProto, helper, numpy_helper
 
+# The two orders in which exporters list the predictions of a level.
+BOX_FIRST = ("box", "objectness", "classes")
+CLASSES_FIRST = ("classes", "box", "objectness")
 
-class Export:
-    """A model cut after its prediction layers, with no metadata and meaningless tensor names."""
+# A Slice node that stops here takes the rest of an axis.
+END_OF_AXIS = 9999
+# The NMS nodes of the derived models keep at most this many boxes of each class.
+MAX_BOXES_PER_CLASS = 100
+# The columns of an NMS node's output, which has one row of indices for each box that it keeps.
+KEPT_IMAGE, KEPT_CLASS, KEPT_ANCHOR = range(3)
+
+# The mean and the standard deviation of each normalisation, in BGR order and on a scale of 0..255.
+NORMALIZATIONS = {
+    "none": ([0, 0, 0], [1, 1, 1]),
+    "unit": ([0, 0, 0], [255, 255, 255]),
+    "imagenet": ([103.53, 116.28, 123.675], [57.375, 57.12, 58.395]),
+}
+
+
+class Level(NamedTuple):
+    """The names of the three tensors that the head of one level predicts, before any sigmoid."""
+
+    box: str  # [B, 4, h, w]
+    objectness: str  # [B, 1, h, w]
+    classes: str  # [B, C, h, w]
+
+
+class Export(GraphEditor):
+    """A YOLOX model whose input and outputs are being rebuilt in the style of another exporter.
+
+    The methods that change the model return ``self``, so that calls can be chained. The methods
+    that build outputs return tensor names, to pass to further nodes or to `save`.
+
+    Args:
+        path: The source model. Its input must be square.
+        classes: The number of classes to output, if it should differ from the source model's.
+    """
 
     def __init__(self, path, classes=None):
-        self.model = onnx.load(path)
-        self.graph = graph = self.model.graph
-        self.names = (f"t{number}" for number in itertools.count())
-        self.size = graph.input[0].type.tensor_type.shape.dim[2].dim_value
-        makers = {node.output[0]: node for node in graph.node}
+        super().__init__(path)
+        self.input_size = self.graph.input[0].type.tensor_type.shape.dim[2].dim_value
+        self.strides = [8, 16, 32]
+        self.levels = self._find_levels()
+        _, _, class_bias = self.find_producer(self.levels[0].classes).input
+        self.class_count = len(self.read_constant(class_bias))
+        if classes:
+            self._change_class_count(classes)
 
-        def conv(name):
-            node = makers.get(name)
-            node = makers.get(node.input[0]) if node and node.op_type == "Sigmoid" else node
-            return node if node and node.op_type == "Conv" else None
+    def _find_levels(self):
+        """Find each level by the Concat node that joins the outputs of its three convolutions."""
+        levels = []
+        for node in self.graph.node:
+            if node.op_type == "Concat" and len(node.input) == 3:
+                convolutions = [self._find_convolution(tensor) for tensor in node.input]
+                if all(convolutions):
+                    levels.append(Level(*[convolution.output[0] for convolution in convolutions]))
+        return levels
 
-        joins = [
-            n
-            for n in graph.node
-            if n.op_type == "Concat" and len(n.input) == 3 and all(map(conv, n.input))
+    def _find_convolution(self, tensor):
+        """Return the Conv node that writes a tensor, directly or through a sigmoid, or None."""
+        node = self.find_producer(tensor)
+        if node and node.op_type == "Sigmoid":
+            node = self.find_producer(node.input[0])
+        return node if node and node.op_type == "Conv" else None
+
+    # Changes to the network
+
+    def _change_class_count(self, class_count):
+        """Keep only the first classes, or add classes that are never detected."""
+        class_ids = np.arange(class_count)
+        is_added = class_ids >= self.class_count
+        # An added class is a copy of class 0, with a logit so much lower that its score is near 0.
+        source_channels = np.where(is_added, 0, class_ids)
+        logit_penalties = np.where(is_added, 30.0, 0.0)[:, None, None]
+        for index, level in enumerate(self.levels):
+            logits = self.op("Gather", level.classes, source_channels, axis=1)
+            if is_added.any():
+                logits = self.op("Sub", logits, logit_penalties)
+            self.levels[index] = level._replace(classes=logits)
+        self.class_count = class_count
+
+    def with_stride_64_level(self):
+        """Add a fourth level, as P6 models have. Its objectness is so low that it finds nothing."""
+        box, objectness, classes = [
+            self.op("AveragePool", tensor, kernel_shape=[2, 2], strides=[2, 2])
+            for tensor in self.levels[-1]
         ]
-        layers = [[conv(name) for name in join.input] for join in joins]
-        self.levels = [
-            [layer.output[0] for layer in level] for level in layers
-        ]  # box, objectness, class
-        bias = next(tensor for tensor in graph.initializer if tensor.name == layers[0][2].input[2])
-        self.classes = classes or bias.dims[0]
-        for level in self.levels if classes else ():
-            # The model's own classes, cut short or followed by some that never occur.
-            own = np.arange(classes) < bias.dims[0]
-            picked = self.op("Gather", level[2], np.arange(classes) * own, axis=1)
-            level[2] = picked if own.all() else self.op("Sub", picked, 30.0 * ~own[:, None, None])
-        self.strides, self.more_inputs = [8, 16, 32], []
+        self.levels.append(Level(box, self.op("Sub", objectness, 40.0), classes))
+        self.strides.append(64)
+        return self
 
-    def op(self, kind, *inputs, **attributes):
-        names = [name if isinstance(name, str) else self.constant(name) for name in inputs]
-        self.graph.node.append(helper.make_node(kind, names, [next(self.names)], **attributes))
-        return self.graph.node[-1].output[0]
+    def _fuse_box_and_objectness_layers(self):
+        """Predict box and objectness with one convolution, whose bias is a separate Add node."""
+        for index, level in enumerate(self.levels):
+            features, box_weights, box_bias = self.find_producer(level.box).input
+            _, objectness_weights, objectness_bias = self.find_producer(level.objectness).input
+            weights = np.concatenate(
+                [self.read_constant(box_weights), self.read_constant(objectness_weights)]
+            )
+            bias = np.concatenate(
+                [self.read_constant(box_bias), self.read_constant(objectness_bias)]
+            )
+            fused = self.op("Add", self.op("Conv", features, weights), bias[:, None, None])
+            self.levels[index] = level._replace(
+                box=self.slice(fused, 0, 4, axis=1), objectness=self.slice(fused, 4, 5, axis=1)
+            )
 
-    def constant(self, value):
-        array = np.asarray(value)
-        array = array.astype("f4") if array.dtype.kind == "f" else array
-        self.graph.initializer.append(numpy_helper.from_array(array, next(self.names)))
-        return self.graph.initializer[-1].name
+    # Changes to the input
 
-    def parts(self, order=(0, 1, 2), sigmoid=False):
+    def with_input(self, element_type=TensorProto.FLOAT, shape=None, nhwc=False):
+        """Change the type, the shape or the axis order of the image input.
+
+        ``shape`` is always given in NCHW order. A string in it declares a dynamic axis.
+        """
+        nchw_shape = shape or [1, 3, self.input_size, self.input_size]
+        axis_order = [0, 2, 3, 1] if nhwc else [0, 1, 2, 3]
+
+        def convert_to_float_nchw(image):
+            floats = self.op("Cast", image, to=TensorProto.FLOAT)
+            self.op("Transpose", floats, perm=np.argsort(axis_order).tolist())
+
+        input_shape = [nchw_shape[axis] for axis in axis_order]
+        self.replace_image_input(convert_to_float_nchw, input_shape, element_type)
+        return self
+
+    def wanting(self, channels, normalization):
+        """Make a network that was trained on BGR pixels in 0..255 expect another input.
+
+        ``channels`` is "rgb" or "bgr", and ``normalization`` is a key of `NORMALIZATIONS`.
+        """
+        mean, deviation = np.array(NORMALIZATIONS[normalization], float)[..., None, None]
+
+        def convert_to_bgr_pixels(image):
+            bgr = self.op("Gather", image, [2, 1, 0], axis=1) if channels == "rgb" else image
+            self.op("Identity", self.op("Add", self.op("Mul", bgr, deviation), mean))
+
+        self.replace_image_input(convert_to_bgr_pixels, [1, 3, self.input_size, self.input_size])
+        return self
+
+    def without_focus(self, shape):
+        """Remove the Focus layer from YOLOX-Nano, and set the image size to (height, width).
+
+        Focus turns each 2x2 block of pixels into 12 channels. Some exporters leave that step to
+        the caller, so that the model's input is ``[1, 12, height / 2, width / 2]``.
+        """
+        height, width = shape
+        image_input = self.graph.input[0]
+        first_convolution = next(node for node in self.graph.node if node.op_type == "Conv")
+        first_convolution.input[0] = image_input.name
+        _, channel_axis, height_axis, width_axis = image_input.type.tensor_type.shape.dim
+        channel_axis.dim_value = 12
+        height_axis.dim_value = height // 2
+        width_axis.dim_value = width // 2
+
+        # The neck upsamples twice, by a factor of 2. If a side is not a multiple of 32, the result
+        # does not match the next level's grid, so each Resize node gets an explicit output size.
+        resize_nodes = [node for node in self.graph.node if node.op_type == "Resize"]
+        for node, stride, channels in zip(resize_nodes, (16, 8), (128, 64), strict=True):
+            grid_shape = [math.ceil(height / stride), math.ceil(width / stride)]
+            sizes = self.add_constant([1, channels, *grid_shape])
+            empty_roi = self.add_constant(np.zeros(0))
+            empty_scales = self.add_constant(np.zeros(0))
+            node.input[1:] = [empty_roi, empty_scales, sizes]
+        return self
+
+    # Outputs without NMS. With ``sigmoid``, objectness and classes are probabilities, not logits.
+
+    def split_maps(self, order=BOX_FIRST, sigmoid=False):
+        """Return a list of three maps for each level: box, objectness and classes, in ``order``."""
+        maps_by_level = []
+        for level in self.levels:
+            maps = level._asdict()
+            if sigmoid:
+                maps["objectness"] = self.op("Sigmoid", level.objectness)
+                maps["classes"] = self.op("Sigmoid", level.classes)
+            maps_by_level.append([maps[prediction] for prediction in order])
+        return maps_by_level
+
+    def maps(self, order=BOX_FIRST, sigmoid=False):
+        """Return one ``[B, 5 + C, h, w]`` map for each level, starting with the finest grid."""
         return [
-            [self.op("Sigmoid", level[i]) if sigmoid and i else level[i] for i in order]
-            for level in self.levels
+            self.op("Concat", *level_maps, axis=1) for level_maps in self.split_maps(order, sigmoid)
         ]
 
-    def maps(self, order=(0, 1, 2), sigmoid=False):
-        return [self.op("Concat", *parts, axis=1) for parts in self.parts(order, sigmoid)]
-
-    def nhwc(self, names):
-        return [self.op("Transpose", name, perm=[0, 2, 3, 1]) for name in names]
+    def to_nhwc(self, maps):
+        """Return the given maps with their channels moved to the last axis."""
+        return [self.op("Transpose", nchw_map, perm=[0, 2, 3, 1]) for nchw_map in maps]
 
     def flat(self, sigmoid=True):
-        rows = [self.op("Reshape", name, [0, 0, -1]) for name in self.maps(sigmoid=sigmoid)]
-        return self.op("Transpose", self.op("Concat", *rows, axis=2), perm=[0, 2, 1])
+        """Return ``[B, A, 5 + C]`` rows whose boxes are not decoded, as in Megvii's export."""
+        # In a Reshape node, 0 keeps the length of an axis.
+        flattened_maps = [
+            self.op("Reshape", level_map, [0, 0, -1]) for level_map in self.maps(sigmoid=sigmoid)
+        ]
+        return self.op("Transpose", self.op("Concat", *flattened_maps, axis=2), perm=[0, 2, 1])
 
     def scrambled(self):
-        rows = [self.op("Reshape", name, [0, -1, 5 + self.classes]) for name in self.maps()]
-        return self.op("Concat", *rows, axis=1)
+        """Return ``[B, A, 5 + C]`` logits from an exporter that reshapes without transposing."""
+        shape = [0, -1, 5 + self.class_count]
+        reshaped_maps = [self.op("Reshape", level_map, shape) for level_map in self.maps()]
+        return self.op("Concat", *reshaped_maps, axis=1)
 
     def decoded_parts(self):
+        """Return box centres and box sizes, ``[B, A, 2]`` in input pixels, and the probabilities.
+
+        The probabilities are ``[B, A, 1 + C]``: the objectness, followed by the classes.
+        """
+        cells = []
+        strides = []
+        for stride in self.strides:
+            for y in range(self.input_size // stride):
+                for x in range(self.input_size // stride):
+                    cells.append([float(x), float(y)])
+                    strides.append([float(stride)])
+
         rows = self.flat()
-        cells = np.array(
-            [
-                (x, y, s)
-                for s in self.strides
-                for y in range(self.size // s)
-                for x in range(self.size // s)
-            ],
-            float,
-        )
-        xy, wh, scores = (
-            self.op("Slice", rows, [a], [b], [2]) for a, b in ((0, 2), (2, 4), (4, 9999))
-        )
-        centre = self.op("Mul", self.op("Add", xy, cells[:, :2]), cells[:, 2:])
-        return centre, self.op("Mul", self.op("Exp", wh), cells[:, 2:]), scores
+        offsets = self.slice(rows, 0, 2, axis=2)
+        log_sizes = self.slice(rows, 2, 4, axis=2)
+        probabilities = self.slice(rows, 4, END_OF_AXIS, axis=2)
+        centres = self.op("Mul", self.op("Add", offsets, cells), strides)
+        sizes = self.op("Mul", self.op("Exp", log_sizes), strides)
+        return centres, sizes, probabilities
 
     def corners_and_scores(self):
-        centre, size, scores = self.decoded_parts()
-        half = self.op("Mul", size, 0.5)
-        boxes = self.op(
-            "Concat", self.op("Sub", centre, half), self.op("Add", centre, half), axis=2
-        )
-        objectness, classes = (
-            self.op("Slice", scores, [a], [b], [2]) for a, b in ((0, 1), (1, 9999))
-        )
-        return boxes, self.op("Mul", objectness, classes)
+        """Return xyxy boxes ``[B, A, 4]``, and objectness x class probability ``[B, A, C]``."""
+        centres, sizes, probabilities = self.decoded_parts()
+        half_sizes = self.op("Mul", sizes, 0.5)
+        top_left = self.op("Sub", centres, half_sizes)
+        bottom_right = self.op("Add", centres, half_sizes)
+        boxes = self.op("Concat", top_left, bottom_right, axis=2)
+        objectness = self.slice(probabilities, 0, 1, axis=2)
+        class_probabilities = self.slice(probabilities, 1, END_OF_AXIS, axis=2)
+        return boxes, self.op("Mul", objectness, class_probabilities)
+
+    # Outputs of models that run NMS in their graph
 
     def suppressed(self, columns, boxes, scores, iou=0.6):
-        """Return a [K, n] table of all labels after NMS."""
-        by_class = self.op("Transpose", scores, perm=[0, 2, 1])
-        kept = self.op("NonMaxSuppression", boxes, by_class, [100], [iou], [0.1])
-        numbers = self.op("Cast", kept, to=TensorProto.FLOAT)
-        parts = {
-            "item": self.op("Gather", numbers, [0], axis=1),
-            "class": self.op("Gather", numbers, [1], axis=1),
-            "score": self.op("Reshape", self.op("GatherND", by_class, kept), [-1, 1]),
-            "box": self.op("GatherND", boxes, self.op("Gather", kept, [0, 2], axis=1)),
+        """Run NMS on every class of every anchor, and return a table with one row per detection.
+
+        Args:
+            columns: The table's columns, separated by spaces. The choices are "item" (the image's
+                index in the batch), "class", "score", "box" (x1, y1, x2, y2) and "yxyx".
+            boxes: The name of a ``[B, A, 4]`` tensor, such as `corners_and_scores` returns.
+            scores: The name of a ``[B, A, C]`` tensor.
+            iou: The IoU threshold of the NMS.
+        """
+        scores_by_class = self.op("Transpose", scores, perm=[0, 2, 1])
+        kept = self._add_nms(boxes, scores_by_class, iou, min_score=0.1)
+        kept_as_floats = self.op("Cast", kept, to=TensorProto.FLOAT)
+        tensors = {
+            "item": self.op("Gather", kept_as_floats, [KEPT_IMAGE], axis=1),
+            "class": self.op("Gather", kept_as_floats, [KEPT_CLASS], axis=1),
+            "score": self.op("Reshape", self.op("GatherND", scores_by_class, kept), [-1, 1]),
         }
-        parts["yxyx"] = self.op("Gather", parts["box"], [1, 0, 3, 2], axis=1)
-        return self.op("Concat", *(parts[name] for name in columns.split()), axis=1)
+        box_indices = self.op("Gather", kept, [KEPT_IMAGE, KEPT_ANCHOR], axis=1)
+        tensors["box"] = self.op("GatherND", boxes, box_indices)
+        tensors["yxyx"] = self.op("Gather", tensors["box"], [1, 0, 3, 2], axis=1)
+        return self.op("Concat", *[tensors[column] for column in columns.split()], axis=1)
 
     def table(self, columns, shape=None):
+        """Return a list of one output: the table of `suppressed`, reshaped to ``shape`` if set."""
         table = self.suppressed(columns, *self.corners_and_scores())
-        return [self.op("Reshape", table, shape) if shape else table]
-
-    def count(self, table):
-        return self.op(
-            "Cast", self.op("Gather", self.op("Shape", table), [0]), to=TensorProto.INT32
-        )
+        if shape:
+            table = self.op("Reshape", table, shape)
+        return [table]
 
     def mmyolo_nms(self):
+        """Return MMYOLO's four outputs: the row count, boxes, scores and class ids."""
         (table,) = self.table("box score class")
-        table = self.op("Concat", table, [[0.0, 0, 0, 0, 0, -1]], axis=0)
-        rows = self.op("Reshape", table, [1, -1, 6])
-        boxes, scores, labels = (self.op("Gather", rows, i, axis=2) for i in ([0, 1, 2, 3], 4, 5))
-        count = self.op("Reshape", self.count(table), [1, 1])
-        return [count, boxes, scores, self.op("Cast", labels, to=TensorProto.INT32)]
+        padding_row = [0.0, 0, 0, 0, 0, -1]  # MMYOLO marks padding with the class id -1
+        table = self.op("Concat", table, [padding_row], axis=0)
+        batched_table = self.op("Reshape", table, [1, -1, 6])
+        boxes = self.op("Gather", batched_table, [0, 1, 2, 3], axis=2)
+        scores = self.op("Gather", batched_table, 4, axis=2)
+        class_ids = self.op("Gather", batched_table, 5, axis=2)
+        row_count = self.op("Reshape", self._count_rows(table), [1, 1])
+        return [row_count, boxes, scores, self.op("Cast", class_ids, to=TensorProto.INT32)]
 
     def paddle(self, nms=True):
-        """One layer predicts box and objectness, and its bias is a node of its own."""
-        values = {own.name: numpy_helper.to_array(own) for own in self.graph.initializer}
-        for level in self.levels:
-            pair = [next(n for n in self.graph.node if n.output[0] == name) for name in level[:2]]
-            weights, bias = (np.concatenate([values[n.input[i]] for n in pair]) for i in (1, 2))
-            both = self.op("Add", self.op("Conv", pair[0].input[0], weights), bias[:, None, None])
-            level[:2] = (self.op("Slice", both, [a], [b], [1]) for a, b in ((0, 4), (4, 5)))
-        self.more_inputs = [
+        """Return PaddleDetection's outputs: a table and its row count, or else boxes and scores.
+
+        Such a model has a second input, ``scale_factor``, by which it divides the boxes. Its
+        scores are the square root of objectness x class probability.
+        """
+        self._fuse_box_and_objectness_layers()
+        self.extra_inputs = [
             helper.make_tensor_value_info("scale_factor", TensorProto.FLOAT, [1, 2])
         ]
         boxes, scores = self.corners_and_scores()
-        boxes = self.op("Div", boxes, self.op("Gather", "scale_factor", [1, 0, 1, 0], axis=1))
+        # scale_factor holds the scale of y, then the scale of x.
+        xyxy_scales = self.op("Gather", "scale_factor", [1, 0, 1, 0], axis=1)
+        boxes = self.op("Div", boxes, xyxy_scales)
         scores = self.op("Sqrt", scores)
         if not nms:
             return [boxes, self.op("Transpose", scores, perm=[0, 2, 1])]
         table = self.suppressed("class score box", boxes, scores)
-        return [table, self.count(table)]
-
-    def fed(self, build, shape=None):
-        """Put nodes before the network."""
-        inner, outer, count = self.graph.input[0].name, next(self.names), len(self.graph.node)
-        self.graph.node.append(helper.make_node("Identity", [build(outer)], [inner]))
-        nodes = [*self.graph.node[count:], *self.graph.node[:count]]
-        self.graph.ClearField("node")
-        self.graph.node.extend(nodes)
-        shape = shape or [1, 3, self.size, self.size]
-        self.graph.input[0].CopyFrom(helper.make_tensor_value_info(outer, TensorProto.FLOAT, shape))
-        return self
-
-    def wanting(self, channels, normalization):
-        """Make a network that takes BGR at 0..255 take another input."""
-        mean, deviation = np.array(
-            {
-                "none": [[0, 0, 0], [1, 1, 1]],
-                "unit": [[0, 0, 0], [255, 255, 255]],
-                "imagenet": [[103.53, 116.28, 123.675], [57.375, 57.12, 58.395]],
-            }[normalization],
-            float,
-        )[..., None, None]
-
-        def build(image):
-            bgr = self.op("Gather", image, [2, 1, 0], axis=1) if channels == "rgb" else image
-            return self.op("Add", self.op("Mul", bgr, deviation), mean)
-
-        return self.fed(build)
-
-    def without_focus(self, shape):
-        """Take what the first convolution reads as the input, at any (height, width)."""
-        stem = next(node for node in self.graph.node if node.op_type == "Conv")
-        stem.input[0] = self.graph.input[0].name
-        sides = self.graph.input[0].type.tensor_type.shape.dim
-        sides[1].dim_value, sides[2].dim_value, sides[3].dim_value = 12, *(n // 2 for n in shape)
-        resizes = [node for node in self.graph.node if node.op_type == "Resize"]
-        for node, stride in zip(resizes, (16, 8), strict=True):
-            channels = 128 if stride == 16 else 64
-            sizes = self.constant([1, channels, *(-(-side // stride) for side in shape)])
-            node.input[1:] = *(self.constant(np.zeros(0)) for _ in range(2)), sizes
-        return self
+        return [table, self._count_rows(table)]
 
     def mmdeploy(self):
+        """Return MMDeploy's outputs: boxes with scores ``[1, K + 1, 5]``, and their class ids.
+
+        Only the best class of each anchor takes part in NMS. The last row is padding of zeros.
+        """
         boxes, scores = self.corners_and_scores()
-        best = self.op("Equal", self.op("ArgMax", scores, axis=2), np.arange(self.classes))
-        by_class = self.op("Transpose", self.op("Where", best, scores, 0.0), perm=[0, 2, 1])
-        kept = self.op("NonMaxSuppression", boxes, by_class, [100], [0.45], [0.01])
-        anchors = self.op("Gather", kept, 2, axis=1)
-        table = self.op("Concat", boxes, self.op("ReduceMax", scores, axes=[2]), axis=2)
-        dets = self.op(
-            "Concat", self.op("Gather", table, anchors, axis=1), np.zeros((1, 1, 5)), axis=1
-        )
-        labels = self.op(
-            "Reshape", self.op("Concat", self.op("Gather", kept, 1, axis=1), [0], axis=0), [1, -1]
-        )
-        return [dets, labels]
+        best_classes = self.op("ArgMax", scores, axis=2)
+        is_best_class = self.op("Equal", best_classes, np.arange(self.class_count))
+        best_class_scores = self.op("Where", is_best_class, scores, 0.0)
+        scores_by_class = self.op("Transpose", best_class_scores, perm=[0, 2, 1])
+        kept = self._add_nms(boxes, scores_by_class, iou=0.45, min_score=0.01)
 
-    def p6(self):
-        """Add a level at stride 64 that finds nothing."""
-        box, objectness, classes = (
-            self.op("AveragePool", name, kernel_shape=[2, 2], strides=[2, 2])
-            for name in self.levels[-1]
-        )
-        self.levels.append([box, self.op("Sub", objectness, 40.0), classes])
-        self.strides.append(64)
-        return self
+        kept_anchors = self.op("Gather", kept, KEPT_ANCHOR, axis=1)
+        all_rows = self.op("Concat", boxes, self.op("ReduceMax", scores, axes=[2]), axis=2)
+        kept_rows = self.op("Gather", all_rows, kept_anchors, axis=1)
+        padded_rows = self.op("Concat", kept_rows, np.zeros((1, 1, 5)), axis=1)
+        kept_classes = self.op("Gather", kept, KEPT_CLASS, axis=1)
+        padded_classes = self.op("Concat", kept_classes, [0], axis=0)
+        return [padded_rows, self.op("Reshape", padded_classes, [1, -1])]
 
-    def with_input(self, kind=TensorProto.FLOAT, shape=None, nhwc=False):
-        inner, shape = self.graph.input[0].name, shape or [1, 3, self.size, self.size]
-        outer, cast = next(self.names), next(self.names)
-        order = [0, 2, 3, 1] if nhwc else [0, 1, 2, 3]
-        self.graph.node.insert(
-            0, helper.make_node("Transpose", [cast], [inner], perm=np.argsort(order).tolist())
+    def _add_nms(self, boxes, scores_by_class, iou, min_score):
+        """Append an NMS node, whose output is ``[K, 3]`` indices of image, class and anchor."""
+        return self.op(
+            "NonMaxSuppression", boxes, scores_by_class, [MAX_BOXES_PER_CLASS], [iou], [min_score]
         )
-        self.graph.node.insert(0, helper.make_node("Cast", [outer], [cast], to=TensorProto.FLOAT))
-        self.graph.input[0].CopyFrom(
-            helper.make_tensor_value_info(outer, kind, [shape[axis] for axis in order])
-        )
-        return self
 
-    def save(self, path, outputs, **options):
-        graph, needed, nodes = self.graph, set(outputs), []
-        for node in reversed(graph.node):
-            if needed & set(node.output):
-                needed |= set(node.input)
-                nodes.append(node)
-        names = {name: name and f"x{number}" for number, name in enumerate(sorted(needed))}
-        names.update((port.name, port.name) for port in self.more_inputs)
-        weights = [tensor for tensor in graph.initializer if tensor.name in needed]
-        for number, node in enumerate(nodes):
-            node.name = f"n{number}"
-            node.input[:], node.output[:] = (
-                [names[n] for n in node.input],
-                [names[n] for n in node.output],
-            )
-        for named in (*weights, graph.input[0]):
-            named.name = names[named.name]
-        ports = [onnx.ValueInfoProto(name=names[name]) for name in outputs]
-        graph = helper.make_graph(
-            nodes[::-1], "export", [*self.more_inputs, graph.input[0]], ports, weights
-        )
-        onnx.save(
-            helper.make_model(graph, ir_version=7, opset_imports=self.model.opset_import),
-            path,
-            **options,
-        )
-        return path
+    def _count_rows(self, table):
+        row_count = self.op("Gather", self.op("Shape", table), [0])
+        return self.op("Cast", row_count, to=TensorProto.INT32)
 
 
-def chain(lists):
-    return [name for names in lists for name in names]
+def mmdet_outputs(export):
+    """Return nine maps: classes, box and objectness of the first level, then of the next levels."""
+    return list(chain.from_iterable(export.split_maps(CLASSES_FIRST)))
 
 
-# name: (the layout that must be recognised, the export's outputs)
+def mmdet_outputs_grouped_by_prediction(export):
+    """Return nine maps: the class maps of all levels, then the box maps, then the objectness."""
+    class_maps, box_maps, objectness_maps = zip(*export.split_maps(CLASSES_FIRST), strict=True)
+    return [*class_maps, *box_maps, *objectness_maps]
+
+
+def hailo_outputs(export):
+    """Return nine channels-last maps with the sigmoid applied, starting with the coarsest grid."""
+    coarsest_first = reversed(export.split_maps(sigmoid=True))
+    return export.to_nhwc(chain.from_iterable(coarsest_first))
+
+
+def megvii_outputs_for_batch_of_3(export):
+    export.with_input(shape=[3, 3, export.input_size, export.input_size])
+    return [export.flat()]
+
+
+def raw_heads_for_any_batch_size(export):
+    export.with_input(shape=["n", 3, export.input_size, export.input_size])
+    return export.maps()
+
+
+class DerivedModel(NamedTuple):
+    """How to build one test model, and which layout npyolox must recognise in it."""
+
+    expected_layout: str  # a key of npyolox.LAYOUTS
+    build_outputs: Callable[[Export], list[str]]
+
+
+# The test models, by name. Several of them can have the same layout.
 LAYOUTS = {
-    "heads": ("heads", lambda e: e.maps()),
-    "coarsest-first": ("heads", lambda e: e.maps()[::-1]),
-    "megvii": ("megvii", lambda e: [e.flat()]),
-    "decoded": ("decoded", lambda e: [e.op("Concat", *e.decoded_parts(), axis=2)]),
-    "flat-logits": ("flat-logits", lambda e: [e.flat(sigmoid=False)]),
-    "rknn": ("rknn", lambda e: e.maps(sigmoid=True)),
-    "vitis": ("vitis", lambda e: e.with_input(nhwc=True).nhwc(e.maps())),
-    "mmyolo": ("mmyolo", lambda e: e.maps((2, 0, 1))),
-    "mmdet": ("mmdet", lambda e: chain(e.parts((2, 0, 1)))),
-    "mmdet-by-kind": ("mmdet", lambda e: chain(zip(*e.parts((2, 0, 1)), strict=True))),
-    "hailo": ("hailo", lambda e: e.nhwc(chain(e.parts(sigmoid=True)[::-1]))),
-    "mmdeploy": ("mmdeploy", Export.mmdeploy),
-    "scrambled": ("scrambled", lambda e: [e.scrambled()]),
-    "p6-heads": ("heads", lambda e: e.p6().maps()),
-    "p6-flat": ("megvii", lambda e: [e.p6().flat()]),
-    "batch-of-3": ("megvii", lambda e: [e.with_input(shape=[3, 3, e.size, e.size]).flat()]),
-    "dynamic-batch": ("heads", lambda e: e.with_input(shape=["n", 3, e.size, e.size]).maps()),
+    "heads": DerivedModel("heads", Export.maps),
+    "coarsest-first": DerivedModel("heads", lambda export: export.maps()[::-1]),
+    "megvii": DerivedModel("megvii", lambda export: [export.flat()]),
+    "decoded": DerivedModel(
+        "decoded", lambda export: [export.op("Concat", *export.decoded_parts(), axis=2)]
+    ),
+    "flat-logits": DerivedModel("flat-logits", lambda export: [export.flat(sigmoid=False)]),
+    "rknn": DerivedModel("rknn", lambda export: export.maps(sigmoid=True)),
+    "vitis": DerivedModel(
+        "vitis", lambda export: export.with_input(nhwc=True).to_nhwc(export.maps())
+    ),
+    "mmyolo": DerivedModel("mmyolo", lambda export: export.maps(CLASSES_FIRST)),
+    "mmdet": DerivedModel("mmdet", mmdet_outputs),
+    "mmdet-by-kind": DerivedModel("mmdet", mmdet_outputs_grouped_by_prediction),
+    "hailo": DerivedModel("hailo", hailo_outputs),
+    "mmdeploy": DerivedModel("mmdeploy", Export.mmdeploy),
+    "scrambled": DerivedModel("scrambled", lambda export: [export.scrambled()]),
+    "p6-heads": DerivedModel("heads", lambda export: export.with_stride_64_level().maps()),
+    "p6-flat": DerivedModel("megvii", lambda export: [export.with_stride_64_level().flat()]),
+    "batch-of-3": DerivedModel("megvii", megvii_outputs_for_batch_of_3),
+    "dynamic-batch": DerivedModel("heads", raw_heads_for_any_batch_size),
 }
 
 
 def derive(source, name, folder, classes=None):
+    """Build the test model ``LAYOUTS[name]`` from the model at ``source``, and return its path.
+
+    The file is written into ``folder``. ``classes`` changes the number of classes.
+    """
     export = Export(source, classes)
-    return export.save(folder / f"{name}-{classes}.onnx", LAYOUTS[name][1](export))
+    outputs = LAYOUTS[name].build_outputs(export)
+    return export.save(folder / f"{name}-{classes}.onnx", outputs)
 
 
 def constant_model(path, shapes, input_shape=(1, 3, 64, 64), value=0.0):
-    """A model with outputs of any shape, which only pretends to look at its input."""
-    nodes = [helper.make_node("Identity", [f"c{i}"], [f"y{i}"]) for i in range(len(shapes))]
-    values = [
-        numpy_helper.from_array(np.full(shape, value, "f4"), f"c{i}")
-        for i, shape in enumerate(shapes)
-    ]
-    ports = [onnx.ValueInfoProto(name=node.output[0]) for node in nodes]
-    image = helper.make_tensor_value_info("x", TensorProto.FLOAT, input_shape)
-    graph = helper.make_graph(nodes, "constant", [image], ports, values)
-    onnx.save(
-        helper.make_model(graph, ir_version=7, opset_imports=[helper.make_opsetid("", 13)]), path
-    )
+    """Write a model that ignores its input, and return its path.
+
+    The model has one output for each of ``shapes``, filled with ``value``.
+    """
+    constants = []
+    nodes = []
+    outputs = []
+    for i, shape in enumerate(shapes):
+        constants.append(numpy_helper.from_array(np.full(shape, value, np.float32), f"c{i}"))
+        nodes.append(helper.make_node("Identity", [f"c{i}"], [f"y{i}"]))
+        outputs.append(onnx.ValueInfoProto(name=f"y{i}"))
+    image_input = helper.make_tensor_value_info("x", TensorProto.FLOAT, input_shape)
+    graph = helper.make_graph(nodes, "constant", [image_input], outputs, constants)
+    opsets = [helper.make_opsetid("", 13)]
+    onnx.save(helper.make_model(graph, ir_version=IR_VERSION, opset_imports=opsets), path)
     return path

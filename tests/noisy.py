@@ -1,66 +1,101 @@
-"""The noise of other hardware and decoders, made on this CPU. Nothing here uses npyolox."""
+"""Imitations of the numerical noise that other hardware and other JPEG decoders cause.
+
+A correct port (another implementation of the steps around the network) rarely reproduces our
+numbers exactly. The tests of ``npyolox compare`` add these kinds of noise to the port in
+``opencv_port.py``, to check that noise is not reported as a fault and does not hide a fault.
+This module does not import npyolox.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
 
 import cv2
 import numpy as np
 import onnx
+from graph_editor import IR_VERSION
 from onnx import helper, numpy_helper
+from opencv_port import Port
+
+FLOAT32_MANTISSA_BITS = 23
 
 
 def with_precision(path, bits, everywhere):
-    """Return a model that rounds to this many bits of mantissa, as serialised bytes.
+    """Return the bytes of a float32 model that imitates a lower precision by rounding.
 
-    TF32 (10 bits) rounds what goes into a convolution. fp16 (10) and bf16 (7) round everywhere.
+    Args:
+        path: The ONNX model to start from.
+        bits: The number of mantissa bits to keep.
+        everywhere: If false, only the input and the weights of each convolution are rounded, as
+            with TF32. If true, the values between convolutions are also rounded, as with fp16
+            and bf16.
     """
     model = onnx.load(path)
-    graph, factor, nodes = model.graph, np.float32(2 ** (23 - bits) + 1), []
+    graph = model.graph
+    producer_types = {tensor: node.op_type for node in graph.node for tensor in node.output}
+    split_factor = np.array(2 ** (FLOAT32_MANTISSA_BITS - bits) + 1, np.float32)
+    nodes = []
 
-    def rounded(name):
-        """Veltkamp's split, in float32."""
-        mark = f"{name}/{len(nodes)}"
-        nodes.append(helper.make_node("Mul", [name, "split"], [f"{mark}a"]))
-        nodes.append(helper.make_node("Sub", [f"{mark}a", name], [f"{mark}b"]))
-        nodes.append(helper.make_node("Sub", [f"{mark}a", f"{mark}b"], [f"{mark}c"]))
-        return f"{mark}c"
+    def add_rounding(tensor):
+        """Append the nodes that round a tensor, and return the name of the rounded tensor.
+
+        This is Veltkamp's splitting: with ``scaled = x * split_factor``, the float32 result of
+        ``scaled - (scaled - x)`` is x without the low bits of its mantissa.
+        """
+        prefix = f"{tensor}/{len(nodes)}"
+        scaled = f"{prefix}/scaled"
+        difference = f"{prefix}/difference"
+        rounded = f"{prefix}/rounded"
+        nodes.append(helper.make_node("Mul", [tensor, "split_factor"], [scaled]))
+        nodes.append(helper.make_node("Sub", [scaled, tensor], [difference]))
+        nodes.append(helper.make_node("Sub", [scaled, difference], [rounded]))
+        return rounded
 
     for node in graph.node:
         if node.op_type == "Conv":
-            node.input[:2] = map(rounded, node.input[:2])
+            features, weights = node.input[:2]
+            node.input[:2] = [add_rounding(features), add_rounding(weights)]
         elif everywhere and node.op_type in ("Sigmoid", "Mul", "Add", "Concat"):
-            makers = {own.op_type for own in graph.node if node.input[0] in own.output}
-            if makers & {"Conv", "Mul", "Sigmoid"}:
-                node.input[0] = rounded(node.input[0])
+            # Round only the results of convolutions and of SiLU, which is a Sigmoid and a Mul.
+            first_input = node.input[0]
+            if producer_types.get(first_input) in ("Conv", "Mul", "Sigmoid"):
+                node.input[0] = add_rounding(first_input)
         nodes.append(node)
-    edited = helper.make_graph(
-        nodes,
-        "noisy",
-        graph.input,
-        graph.output,
-        [*graph.initializer, numpy_helper.from_array(np.array(factor), "split")],
+
+    constants = [*graph.initializer, numpy_helper.from_array(split_factor, "split_factor")]
+    noisy_graph = helper.make_graph(nodes, "noisy", graph.input, graph.output, constants)
+    noisy_model = helper.make_model(
+        noisy_graph, ir_version=IR_VERSION, opset_imports=model.opset_import
     )
-    return helper.make_model(
-        edited, ir_version=7, opset_imports=model.opset_import
-    ).SerializeToString()
+    return noisy_model.SerializeToString()
 
 
-def dithered(path, flags):
-    """Like another JPEG decoder: a tenth of the values are off by one."""
-    image = cv2.imread(path, flags).astype(int)
-    steps = np.random.default_rng(0).choice([-1, 0, 1], image.shape, p=[0.05, 0.9, 0.05])
-    return (image + steps).clip(0, 255).astype(np.uint8)
+def read_with_decoder_noise(path, flags):
+    """Read a photo like `cv2.imread`, and change a tenth of its values by one grey level."""
+    pixels = cv2.imread(path, flags).astype(int)
+    errors = np.random.default_rng(0).choice([-1, 0, 1], pixels.shape, p=[0.05, 0.9, 0.05])
+    return (pixels + errors).clip(0, 255).astype(np.uint8)
 
 
-# name: (the bits and the reach of rounding, the decoder)
+class Noise(NamedTuple):
+    """One kind of noise. The first two fields are the arguments of `with_precision`."""
+
+    mantissa_bits: int | None = None  # None leaves the model unchanged
+    rounds_everywhere: bool = False
+    decoder: Callable = cv2.imread
+
+
 NOISES = {
-    "none": (None, None),
-    "tf32": ((10, False), None),
-    "fp16": ((10, True), None),
-    "bf16": ((7, True), None),
-    "decoder": (None, dithered),
+    "none": Noise(),
+    "tf32": Noise(mantissa_bits=10),
+    "fp16": Noise(mantissa_bits=10, rounds_everywhere=True),
+    "bf16": Noise(mantissa_bits=7, rounds_everywhere=True),
+    "decoder": Noise(decoder=read_with_decoder_noise),
 }
 
 
 def noisy_port(path, noise, centered=False):
-    from opencv_port import Port
-
-    rounding, decoder = NOISES[noise]
-    return Port(with_precision(path, *rounding) if rounding else path, centered, decoder)
+    """Return a `Port` for the model at ``path``, with the noise that a key of `NOISES` names."""
+    mantissa_bits, rounds_everywhere, decoder = NOISES[noise]
+    if mantissa_bits is None:
+        return Port(path, centered, decoder)
+    return Port(with_precision(path, mantissa_bits, rounds_everywhere), centered, decoder)

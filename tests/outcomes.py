@@ -1,12 +1,20 @@
-"""What a run or a comparison left, in a form that tests can compare."""
+"""Helpers that turn an output folder or a comparison report into plain data for an assertion."""
 
 from pathlib import Path
 
 
 def visible(folder):
-    files = (path for path in Path(folder).rglob("[!.]*") if path.is_file())
-    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+    """Return the bytes of each file under a folder, keyed by the file's relative path.
+
+    Files whose names start with a dot are left out.
+    """
+    return {
+        path.relative_to(folder).as_posix(): path.read_bytes()
+        for path in Path(folder).rglob("*")
+        if path.is_file() and not path.name.startswith(".")
+    }
 
 
 def ids(report):
+    """Return the ids of the causes that a report of `npyolox.compare` names, in its order."""
     return [cause.id for cause in report.causes]

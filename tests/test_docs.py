@@ -1,5 +1,10 @@
-"""Run each page's Python blocks, and its npyolox commands, in order."""
+"""Tests that the README and the pages in docs/ are correct and complete.
 
+The Python blocks and the npyolox commands of each page are run from top to bottom, in a folder
+that holds the files which the examples mention.
+"""
+
+import json
 import re
 import runpy
 import shlex
@@ -7,7 +12,6 @@ import shutil
 from pathlib import Path
 from typing import get_args
 
-import av
 import numpy as np
 import onnx
 import pytest
@@ -26,92 +30,145 @@ from npyolox.validate.compare.causes import CAUSES
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-# These need a cluster or a compiled program, and have tests of their own.
+
+# Captures the file that a Markdown link points to, without its #anchor. Web links do not match.
+LOCAL_LINK = re.compile(r"\]\((?!http)([^)#]+)")
+# Captures the language and the content of a fenced code block.
+CODE_BLOCK = re.compile(r"```(\w+)\n(.*?)```", re.DOTALL)
+# Captures the arguments of an npyolox command in a shell block, without any trailing comment.
+NPYOLOX_ARGUMENTS = re.compile(r"(?:^|bin/)npyolox ([^#\n]*)", re.MULTILINE)
+# Matches the commands that need a cluster, a compiled program or a shell variable. Other test
+# files cover those features.
 TESTED_ELSEWHERE = re.compile(r"--scheduler|--check |\$")
 
 
-@pytest.fixture
-def workspace(photos, here, monkeypatch):
-    """The files that the examples name. An 80-class copy of `shapes` stands in for yolox-s."""
-    Path(".cache").mkdir()
-    model = derive(official.SHAPES_MODEL, "megvii", here, len(COCO_NAMES))
-    named = onnx.load(model)
-    onnx.helper.set_model_props(named, {"names": str(COCO_NAMES)})
-    onnx.save(named, model)
-    monkeypatch.setitem(official.SHA256, "yolox-s", file_digest(model))
-    Path("offline").mkdir()
-    for copy in ".cache/yolox_s.onnx", "offline/yolox_s.onnx", "model.onnx":
-        shutil.copy(model, copy)
-    shutil.copy(photos / "1.jpg", "photo.jpg")
+def write_stand_in_model(folder):
+    """Write a copy of the `shapes` model that has COCO's 80 classes, and return its path."""
+    path = derive(official.SHAPES_MODEL, "megvii", folder, len(COCO_NAMES))
+    model = onnx.load(path)
+    onnx.helper.set_model_props(model, {"names": str(COCO_NAMES)})
+    onnx.save(model, path)
+    return path
+
+
+def write_port_results(model_path, photo_path):
+    """Write the input tensor and the detections of a correct port, for the `compare` examples."""
+    result = Port(model_path)(photo_path)
     Path("port").mkdir()
-    result = Port(model)("photo.jpg")
     result["input"].tofile("port/input.bin")
-    Path("port/detections.csv").write_text(
-        "\n".join(",".join(map(str, row)) for row in result["detections"])
-    )
-    Path("instances.json").write_text(
-        '{"images": [{"id": 1, "file_name": "1.jpg"}], "categories": [{"id": 1, "name": "person"}],'
-        ' "annotations": [{"image_id": 1, "category_id": 1, "bbox": [90, 0, 200, 200]}]}'
-    )
-    walk = [Image.new("RGB", (320, 240), (150, 150, 150)) for _ in range(40)]
-    for step, frame in enumerate(walk):  # class 0, which the stand-in calls a person
-        ImageDraw.Draw(frame).ellipse(
-            (20 + 5 * step, 80, 80 + 5 * step, 160), (215, 50, 45), "black"
-        )
-    write_clip("door.mp4", list(map(np.asarray, walk)))
-    with av.open("clip.mp4", "w") as container:
-        stream = container.add_stream("libx264", 25, width=320, height=240)
-        for _ in range(5):
-            container.mux(
-                stream.encode(
-                    av.VideoFrame.from_image(Image.fromarray(make_scene(1, (240, 320)).image))
-                )
-            )
-        container.mux(stream.encode(None))
+    lines = [",".join(str(value) for value in detection) for detection in result["detections"]]
+    Path("port/detections.csv").write_text("\n".join(lines))
+
+
+def write_annotations(path):
+    """Write COCO annotations with one person in the photo 1.jpg."""
+    annotations = {
+        "images": [{"id": 1, "file_name": "1.jpg"}],
+        "categories": [{"id": 1, "name": "person"}],
+        "annotations": [{"image_id": 1, "category_id": 1, "bbox": [90, 0, 200, 200]}],
+    }
+    Path(path).write_text(json.dumps(annotations))
+
+
+def write_video_of_moving_person(path):
+    """Write a video in which a red ellipse moves from left to right.
+
+    A red ellipse is class 0 of the `shapes` model, and class 0 of COCO is "person".
+    """
+    frames = []
+    for frame_index in range(40):
+        frame = Image.new("RGB", (320, 240), (150, 150, 150))
+        left = 20 + 5 * frame_index
+        box = (left, 80, left + 60, 160)
+        ImageDraw.Draw(frame).ellipse(box, fill=(215, 50, 45), outline="black")
+        frames.append(np.asarray(frame))
+    clip(path, frames)
+
+
+@pytest.fixture
+def example_files(photos, here, monkeypatch):
+    """Write the files that the examples mention into the working directory."""
+    # The stand-in takes the place of the default model, yolox-s, so that nothing is downloaded.
+    model_path = write_stand_in_model(here)
+    monkeypatch.setitem(official.SHA256, "yolox-s", file_digest(model_path))
+    Path(".cache").mkdir()
+    Path("offline").mkdir()
+    for destination in [".cache/yolox_s.onnx", "offline/yolox_s.onnx", "model.onnx"]:
+        shutil.copy(model_path, destination)
+
+    shutil.copy(photos / "1.jpg", "photo.jpg")
+    write_port_results(model_path, "photo.jpg")
+    write_annotations("instances.json")
+    write_video_of_moving_person("door.mp4")
+    clip("clip.mp4", [make_scene(1, (240, 320)).image] * 5)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_examples_run_and_links_lead_somewhere(page, workspace, cli):
-    text, scope = page.read_text(encoding="utf-8"), {}
-    for link in re.findall(r"\]\((?!http)([^)#]+)", text):
+def test_links_point_to_existing_files(page):
+    for link in LOCAL_LINK.findall(page.read_text(encoding="utf-8")):
         assert (page.parent / link).exists(), link
-    for language, block in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL):
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_run_without_errors(page, example_files, cli):
+    namespace = {}  # shared, so that a Python block can use the variables of earlier blocks
+    for language, code in CODE_BLOCK.findall(page.read_text(encoding="utf-8")):
         if language == "python":
-            if "trackers" in block:
+            if "trackers" in code:
                 pytest.importorskip("trackers")
-            exec(block, scope)
-        for command in (
-            re.findall(r"(?:^|bin/)npyolox ([^#\n]*)", block, re.M) if language == "sh" else ()
-        ):
-            if not TESTED_ELSEWHERE.search(command):
-                run = cli(*shlex.split(command))
-                assert run.status == 0, (command, run)
+            exec(code, namespace)
+        elif language == "sh":
+            for arguments in NPYOLOX_ARGUMENTS.findall(code):
+                if not TESTED_ELSEWHERE.search(arguments):
+                    result = cli(*shlex.split(arguments))
+                    assert result.status == 0, (arguments, result)
 
 
-def test_every_command_and_cause_is_documented():
+def test_every_command_and_every_cause_of_compare_is_documented():
     manual = "".join(page.read_text(encoding="utf-8") for page in PAGES)
-    assert [name for name in COMMANDS if f"npyolox {name}" not in manual] == []
-    assert [name for name in CAUSES if f"`{name}`" not in manual] == []
+    undocumented_commands = [name for name in COMMANDS if f"npyolox {name}" not in manual]
+    undocumented_causes = [cause_id for cause_id in CAUSES if f"`{cause_id}`" not in manual]
+    assert undocumented_commands == []
+    assert undocumented_causes == []
 
 
 def test_the_api_reference_is_current():
-    script = runpy.run_path(str(ROOT / "docs" / "write_api.py"))
-    assert script["PAGE"].read_text(encoding="utf-8") == script["page"](), "run docs/write_api.py"
+    write_api = runpy.run_path(str(ROOT / "docs" / "write_api.py"))
+    committed_text = write_api["API_PAGE"].read_text(encoding="utf-8")
+    assert committed_text == write_api["render_page"](), "run docs/write_api.py"
 
 
-def test_every_tap_is_documented_and_seen(shapes, scene):
-    seen, page = {}, (ROOT / "docs" / "detecting.md").read_text(encoding="utf-8")
-    shapes(scene.image, tap=seen.setdefault)
-    assert tuple(seen) == get_args(Stage)
-    assert all(f"| `{stage}` |" in page for stage in seen)
+def test_a_tap_is_called_at_every_stage_and_every_stage_is_documented(shapes, scene):
+    """A tap is a callback that receives the intermediate result of each stage of a detection."""
+    results_by_stage = {}
+    shapes(scene.image, tap=results_by_stage.setdefault)
+    assert tuple(results_by_stage) == get_args(Stage)
+
+    page_text = (ROOT / "docs" / "detecting.md").read_text(encoding="utf-8")
+    for stage in results_by_stage:
+        assert f"| `{stage}` |" in page_text
 
 
-def test_help_names_the_conventions_and_no_file_of_the_repository(capsys):
+@pytest.fixture
+def help_text(capsys):
+    """Return the --help text of all commands together."""
     for command in COMMANDS:
         with pytest.raises(SystemExit):
             main([command, "--help"])
-    text = re.sub(r"-\n\s+", "-", capsys.readouterr().out)
-    assert ".md" not in text
-    assert all(name in text for name in (*LAYOUTS, *PRESETS, *RECIPES))
+    # argparse can wrap a line after a hyphen, which would split a name such as "megvii-onnx".
+    return re.sub(r"-\n\s+", "-", capsys.readouterr().out)
+
+
+def test_help_refers_to_no_markdown_file(help_text):
+    """The pages in docs/ are not installed with the package, so a user may not have them."""
+    assert ".md" not in help_text
+
+
+def test_help_names_every_layout_preset_and_recipe(help_text):
+    for name in [*LAYOUTS, *PRESETS, *RECIPES]:
+        assert name in help_text
+
+
+def test_help_gives_the_thresholds_of_every_preset(help_text):
     for preset in PRESETS.values():
-        assert re.search(rf"{preset.conf},\s+(iou\s+)?{preset.iou}", text)
+        assert re.search(rf"{preset.conf},\s+(iou\s+)?{preset.iou}", help_text)
