@@ -82,7 +82,7 @@ def write_video_of_moving_person(path):
         box = (left, 80, left + 60, 160)
         ImageDraw.Draw(frame).ellipse(box, fill=(215, 50, 45), outline="black")
         frames.append(np.asarray(frame))
-    clip(path, frames)
+    write_clip(path, frames)
 
 
 @pytest.fixture
@@ -100,7 +100,7 @@ def example_files(photos, here, monkeypatch):
     write_port_results(model_path, "photo.jpg")
     write_annotations("instances.json")
     write_video_of_moving_person("door.mp4")
-    clip("clip.mp4", [make_scene(1, (240, 320)).image] * 5)
+    write_clip("clip.mp4", [make_scene(1, (240, 320)).image] * 5)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
