@@ -1,6 +1,8 @@
-"""Hold another implementation against the reference: tell noise from a bug, and name each bug.
+"""Compare the results of a port (another implementation of the YOLOX pipeline) with npyolox.
 
-Exit status: 0 they agree, 1 they differ or its precision is low, 2 bad input.
+The report says whether the differences are numerical noise or bugs, and names each bug that it
+recognises. The exit status is 0 if the results agree, 1 if they differ or the port's numerical
+precision is low, and 2 for bad input.
 """
 
 from __future__ import annotations
@@ -8,107 +10,195 @@ from __future__ import annotations
 import argparse
 import json
 import os
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
+from npyolox._base.files import PathLike
 from npyolox._base.outputs import OutputFile
 from npyolox.cli.options import (
     add_model_options,
-    add_output_file,
-    add_rule_options,
+    add_postprocess_options,
     detector_options,
     make_detector,
 )
+from npyolox.cli.output_file_options import add_output_file_options
 from npyolox.cli.printing import escape_unprintable
 from npyolox.errors import InputError
 
-_TOLERANCES = {
-    "box_tol": "in the photo's pixels",
-    "score_tol": "on the confidence",
-    "input_tol": "in the tensor's unit",
-    "output_tol": "relative, for values above 1",
-}
+if TYPE_CHECKING:
+    from npyolox.deploy.detector import Detector
+    from npyolox.validate.compare.report import Report
+
+
+class _ReportFiles(NamedTuple):
+    """The files to write the report to. A file that the user did not ask for is ``None``."""
+
+    picture: OutputFile | None
+    junit: OutputFile | None
+    html: OutputFile | None
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the command's arguments to its parser."""
+    _add_port_options(parser)
+    _add_report_options(parser)
+    add_model_options(parser)
+    add_postprocess_options(parser)
+    _add_tolerance_options(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    """Run the command, and return its exit status."""
+    from npyolox.validate.compare.comparison import compare, presets_to_try
+
+    is_folder = os.path.isdir(arguments.image)
+    if arguments.output and is_folder:
+        raise InputError("--picture shows only one photo; for a folder of photos, use --html")
+    # The detector uses these photos to check the model's channel order and normalisation. A single
+    # photo is not enough for that check.
+    sample_photos = arguments.image if is_folder else ()
+    detector = make_detector(arguments, photos=sample_photos)
+    report_files = _get_report_files(arguments, detector)
+
+    report = compare(
+        arguments.image,
+        arguments.port_results,
+        detector,
+        presets=presets_to_try(detector_options(arguments), detector),
+        form=arguments.form,
+        annotations=arguments.annotations,
+        min_agreement=arguments.min_agreement,
+        box_tol=arguments.box_tol,
+        score_tol=arguments.score_tol,
+        input_tol=arguments.input_tol,
+        output_tol=arguments.output_tol,
+    )
+
+    if arguments.json:
+        print(json.dumps(report.to_dict(), indent=2))
+    else:
+        for line in report.lines():
+            print(escape_unprintable(line))
+    _write_report_files(report, report_files, arguments.image)
+    return 0 if report.match else 1
+
+
+def _add_port_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("image", metavar="IMAGE", help="a photo, or a folder of photos")
+    add("image", metavar="IMAGE", help="the photo, or the folder of photos, that the port ran on")
     add(
-        "theirs",
-        metavar="THEIRS",
-        help="a folder with any of input.npy, output0.npy... (or .bin, .raw, .txt), layers/ and "
-        "detections.csv, or with such a folder for each photo; or one such file",
+        "port_results",
+        metavar="PORT_RESULTS",
+        help="a folder with any of detections.csv, input.npy, output0.npy, output1.npy and so on, "
+        "and layers/; or a folder with one such subfolder per photo; or just one of these files. "
+        "Tensors may also be .bin, .raw or .txt files",
+    )
+    add(
+        "--form",
+        metavar="FIELD=VALUE,...",
+        help="describe the format of the port's files, if it cannot be inferred from them: "
+        "columns=class:score:y1:x1:y2:x2, box=xyxy|yxyx|ltwh|cxcywh, "
+        "units=photo|input|photo-fraction|input-fraction, scores=1|100, dtype=int8|uint8|float16, "
+        "scale=S, zero_point=Z, input_scale=S, input_zero_point=Z, transposed=true",
+    )
+    add(
+        "--annotations",
+        metavar="FILE",
+        help="the COCO annotations that define the image and category ids in the port's results",
+    )
+
+
+def _add_report_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--json", action="store_true", help="print the report as JSON")
+    add("--junit", metavar="FILE", help="also write the report as JUnit XML")
+    add(
+        "--html",
+        metavar="FILE",
+        help="also write the report as an HTML page, with the photos that differ most",
+    )
+    add_output_file_options(
+        parser,
+        "-o",
+        "--picture",
+        help="also save a picture of the matched, missing and extra boxes",
+    )
+
+
+def _add_tolerance_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group(
+        "tolerances", "By default, the tolerances are derived from the port's measured noise."
+    ).add_argument
+    add("--box-tol", type=float, metavar="X", help="for box corners, in photo pixels")
+    add("--score-tol", type=float, metavar="X", help="for confidence scores")
+    add("--input-tol", type=float, metavar="X", help="for the input tensor, in the tensor's units")
+    add(
+        "--output-tol",
+        type=float,
+        metavar="X",
+        help="for the output tensors; absolute for values up to 1, and relative for larger values",
     )
     add(
         "--min-agreement",
         type=float,
         metavar="X",
-        help="pass a port with the same rules but low precision, from this agreement (0 to 1)",
+        help="accept a port that has low precision but no known bug, if the agreement of its "
+        "detections with those of npyolox is at least X (from 0 to 1)",
     )
-    add(
-        "--form",
-        metavar="F=V,...",
-        help="what the port's files cannot show: columns=class:score:y1:x1:y2:x2, "
-        "box=xyxy|yxyx|ltwh|cxcywh, units=photo|input|photo-fraction|input-fraction, scores=1|100, "
-        "dtype=int8|uint8|float16, scale=S, zero_point=Z, input_scale=S, input_zero_point=Z, "
-        "transposed=true",
-    )
-    add("--annotations", metavar="FILE", help="where COCO results took their ids from")
-    add("--json", action="store_true", help="print JSON")
-    add("--junit", metavar="FILE", help="also write JUnit XML")
-    add("--html", metavar="FILE", help="also write one page with the verdict and the worst photos")
-    add_output_file(parser, "save a picture of matched, missing and extra boxes", "-o", "--picture")
-    add_model_options(parser)
-    add_rule_options(parser)
-    tolerances = parser.add_argument_group("tolerances (default: by the noise that is measured)")
-    for name, text in _TOLERANCES.items():
-        tolerances.add_argument(f"--{name.replace('_', '-')}", type=float, metavar="X", help=text)
 
 
-def run(arguments: argparse.Namespace) -> int:
+def _get_report_files(arguments: argparse.Namespace, detector: Detector) -> _ReportFiles:
+    """Return the report files that the user named, after checking that they may be written."""
     from npyolox.io.sources import expand_source
-    from npyolox.validate.compare.comparison import compare, presets_to_try
 
-    if arguments.output and os.path.isdir(arguments.image):
-        raise InputError("a picture shows one photo; for a folder, use --html")
-    detector = make_detector(
-        arguments, photos=arguments.image if os.path.isdir(arguments.image) else ()
-    )
-    read: list[Any] = [
+    input_paths: list[PathLike] = [
         *detector.files,
         *expand_source(arguments.image),
-        arguments.theirs,
-        arguments.annotations,
+        arguments.port_results,
     ]
-    named = {name: getattr(arguments, name) for name in ("output", "junit", "html")}
-    for suffix, path in (".xml", named["junit"]), (".html", named["html"]):
-        if path and not path.lower().endswith(suffix):  # so it is never one of the port's files
-            raise InputError(f"{path}: that report's name must end in {suffix}")
-    outputs = {
-        name: OutputFile(path, filter(None, read), arguments.overwrite)
-        for name, path in named.items()
-        if path
-    }
+    if arguments.annotations:
+        input_paths.append(arguments.annotations)
 
-    names = (*_TOLERANCES, "annotations", "form", "min_agreement")
-    settings = {name: getattr(arguments, name) for name in names}
-    presets = presets_to_try(detector_options(arguments), detector)
-    report = compare(arguments.image, arguments.theirs, detector, presets=presets, **settings)
-    if arguments.json:
-        print(json.dumps(report.to_dict(), indent=2))
-    else:
-        print(*map(escape_unprintable, report.lines()), sep="\n")
+    # `input_paths` does not list the files inside the port's folder. No file that is read from that
+    # folder ends in .xml or .html, so requiring these suffixes protects the port's files.
+    _require_suffix(arguments.junit, ".xml")
+    _require_suffix(arguments.html, ".html")
 
-    if outputs:
-        from npyolox.render.encoding import save_picture
-        from npyolox.render.verdicts import draw_comparison
-        from npyolox.validate.compare.pages import to_html, to_junit
+    def get_file(path: str | None) -> OutputFile | None:
+        return OutputFile(path, input_paths, arguments.overwrite) if path else None
 
-        for name, write in ("junit", to_junit), ("html", to_html):
-            if name in outputs:
-                outputs[name].write(write(report))
-        if "output" in outputs:
-            if not report.pictures:
-                raise InputError("a picture shows detections, and none were given; add some")
-            (boxes,) = report.pictures.values()
-            save_picture(draw_comparison(arguments.image, boxes), outputs["output"])
-    return int(not report)
+    return _ReportFiles(
+        picture=get_file(arguments.output),
+        junit=get_file(arguments.junit),
+        html=get_file(arguments.html),
+    )
+
+
+def _require_suffix(report_path: str | None, suffix: str) -> None:
+    if report_path and not report_path.lower().endswith(suffix):
+        raise InputError(f"{report_path}: the name of this report must end in {suffix}")
+
+
+def _write_report_files(report: Report, files: _ReportFiles, photo_path: str) -> None:
+    if files.junit:
+        from npyolox.validate.compare.pages import to_junit
+
+        files.junit.write(to_junit(report))
+    if files.html:
+        from npyolox.validate.compare.pages import to_html
+
+        files.html.write(to_html(report))
+    if files.picture:
+        _save_comparison_picture(report, photo_path, files.picture)
+
+
+def _save_comparison_picture(report: Report, photo_path: str, picture_file: OutputFile) -> None:
+    from npyolox.render.boxes import draw_comparison, save_picture
+
+    if not report.pictures:
+        raise InputError(
+            "--picture draws the port's detections, but the port's results contain none; add a "
+            "detections file or leave out --picture"
+        )
+    # `run` allows --picture only for a single photo, so the report has exactly one entry.
+    (compared_boxes,) = report.pictures.values()
+    save_picture(draw_comparison(photo_path, compared_boxes), picture_file)

@@ -14,13 +14,12 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
+from npyolox.cli.drawing_options import add_drawing_options, drawing_style
 from npyolox.cli.options import (
-    add_drawing_options,
     add_model_options,
-    add_rule_options,
+    add_postprocess_options,
     add_tile_options,
     detector_options,
-    drawing_style,
     print_recognition_notes,
 )
 from npyolox.cli.printing import print_message, print_results
@@ -43,7 +42,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     _add_output_options(parser)
     add_model_options(parser)
-    add_rule_options(parser, by_class=True)
+    add_postprocess_options(parser, allow_conf_per_class=True)
     add_tile_options(parser)
     add_drawing_options(parser)
     _add_live_options(parser)

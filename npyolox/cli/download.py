@@ -1,20 +1,29 @@
-"""Fetch an official model, check its SHA-256 and print its path.
+"""Download an official YOLOX model, verify its SHA-256 checksum, and print its path.
 
-NPYOLOX_MIRROR names another address for the files, and NPYOLOX_CACHE another cache.
+Set the environment variable NPYOLOX_MIRROR to download from another address, and NPYOLOX_CACHE to
+use another cache folder.
 """
 
 from __future__ import annotations
 
 import argparse
 
-from npyolox.model.official import SHA256, download
+from npyolox.model import official
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("name", metavar="NAME", help=", ".join(SHA256))
-    parser.add_argument("-o", "--output", metavar="DIR", help="default: the user's cache")
+    """Add the command's arguments to its parser."""
+    parser.add_argument("name", metavar="NAME", help=f"one of {', '.join(official.SHA256)}")
+    parser.add_argument(
+        "-o",
+        "--output",
+        metavar="DIR",
+        help="the folder to save the model in (default: the cache folder)",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
-    print(download(arguments.name, arguments.output))
+    """Run the command, and return its exit status."""
+    model_path = official.download(arguments.name, arguments.output)
+    print(model_path)
     return 0

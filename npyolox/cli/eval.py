@@ -1,4 +1,8 @@
-"""Measure COCO average precision of a model or of a results file, and find the best thresholds."""
+"""Measure the COCO average precision (AP) of a model or of saved detection results.
+
+The report also gives the confidence threshold with the best F1 score for each class, and lists the
+photos with the most errors.
+"""
 
 from __future__ import annotations
 
@@ -6,131 +10,233 @@ import argparse
 import contextlib
 import json
 import os
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from npyolox._base.outputs import OutputFile
 from npyolox.cli.options import (
     add_model_options,
-    add_output_file,
-    add_rule_options,
+    add_postprocess_options,
     add_tile_options,
     detector_options,
     make_detector,
-    output_file,
     print_recognition_notes,
 )
+from npyolox.cli.output_file_options import add_output_file_options, get_output_file
 from npyolox.cli.printing import print_message, print_table
+from npyolox.conventions.presets import PRESETS
 from npyolox.errors import InputError
 
 if TYPE_CHECKING:
     from npyolox.deploy.detector import Detector
     from npyolox.validate.evaluate.evaluation import Evaluation
+    from npyolox.validate.evaluate.scoring import Threshold
 
-_CONF, _IOU = 0.001, 0.65
+# These are the confidence and NMS thresholds at which YOLOX's AP is conventionally reported. The
+# confidence threshold is low because AP covers the whole precision-recall curve.
+_DEFAULT_CONF = 0.001
+_DEFAULT_IOU = 0.65
+
+# With --results no model is run, so only the options that name or select classes are allowed.
+_OPTIONS_ALLOWED_WITH_RESULTS = {"model", "names", "classes"}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the command's arguments to its parser."""
     add = parser.add_argument
     add("images", metavar="IMAGES", help="a folder of photos")
-    add("annotations", metavar="ANNOTATIONS", help="COCO JSON, or a YOLO data.yaml or its folder")
-    add("--results", metavar="FILE", help="score these results, not a model")
-    add("--json", action="store_true", help="print JSON")
-    add("--worst", type=int, default=10, metavar="N", help="list the N worst photos (default: 10)")
-    add("--draw", metavar="DIR", help="save those here, with their misses and false alarms")
-    add_output_file(parser, "save precision-recall curves and a confusion matrix", "--plot")
+    add(
+        "annotations",
+        metavar="ANNOTATIONS",
+        help="the ground truth: a COCO JSON file, or the data.yaml or folder of a YOLO data set",
+    )
+    add(
+        "--results",
+        metavar="FILE",
+        help="score these saved detections instead of running a model; --model then supplies only "
+        "the class names",
+    )
+    add("--json", action="store_true", help="print the report as JSON")
+    add(
+        "--worst",
+        type=int,
+        default=10,
+        metavar="N",
+        help="list the N photos with the most errors (default: 10)",
+    )
+    add(
+        "--draw",
+        metavar="DIR",
+        help="save the photos that --worst lists in DIR, with missed objects and false alarms "
+        "marked",
+    )
+    add_output_file_options(
+        parser, "--plot", help="save a plot of the precision-recall curves and the confusion matrix"
+    )
     add_model_options(parser)
-    add_rule_options(parser, str(_CONF), str(_IOU))
+    add_postprocess_options(
+        parser,
+        default_conf_text=str(_DEFAULT_CONF),
+        default_iou_text=f"{_DEFAULT_IOU}, unless the model has built-in NMS",
+    )
     add_tile_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Run the command, and return its exit status."""
     from npyolox.io.sources import expand_source
+
+    photo_paths = expand_source(arguments.images)
+    other_paths = [arguments.annotations, arguments.results, arguments.model, arguments.names]
+    input_paths = photo_paths + [path for path in other_paths if path]
+    plot_file = get_output_file(arguments, input_paths)
+
+    evaluation = _evaluate(arguments, photo_paths)
+
+    for note in evaluation.notes:
+        print_message(f"npyolox: note: {note}")
+    if arguments.json:
+        print(json.dumps(evaluation.to_dict(), indent=2))
+    else:
+        _print_report(evaluation)
+    if plot_file:
+        _save_plot(evaluation, plot_file)
+    if arguments.draw:
+        _draw_worst_photos(evaluation, arguments.draw, input_paths, arguments.overwrite)
+    return 0
+
+
+def _evaluate(arguments: argparse.Namespace, photo_paths: list[str]) -> Evaluation:
+    """Score the saved results if ``--results`` was given, and otherwise run and score the model."""
     from npyolox.validate.evaluate.evaluation import evaluate
 
-    photos, given = expand_source(arguments.images), detector_options(arguments)
-    inputs = [*photos, arguments.annotations, arguments.results, arguments.model, arguments.names]
-    plot = output_file(arguments, *inputs)
-    if not arguments.results:
-        scored, names = _detector(arguments, photos), None
-    elif idle := set(given) - {"names", "model", "classes"}:
-        raise InputError(
-            f"--{min(idle).replace('_', '-')} has no effect on --results; leave it out"
-        )
-    else:  # a model only lends its class names
-        scored, names = arguments.results, arguments.names
-        if arguments.model:
-            info = make_detector(arguments, classes=None).info
-            names = info.names or [str(own) for own in range(info.num_classes or 0)] or None
-    result = evaluate(
+    if arguments.results:
+        _refuse_options_without_effect_on_results(arguments)
+        results_or_detector = arguments.results
+        class_names = _load_model_class_names(arguments) if arguments.model else arguments.names
+    else:
+        results_or_detector = _make_evaluation_detector(arguments, photo_paths)
+        class_names = None  # The detector already has its class names.
+    return evaluate(
         arguments.images,
         arguments.annotations,
-        scored,
-        names,
+        results_or_detector,
+        class_names,
         classes=arguments.classes,
         worst=arguments.worst,
     )
 
-    for note in result.notes:
-        print_message(f"npyolox: note: {note}")
-    if arguments.json:
-        print(json.dumps(result.to_dict(), indent=2))
-    else:
-        _print(result)
-    if plot:
-        from npyolox.render.figures import save_figure
-        from npyolox.validate.evaluate.plot import plot_evaluation
 
-        save_figure(plot_evaluation(result), plot)
-    if arguments.draw:
-        _draw(result, arguments.draw, list(filter(None, inputs)), arguments.overwrite)
-    return 0
+def _refuse_options_without_effect_on_results(arguments: argparse.Namespace) -> None:
+    for option in sorted(detector_options(arguments)):
+        if option not in _OPTIONS_ALLOWED_WITH_RESULTS:
+            flag = "--" + option.replace("_", "-")
+            raise InputError(f"{flag} has no effect on saved --results; leave {flag} out")
 
 
-def _detector(arguments: argparse.Namespace, photos: list[str]) -> Detector:
-    from npyolox.conventions.presets import PRESETS
+def _load_model_class_names(arguments: argparse.Namespace) -> Sequence[str] | None:
+    """Return the model's class names or, if it has none, its class ids as text."""
+    # The model is loaded only for its class names, so --classes is not applied to it.
+    info = make_detector(arguments, classes=None).info
+    if info.names:
+        return info.names
+    if info.num_classes:
+        return [str(class_id) for class_id in range(info.num_classes)]
+    return None
+
+
+def _make_evaluation_detector(arguments: argparse.Namespace, photo_paths: list[str]) -> Detector:
+    """Make the detector to score, with the conventional thresholds for AP as its defaults."""
     from npyolox.deploy.detector import Detector, with_overrides
     from npyolox.model.recognition.recipe_comparison import RecipeSample
 
-    detector = Detector(
-        **{"conf": _CONF, **detector_options(arguments), "classes": None},
-        photos=RecipeSample(photos, stop_early=True),
-    )
-    with contextlib.suppress(InputError):  # they may be the categories' names instead
+    options = detector_options(arguments)
+    options.setdefault("conf", _DEFAULT_CONF)
+    options.pop("classes", None)  # The classes are applied below, where a failure is tolerated.
+    detector = Detector(**options, photos=RecipeSample(photo_paths, stop_early=True))
+
+    # --classes may name categories of the annotations that the model knows by other names. In that
+    # case the detector keeps all classes, and `evaluate` selects the categories.
+    with contextlib.suppress(InputError):
         detector = with_overrides(detector, classes=arguments.classes)
-    own_nms = detector.info.preset != PRESETS["default"] and not arguments.preset
-    if arguments.iou is None and not own_nms:
-        detector = with_overrides(detector, iou=_IOU)
+
+    # A model that was exported with NMS comes with a preset (a set of post-processing rules) that
+    # reproduces that NMS. That preset's IoU threshold is kept, unless the user passed --preset.
+    has_exported_nms_rules = detector.info.preset != PRESETS["default"]
+    uses_exported_nms_rules = has_exported_nms_rules and not arguments.preset
+    if arguments.iou is None and not uses_exported_nms_rules:
+        detector = with_overrides(detector, iou=_DEFAULT_IOU)
+
     print_recognition_notes(detector, arguments)
     return detector
 
 
-def _print(result: Evaluation) -> None:
-    rows = [("class", "instances", "AP", "precision", "recall", "F1", "at conf")]
-    scores = [result.per_class[name] for name in result.classes]
-    named = [*result.classes.items(), ("all classes", result.best)]
-    for (name, own), ap in zip(named, [*scores, result.overall["AP"]], strict=True):
-        figures = (f"{value:.1f}" for value in (own.precision, own.recall, own.f1))
-        conf = "-" if own.conf is None else str(own.conf)
-        rows.append((name, str(own.instances), f"{ap:.2f}", *figures, conf))  # type: ignore[arg-type]
-    print_table(rows)
-    if result.worst:
+def _print_report(evaluation: Evaluation) -> None:
+    _print_class_table(evaluation)
+    if evaluation.worst:
         print()
-        worst = ((own.source, len(own.missed), len(own.false_alarms)) for own in result.worst)
-        print_table([("worst photos", "missed", "false alarms"), *worst])
+        _print_worst_photos(evaluation)
     print()
-    print_table((name, f"{ap:.2f}") for name, ap in result.overall.items() if ap is not None)
-    print(f"\non {result.images} images, {result.boxes} boxes and {len(result.classes)} class(es)")
+    print_table(
+        (metric, f"{ap:.2f}") for metric, ap in evaluation.overall.items() if ap is not None
+    )
+    print()
+    num_classes = len(evaluation.classes)
+    print(f"on {evaluation.images} images, {evaluation.boxes} boxes and {num_classes} class(es)")
 
 
-def _draw(result: Evaluation, folder: str, inputs: list[str], overwrite: bool) -> None:
+def _print_class_table(evaluation: Evaluation) -> None:
+    """Print each class's AP, and its precision, recall and F1 at its best confidence threshold."""
+    rows = [["class", "instances", "AP", "precision", "recall", "F1", "at conf"]]
+    for class_name, best_threshold in evaluation.classes.items():
+        rows.append(_format_class_row(class_name, evaluation.per_class[class_name], best_threshold))
+    rows.append(_format_class_row("all classes", evaluation.overall["AP"], evaluation.best))
+    print_table(rows)
+
+
+def _format_class_row(class_name: str, ap: float | None, best_threshold: Threshold) -> list[str]:
+    return [
+        class_name,
+        str(best_threshold.instances),
+        f"{ap:.2f}",
+        f"{best_threshold.precision:.1f}",
+        f"{best_threshold.recall:.1f}",
+        f"{best_threshold.f1:.1f}",
+        "-" if best_threshold.conf is None else str(best_threshold.conf),
+    ]
+
+
+def _print_worst_photos(evaluation: Evaluation) -> None:
+    header = ("worst photos", "missed", "false alarms")
+    rows = [
+        (photo.source, len(photo.missed), len(photo.false_alarms)) for photo in evaluation.worst
+    ]
+    print_table([header, *rows])
+
+
+def _save_plot(evaluation: Evaluation, plot_file: OutputFile) -> None:
+    from npyolox.render.figures import save_figure
+    from npyolox.validate.evaluate.plot import plot_evaluation
+
+    save_figure(plot_evaluation(evaluation), plot_file)
+
+
+def _draw_worst_photos(
+    evaluation: Evaluation, folder: str, input_paths: list[str], overwrite: bool
+) -> None:
+    """Save the photos with the most errors in ``folder``, with their errors marked."""
     from npyolox.io.output_names import output_stems
     from npyolox.render.encoding import save_picture
     from npyolox.render.verdicts import draw_evaluation
 
-    stems = output_stems([own.source for own in result.worst])
-    names = (os.path.join(folder, f"{stems[own.source]}.jpg") for own in result.worst)
-    for own, output in zip(
-        result.worst, [OutputFile(n, inputs, overwrite) for n in names], strict=True
-    ):
-        save_picture(draw_evaluation(own.source, own.hits, own.missed, own.false_alarms), output)
-    print_message(f"{len(result.worst)} picture(s), in {folder}")
+    # All paths are checked before anything is drawn, so that nothing is written if one is refused.
+    stems_by_source = output_stems([photo.source for photo in evaluation.worst])
+    picture_files = []
+    for photo in evaluation.worst:
+        path = os.path.join(folder, f"{stems_by_source[photo.source]}.jpg")
+        picture_files.append(OutputFile(path, input_paths, overwrite))
+
+    for photo, picture_file in zip(evaluation.worst, picture_files, strict=True):
+        picture = draw_errors(photo.source, photo.hits, photo.missed, photo.false_alarms)
+        save_picture(picture, picture_file)
+    print_message(f"saved {len(picture_files)} picture(s) in {folder}")

@@ -1,4 +1,8 @@
-"""Plot the decode: grid points, the cells behind each detection, their centres and their boxes."""
+"""Plot how a model's grid cells are decoded into boxes.
+
+For each feature level, the plot shows the grid points, the cells that produced the detections, and
+the centre and box that each of those cells predicts.
+"""
 
 from __future__ import annotations
 
@@ -6,39 +10,54 @@ import argparse
 import re
 
 from npyolox._base.outputs import OutputFile
-from npyolox.cli.options import (
-    add_model_options,
-    add_output_file,
-    add_rule_options,
-    make_detector,
-)
+from npyolox.cli.options import add_model_options, add_postprocess_options, make_detector
+from npyolox.cli.output_file_options import add_output_file_options
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("image", metavar="IMAGE")
-    add_output_file(parser, "the plot: .png, .svg or .pdf")
-    parser.add_argument(
-        "--level", type=int, metavar="N", help="from 0, the finest (default: all in use)"
+    """Add the command's arguments to its parser."""
+    parser.add_argument("image", metavar="IMAGE", help="the photo to run the model on")
+    add_output_file_options(
+        parser,
+        "-o",
+        "--output",
+        required=True,
+        help="where to save the plot, as a .png, .svg or .pdf file",
     )
     parser.add_argument(
-        "--cell", type=_cell, action="append", metavar="COLUMN,ROW", help="show this cell"
+        "--level",
+        type=int,
+        metavar="N",
+        help="plot only this feature level; level 0 has the finest grid "
+        "(default: every level that has a cell to show)",
+    )
+    parser.add_argument(
+        "--cell",
+        type=_parse_cell,
+        action="append",
+        metavar="COLUMN,ROW",
+        help="show this cell; may be given several times "
+        "(default: the cells that produced the detections)",
     )
     add_model_options(parser)
-    add_rule_options(parser)
+    add_postprocess_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Run the command, and return its exit status."""
     from npyolox.render.figures import save_figure
     from npyolox.validate.grid import plot_grid
 
     detector = make_detector(arguments)
-    output = OutputFile(arguments.output, [arguments.image, *detector.files], arguments.overwrite)
+    input_paths = [arguments.image, *detector.files]
+    plot_file = OutputFile(arguments.output, input_paths, arguments.overwrite)
     figure = plot_grid(arguments.image, detector, level=arguments.level, cells=arguments.cell)
-    save_figure(figure, output)
+    save_figure(figure, plot_file)
     return 0
 
 
-def _cell(text: str) -> tuple[int, int]:
-    if not (match := re.fullmatch(r"(\d+), *(\d+)", text)):
+def _parse_cell(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"(?P<column>\d+), *(?P<row>\d+)", text)
+    if not match:
         raise argparse.ArgumentTypeError(f"expected COLUMN,ROW, such as 5,3, got {text!r}")
-    return int(match[1]), int(match[2])
+    return int(match["column"]), int(match["row"])

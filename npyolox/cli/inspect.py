@@ -23,7 +23,7 @@ _MAX_PRINTED_NAMES = 5
 
 def configure(parser: argparse.ArgumentParser) -> None:
     """Add the command's arguments to its parser."""
-    add_model_options(parser, flag=False)
+    add_model_options(parser, model_is_positional=True)
     parser.add_argument(
         "photos",
         nargs="*",

@@ -1,4 +1,8 @@
-"""Choose a command, and turn what goes wrong into one line and an exit status."""
+"""The entry point of the ``npyolox`` program.
+
+`main` runs the command that the first argument names. It reports an expected failure, such as bad
+input or a full disk, as one line on standard error instead of a traceback.
+"""
 
 from __future__ import annotations
 
@@ -15,79 +19,128 @@ from npyolox import __version__
 from npyolox.cli.printing import print_message
 from npyolox.errors import InputError
 
+# Each key is the name of a command and of its module in this package. Each value is the summary
+# that `npyolox --help` prints.
 COMMANDS = {
     "demo": "check the installation with the embedded model",
     "detect": "find objects in photos, folders and videos",
-    "download": "fetch an official model, for instance for an offline machine",
-    "inspect": "show how a model is fed and read, with the evidence",
-    "prepare": "rewrite an export for deployment",
-    "compare": "find where another implementation differs, and why",
-    "vectors": "write a conformance kit for a port, or grade its answers",
-    "eval": "measure COCO AP of a model or a results file",
-    "grid": "plot how cells decode into boxes",
-    "profile": "show where the time goes",
+    "download": "download an official model, for example for offline use",
+    "inspect": "show a model's input and output settings, with the evidence",
+    "prepare": "optimise an exported model for deployment",
+    "compare": "find where and why another implementation differs from npyolox",
+    "vectors": "write test cases for another implementation, or grade its answers",
+    "eval": "measure the COCO AP of a model or a results file",
+    "grid": "plot how grid cells are decoded into boxes",
+    "profile": "measure the time of each stage of detection",
 }
 
+_ERROR_STATUS = 2
+# By shell convention, the exit status after a signal is 128 plus the signal's number.
+_INTERRUPTED_STATUS = 130  # SIGINT is 2.
+_BROKEN_PIPE_STATUS = 141  # SIGPIPE is 13.
 
-class _Parser(argparse.ArgumentParser):
+
+class _RaisingArgumentParser(argparse.ArgumentParser):
+    """A parser that raises `InputError` for bad usage, instead of printing the usage text."""
+
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}; see `{self.prog} --help`")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command. 0 is success, 1 a difference or skipped files, 2 bad usage or input."""
-    words = list(sys.argv[1:] if argv is None else argv)
-    if isinstance(sys.stdout, io.TextIOWrapper):  # names are data, whatever the locale
-        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
+    """Run a command, and return its exit status.
+
+    Status 0 means success. Status 1 means that the command finished, but a check failed or some
+    files could not be read. Status 2 means that an error stopped the command.
+
+    Args:
+        argv: The arguments after the program's name. The default is ``sys.argv[1:]``.
+    """
+    if argv is None:
+        argv = sys.argv[1:]
+    _use_utf8_for_stdout()
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: print_message(
-                f"npyolox: warning: {message}"
-            )
-            status = _run(words)
+            warnings.showwarning = _print_warning
+            status = _dispatch(list(argv))
+        # Flush inside the try block, so that a failure to write is handled below.
         sys.stdout.flush()
         return status
     except InputError as error:
         print_message(f"npyolox: error: {error}")
-        return 2
+        return _ERROR_STATUS
     except BrokenPipeError:
-        _discard_output()
-        return 141
+        # The program that reads the output has exited, as in `npyolox detect photos | head`.
+        _flush_or_discard_stdout()
+        return _BROKEN_PIPE_STATUS
     except OSError as error:
-        print_message(
-            f"npyolox: error: {error.filename or 'standard output'}: {error.strerror or error}"
-        )
-        _discard_output()
-        return 2
+        # An error from print() has no file name. The library adds the name for its output files.
+        file_name = error.filename or "standard output"
+        print_message(f"npyolox: error: {file_name}: {error.strerror or error}")
+        _flush_or_discard_stdout()
+        return _ERROR_STATUS
     except MemoryError:
         print_message(
-            "npyolox: error: out of memory; try fewer --threads, or a smaller model or --imgsz"
+            "npyolox: error: out of memory; use fewer --threads, a smaller --imgsz or a smaller "
+            "model"
         )
-        return 2
+        return _ERROR_STATUS
     except KeyboardInterrupt as interrupt:
+        # A command may put advice in the exception's arguments, such as how to resume.
         print_message("; ".join(["npyolox: interrupted", *interrupt.args]))
-        return 130
+        return _INTERRUPTED_STATUS
 
 
-def _run(words: list[str]) -> int:
-    if words and words[0] in COMMANDS:
-        # Only the chosen command is imported, so that none pays for another's libraries.
-        command = importlib.import_module(f"npyolox.cli.{words[0]}")
-        parser = _Parser(prog=f"npyolox {words[0]}", description=command.__doc__)
-        command.configure(parser)
-        return int(command.run(parser.parse_intermixed_args(words[1:])))
-    parser = _Parser(prog="npyolox", description="Everything around a YOLOX network, in NumPy.")
+def _dispatch(argv: list[str]) -> int:
+    """Run the command that ``argv`` starts with, or else handle the program's global options."""
+    if argv and argv[0] in COMMANDS:
+        return _run_command(argv[0], argv[1:])
+    # Without a command, the parser prints the help or the version and exits, or raises an error.
+    _make_top_level_parser().parse_args(argv)
+    return _ERROR_STATUS
+
+
+def _run_command(name: str, command_argv: list[str]) -> int:
+    # Only this command's module is imported, which avoids loading the other commands' libraries.
+    command = importlib.import_module(f"npyolox.cli.{name}")
+    parser = _RaisingArgumentParser(prog=f"npyolox {name}", description=command.__doc__)
+    command.configure(parser)
+    # Intermixed parsing allows options between positional arguments: `detect a.jpg -o out b.jpg`.
+    arguments = parser.parse_intermixed_args(command_argv)
+    return int(command.run(arguments))
+
+
+def _make_top_level_parser() -> argparse.ArgumentParser:
+    """Return the parser for ``npyolox --help`` and ``npyolox --version``."""
+    parser = _RaisingArgumentParser(
+        prog="npyolox", description="Deploy, validate and profile YOLOX models with NumPy."
+    )
     parser.add_argument("--version", action="version", version=f"npyolox {__version__}")
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, summary in COMMANDS.items():
-        commands.add_parser(name, help=summary)
-    parser.parse_args(words)  # prints the help or the version, or raises
-    return 2
+        subparsers.add_parser(name, help=summary)
+    return parser
 
 
-def _discard_output() -> None:
-    """Keep Python from failing again as it flushes a broken standard output on exit."""
+def _use_utf8_for_stdout() -> None:
+    """Let standard output carry any file name or class name, regardless of the locale."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # With "surrogateescape", a file name that is not valid UTF-8 keeps its original bytes.
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
+
+
+def _print_warning(message: Warning | str, *args: object, **kwargs: object) -> None:
+    """Print a warning without its source location. This replaces `warnings.showwarning`."""
+    print_message(f"npyolox: warning: {message}")
+
+
+def _flush_or_discard_stdout() -> None:
+    """Flush standard output, and redirect it to the null device if flushing fails.
+
+    Python flushes standard output again when it exits, and would otherwise print a second error.
+    """
     try:
         sys.stdout.flush()
     except OSError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        null_device = os.open(os.devnull, os.O_WRONLY)
+        os.dup2(null_device, sys.stdout.fileno())

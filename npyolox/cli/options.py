@@ -1,221 +1,249 @@
-"""The detector's options as flags, shared by the commands."""
+"""Define the options that configure a `Detector`, and make a detector from their values.
+
+Most commands share these options. Each option has the name of a keyword argument of `Detector`. An
+option that the user leaves out has the value ``None`` and is not passed on, so the defaults that
+the help texts mention are applied by `Detector` and not by argparse.
+
+Three options select a convention by name. A *recipe* says how a photo becomes the input tensor, a
+*layout* says how the model's outputs are arranged, and a *preset* is a set of post-processing
+rules. The help lists the names that `npyolox.conventions` defines.
+"""
 
 from __future__ import annotations
 
 import argparse
-import re
 from typing import TYPE_CHECKING, Any
 
-from npyolox._base.files import PathLike
-from npyolox._base.outputs import OutputFile
+from npyolox.cli.argument_types import parse_comma_list, parse_conf_per_class, parse_input_size
 from npyolox.cli.printing import print_message
+from npyolox.conventions.layouts import LAYOUTS
+from npyolox.conventions.presets import PRESETS
+from npyolox.conventions.recipes import RECIPES
+from npyolox.model import official
 
 if TYPE_CHECKING:
     from npyolox.deploy.detector import Detector
 
-_STYLE = "font", "labels", "scores", "colors", "line_width", "label_size"
-_OPTIONS = (
-    *("recipe", "layout", "imgsz", "names", "threads", "providers"),
-    *("preset", "conf", "iou", "classes", "max_det", "agnostic", "rect"),
-    *("tile", "tile_size", "tile_overlap"),
+# These are the keyword arguments of `Detector` that have a command-line option.
+_DETECTOR_KEYWORDS = (
+    # The model options:
+    "model",
+    "recipe",
+    "layout",
+    "imgsz",
+    "names",
+    "threads",
+    "providers",
+    # The post-processing options:
+    "preset",
+    "conf",
+    "iou",
+    "classes",
+    "max_det",
+    "agnostic",
+    "rect",
+    # The tile options:
+    "tile",
+    "tile_size",
+    "tile_overlap",
 )
 
 
-def add_model_options(parser: argparse.ArgumentParser, flag: bool = True) -> None:
-    """Add the flags that say which model to load and how to feed and read it."""
+def add_model_options(
+    parser: argparse.ArgumentParser, *, model_is_positional: bool = False
+) -> None:
+    """Add the options that select a model and describe its input and outputs.
+
+    Args:
+        parser: The command's parser.
+        model_is_positional: Whether the model is a required positional argument. Otherwise it is
+            the optional ``--model``.
+    """
     add = parser.add_argument_group("model").add_argument
-    what = "an .onnx file, yolox-nano, -tiny, -s, -m, -l, -x or -darknet, or shapes"
-    if flag:
-        add("-m", "--model", help=f"{what} (default: yolox-s)")
+    model_help = (
+        f"an .onnx file, an official model ({', '.join(official.SHA256)}), "
+        "or 'shapes' for the embedded demo model"
+    )
+    if model_is_positional:
+        add("model", metavar="MODEL", help=model_help)
     else:
-        add("model", metavar="MODEL", help=what)
-    add("--recipe", help="auto (default), megvii, legacy or centered; vary: megvii,channels=rgb")
+        add("-m", "--model", help=f"{model_help} (default: {official.DEFAULT_MODEL})")
+    add(
+        "--recipe",
+        help=f"how a photo becomes the input tensor: auto (default), {', '.join(RECIPES)}; "
+        "append FIELD=VALUE to change a field, as in megvii,channels=rgb",
+    )
     add(
         "--layout",
-        help="auto (default), heads, megvii, decoded, flat-logits, rknn, vitis, mmyolo, mmdet, "
-        "hailo, scrambled, mmdeploy, pinto, ti, mmyolo-nms or paddle; vary: megvii,activated=false",
+        help=f"how the model's outputs are arranged: auto (default), {', '.join(LAYOUTS)}; "
+        "append FIELD=VALUE to change a field, as in megvii,activated=false",
     )
     add(
         "--imgsz",
-        type=_size,
+        type=parse_input_size,
         metavar="N|HxW",
-        help="the input size, if the model's is dynamic (default: the stored one, or 640)",
+        help="the input size, for a model with a dynamic size "
+        "(default: the size that `npyolox prepare` stored in the model, or else 640)",
     )
     add(
         "--names",
         metavar="FILE|A,B",
-        help="class names: a list, data.yaml, COCO annotations, a label map, or coco "
-        "(default: the model's own)",
+        help="the class names: a comma-separated list, 'coco', or a file such as a text file, "
+        "data.yaml, COCO annotations or a label map (default: the names stored in the model)",
     )
-    add("--threads", type=int, metavar="N", help="CPUs to use (default: all that are allowed)")
+    add(
+        "--threads",
+        type=int,
+        metavar="N",
+        help="the number of CPUs to use (default: all that are available to the process)",
+    )
     add(
         "--providers",
-        type=comma_list,
+        type=parse_comma_list,
         action="extend",
-        metavar="P,...",
-        help="execution providers (default: CPUExecutionProvider)",
+        metavar="PROVIDER,...",
+        help="onnxruntime execution providers, in order of preference "
+        "(default: CPUExecutionProvider)",
     )
 
 
-def add_rule_options(
+def add_postprocess_options(
     parser: argparse.ArgumentParser,
-    conf: str = "the preset's",
-    iou: str = "the preset's",
-    by_class: bool = False,
+    *,
+    allow_conf_per_class: bool = False,
+    default_conf_text: str = "set by the preset",
+    default_iou_text: str = "set by the preset",
 ) -> None:
-    """Add the flags that say which boxes to keep."""
-    add = parser.add_argument_group("rules").add_argument
+    """Add the options that decide which boxes are kept, and ``--rect``.
+
+    Args:
+        parser: The command's parser.
+        allow_conf_per_class: Whether ``--conf`` also accepts a threshold for each class.
+        default_conf_text: How the help describes the default of ``--conf``.
+        default_iou_text: How the help describes the default of ``--iou``.
+    """
+    add = parser.add_argument_group("post-processing").add_argument
+    add("--preset", help=_describe_presets())
+
+    conf_help = f"the confidence threshold, from 0 to 1 (default: {default_conf_text})"
+    if allow_conf_per_class:
+        conf_help += "; classes can have separate thresholds, as in 0.3,person=0.5,dog=0.2"
+        add("--conf", type=parse_conf_per_class, help=conf_help)
+    else:
+        add("--conf", type=float, help=conf_help)
+
     add(
-        "--preset",
-        help="default (conf 0.25, iou 0.45; used if none is named and the model has no NMS), "
-        "classic (0.5, 0.4), "
-        "megvii (0.25, 0.45), megvii-onnx (0.1, 0.45) or megvii-cpp (0.3, 0.45); "
-        "vary: megvii,clip=edge",
+        "--iou",
+        type=float,
+        help=f"the IoU threshold of NMS, from 0 to 1 (default: {default_iou_text})",
     )
-    each = "; for some classes: 0.3,person=0.5,dog=0.2" if by_class else ""
-    add(
-        "--conf",
-        type=_thresholds if by_class else float,
-        help=f"confidence threshold, 0 to 1 (default: {conf}){each}",
-    )
-    add("--iou", type=float, help=f"NMS threshold, 0 to 1 (default: {iou})")
     add(
         "--classes",
-        type=comma_list,
+        type=parse_comma_list,
         action="extend",
-        metavar="C,...",
-        help="keep only these ids or names (default: all)",
+        metavar="CLASS,...",
+        help="keep only these classes, given by id or name (default: all classes)",
     )
     add(
-        "--max-det", type=int, metavar="N", help="keep at most N detections an image (default: all)"
+        "--max-det",
+        type=int,
+        metavar="N",
+        help="keep at most N detections per image (default: no limit)",
     )
     add(
         "--agnostic",
         action=argparse.BooleanOptionalAction,
-        help="let classes suppress each other (default: the preset's)",
+        help="let boxes of different classes suppress each other (default: set by the preset)",
     )
-    add("--rect", action="store_true", default=None, help="pad less; needs a dynamic size")
+    add(
+        "--rect",
+        action="store_true",
+        default=None,
+        help="pad each photo only to the next multiple of the largest stride, which saves time; "
+        "needs a model with a dynamic input size",
+    )
+
+
+def _describe_presets() -> str:
+    """Return the help text of ``--preset``, which lists each preset with its thresholds."""
+    descriptions = [
+        f"{name} (conf {preset.conf}, iou {preset.iou})" for name, preset in PRESETS.items()
+    ]
+    return (
+        f"a named set of post-processing rules: {', '.join(descriptions)}; "
+        "append FIELD=VALUE to change a field, as in megvii,clip=edge "
+        "(default: the rules of the model's built-in NMS if it has one, or else 'default')"
+    )
 
 
 def add_tile_options(parser: argparse.ArgumentParser) -> None:
-    """Add the flags for large photos."""
+    """Add the options for detecting in overlapping tiles of a large photo."""
     add = parser.add_argument_group("tiles").add_argument
-    add("--tile", action="store_true", default=None, help="find small objects in large photos")
+    add(
+        "--tile",
+        action="store_true",
+        default=None,
+        help="detect in overlapping tiles, to find small objects in large photos",
+    )
     add(
         "--tile-size",
         type=int,
         metavar="PIXELS",
-        help="of the photo (default: the model's input, or 1280 if that is dynamic)",
+        help="the side of a tile, in photo pixels "
+        "(default: the model's input size, or 1280 if the input size is dynamic)",
     )
     add(
         "--tile-overlap",
         type=int,
         metavar="PIXELS",
-        help="default: 0.3 of a tile, up to 128 (dynamic: 96)",
+        help="the overlap of neighbouring tiles, in photo pixels (default: 0.3 times the tile "
+        "size, but at most 128, or at most 96 if the input size is dynamic)",
     )
-
-
-def add_drawing_options(parser: argparse.ArgumentParser) -> None:
-    """Add the flags of `draw_boxes`."""
-    add = parser.add_argument_group("drawing").add_argument
-    add("--line-width", type=int, metavar="PIXELS", help="default: by the photo and the box")
-    add("--label-size", type=int, metavar="PIXELS", help="default: by the photo and the box")
-    add(
-        "--colors",
-        "--colours",
-        type=_colours,
-        metavar="C,...",
-        help="red,#00ff80 or dog=red,cat=blue",
-    )
-    add("--no-labels", dest="labels", action="store_false", default=None, help="draw boxes only")
-    add("--no-scores", dest="scores", action="store_false", default=None, help="draw names only")
-    add("--label", dest="labels", metavar="TEXT", help="such as '{index} {name} {confidence:.1f}'")
-    add("--font", metavar="FILE", help="a font for labels in other scripts")
-
-
-def drawing_style(arguments: argparse.Namespace) -> dict[str, Any]:
-    """Return the options of `draw_boxes` that were given as flags, once they prove usable."""
-    style = {name: own for name in _STYLE if (own := getattr(arguments, name)) is not None}
-    if style:
-        from npyolox.render.boxes import check_drawing_style
-
-        check_drawing_style(**style)
-    return style
 
 
 def detector_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    """Return the keyword arguments of `Detector` that were given as flags."""
-    given = {name: getattr(arguments, name, None) for name in ("model", *_OPTIONS)}
-    return {name: value for name, value in given.items() if value is not None}
+    """Return the keyword arguments of `Detector` that the user set on the command line."""
+    options = {}
+    for keyword in _DETECTOR_KEYWORDS:
+        value = getattr(arguments, keyword, None)  # Not every command has every option.
+        if value is not None:
+            options[keyword] = value
+    return options
 
 
-def make_detector(arguments: argparse.Namespace, **settings: Any) -> Detector:
-    """Load the model that the flags name."""
+def make_detector(arguments: argparse.Namespace, **overrides: Any) -> Detector:
+    """Make the detector that the command line describes, and print any notes about its model.
+
+    Args:
+        arguments: The parsed command line.
+        overrides: Further keyword arguments for `Detector`. They take precedence over the options.
+    """
     from npyolox.deploy.detector import Detector
 
-    detector = Detector(**{**detector_options(arguments), **settings})
+    options = detector_options(arguments) | overrides
+    detector = Detector(**options)
     print_recognition_notes(detector, arguments)
     return detector
 
 
 def print_recognition_notes(detector: Detector, arguments: argparse.Namespace) -> None:
-    """Say what recognition has put right."""
-    from npyolox.conventions.recipes import RECIPES
+    """Tell the user if npyolox inferred an unexpected recipe or layout for the model.
 
-    changes = [
-        comparison.summary for comparison in detector.info.recipe_comparisons if comparison.changed
+    One note is printed if the user's photos showed that the assumed recipe was wrong. Another is
+    printed if the model was exported with a faulty arrangement of its outputs.
+    """
+    info = detector.info
+    reasons_for_change = [
+        comparison.summary for comparison in info.recipe_comparisons if comparison.changed
     ]
-    if changes:
-        recipe = RECIPES.to_text(detector.info.recipe)
-        print_message(f"npyolox: note: using --recipe {recipe}: {'; '.join(changes)}")
-    if detector.info.layout.arrangement == "scrambled" and not arguments.layout:
+    if reasons_for_change:
+        recipe_text = RECIPES.to_text(info.recipe)
         print_message(
-            "npyolox: note: this export is scrambled (its maps were reshaped to rows with no "
-            "transpose) and is read accordingly; `npyolox prepare` repairs it for other programs"
+            f"npyolox: note: using --recipe {recipe_text}: {'; '.join(reasons_for_change)}"
         )
-
-
-def add_output_file(parser: argparse.ArgumentParser, what: str, *flags: str) -> None:
-    """Add ``-o FILE``, or an optional file under other flags, and ``--overwrite``."""
-    names = flags or ("-o", "--output")
-    parser.add_argument(*names, dest="output", required=not flags, metavar="FILE", help=what)
-    parser.add_argument("--overwrite", action="store_true", help="replace that file if it exists")
-
-
-def output_file(arguments: argparse.Namespace, *inputs: PathLike | None) -> OutputFile | None:
-    """Return the file that `add_output_file` asked for, if one was named."""
-    if arguments.output is None:
-        return None
-    return OutputFile(arguments.output, filter(None, inputs), arguments.overwrite)
-
-
-def _size(text: str) -> tuple[int, int]:
-    if not (match := re.fullmatch(r"(\d+)(?:\s*[x,]\s*(\d+))?", text.lower())):
-        raise argparse.ArgumentTypeError(
-            f"expected 640, or height x width as in 384x640, got {text!r}"
+    if info.layout.arrangement == "scrambled" and not arguments.layout:
+        print_message(
+            "npyolox: note: the outputs of this model are scrambled, because the export reshaped "
+            "the output maps to rows without transposing them; npyolox corrects for this, and "
+            "`npyolox prepare` writes a repaired model for other programs"
         )
-    return int(match[1]), int(match[2] or match[1])
-
-
-def _thresholds(text: str) -> float | dict[str, float]:
-    from npyolox.conventions.class_names import OTHER_CLASSES
-
-    parts = [part.rpartition("=") for part in comma_list(text)]
-    try:
-        by_class = {name or OTHER_CLASSES: float(value) for name, _, value in parts}
-    except ValueError:
-        by_class = {}
-    if len(by_class) < len(parts):
-        raise argparse.ArgumentTypeError(f"expected 0.3, or 0.3,person=0.5,dog=0.2, got {text!r}")
-    return by_class if "=" in text else by_class[OTHER_CLASSES]
-
-
-def _colours(text: str) -> list[str] | dict[str, str]:
-    if "=" not in text:
-        return comma_list(text)
-    return {name: colour for name, _, colour in (own.rpartition("=") for own in comma_list(text))}
-
-
-def comma_list(text: str) -> list[str]:
-    """Parse ``a,b,c``."""
-    return [item.strip() for item in text.split(",")]

@@ -1,67 +1,103 @@
-"""Rewrite an export for deployment: dynamic batch and size, raw heads, exact speed-ups, and
-metadata that makes the probe needless. Each step is kept only if the detections stay the same.
-With --int8 it is also quantised, if it then agrees with the float model and is faster.
+"""Optimise an exported model for deployment.
+
+The new model has a dynamic batch size and input size, ends at the raw outputs of the detection
+heads, and runs faster. Its metadata describes its input and outputs, so npyolox does not have to
+infer them each time it loads the model. Each change is kept only if the detections stay the same.
+With --int8 the model is also quantised, provided that the quantised model is faster and its
+detections agree closely enough with those of the float model.
 """
 
 from __future__ import annotations
 
 import argparse
 
-from npyolox.cli.options import add_model_options, add_output_file, make_detector
+from npyolox.cli.options import add_model_options, make_detector
+from npyolox.cli.output_file_options import add_output_file_options
 from npyolox.cli.printing import escape_unprintable, print_message, print_table
 from npyolox.errors import InputError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add_model_options(parser, flag=False)
-    add_output_file(parser, "the model to write")
+    """Add the command's arguments to its parser."""
+    add_model_options(parser, model_is_positional=True)
+    add_output_file_options(
+        parser, "-o", "--output", required=True, help="where to save the new model"
+    )
     parser.add_argument(
         "--check-image",
         action="append",
         default=[],
         metavar="IMAGE",
-        help="also check on this photo",
+        help="check on this photo, in addition to two generated pictures, that the detections "
+        "stay the same; may be given several times",
     )
     parser.add_argument(
-        "--no-branches", action="store_true", help="add no If nodes, for other runtimes"
+        "--no-branches",
+        action="store_true",
+        help="do not add ONNX If nodes, which some runtimes do not support",
     )
     parser.add_argument(
         "--photos",
         action="append",
         default=[],
         metavar="DIR",
-        help="photos like those that it will see, to settle its recipe on; no labels are needed",
+        help="typical photos, without annotations; they are used to infer the model's channel "
+        "order and normalisation, and to calibrate and check --int8",
     )
-    add = parser.add_argument_group("int8").add_argument
-    add("--int8", action="store_true", help="also quantise to 8 bits; needs --photos")
-    add(
-        "--min-agreement",
-        type=float,
-        metavar="X",
-        help="the least agreement with the float model (default: 0.9, about one point of AP)",
-    )
+    _add_int8_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Run the command, and return its exit status."""
+    from npyolox.deploy.prepare.int8 import DEFAULT_MIN_AGREEMENT
     from npyolox.deploy.prepare.steps import prepare
 
-    if arguments.int8 and not arguments.photos:
-        raise InputError("--int8 is calibrated and checked on your photos; add --photos DIR")
-    if arguments.min_agreement is not None and not arguments.int8:
-        raise InputError("--min-agreement is the gate of --int8; add that")
-    gate = {} if arguments.min_agreement is None else {"min_agreement": arguments.min_agreement}
-    outcomes = prepare(
+    _check_int8_options(arguments)
+    min_agreement = arguments.min_agreement
+    if min_agreement is None:
+        min_agreement = DEFAULT_MIN_AGREEMENT
+
+    def print_progress(message: str) -> None:
+        # Only quantisation takes long enough to need progress messages.
+        if arguments.int8:
+            print_message(f"npyolox: {message}")
+
+    outcomes_by_step = prepare(
         make_detector(arguments, photos=arguments.photos),
         arguments.output,
         check_images=arguments.check_image,
         branches=not arguments.no_branches,
         int8=arguments.int8,
         photos=arguments.photos,
-        on_progress=lambda step: print_message(f"npyolox: {step}") if arguments.int8 else None,
+        min_agreement=min_agreement,
+        on_progress=print_progress,
         overwrite=arguments.overwrite,
-        **gate,
     )
-    print_table(outcomes.items(), left=2)
-    same = "" if arguments.int8 else ", which gives the original's detections"
-    print(escape_unprintable(f"Wrote {arguments.output}{same}."))
+
+    print_table(outcomes_by_step.items(), left_aligned_columns=2)
+    summary = f"Wrote {arguments.output}."
+    if not arguments.int8:
+        summary += " It gives the same detections as the original model."
+    print(escape_unprintable(summary))
     return 0
+
+
+def _add_int8_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("int8").add_argument
+    add("--int8", action="store_true", help="also quantise the model to 8 bits; needs --photos")
+    add(
+        "--min-agreement",
+        type=float,
+        metavar="X",
+        help="refuse the quantised model if the agreement of its detections with those of the "
+        "float model is below X, from 0 to 1 (default: 0.9, a loss of about one point of AP)",
+    )
+
+
+def _check_int8_options(arguments: argparse.Namespace) -> None:
+    if arguments.int8 and not arguments.photos:
+        raise InputError("--int8 needs photos to calibrate and check the model; add --photos DIR")
+    if arguments.min_agreement is not None and not arguments.int8:
+        raise InputError(
+            "--min-agreement applies only to quantisation; add --int8 or leave out --min-agreement"
+        )

@@ -1,7 +1,12 @@
-"""Write a conformance kit for a port in any language, or grade the port's answers.
+"""Write a test kit for a port (another implementation of the YOLOX pipeline), or grade the port.
 
-Without an IMAGE, --stage, --recipe, --preset and --layout select cases, to write or to grade.
-With --check, exit status 1 means that a case failed.
+A kit is a folder of test cases, each with the inputs and expected outputs of one pipeline stage.
+Write the kit with -o, let the port save its answers in the kit, and grade them with --check. Exit
+status 1 means that a case failed.
+
+Without IMAGE, the kit has the standard cases, and --stage, --recipe, --preset and --layout select
+which cases are written or graded. With IMAGE, the kit records the stages of one model on that
+photo.
 """
 
 from __future__ import annotations
@@ -9,11 +14,12 @@ from __future__ import annotations
 import argparse
 import json
 from collections import Counter
+from typing import TYPE_CHECKING
 
+from npyolox.cli.argument_types import parse_comma_list
 from npyolox.cli.options import (
     add_model_options,
-    add_rule_options,
-    comma_list,
+    add_postprocess_options,
     detector_options,
     make_detector,
 )
@@ -21,61 +27,108 @@ from npyolox.cli.printing import escape_unprintable
 from npyolox.errors import InputError
 from npyolox.validate.kit.selection import STAGES, CaseSelection
 
+if TYPE_CHECKING:
+    from npyolox.validate.kit.folder import Grade
+
+# Without IMAGE no model is loaded. These model options then select cases, and the rest are refused.
+_CASE_SELECTING_OPTIONS = {"recipe", "preset", "layout"}
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    """Add the command's arguments to its parser."""
     parser.add_argument(
-        "image", nargs="?", metavar="IMAGE", help="with -m: dump every stage for it"
+        "image",
+        nargs="?",
+        metavar="IMAGE",
+        help="make the cases by running --model on this photo (default: use the standard cases)",
     )
-    action = parser.add_mutually_exclusive_group(required=True)
-    action.add_argument("-o", "--output", metavar="DIR", help="write the kit to this new folder")
-    action.add_argument("--check", metavar="DIR", help="grade the answers in this kit")
+    write_or_check = parser.add_mutually_exclusive_group(required=True)
+    write_or_check.add_argument(
+        "-o", "--output", metavar="DIR", help="write a kit to this new or empty folder"
+    )
+    write_or_check.add_argument("--check", metavar="DIR", help="grade the answers in this kit")
     parser.add_argument("--json", action="store_true", help="print the grades as JSON")
     parser.add_argument(
         "--stage",
-        type=comma_list,
+        type=parse_comma_list,
         action="extend",
-        metavar="S,...",
-        help=f"only these of {', '.join(STAGES)} (default: all)",
+        metavar="STAGE,...",
+        help=f"include only these stages; choose from {', '.join(STAGES)} (default: all stages)",
     )
     add_model_options(parser)
-    add_rule_options(parser)
+    add_postprocess_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Run the command, and return its exit status."""
+    if arguments.output:
+        _write_kit(arguments)
+        return 0
+    return _grade_kit(arguments)
+
+
+def _write_kit(arguments: argparse.Namespace) -> None:
     from npyolox.validate.kit.cases import standard_cases
-    from npyolox.validate.kit.folder import grade_kit, write_kit
+    from npyolox.validate.kit.folder import write_kit
     from npyolox.validate.kit.model_cases import model_cases
 
-    options, stages = detector_options(arguments), arguments.stage or STAGES
-    if arguments.image and arguments.output:
-        cases = model_cases(make_detector(arguments).pipeline, arguments.image, "model")
-        selection = CaseSelection(stages)
-    elif arguments.image or set(options) - {"recipe", "preset", "layout"}:
-        raise InputError("a model and its options go with -o DIR and an IMAGE")
+    if arguments.image:
+        detector = make_detector(arguments)
+        cases = model_cases(detector.pipeline, arguments.image, name="model")
+        # Here --recipe, --preset and --layout configure the detector, so they select no cases.
+        selection = Selection(arguments.stage or STAGES)
     else:
-        cases, selection = standard_cases(), CaseSelection(stages, **options)
+        selection = _get_case_selection(arguments)
+        cases = standard_cases()
 
-    if arguments.output:
-        chosen = [case for case in cases if selection.includes(case.stage, case.settings)]
-        if not chosen:
-            raise InputError("no case has that stage, recipe, preset and layout")
-        print(
-            escape_unprintable(
-                f"Wrote {write_kit(arguments.output, chosen)} cases to {arguments.output}"
-            )
+    selected_cases = [case for case in cases if selection.keeps(case.stage, case.settings)]
+    if not selected_cases:
+        raise InputError(
+            "no case matches --stage, --recipe, --preset and --layout; leave out some of these "
+            "options"
         )
-        return 0
+    num_cases = write_kit(arguments.output, selected_cases)
+    print(escape_unprintable(f"Wrote {num_cases} cases to {arguments.output}"))
 
-    grades = grade_kit(arguments.check, selection)
-    counts = Counter(grade.verdict for grade in grades)
+
+def _grade_kit(arguments: argparse.Namespace) -> int:
+    """Grade the port's answers, print the grades, and return the exit status."""
+    from npyolox.validate.kit.folder import check_kit
+
+    if arguments.image:
+        raise InputError("IMAGE is used only to write a kit; with --check, leave out IMAGE")
+    grades = check_kit(arguments.check, _get_case_selection(arguments))
     if arguments.json:
         print(json.dumps([grade._asdict() for grade in grades], indent=2))
     else:
-        for case, verdict, reason in grades:
-            if verdict != "skipped":
-                print(escape_unprintable(f"{verdict}  {case}" + (f": {reason}" if reason else "")))
-        print(
-            f"{counts['pass']} passed, {counts['fail']} failed, {counts['skipped']} in "
-            "stages with no answers"
+        _print_grades(grades)
+    has_failures = any(grade.verdict == "fail" for grade in grades)
+    return 1 if has_failures else 0
+
+
+def _get_case_selection(arguments: argparse.Namespace) -> Selection:
+    """Return the filter that --stage, --recipe, --preset and --layout describe."""
+    options = detector_options(arguments)
+    if not _CASE_SELECTING_OPTIONS.issuperset(options):
+        raise InputError(
+            "--model and its options apply only when a kit is written from a photo; give IMAGE "
+            "and -o DIR, or leave those options out"
         )
-    return int(counts["fail"] > 0)
+    return Selection(arguments.stage or STAGES, **options)
+
+
+def _print_grades(grades: list[Grade]) -> None:
+    """Print a line for each case that was graded, and then the totals."""
+    for grade in grades:
+        if grade.verdict == "skipped":  # The port answered no case of this stage.
+            continue
+        line = f"{grade.verdict}  {grade.case}"
+        if grade.reason:
+            line += f": {grade.reason}"
+        print(escape_unprintable(line))
+
+    verdict_counts = Counter(grade.verdict for grade in grades)
+    print(
+        f"{verdict_counts['pass']} passed, {verdict_counts['fail']} failed, "
+        f"{verdict_counts['skipped']} in stages with no answers"
+    )

@@ -1,0 +1,38 @@
+"""Define the options of a command that writes one file, such as a picture or a plot."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Iterable
+
+from npyolox._base.files import PathLike
+from npyolox._base.outputs import OutputFile
+
+
+def add_output_file_options(
+    parser: argparse.ArgumentParser, *flags: str, help: str, required: bool = False
+) -> None:
+    """Add an option that names the output file, and ``--overwrite``.
+
+    Args:
+        parser: The command's parser.
+        flags: The option's flags, such as ``--plot``. The path is always stored in
+            ``arguments.output``.
+        help: The option's help text.
+        required: Whether the user must name an output file.
+    """
+    parser.add_argument(*flags, dest="output", required=required, metavar="FILE", help=help)
+    parser.add_argument("--overwrite", action="store_true", help="replace existing output files")
+
+
+def get_output_file(
+    arguments: argparse.Namespace, input_paths: Iterable[PathLike]
+) -> OutputFile | None:
+    """Return the output file that the user named, or ``None`` if the option was left out.
+
+    This raises `InputError` if the file is one of ``input_paths``, or if the file exists and the
+    user did not pass ``--overwrite``. A command should therefore call this before its slow work.
+    """
+    if arguments.output is None:
+        return None
+    return OutputFile(arguments.output, input_paths, arguments.overwrite)
