@@ -1,0 +1,19 @@
+"""Fixtures for the tests of ``npyolox detect``."""
+
+import pytest
+
+
+@pytest.fixture
+def detect(cli, photos):
+    """Return a function that runs ``npyolox detect`` with the embedded ``shapes`` model.
+
+    The command runs in a temporary folder that contains photos/0.jpg to photos/3.jpg, each 320
+    pixels wide and 240 high. The function returns the exit ``status``, and the printed text as
+    ``out`` and ``err``. The result's ``refused(*fragments)`` is true if the command failed with
+    status 2 and a one-line message that contains all the fragments.
+    """
+
+    def run_detect(*arguments):
+        return cli("detect", "-m", "shapes", *arguments)
+
+    return run_detect
