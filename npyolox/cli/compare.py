@@ -192,7 +192,8 @@ def _write_report_files(report: Report, files: _ReportFiles, photo_path: str) ->
 
 
 def _save_comparison_picture(report: Report, photo_path: str, picture_file: OutputFile) -> None:
-    from npyolox.render.boxes import draw_comparison, save_picture
+    from npyolox.render.encoding import save_picture
+    from npyolox.render.verdicts import draw_comparison
 
     if not report.pictures:
         raise InputError(

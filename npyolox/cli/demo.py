@@ -49,7 +49,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     """Run the command, and return its exit status."""
     from npyolox import Detector, draw_boxes
-    from npyolox.render.boxes import save_picture
+    from npyolox.render.encoding import save_picture
     from npyolox.scenes import make_scene
 
     if arguments.seed < 0:

@@ -25,7 +25,7 @@ from npyolox.cli.options import (
 )
 from npyolox.cli.printing import escape_unprintable
 from npyolox.errors import InputError
-from npyolox.validate.kit.selection import STAGES, CaseSelection
+from npyolox.validate.kit.selection import STAGES
 
 if TYPE_CHECKING:
     from npyolox.validate.kit.folder import Grade
@@ -81,7 +81,7 @@ def _write_kit(arguments: argparse.Namespace) -> None:
         selection = _get_case_selection(arguments)
         cases = standard_cases()
 
-    selected_cases = [case for case in cases if selection.keeps(case.stage, case.settings)]
+    selected_cases = [case for case in cases if selection.includes(case.stage, case.settings)]
     if not selected_cases:
         raise InputError(
             "no case matches --stage, --recipe, --preset and --layout; leave out some of these "
@@ -93,11 +93,11 @@ def _write_kit(arguments: argparse.Namespace) -> None:
 
 def _grade_kit(arguments: argparse.Namespace) -> int:
     """Grade the port's answers, print the grades, and return the exit status."""
-    from npyolox.validate.kit.folder import check_kit
+    from npyolox.validate.kit.folder import grade_kit
 
     if arguments.image:
         raise InputError("IMAGE is used only to write a kit; with --check, leave out IMAGE")
-    grades = check_kit(arguments.check, _get_case_selection(arguments))
+    grades = grade_kit(arguments.check, _get_case_selection(arguments))
     if arguments.json:
         print(json.dumps([grade._asdict() for grade in grades], indent=2))
     else:
