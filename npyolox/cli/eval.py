@@ -236,6 +236,6 @@ def _draw_worst_photos(
         picture_files.append(OutputFile(path, input_paths, overwrite))
 
     for photo, picture_file in zip(evaluation.worst, picture_files, strict=True):
-        picture = draw_errors(photo.source, photo.hits, photo.missed, photo.false_alarms)
+        picture = draw_evaluation(photo.source, photo.hits, photo.missed, photo.false_alarms)
         save_picture(picture, picture_file)
     print_message(f"saved {len(picture_files)} picture(s) in {folder}")

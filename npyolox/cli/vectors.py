@@ -76,7 +76,7 @@ def _write_kit(arguments: argparse.Namespace) -> None:
         detector = make_detector(arguments)
         cases = model_cases(detector.pipeline, arguments.image, name="model")
         # Here --recipe, --preset and --layout configure the detector, so they select no cases.
-        selection = Selection(arguments.stage or STAGES)
+        selection = CaseSelection(arguments.stage or STAGES)
     else:
         selection = _get_case_selection(arguments)
         cases = standard_cases()
@@ -106,7 +106,7 @@ def _grade_kit(arguments: argparse.Namespace) -> int:
     return 1 if has_failures else 0
 
 
-def _get_case_selection(arguments: argparse.Namespace) -> Selection:
+def _get_case_selection(arguments: argparse.Namespace) -> CaseSelection:
     """Return the filter that --stage, --recipe, --preset and --layout describe."""
     options = detector_options(arguments)
     if not _CASE_SELECTING_OPTIONS.issuperset(options):
@@ -114,7 +114,7 @@ def _get_case_selection(arguments: argparse.Namespace) -> Selection:
             "--model and its options apply only when a kit is written from a photo; give IMAGE "
             "and -o DIR, or leave those options out"
         )
-    return Selection(arguments.stage or STAGES, **options)
+    return CaseSelection(arguments.stage or STAGES, **options)
 
 
 def _print_grades(grades: list[Grade]) -> None:
