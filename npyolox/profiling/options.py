@@ -1,39 +1,53 @@
-"""What else could be run: each faster setting's speed, beside its agreement."""
+"""Try faster ways to run a model, and measure the speed and the accuracy of each.
+
+`profile` calls `try_options` last. Every option starts from a prepared model, which is the result
+of `npyolox prepare`, in float or in int8. Accuracy is measured as agreement: a score from 0 to 1
+for how similar an option's detections are to those of the user's detector.
+"""
 
 from __future__ import annotations
 
 import shlex
-import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from npyolox._base.arrays import Shape
 from npyolox.conventions.class_names import OTHER_CLASSES
 from npyolox.conventions.recipes import RECIPES
 from npyolox.deploy.detector import Detector
+from npyolox.detections import Detections
 from npyolox.errors import InputError
 from npyolox.io.sampling import sample_evenly
+from npyolox.model.file import name_model_in_errors
+from npyolox.model.tiling import Tiling
 from npyolox.ops.grid import round_up_to_stride
 from npyolox.photos.images import ImageLike, read_photo
 from npyolox.stages.agreement import agreement, agreement_sums
 
-_RUN = 24  # photos for each setting
-_ROUNDS = 3
-_SMALLER = (0.8, 0.6)  # of the input's sides
+# All the numbers in this module are chosen, not measured.
+
+# Each option is timed on at most this many photos, in this many rounds. Its best round counts.
+_MAX_TIMED_PHOTOS = 24
+_TIMING_ROUNDS = 3
+# The smaller input sizes that are tried are these fractions of the usual height and width.
+_SMALLER_SIZE_FACTORS = (0.8, 0.6)
 
 
 @dataclass
 class Option:
-    """One way to run the model.
+    """The measurements for one way to run the model.
 
     Attributes:
-        ms: Milliseconds an image, in a stream on all CPUs.
-        agreement: With the model as it is, from 0 to 1, as `compare` reports it.
-        command: What to run to get it.
+        name: A short description, such as ``prepared, rect``.
+        ms: The milliseconds per image in `Detector.stream`, which uses all the detector's threads.
+        speed_up: How many times as fast this is as the user's detector.
+        agreement: How similar the detections are to those of the user's detector, from 0 to 1.
+            This is the same score that `compare` reports.
+        command: The shell commands that detect in this way. It is empty for the user's detector.
     """
 
     name: str
@@ -43,82 +57,244 @@ class Option:
     command: str
 
 
+class _PreparedFormat(NamedTuple):
+    """A type of prepared model, with its name in the profile and its file name in commands."""
+
+    name: str
+    file_name: str
+    is_int8: bool
+
+
+_PREPARED_FORMATS = (
+    _PreparedFormat("prepared", "fast.onnx", is_int8=False),
+    _PreparedFormat("int8", "int8.onnx", is_int8=True),
+)
+
+
+class _DetectorChange(NamedTuple):
+    """Settings that an option adds when it runs a prepared model, such as ``rect``.
+
+    Attributes:
+        labels: The words that are added to the option's name.
+        arguments: The keyword arguments for `Detector`.
+        flags: The equivalent flags for `npyolox detect`.
+    """
+
+    labels: list[str]
+    arguments: dict[str, Any]
+    flags: list[str]
+
+
+class _UntimedOption(NamedTuple):
+    name: str
+    detector: Detector
+    command: str
+
+
 def try_options(
-    detector: Detector, images: Sequence[ImageLike], source: str, tell: Callable[[str], object]
-) -> tuple[list[Option], list[str]]:
-    """Return the options, and why any could not be tried. ``source`` is for their commands."""
-    hints: list[str] = []
-    with tempfile.TemporaryDirectory() as folder:
-        detectors = {"as it is": (detector, "")}
-        for name, own, command in _settings(detector, images, source, Path(folder), tell, hints):
-            detectors[name] = own, command
-    # Those that int8 was calibrated on are a few among these.
-    photos, times, results = sample_evenly(images[::-1], _RUN), dict[str, list[float]](), {}
-    tell(f"timing {len(detectors)} settings")
-    for _ in range(_ROUNDS):  # in turns, since a machine's speed drifts
-        for name, (own, _) in detectors.items():
-            start = time.perf_counter()
-            results[name] = list(own.stream(photos))
-            times.setdefault(name, []).append((time.perf_counter() - start) * 1000 / len(photos))
-    options = []
-    for name, (_, command) in detectors.items():
-        sums = np.sum(list(map(agreement_sums, results["as it is"], results[name])), axis=0)
-        ms = min(times[name])
-        options.append(Option(name, ms, min(times["as it is"]) / ms, agreement(sums), command))
-    return options, hints
-
-
-def _settings(
     detector: Detector,
     images: Sequence[ImageLike],
-    source: str,
-    folder: Path,
-    tell: Callable[[str], object],
-    hints: list[str],
-) -> Iterator[tuple[str, Detector, str]]:
-    from npyolox.deploy.prepare.steps import prepare
+    source_argument: str,
+    on_progress: Callable[[str], object],
+) -> tuple[list[Option], list[str]]:
+    """Build and time the options.
 
-    pipeline, model = detector.pipeline, shlex.quote(detector.model.file.name)
-    large = read_photo(images[0], min_long_side=max(detector.info.input_shape)).full_shape
-    own_rules = replace(detector.info.preset, conf=pipeline.preset.conf) == pipeline.preset
-    same: dict[str, Any] = {
-        # A model's own rules change their form when its NMS is cut off.
-        "preset": None if own_rules else pipeline.preset,
+    Args:
+        source_argument: The text that stands for the images in the options' commands.
+
+    Returns:
+        The options, of which the first is ``detector`` itself, and a hint for each prepared model
+        that could not be made.
+    """
+    untimed_options = [_UntimedOption("as it is", detector, command="")]
+    hints = []
+    for prepared_format in _PREPARED_FORMATS:
+        on_progress(f"making the {prepared_format.name} model")
+        try:
+            model_data = _prepare_in_memory(detector, images, prepared_format.is_int8)
+        except InputError as error:
+            hints.append(f"No {prepared_format.name} model: {error}.")
+            continue
+        untimed_options += _options_for_prepared_model(
+            model_data, prepared_format, detector, images[0], source_argument
+        )
+
+    on_progress(f"timing {len(untimed_options)} settings")
+    # The int8 calibration samples from the start of the list. Sampling from the end makes it less
+    # likely that the agreement is measured on the calibration photos.
+    timed_photos = sample_evenly(images[::-1], _MAX_TIMED_PHOTOS)
+    return _measure_options(untimed_options, timed_photos), hints
+
+
+def _prepare_in_memory(detector: Detector, images: Sequence[ImageLike], int8: bool) -> bytes:
+    # This import loads onnx, which is slow and is not needed for a profile without options.
+    from npyolox.deploy.prepare.steps import build_prepared_model
+
+    with name_model_in_errors(detector.model.file.name):
+        # Any agreement is accepted, because the profile shows it and lets the user decide.
+        return build_prepared_model(detector, int8=int8, photos=images, min_agreement=0).data
+
+
+def _options_for_prepared_model(
+    model_data: bytes,
+    prepared_format: _PreparedFormat,
+    original: Detector,
+    sample_image: ImageLike,
+    source_argument: str,
+) -> list[_UntimedOption]:
+    """Return the ways to run one prepared model. Each has the thresholds of ``original``."""
+    shared_arguments = _arguments_to_match(original)
+    base_change = _tiling_to_match(original)
+    base_detector = Detector(model_data, **shared_arguments, **base_change.arguments)
+    changes_and_detectors = [(base_change, base_detector)]
+
+    # The other settings change the input size, which must therefore be dynamic. They are left out
+    # for a detector with tiles, because tiles have their own sizes and need the full resolution.
+    if original.tiling is None and base_detector.model.input.has_dynamic_size:
+        changes = [_DetectorChange(["rect"], {"rect": True}, ["--rect"])]
+        if not prepared_format.is_int8:
+            changes += _reduced_decode_changes(original, sample_image)
+            changes += _smaller_size_changes(base_detector)
+        for change in changes:
+            detector = Detector(model_data, **shared_arguments, **change.arguments)
+            changes_and_detectors.append((change, detector))
+
+    return [
+        _UntimedOption(
+            name=", ".join([prepared_format.name, *change.labels]),
+            detector=detector,
+            command=_make_command(original, prepared_format, source_argument, change.flags),
+        )
+        for change, detector in changes_and_detectors
+    ]
+
+
+def _arguments_to_match(original: Detector) -> dict[str, Any]:
+    """Return the `Detector` arguments for the thresholds, filters and threads of ``original``."""
+    pipeline = original.pipeline
+    # A preset is a set of post-processing rules. The default preset of a model with built-in NMS
+    # does no NMS, so it would be wrong for the prepared model, which has a default of its own.
+    # The preset is therefore passed on only if the user changed more than its confidence.
+    uses_default_preset = (
+        replace(original.info.preset, conf=pipeline.preset.conf) == pipeline.preset
+    )
+    return {
+        "preset": None if uses_default_preset else pipeline.preset,
         "conf": {OTHER_CLASSES: pipeline.preset.conf, **pipeline.class_conf},
         "classes": pipeline.classes,
         "max_det": pipeline.max_det,
-        "threads": detector.model.threads,
-        "providers": detector.model.requested_providers,
+        "threads": original.model.threads,
+        "providers": original.model.requested_providers,
     }
-    for kind, name, flags in (
-        ("prepared", "fast.onnx", ""),
-        ("int8", "int8.onnx", f" --int8 --photos {source}"),
-    ):
-        tell(f"making the {kind} model")
-        try:
-            # Not gated here: its agreement is shown beside the others'.
-            prepare(detector, folder / name, int8=bool(flags), photos=images, min_agreement=0)
-        except InputError as error:
-            hints.append(f"No {kind} model: {str(error).removesuffix('. Nothing was written')}.")
-            continue
-        making = f"npyolox prepare {model} -o {name}{flags}; npyolox detect {source} -m {name}"
-        yield kind, (plain := Detector(folder / name, **same)), making
-        if plain.model.input.size != (None, None):
-            continue
-        yield f"{kind}, rect", Detector(folder / name, rect=True, **same), f"{making} --rect"
-        height, width = detector.info.input_shape
-        if large and not flags:
-            recipe = replace(detector.info.recipe, decode="reduced")
-            reduced = Detector(folder / name, rect=True, recipe=recipe, **same)
-            yield (
-                f"{kind}, rect, reduced decode",
-                reduced,
-                f"{making} --rect --recipe {RECIPES.to_text(recipe)}",
+
+
+def _tiling_to_match(original: Detector) -> _DetectorChange:
+    """Return the settings that turn tiles on if ``original`` has them, and otherwise no settings.
+
+    The tile size and the overlap are passed on only if they are not the original's defaults,
+    because a prepared model has different defaults, which are faster.
+    """
+    tiling = original.tiling
+    if tiling is None:
+        return _DetectorChange(labels=[], arguments={}, flags=[])
+
+    arguments: dict[str, Any] = {"tile": True}
+    flags = ["--tile"]
+    tile_size = None
+    if tiling.tile_shape != _default_tiling(original).tile_shape:
+        tile_size = max(tiling.tile_shape)
+        arguments["tile_size"] = tile_size
+        flags.append(f"--tile-size {tile_size}")
+    if tiling.overlap != _default_tiling(original, tile_size).overlap:
+        arguments["tile_overlap"] = tiling.overlap
+        flags.append(f"--tile-overlap {tiling.overlap}")
+    return _DetectorChange(labels=[], arguments=arguments, flags=flags)
+
+
+def _default_tiling(detector: Detector, tile_size: int | None = None) -> Tiling:
+    """Return the tiling that the detector's model gets if the user gives at most a tile size."""
+    return Tiling.from_options(
+        tile_size,
+        overlap=None,
+        input_shape=detector.info.input_shape,
+        has_dynamic_size=detector.model.input.has_dynamic_size,
+        largest_stride=detector.info.largest_stride,
+    )
+
+
+def _reduced_decode_changes(original: Detector, sample_image: ImageLike) -> list[_DetectorChange]:
+    """Return the change that decodes at a reduced size, if the image is a large enough JPEG."""
+    photo = read_photo(sample_image, min_long_side=max(original.info.input_shape))
+    was_reduced = photo.full_shape is not None
+    if not was_reduced:
+        return []
+    recipe = replace(original.info.recipe, decode="reduced")
+    change = _DetectorChange(
+        labels=["rect", "reduced decode"],
+        arguments={"rect": True, "recipe": recipe},
+        flags=["--rect", f"--recipe {RECIPES.to_text(recipe)}"],
+    )
+    return [change]
+
+
+def _smaller_size_changes(prepared: Detector) -> list[_DetectorChange]:
+    """Return a change for each of the smaller input sizes."""
+    usual_height, usual_width = prepared.info.input_shape
+    # For a very small input, two factors can round to the same size, which is then tried once.
+    changes_by_size: dict[Shape, _DetectorChange] = {}
+    for factor in _SMALLER_SIZE_FACTORS:
+        scaled_shape = (int(usual_height * factor), int(usual_width * factor))
+        height, width = round_up_to_stride(scaled_shape, prepared.info.largest_stride)
+        changes_by_size[height, width] = _DetectorChange(
+            labels=["rect", f"{height}x{width}"],
+            arguments={"rect": True, "imgsz": (height, width)},
+            flags=["--rect", f"--imgsz {height}x{width}"],
+        )
+    return list(changes_by_size.values())
+
+
+def _make_command(
+    original: Detector,
+    prepared_format: _PreparedFormat,
+    source_argument: str,
+    detect_flags: list[str],
+) -> str:
+    """Return a shell command that prepares the model and then detects with it."""
+    file_name = prepared_format.file_name
+    prepare_command = f"npyolox prepare {shlex.quote(original.model.file.name)} -o {file_name}"
+    if prepared_format.is_int8:
+        prepare_command += f" --int8 --photos {source_argument}"
+    detect_command = " ".join([f"npyolox detect {source_argument} -m {file_name}", *detect_flags])
+    return f"{prepare_command}; {detect_command}"
+
+
+def _measure_options(options: list[_UntimedOption], photos: list[ImageLike]) -> list[Option]:
+    """Time each option on the photos, and compare its speed and results with the first option's."""
+    best_ms = [float("inf")] * len(options)
+    results: list[list[Detections]] = [[] for _ in options]
+    # Each round times every option, so that a change in the machine's speed affects all alike.
+    for _ in range(_TIMING_ROUNDS):
+        for index, option in enumerate(options):
+            start = time.perf_counter()
+            results[index] = list(option.detector.stream(photos))
+            ms_per_photo = (time.perf_counter() - start) * 1000 / len(photos)
+            best_ms[index] = min(best_ms[index], ms_per_photo)
+
+    baseline_ms = best_ms[0]
+    baseline_results = results[0]
+    measured_options = []
+    for option, ms, option_results in zip(options, best_ms, results, strict=True):
+        sums_per_photo = [
+            agreement_sums(expected, actual)
+            for expected, actual in zip(baseline_results, option_results, strict=True)
+        ]
+        measured_options.append(
+            Option(
+                name=option.name,
+                ms=ms,
+                speed_up=baseline_ms / ms,
+                agreement=agreement(np.sum(sums_per_photo, axis=0)),
+                command=option.command,
             )
-        for share in _SMALLER if not flags else ():
-            size = round_up_to_stride(
-                (int(height * share), int(width * share)), max(plain.info.strides)
-            )
-            flag = f"--imgsz {size[0]}x{size[1]}"
-            smaller = Detector(folder / name, rect=True, imgsz=size, **same)
-            yield f"{kind}, rect, {size[0]}x{size[1]}", smaller, f"{making} --rect {flag}"
+        )
+    return measured_options

@@ -1,51 +1,73 @@
-"""Time the real pipeline, stage by stage, through its tap."""
+"""`profile` measures where the time of a detection goes, and returns the figures as a `Profile`.
+
+It times the stages of the pipeline, the inference with different thread counts, and the operators
+of the network. It then adds hints about likely mistakes, and tries faster settings. The command
+`npyolox profile` prints the result.
+"""
 
 from __future__ import annotations
 
 import itertools
 import os
 import shlex
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from statistics import fmean
 
 import numpy as np
 
-from npyolox._base.arrays import as_count
+from npyolox._base.arrays import Array, as_count
 from npyolox._base.files import PathLike
-from npyolox.deploy.detector import Detector
+from npyolox.deploy.detector import Detector, detection_pipeline
 from npyolox.io.sampling import expand_to_images, sample_evenly
+from npyolox.model.pipeline import Pipeline
 from npyolox.photos.images import ImageLike, load_image, to_pillow
 from npyolox.profiling.options import Option, try_options
-from npyolox.render.boxes import draw_boxes
-from npyolox.render.encoding import encode_picture
+from npyolox.profiling.stage_times import TIMED_STAGES, TimedDetection, time_detection
+from npyolox.render.boxes import encode_picture
 from npyolox.scenes import make_scene
 
-# The tap that ends each stage.
-STAGES = {
-    "image": "load",
-    "input": "resize",
-    "outputs": "inference",
-    "candidates": "decode",
-    "detections": "nms",
-    "picture": "draw",
-}
-_WARM_UP = 3
-_OPERATORS = 8
+# All the numbers in this module are chosen, not measured.
+
+# The first detections are slow because they allocate memory, so this many are not counted.
+_WARM_UP_RUNS = 3
+# These limit the number of timed inferences for each thread count, and for the operator times.
+_MAX_RUNS_PER_THREAD_COUNT = 10
+_MAX_OPERATOR_RUNS = 5
+# A profile lists this many operator types.
+_MAX_LISTED_OPERATORS = 8
+
+# The recommended thread count is the lowest whose time is at most this multiple of the best time.
+# A smaller gain does not justify more threads, because free CPUs can work on other images.
+_MAX_ACCEPTED_SLOWDOWN = 1.1
+# A hint warns if more than this fraction of the anchors pass the confidence threshold.
+_MAX_PLAUSIBLE_CANDIDATE_FRACTION = 0.5
 
 
 @dataclass
 class Profile:
-    """Where the time goes. Times are in milliseconds an image, and shares add up to 1.
+    """The result of `profile`. Times are in milliseconds per image, and shares are from 0 to 1.
+
+    For a detector with tiles, the stage times, anchors and candidates are sums over an image's
+    tiles, while ``sweep`` and ``operators`` describe one inference at ``input_shape``.
 
     Attributes:
-        stages: Each stage's ``p50``, ``p95`` and ``share`` of the summed time.
+        runs: The number of timed detections.
+        threads, provider, input_shape: The thread count, the execution provider and the input's
+            (height, width) that the model ran with.
+        stages: For each stage, its median time ``p50``, its 95th percentile ``p95``, and its
+            ``share`` of the total time. The stages are ``load``, ``resize``, ``inference``,
+            ``decode``, ``nms`` and ``draw``.
+        total: The ``p50`` and ``p95`` of all stages together.
+        anchors: The mean number of anchors that the model predicts for an image.
         candidates, detections: The mean number of boxes before and after NMS.
         sweep: For each thread count, the median time of one inference.
-        operators: The heaviest operator types, with their ``ms`` and ``share``.
-        options: Faster settings, each with its ``name``, ``ms``, ``speed_up``, ``agreement`` and
-            ``command``.
+        recommended_threads: The lowest thread count that is within 10% of the fastest.
+        operators: The operator types that take the most time, each with its ``ms`` and its
+            ``share`` of the time of all operators.
+        hints: Sentences about likely mistakes, and about options that could not be tried.
+        options: The current settings, followed by the settings that were tried. Each has a
+            ``name``, ``ms``, ``speed_up``, ``agreement`` and ``command``.
     """
 
     runs: int
@@ -72,115 +94,183 @@ def profile(
     options: bool = True,
     on_progress: Callable[[str], object] = lambda message: None,
 ) -> Profile:
-    """Time the real pipeline, stage by stage, after a warm-up, and try what would be faster.
+    """Time each stage of a detection after a warm-up, and try settings that may be faster.
 
     Args:
         model: A `Detector`, or a model's name or path.
-        images: Photos, folders or videos. By default a generated scene.
-        runs: How many detections to time. More photos than that are sampled evenly.
-        options: With images, also try `prepare`, ``rect``, smaller sizes and int8 on them.
-        on_progress: Told of each slow step.
+        images: Photos, folders or videos. The default is a generated picture.
+        runs: How many detections to time. If there are more images, they are sampled evenly.
+        options: Whether to also try `prepare`, ``rect``, smaller sizes and int8. This needs
+            ``images``. For a detector with tiles, only `prepare` and int8 are tried.
+        on_progress: A function that is called with a short message about each slow step.
     """
     runs = as_count("runs", runs)
-    named = [images] if isinstance(images, str | os.PathLike) else images
-    given = expand_to_images(named)
-    detector = model if isinstance(model, Detector) else Detector(model, photos=given)
-    images = sample_evenly(given, runs) or [_scene()]
-    network = detector.model
-    turns = itertools.islice(itertools.cycle(images), _WARM_UP + runs)
-    times, counts = zip(*[_time_once(detector, image) for image in turns][_WARM_UP:], strict=True)
-    anchors, candidates, detections = np.mean(counts, axis=0).tolist()
-    shares = np.sum(times, axis=0) / np.sum(times)
-    stages = {
-        name: {**_percentiles(column), "share": float(share)}
-        for name, column, share in zip(STAGES.values(), np.transpose(times), shares, strict=True)
-    }
+    sources = [images] if isinstance(images, str | os.PathLike) else images
+    user_images = expand_to_images(sources)
+    detector = model if isinstance(model, Detector) else Detector(model, photos=user_images)
 
-    tensor, _ = detector.pipeline.preprocess(load_image(images[0]))
-    floor, sweep = detector.pipeline.objectness_floor(detector.pipeline.preset.conf), {}
-    powers_of_two = [2**power for power in range(network.threads.bit_length())]
-    for threads in sorted({*powers_of_two, network.threads}):
-        sweep[threads] = network.median_time(tensor, threads, min(runs, 10), floor)
-    # More threads must earn their place: CPUs that are left free can work on other images.
-    recommended = next(threads for threads, ms in sweep.items() if ms <= 1.1 * min(sweep.values()))
-    spent = network.operator_times(tensor, min(runs, 5), floor)
-    operators = {
-        name: {"ms": ms, "share": ms / spent.total()} for name, ms in spent.most_common(_OPERATORS)
-    }
-
-    result = Profile(
-        runs,
-        network.threads,
-        network.providers[0],
-        detector.info.input_shape,
-        stages,
-        _percentiles(np.sum(times, axis=1)),
-        round(anchors),
-        candidates,
-        detections,
-        sweep,
-        recommended,
-        operators,
-        [],
-    )
-    result.hints = _hints(result, detector)
-    if options and given:
-        paths = [os.fspath(own) for own in named if isinstance(own, str | os.PathLike)]
-        source = shlex.quote(paths[0]) if len(paths) == 1 else "PHOTOS"
-        result.options, why_not = try_options(detector, given, source, on_progress)
-        result.hints += why_not
+    timed_images = sample_evenly(user_images, runs) or [_make_default_image()]
+    result = _measure(detector, timed_images, runs)
+    if options and user_images:
+        source_argument = _source_argument(sources)
+        result.options, hints = try_options(detector, user_images, source_argument, on_progress)
+        result.hints += hints
     return result
 
 
-def _scene() -> bytes:
-    return encode_picture(to_pillow(make_scene(1).image), "scene.jpg")
+def _make_default_image() -> bytes:
+    """Return a generated picture as a JPEG file, so that the load stage has a file to decode."""
+    return encode_picture(to_pillow(make_scene(seed=1).image), "scene.jpg")
 
 
-def _time_once(detector: Detector, image: ImageLike) -> tuple[Any, tuple[int, int, int]]:
-    seen: dict[str, Any] = {}
-    marks = [time.perf_counter()]
-
-    def tap(stage: str, value: Any) -> Any:
-        if stage in STAGES:
-            marks.append(time.perf_counter())
-        return seen.setdefault(stage, value)
-
-    found = detector(image, tap=tap)
-    tap("picture", draw_boxes(seen["image"], found))
-    anchors = sum(view.objectness.shape[1] for view in seen["heads"].views)
-    return np.diff(marks) * 1000, (anchors, len(seen["candidates"].confidence), len(found))
+def _source_argument(sources: Sequence[ImageLike]) -> str:
+    """Return how the suggested shell commands refer to the images: their path, or a placeholder."""
+    paths = [os.fspath(source) for source in sources if isinstance(source, str | os.PathLike)]
+    return shlex.quote(paths[0]) if len(paths) == 1 else "PHOTOS"
 
 
-def _percentiles(times: Any) -> dict[str, float]:
-    return dict(zip(("p50", "p95"), np.percentile(times, (50, 95)).tolist(), strict=True))
+def _measure(detector: Detector, images: list[ImageLike], runs: int) -> Profile:
+    """Return the profile of the detector's current settings, with hints but without options."""
+    timed_runs = _time_detections(detector, images, runs)
+    input_tensor, _ = detector.pipeline.preprocess(load_image(images[0]))
+    ms_by_thread_count = _time_thread_counts(detector.pipeline, input_tensor, runs)
+    result = Profile(
+        runs=runs,
+        threads=detector.model.threads,
+        provider=detector.model.providers[0],
+        input_shape=detector.info.input_shape,
+        stages=_summarize_stages(timed_runs),
+        total=_percentiles([run.total_ms for run in timed_runs]),
+        anchors=round(fmean(run.num_anchors for run in timed_runs)),
+        candidates=fmean(run.num_candidates for run in timed_runs),
+        detections=fmean(run.num_detections for run in timed_runs),
+        sweep=ms_by_thread_count,
+        recommended_threads=_recommend_threads(ms_by_thread_count),
+        operators=_time_operators(detector.pipeline, input_tensor, runs),
+        hints=[],
+    )
+    result.hints += _workload_hints(result, detector)
+    if detector.tiling is None:
+        result.hints += _single_pass_hints(result, detector)
+    else:
+        result.hints += _tiling_hints(timed_runs, detector)
+    return result
 
 
-def _hints(result: Profile, detector: Detector) -> list[str]:
-    network, stages, hints = detector.model, result.stages, []
-    if detector.info.strides and result.candidates > result.anchors / 2:
+def _time_detections(
+    detector: Detector, images: list[ImageLike], runs: int
+) -> list[TimedDetection]:
+    """Time ``runs`` detections after the warm-up, and repeat the images as often as needed."""
+    pipeline = detection_pipeline(detector)
+    repeated_images = itertools.islice(itertools.cycle(images), _WARM_UP_RUNS + runs)
+    timed_runs = [time_detection(pipeline, image) for image in repeated_images]
+    return timed_runs[_WARM_UP_RUNS:]
+
+
+def _summarize_stages(timed_runs: list[TimedDetection]) -> dict[str, dict[str, float]]:
+    total_ms = sum(run.total_ms for run in timed_runs)
+    summaries = {}
+    for stage in TIMED_STAGES:
+        stage_ms = [run.stage_ms[stage] for run in timed_runs]
+        summaries[stage] = {**_percentiles(stage_ms), "share": sum(stage_ms) / total_ms}
+    return summaries
+
+
+def _percentiles(milliseconds: list[float]) -> dict[str, float]:
+    p50, p95 = np.percentile(milliseconds, (50, 95)).tolist()
+    return {"p50": p50, "p95": p95}
+
+
+def _time_thread_counts(pipeline: Pipeline, input_tensor: Array, runs: int) -> dict[int, float]:
+    """Return the milliseconds of one inference with 1, 2, 4... threads, up to the model's count."""
+    model = pipeline.model
+    powers_of_two = [2**exponent for exponent in range(model.threads.bit_length())]
+    thread_counts = sorted({*powers_of_two, model.threads})
+    objectness_floor = pipeline.objectness_floor(pipeline.preset.conf)
+    runs = min(runs, _MAX_RUNS_PER_THREAD_COUNT)
+    return {
+        threads: model.median_time(input_tensor, threads, runs, objectness_floor)
+        for threads in thread_counts
+    }
+
+
+def _recommend_threads(ms_by_thread_count: dict[int, float]) -> int:
+    max_accepted_ms = _MAX_ACCEPTED_SLOWDOWN * min(ms_by_thread_count.values())
+    return min(threads for threads, ms in ms_by_thread_count.items() if ms <= max_accepted_ms)
+
+
+def _time_operators(
+    pipeline: Pipeline, input_tensor: Array, runs: int
+) -> dict[str, dict[str, float]]:
+    """Return the ``ms`` and ``share`` of the operator types that take the most time."""
+    objectness_floor = pipeline.objectness_floor(pipeline.preset.conf)
+    runs = min(runs, _MAX_OPERATOR_RUNS)
+    ms_by_operator = pipeline.model.operator_times(input_tensor, runs, objectness_floor)
+    return {
+        operator: {"ms": ms, "share": ms / ms_by_operator.total()}
+        for operator, ms in ms_by_operator.most_common(_MAX_LISTED_OPERATORS)
+    }
+
+
+def _workload_hints(result: Profile, detector: Detector) -> list[str]:
+    """Return hints for a suspicious number of candidates, and for photos that are slow to load."""
+    hints = []
+    # A model with built-in NMS has no strides. It outputs final boxes, all of which may well pass.
+    outputs_every_anchor = bool(detector.info.strides)
+    max_plausible_candidates = _MAX_PLAUSIBLE_CANDIDATE_FRACTION * result.anchors
+    if outputs_every_anchor and result.candidates > max_plausible_candidates:
         hints.append(
-            f"{result.candidates:.0f} candidates from {result.anchors} anchors reach NMS: nearly "
-            "every anchor. Either conf is too low, or the layout or recipe is wrong, as with a "
-            "doubled sigmoid; see `npyolox inspect`."
+            f"{result.candidates:.0f} candidates from {result.anchors} anchors reach NMS, which is "
+            "nearly every anchor. Either conf is too low, or the layout or recipe is wrong, for "
+            "example because the sigmoid is applied twice; see `npyolox inspect`."
         )
-    if not result.candidates:
+    if result.candidates == 0:
         hints.append(
             "Nothing was found, so decode and NMS had no work. Use typical photos, or "
             "check the recipe."
         )
-    if stages["load"]["share"] > stages["inference"]["share"]:
+    if result.stages["load"]["share"] > result.stages["inference"]["share"]:
         hints.append(
             "Loading takes longer than inference. Smaller photos would help more than "
             "a smaller model."
         )
-    if network.input.batch_size and network.input.batch_size > 1:
+    return hints
+
+
+def _single_pass_hints(result: Profile, detector: Detector) -> list[str]:
+    """Return the hints about batches and threads for a detector without tiles."""
+    hints = []
+    batch_size = detector.model.input.batch_size or 1
+    if batch_size > 1:
         hints.append(
-            f"Each call runs a fixed batch of {network.input.batch_size} for one image. Pass "
-            "lists, or use `npyolox prepare`."
+            f"The model runs a fixed batch of {batch_size} even for one image. Pass lists of "
+            "images, or use `npyolox prepare`."
         )
     if result.recommended_threads < result.threads:
         hints.append(
             f"{result.threads} threads are no faster than {result.recommended_threads}; "
             "lower --threads."
+        )
+    return hints
+
+
+def _tiling_hints(timed_runs: list[TimedDetection], detector: Detector) -> list[str]:
+    """Return the hints for a detector with tiles.
+
+    There is no hint to use fewer threads, because such a detector runs a tile on each thread.
+    """
+    hints = []
+    mean_tiles = fmean(run.num_tiles for run in timed_runs)
+    if mean_tiles > 1:
+        hints.append(
+            f"The stage times are sums over {round(mean_tiles, 1):g} tiles run one after another, "
+            "which is the mean number per image. In normal use, the tiles run in parallel."
+        )
+    else:
+        hints.append("Each image fits into one tile, so the stage times are those of one tile.")
+    batch_size = detector.model.input.batch_size or 1
+    if batch_size > 1:
+        hints.append(
+            f"The model runs a fixed batch of {batch_size} for each tile. Use `npyolox prepare`."
         )
     return hints

@@ -1,62 +1,174 @@
+"""Tests of `profile` and its command. They check the form of the results, and never a speed."""
+
 import json
 import shlex
+import time
 
 import pytest
 from PIL import Image
 from videos import write_scene_video
 
+from npyolox import Detector, profile
 from npyolox.deploy.prepare import int8
+from npyolox.model.tiled_pipeline import TiledPipeline
+from npyolox.scenes import make_scene
+
+STAGE_NAMES = ["load", "resize", "inference", "decode", "nms", "draw"]
+# The shapes model has a 256x256 input, and levels of 32x32, 16x16 and 8x8 cells.
+ANCHORS_PER_PASS = 1344
+LARGE_IMAGE = make_scene(1, (480, 640)).image
 
 
-def test_profile(cli, photos):
-    run = cli(
-        "profile",
-        photos,
-        "-m",
-        "shapes",
-        "--runs",
-        4,
-        "--threads",
-        2,
-        "--no-options",
-        "--json",
-        "--plot",
-        "p.png",
-    )
-    result = json.loads(run.out)
-    assert list(result["stages"]) == ["load", "resize", "inference", "decode", "nms", "draw"]
+def fake_int8_speed_up(monkeypatch, speed_up):
+    """Replace the timing of int8 models by a fixed result, so that no test depends on the CPU."""
+    monkeypatch.setattr(int8, "_measure_speed_up", lambda *arguments: speed_up)
+
+
+def assert_commands_succeed(cli, command_line):
+    """Run each of the npyolox commands that an option suggests."""
+    for command in command_line.split("; "):
+        _program, *arguments = shlex.split(command)
+        assert cli(*arguments).status == 0
+
+
+def test_the_command_reports_stages_counts_threads_and_operators(cli, photos):
+    flags = ["--runs", 4, "--threads", 2, "--no-options", "--json", "--plot", "plot.png"]
+    result = json.loads(cli("profile", photos, "-m", "shapes", *flags).out)
+
+    assert list(result["stages"]) == STAGE_NAMES
     assert sum(stage["share"] for stage in result["stages"].values()) == pytest.approx(1)
-    assert all(0 < stage["p50"] <= stage["p95"] for stage in result["stages"].values())
-    assert result["anchors"] == 1344 > result["candidates"] > result["detections"] > 1
+    for stage in result["stages"].values():
+        assert 0 < stage["p50"] <= stage["p95"]
+    assert result["anchors"] == ANCHORS_PER_PASS
+    assert result["candidates"] < result["anchors"]
+    assert 1 < result["detections"] < result["candidates"]
     assert list(result["sweep"]) == ["1", "2"]
     assert "Conv" in result["operators"]
-    assert Image.open("p.png").size == (1200, 360)
+    assert not any("tile" in hint for hint in result["hints"])
+    assert Image.open("plot.png").size == (1200, 360)
+
+
+def test_a_hint_warns_if_nearly_every_anchor_reaches_nms(cli):
     assert "nearly every anchor" in cli("profile", "-m", "shapes", "--runs", 1, "--conf", 0).out
 
 
 def test_each_option_has_a_speed_an_agreement_and_a_command_that_works(cli, monkeypatch):
-    monkeypatch.setattr(int8, "_speed_up", lambda *arguments: 2)
-    run = cli(
-        "profile",
-        write_scene_video("a b.mp4"),
-        "-m",
-        "shapes",
-        "--runs",
-        2,
-        "--json",
-        "--plot",
-        "p.png",
-    )
+    fake_int8_speed_up(monkeypatch, 2.0)
+    video = write_scene_video("name with spaces.mp4")
+    run = cli("profile", video, "-m", "shapes", "--runs", 2, "--json", "--plot", "plot.png")
+
     options = {option["name"]: option for option in json.loads(run.out)["options"]}
     assert list(options) == [
-        *("as it is", "prepared", "prepared, rect"),
-        *("prepared, rect, 224x224", "prepared, rect, 160x160", "int8", "int8, rect"),
+        "as it is",
+        "prepared",
+        "prepared, rect",
+        "prepared, rect, 224x224",
+        "prepared, rect, 160x160",
+        "int8",
+        "int8, rect",
     ]
-    assert (
-        options["prepared"]["agreement"] > 0.999 > options["prepared, rect, 160x160"]["agreement"]
-    )
+    assert options["prepared"]["agreement"] > 0.999
+    assert options["prepared, rect, 160x160"]["agreement"] < 0.999
     assert all(option["ms"] > 0 for option in options.values())
-    assert Image.open("p.png").width == 1600
-    for name in "prepared, rect, 160x160", "int8, rect":
-        for command in options[name]["command"].split("; "):
-            assert cli(*shlex.split(command)[1:]).status == 0
+    assert Image.open("plot.png").width == 1600
+    assert_commands_succeed(cli, options["prepared, rect, 160x160"]["command"])
+    assert_commands_succeed(cli, options["int8, rect"]["command"])
+
+
+def test_a_rejected_int8_model_becomes_a_hint(shapes, monkeypatch):
+    fake_int8_speed_up(monkeypatch, 1.0)
+    images = [make_scene(seed, (240, 320)).image for seed in range(8)]
+    result = profile(shapes, images, runs=1)
+
+    (hint,) = [hint for hint in result.hints if hint.startswith("No int8 model: ")]
+    assert "no faster" in hint
+    assert "written" not in hint
+    assert "int8" not in [option.name for option in result.options]
+
+
+def test_the_counts_of_a_tiled_detector_are_sums_over_its_tiles():
+    # With a threshold of 0 every anchor is a candidate, so both sums are known exactly.
+    detector = Detector("shapes", tile=True, conf=0, max_det=5, threads=1)
+    num_tiles = len(list(detector.tiling.tiles((480, 640))))
+    assert num_tiles > 1
+
+    result = profile(detector, [LARGE_IMAGE], runs=1, options=False)
+    assert result.anchors == num_tiles * ANCHORS_PER_PASS
+    assert result.candidates == num_tiles * ANCHORS_PER_PASS
+    assert result.detections == len(detector(LARGE_IMAGE))
+    assert any(f"sums over {num_tiles} tiles run one after" in hint for hint in result.hints)
+
+
+def test_the_stage_times_of_tiles_are_added_up_and_their_merge_counts_as_nms(monkeypatch):
+    detector = Detector("shapes", tile=True, threads=1)
+    num_tiles = len(list(detector.tiling.tiles((480, 640))))
+
+    # The clock stands still, except that each inference takes 1 second and the merge takes 100.
+    clock = {"seconds": 0.0}
+
+    def advance_clock_on_call(owner, method_name, seconds):
+        method = getattr(owner, method_name)
+
+        def method_that_takes_time(*arguments):
+            clock["seconds"] += seconds
+            return method(*arguments)
+
+        monkeypatch.setattr(owner, method_name, method_that_takes_time)
+
+    monkeypatch.setattr(time, "perf_counter", lambda: clock["seconds"])
+    advance_clock_on_call(detector.model, "run", seconds=1)
+    advance_clock_on_call(TiledPipeline, "_merge", seconds=100)
+
+    result = profile(detector, [LARGE_IMAGE], runs=2, options=False)
+    median_ms = {name: stage["p50"] for name, stage in result.stages.items()}
+    assert median_ms == {
+        "load": 0,
+        "resize": 0,
+        "inference": num_tiles * 1000,
+        "decode": 0,
+        "nms": 100_000,
+        "draw": 0,
+    }
+
+
+def test_a_hint_says_if_the_images_are_too_small_to_be_tiled():
+    small_image = make_scene(1, (200, 200)).image
+    result = profile(Detector("shapes", tile=True, threads=1), [small_image], runs=1, options=False)
+    assert result.anchors == ANCHORS_PER_PASS
+    assert any("fits into one tile" in hint for hint in result.hints)
+
+
+def test_the_options_of_a_tiled_detector_use_tiles(cli, monkeypatch):
+    fake_int8_speed_up(monkeypatch, 2.0)
+    video = write_scene_video("scenes.mp4")
+    tiled_model_sizes = set()
+    detect = TiledPipeline.detect
+
+    def detect_and_record_model(pipeline, *arguments, **keywords):
+        tiled_model_sizes.add(len(pipeline.model.file.data))
+        return detect(pipeline, *arguments, **keywords)
+
+    monkeypatch.setattr(TiledPipeline, "detect", detect_and_record_model)
+    result = profile(Detector("shapes", tile=True, threads=1), video, runs=1)
+
+    assert [option.name for option in result.options] == ["as it is", "prepared", "int8"]
+    assert len(tiled_model_sizes) == 3  # Each of the three models has detected with tiles.
+    for option in result.options[1:]:
+        assert option.command.endswith(".onnx --tile")
+        assert_commands_succeed(cli, option.command)
+
+
+@pytest.mark.parametrize(
+    ("tile_arguments", "expected_flags"),
+    [
+        ({"tile_size": 320}, "--tile --tile-size 320"),
+        ({"tile_overlap": 40}, "--tile --tile-overlap 40"),
+        ({"tile_size": 320, "tile_overlap": 40}, "--tile --tile-size 320 --tile-overlap 40"),
+    ],
+)
+def test_the_options_keep_a_tile_size_and_overlap_that_the_user_chose(
+    tile_arguments, expected_flags
+):
+    result = profile(Detector("shapes", threads=1, **tile_arguments), [LARGE_IMAGE], runs=1)
+    _, prepared_option = result.options  # One image is too few for int8.
+    assert prepared_option.command.endswith(f"-m fast.onnx {expected_flags}")

@@ -1,12 +1,13 @@
-"""Exact rewrites of a YOLOX graph.
+"""Rewrites of a YOLOX graph that make it faster or more flexible without changing its results.
 
-Each yields its proposals: none if the graph lacks the pattern, several if the graph alone cannot
-decide. None is trusted. `prepare` keeps a proposal only if it gives the original's detections.
+A rewrite is a generator that yields proposals, which are edited copies of the model. It yields none
+if the graph lacks the pattern that it looks for, and several if the graph is ambiguous. A proposal
+may be wrong: `prepare` keeps it only if `RewriteVerifier` finds that it gives the original results.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,93 +16,163 @@ import onnx
 from npyolox._base.arrays import Array
 from npyolox.conventions.layouts import Layout
 from npyolox.model.graph import Graph, make_tensor_runner, node_attributes
-from npyolox.model.info import ModelInfo
+from npyolox.model.model_input import FOCUS_CHANNELS
+from npyolox.model.pipeline import Pipeline
 from npyolox.model.raw_heads import find_raw_heads
-from npyolox.model.session import Model
 from npyolox.ops.grid import round_up_to_stride
+
+# YOLOX's spatial pyramid pooling takes the maxima of one feature map over 5x5, 9x9 and 13x13 cells.
+_SMALLEST_POOL_SIZE = 5
 
 
 class ModelVariant(NamedTuple):
-    """A model and the layout of its outputs."""
+    """An original or edited ONNX model, and its layout, which says how its outputs are arranged."""
 
-    model: onnx.ModelProto
+    proto: onnx.ModelProto
     layout: Layout
 
 
-def expose_heads(draft: ModelVariant, info: ModelInfo, source: Model) -> Iterator[ModelVariant]:
-    """Cut the graph after its last convolutions, so that nothing is done to every anchor."""
-    for inside in find_raw_heads(source, info.input_shape, draft.model):
-        if inside.strides == info.strides:
-            yield ModelVariant(inside.extract_model(), Layout(root=draft.layout.root))
+# A rewrite receives the variant to edit, and the pipeline of the model before any rewrite.
+Rewrite = Callable[[ModelVariant, Pipeline], Iterator[ModelVariant]]
 
 
-def fold_focus(draft: ModelVariant, info: ModelInfo, source: Model) -> Iterator[ModelVariant]:
-    """Replace Focus (each 2x2 pixels as 12 channels, then a k x k kernel) by one 2k x 2k kernel."""
-    graph = Graph(draft.model)
-    stem = next((node for node in graph.nodes if node.op_type == "Conv"), None)
-    weights = graph.constant_value(stem.input[1]) if stem else None
-    if stem is None or weights is None or weights.shape[1] != 12:
+def expose_raw_heads(variant: ModelVariant, original: Pipeline) -> Iterator[ModelVariant]:
+    """End the graph at its last convolutions, so that it no longer decodes every anchor."""
+    for raw_heads in find_raw_heads(original.model, original.info.input_shape, variant.proto):
+        if raw_heads.strides == original.info.strides:
+            yield ModelVariant(raw_heads.extract_model(), Layout(root=variant.layout.root))
+
+
+def fold_focus(variant: ModelVariant, original: Pipeline) -> Iterator[ModelVariant]:
+    """Merge the Focus layer into the first convolution.
+
+    Focus turns each 2x2 block of pixels into one pixel with 12 channels. A k x k convolution of
+    that result equals a 2k x 2k convolution of the image itself, with twice the stride and padding.
+    """
+    graph = Graph(variant.proto)
+    first_conv = next((node for node in graph.nodes if node.op_type == "Conv"), None)
+    if first_conv is None:
         return
-    # Exporters slice in different orders, so see where each channel's first pixel came from.
-    marked = _blank(info)
-    marked[0, :, :2, :2] = np.arange(12).reshape(3, 2, 2)
-    origins = make_tensor_runner(source, draft.model, [stem.input[0]])(marked)[0][0, :, 0, 0]
-    outputs, _, height, width = weights.shape
-    folded = weights[:, origins.argsort()].reshape(outputs, 3, 2, 2, height, width)
-    folded = folded.transpose(0, 1, 4, 2, 5, 3).reshape(outputs, 3, 2 * height, 2 * width)
-    old: dict[str, Any] = {"strides": [1, 1], "pads": [0] * 4, **node_attributes(stem)}
-    stem.input[:2] = graph.image_input.name, graph.add_constant("folded_focus", folded)
-    if source.input.has_external_focus:  # it now takes the photo itself
-        sides = graph.image_input.type.tensor_type.shape.dim
-        sides[1].dim_value, (sides[2].dim_value, sides[3].dim_value) = 3, info.input_shape
-    del stem.attribute[:]
+    weights = graph.constant_value(first_conv.input[1])  # [filters, channels, k, k]
+    if weights is None or weights.shape[1] != FOCUS_CHANNELS:
+        return
+
+    channel_sources = _trace_focus_channels(variant, original, focus_output=first_conv.input[0])
+    folded_weights = _fold_focus_weights(weights, channel_sources)
+    first_conv.input[0] = graph.image_input.name
+    first_conv.input[1] = graph.add_constant("folded_focus", folded_weights)
+
+    onnx_defaults = {"strides": [1, 1], "pads": [0, 0, 0, 0]}
+    old_attributes: dict[str, Any] = {**onnx_defaults, **node_attributes(first_conv)}
+    del first_conv.attribute[:]
     for name in ("strides", "pads"):
-        stem.attribute.append(onnx.helper.make_attribute(name, [2 * side for side in old[name]]))
-    yield draft._replace(model=graph.to_model())
+        doubled = [2 * value for value in old_attributes[name]]
+        first_conv.attribute.append(onnx.helper.make_attribute(name, doubled))
+
+    if original.model.input.has_external_focus:
+        # The original's input was the result of Focus. The new input is the image itself.
+        _, channel_axis, height_axis, width_axis = _input_axes(graph)
+        channel_axis.dim_value = 3
+        height_axis.dim_value, width_axis.dim_value = original.info.input_shape
+    yield variant._replace(proto=graph.to_model())
 
 
-def chain_pools(draft: ModelVariant, info: ModelInfo, source: Model) -> Iterator[ModelVariant]:
-    """Pool over 9 and 13 cells by pooling over 5 again and again, which gives the same maxima."""
-    graph = Graph(draft.model)
+def _trace_focus_channels(variant: ModelVariant, original: Pipeline, focus_output: str) -> Array:
+    """Return ``[12]``: for each Focus channel, its flat index in a ``[3, 2, 2]`` block of pixels.
+
+    Exporters order these channels differently. To find the order, this function numbers the 12
+    values in the top left block of an input, runs Focus, and reads where each number ends up.
+    """
+    numbered_input = np.zeros((1, 3, *original.info.input_shape), np.float32)
+    numbered_input[0, :, :2, :2] = np.arange(FOCUS_CHANNELS).reshape(3, 2, 2)
+    run_focus = make_tensor_runner(original.model, variant.proto, [focus_output])
+    (focus_result,) = run_focus(numbered_input)
+    return focus_result[0, :, 0, 0]
+
+
+def _fold_focus_weights(weights: Array, channel_sources: Array) -> Array:
+    """Convert ``[filters, 12, k, k]`` weights for Focus's output to ``[filters, 3, 2k, 2k]``."""
+    num_filters, _, height, width = weights.shape
+    sorted_weights = weights[:, channel_sources.argsort()]
+    # The axes are (filter, colour, row in block, column in block, kernel row, kernel column).
+    by_block_position = sorted_weights.reshape(num_filters, 3, 2, 2, height, width)
+    # They become (filter, colour, kernel row, row in block, kernel column, column in block).
+    interleaved = by_block_position.transpose(0, 1, 4, 2, 5, 3)
+    return interleaved.reshape(num_filters, 3, 2 * height, 2 * width)
+
+
+def chain_pools(variant: ModelVariant, original: Pipeline) -> Iterator[ModelVariant]:
+    """Compute each large max pool as a 5x5 pool of the next smaller pool's result.
+
+    A 5x5 pool of a 5x5 pool has the same maxima as a 9x9 pool, and one more gives the 13x13 pool.
+    """
+    graph = Graph(variant.proto)
+    # A key is the name of the tensor that a pool reads, and the size of the pool's window.
     pools: dict[tuple[str, int], onnx.NodeProto] = {}
     for node in graph.nodes:
         if node.op_type == "MaxPool":
-            sides: Any = node_attributes(node)["kernel_shape"]
-            pools[node.input[0], sides[0]] = node
-    chained = [key for key in pools if (key[0], key[1] - 4) in pools and (key[0], 5) in pools]
-    for pooled, side in chained:
-        node = pools[pooled, side]
-        node.input[0] = pools[pooled, side - 4].output[0]
-        del node.attribute[:]
-        node.attribute.extend(pools[pooled, 5].attribute)
-    if chained:
-        yield draft._replace(model=graph.to_model())
+            kernel_shape: Any = node_attributes(node)["kernel_shape"]
+            pools[node.input[0], kernel_shape[0]] = node
+
+    graph_changed = False
+    for (input_name, size), pool in pools.items():
+        smallest_pool = pools.get((input_name, _SMALLEST_POOL_SIZE))
+        next_smaller_pool = pools.get((input_name, size - (_SMALLEST_POOL_SIZE - 1)))
+        if smallest_pool is None or next_smaller_pool is None:
+            continue
+        pool.input[0] = next_smaller_pool.output[0]
+        del pool.attribute[:]
+        pool.attribute.extend(smallest_pool.attribute)
+        graph_changed = True
+    if graph_changed:
+        yield variant._replace(proto=graph.to_model())
 
 
-def free_size(draft: ModelVariant, info: ModelInfo, source: Model) -> Iterator[ModelVariant]:
+def make_size_dynamic(variant: ModelVariant, original: Pipeline) -> Iterator[ModelVariant]:
     """Make the input's height and width dynamic."""
-    if round_up_to_stride(info.input_shape, max(info.strides, default=1)) != info.input_shape:
-        return  # its levels are joined at sizes that fit this input alone
-    graph = Graph(draft.model)
-    sides = graph.image_input.type.tensor_type.shape.dim
-    height, width = (
-        sides[1:3] if sides[3].dim_value in (3, 12) and sides[1].dim_value != 3 else sides[2:]
-    )
-    height.dim_param, width.dim_param = "height", "width"
-    for node in graph.nodes:  # simplifiers turn "twice as large" into a fixed size
+    input_shape = original.info.input_shape
+    largest_stride = max(original.info.strides, default=1)
+    if round_up_to_stride(input_shape, largest_stride) != input_shape:
+        # Such a graph does not upsample by exactly 2, but to sizes that fit only this input.
+        return
+
+    graph = Graph(variant.proto)
+    _, second_axis, third_axis, last_axis = _input_axes(graph)
+    is_channels_last = last_axis.dim_value in (3, FOCUS_CHANNELS) and second_axis.dim_value != 3
+    if is_channels_last:
+        second_axis.dim_param = "height"
+        third_axis.dim_param = "width"
+    else:
+        third_axis.dim_param = "height"
+        last_axis.dim_param = "width"
+
+    # Graph simplifiers replace the scale factor of an upsampling by a fixed output size, so the
+    # factor is restored. The inputs of Resize are (data, roi, scales, sizes).
+    for node in graph.nodes:
         if node.op_type == "Resize" and len(node.input) == 4 and node.input[3]:
-            node.input[2:] = [graph.add_constant("twice", np.array([1, 1, 2, 2], np.float32))]
-    graph.set_outputs([port.name for port in graph.proto.output])
-    yield draft._replace(model=graph.to_model())
+            scales = graph.add_constant("twice", np.array([1, 1, 2, 2], np.float32))
+            node.input[2:] = [scales]
+    _clear_output_shapes(graph)
+    yield variant._replace(proto=graph.to_model())
 
 
-def free_batch(draft: ModelVariant, info: ModelInfo, source: Model) -> Iterator[ModelVariant]:
-    """Make the batch size dynamic."""
-    graph = Graph(draft.model)
-    graph.image_input.type.tensor_type.shape.dim[0].dim_param = "batch"
-    graph.set_outputs([port.name for port in graph.proto.output])
-    yield draft._replace(model=graph.to_model())
+def make_batch_dynamic(variant: ModelVariant, original: Pipeline) -> Iterator[ModelVariant]:
+    """Make the input's batch size dynamic."""
+    graph = Graph(variant.proto)
+    batch_axis = _input_axes(graph)[0]
+    batch_axis.dim_param = "batch"
+    _clear_output_shapes(graph)
+    yield variant._replace(proto=graph.to_model())
 
 
-def _blank(info: ModelInfo) -> Array:
-    return np.zeros((1, 3, *info.input_shape), np.float32)
+def _input_axes(graph: Graph) -> list[onnx.TensorShapeProto.Dimension]:
+    """Return the four editable axes of the image input.
+
+    A fixed axis has its length in ``dim_value``, and a dynamic axis has a name in ``dim_param``.
+    """
+    return list(graph.image_input.type.tensor_type.shape.dim)
+
+
+def _clear_output_shapes(graph: Graph) -> None:
+    """Remove the outputs' declared shapes, which are valid only for the old, fixed input."""
+    graph.set_outputs(graph.output_names)

@@ -1,193 +1,140 @@
-"""Filter first, inside the network: run the class branch only at cells whose objectness passes.
+"""A rewrite that computes class scores only for the cells whose objectness is high enough.
 
-A cell's classes depend on the patch around it, 5x5 in YOLOX. The patches of the cells that pass are
-laid side by side, the branch runs on that strip without padding, and what lies beyond the map is
-zeroed before each convolution, as its padding was. Where many cells pass, the branch runs whole.
+Each level of YOLOX's head has a class branch: a few convolutions that only the class scores depend
+on. Most cells of a level have such a low objectness that no class score could make them a
+detection, so their class scores are wasted work.
 
-The threshold is the constant `OBJECTNESS_FLOOR_INPUT`, minus infinity, so other programs get every
-value.
+The rewrite puts each class branch into an ``If`` node. If few cells pass the objectness threshold,
+the node runs the branch only on small patches around them, as `patches` describes. Otherwise it
+runs the branch on the full feature map.
+
+The threshold is a constant in the graph, named by `OBJECTNESS_FLOOR_INPUT`, which npyolox overrides
+in each inference. Its stored value is minus infinity, so other programs get every class score.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import onnx
 
+from npyolox.deploy.prepare.patches import convolution_radius, run_branch_on_patches
 from npyolox.deploy.prepare.rewrites import ModelVariant
+from npyolox.deploy.prepare.subgraph import SubgraphBuilder
 from npyolox.model.file import OBJECTNESS_FLOOR_INPUT
-from npyolox.model.graph import Graph, node_attributes
-from npyolox.model.info import ModelInfo
-from npyolox.model.session import Model
+from npyolox.model.graph import Graph
+from npyolox.model.pipeline import Pipeline
 
-_NO_CLASS = -100.0  # the class logit of a cell that was passed over
-_CELLS_PER_PATCH = 14  # one patch takes as long as this many cells of the whole map; measured on S
-_LEAST_OPSET = 11
+# Running the class branch on one patch takes as long as running it on this many cells of the full
+# feature map. This was measured on a model of the size of YOLOX-S.
+_PATCH_COST_IN_CELLS = 14
+# This is the first ONNX operator set that has ScatterElements.
+_MIN_OPSET = 11
+
+# The output of a level is a Concat node with three inputs. These are their positions.
+_BOX, _OBJECTNESS, _CLASSES = range(3)
 
 
-def make_class_branch_sparse(
-    draft: ModelVariant, info: ModelInfo, source: Model
-) -> Iterator[ModelVariant]:
-    """Put each level's class branch into an ``If`` that chooses between patches and the whole."""
-    graph = Graph(draft.model)
-    if not draft.layout.is_raw_heads or graph.constant_value(OBJECTNESS_FLOOR_INPUT) is not None:
+def make_class_branch_sparse(variant: ModelVariant, original: Pipeline) -> Iterator[ModelVariant]:
+    """Put each level's class branch into an ``If`` node that chooses patches or the full map."""
+    graph = Graph(variant.proto)
+    if not variant.layout.is_raw_heads or not _can_be_made_sparse(graph):
         return
-    heads = [graph.producers[port.name] for port in graph.proto.output]
-    halves = any(own.data_type == onnx.TensorProto.FLOAT16 for own in graph.proto.initializer)
-    if halves or graph.opset < _LEAST_OPSET:
+    heads = [graph.producers[name] for name in graph.output_names]
+    if not all(head.op_type == "Concat" and len(head.input) == 3 for head in heads):
         return
-    if any(head.op_type != "Concat" or len(head.input) != 3 for head in heads):
-        return
-    floor = graph.add_constant(OBJECTNESS_FLOOR_INPUT, np.array([-np.inf], np.float32))
-    shared = {id(node) for node in graph.upstream(name for h in heads for name in h.input[:2])}
-    for level, head in enumerate(heads):
-        _, objectness, classes = head.input
-        branch = [node for node in graph.upstream([classes]) if id(node) not in shared]
-        branch = [node for node in branch if node.op_type != "Constant"]
-        if not (radii := _radii(branch)):
-            return
-        # In a quantised model, a convolution runs on integers only beside what dequantises for it.
-        feeder = graph.producers[branch[min(radii)].input[0]]
-        dense = (
-            [feeder, *branch]
-            if feeder.op_type == "DequantizeLinear" and feeder not in branch
-            else branch
-        )
+    class_branches = _find_class_branches(graph, heads)
+    for branch in class_branches:
+        if not any(convolution_radius(node) for node in branch):
+            return  # A branch with only 1x1 convolutions has no patches to cut out.
 
-        below = graph.add_node("Less", [objectness, floor], "below")
-        cells = graph.add_node(
-            "NonZero", [graph.add_node("Not", [below], "passing")], "cells"
-        )  # [4, K]
-        per_patch = graph.add_constant("per_patch", np.array(_CELLS_PER_PATCH))
-        cost = graph.add_node("Mul", [graph.add_node("Size", [cells], "size"), per_patch], "cost")
-        four = graph.add_constant("four", np.array(4))
-        budget = graph.add_node(
-            "Mul", [graph.add_node("Size", [objectness], "size"), four], "budget"
-        )
-        patches = _Branch(graph, f"patches{level}")
-        whole = _Branch(graph, f"whole{level}")
-        head.input[2] = graph.add_node(
-            "If",
-            [graph.add_node("Less", [cost, budget], "few")],
-            "classes",
-            then_branch=patches.finish(_on_patches(patches, branch, objectness, cells)),
-            else_branch=whole.finish([whole.copy(node) for node in dense][-1]),
-        )
-    yield draft._replace(model=graph.to_model())
+    threshold = graph.add_constant(OBJECTNESS_FLOOR_INPUT, np.array([-np.inf], np.float32))
+    for level, (head, branch) in enumerate(zip(heads, class_branches, strict=True)):
+        objectness = head.input[_OBJECTNESS]
+        head.input[_CLASSES] = _add_if_node(graph, level, branch, objectness, threshold)
+    yield variant._replace(proto=graph.to_model())
 
 
-class _Branch:
-    """One side of an ``If``. It holds its own weights, or onnxruntime would not optimise them."""
+def _can_be_made_sparse(graph: Graph) -> bool:
+    is_sparse_already = graph.constant_value(OBJECTNESS_FLOOR_INPUT) is not None
+    # The added nodes compute in float32.
+    has_float16_weights = any(
+        tensor.data_type == onnx.TensorProto.FLOAT16 for tensor in graph.proto.initializer
+    )
+    return not is_sparse_already and not has_float16_weights and graph.opset >= _MIN_OPSET
 
-    def __init__(self, graph: Graph, name: str) -> None:
-        self.graph, self._name = graph, name
-        self.names: dict[str, str] = {}  # of the tensors that were copied
-        self._nodes: list[onnx.NodeProto] = []
-        self._weights: list[onnx.TensorProto] = []
 
-    def add(self, op: str, *inputs: Any, **settings: Any) -> str:
-        """Add a node. An input that is not a name becomes a constant."""
-        names = [own if isinstance(own, str) else self._constant(own) for own in inputs]
-        output = f"{self._name}_{len(self._nodes)}"
-        self._nodes.append(onnx.helper.make_node(op, names, [output], **settings))
-        return output
-
-    def copy(self, node: onnx.NodeProto, first: str | None = None, **changes: Any) -> str:
-        """Copy a node of the main graph, perhaps with another first input or other attributes."""
-        inputs = [
-            self.names.get(name, name)
-            if (value := self.graph.constant_value(name)) is None
-            else value
-            for name in node.input
+def _find_class_branches(graph: Graph, heads: list[onnx.NodeProto]) -> list[list[onnx.NodeProto]]:
+    """Return, for each level, the nodes that only its class scores need, in topological order."""
+    box_and_objectness = [head.input[index] for head in heads for index in (_BOX, _OBJECTNESS)]
+    # Nodes cannot be hashed, so the set holds their ids.
+    always_needed_ids = {id(node) for node in graph.upstream(box_and_objectness)}
+    branches = []
+    for head in heads:
+        branch = [
+            node
+            for node in graph.upstream([head.input[_CLASSES]])
+            if id(node) not in always_needed_ids and node.op_type != "Constant"
         ]
-        settings = {**node_attributes(node), **changes, "domain": node.domain}
-        self.names[node.output[0]] = self.add(
-            node.op_type, first or inputs[0], *inputs[1:], **settings
-        )
-        return self.names[node.output[0]]
-
-    def finish(self, output: str) -> onnx.GraphProto:
-        result = onnx.helper.make_tensor_value_info(output, onnx.TensorProto.FLOAT, None)
-        needed, nodes = {output}, []
-        for node in reversed(self._nodes):
-            if node.output[0] in needed:
-                needed |= set(node.input)
-                nodes.append(node)
-        weights = [own for own in self._weights if own.name in needed]
-        return onnx.helper.make_graph(nodes[::-1], self._name, [], [result], weights)
-
-    def _constant(self, value: Any) -> str:
-        name = f"{self._name}_constant{len(self._weights)}"
-        self._weights.append(onnx.numpy_helper.from_array(np.asarray(value), name))
-        return name
+        branches.append(branch)
+    return branches
 
 
-def _radii(branch: list[onnx.NodeProto]) -> dict[int, int]:
-    """Return how far each of the branch's convolutions looks, by its place, if it does."""
-    convolutions = (
-        (i, node_attributes(node)) for i, node in enumerate(branch) if node.op_type == "Conv"
+def _add_if_node(
+    graph: Graph, level: int, branch: list[onnx.NodeProto], objectness: str, threshold: str
+) -> str:
+    """Add the ``If`` node of one level, and return the name of its ``[B, C, h, w]`` class logits.
+
+    Args:
+        branch: The nodes of the level's class branch.
+        objectness: The name of the level's ``[B, 1, h, w]`` objectness logits.
+        threshold: The name of the constant that an objectness logit must reach.
+    """
+    is_below_threshold = graph.add_node("Less", [objectness, threshold], "below")
+    is_passing = graph.add_node("Not", [is_below_threshold], "passing")
+    # NonZero returns [4, K]: the batch index, channel, row and column of the K passing cells.
+    passing_cells = graph.add_node("NonZero", [is_passing], "cells")
+    patches_are_faster = _add_cost_comparison(graph, passing_cells, objectness)
+
+    on_patches = SubgraphBuilder(graph, f"patches{level}")
+    classes_from_patches = run_branch_on_patches(on_patches, branch, objectness, passing_cells)
+    on_full_map = SubgraphBuilder(graph, f"whole{level}")
+    classes_from_full_map = _run_branch_on_full_map(on_full_map, branch)
+    return graph.add_node(
+        "If",
+        [patches_are_faster],
+        "classes",
+        then_branch=on_patches.build(classes_from_patches),
+        else_branch=on_full_map.build(classes_from_full_map),
     )
-    pads: dict[int, Any] = {index: own.get("pads", [0]) for index, own in convolutions}
-    return {index: own[0] for index, own in pads.items() if own[0]}
 
 
-def _on_patches(out: _Branch, branch: list[onnx.NodeProto], objectness: str, cells: str) -> str:
-    """Run the branch on the ``[4, K]`` cells' patches, and return ``[B, C, h, w]`` classes."""
-    radii = _radii(branch)
-    radius = sum(radii.values())
-    side, steps = 2 * radius + 1, np.arange(-radius, radius + 1)
+def _add_cost_comparison(graph: Graph, passing_cells: str, objectness: str) -> str:
+    """Add nodes that test whether K patches cost less than the full map. Return the result's name.
 
-    # One more cell, so that the strip is never empty.
-    cells = out.add("Concat", cells, np.zeros((4, 1), np.int64), axis=1)
-    shape = out.add("Shape", objectness)
-    height, width = (out.add("Gather", shape, axis) for axis in (2, 3))
-    row, column = (out.add("Gather", cells, axis) for axis in (2, 3))
-    # Both broadcast to [side, K, side]: the strip's rows, its patches, and their columns.
-    rows = out.add("Add", out.add("Reshape", row, [1, -1, 1]), steps[:, None, None])
-    columns = out.add("Add", out.add("Reshape", column, [1, -1, 1]), steps)
+    The test is ``K * _PATCH_COST_IN_CELLS < number of cells``, with both sides multiplied by 4
+    because the size of the ``[4, K]`` tensor ``passing_cells`` is 4 * K.
+    """
+    cost_per_patch = graph.add_constant("per_patch", np.array(_PATCH_COST_IN_CELLS))
+    num_coordinates = graph.add_node("Size", [passing_cells], "size")
+    cost_of_patches = graph.add_node("Mul", [num_coordinates, cost_per_patch], "cost")
 
-    def within(indices: str, size: str) -> str:
-        return out.add("And", out.add("Greater", indices, -1), out.add("Less", indices, size))
+    coordinates_per_cell = graph.add_constant("four", np.array(4))
+    num_cells = graph.add_node("Size", [objectness], "size")
+    cost_of_full_map = graph.add_node("Mul", [num_cells, coordinates_per_cell], "budget")
+    return graph.add_node("Less", [cost_of_patches, cost_of_full_map], "few")
 
-    inside = out.add(
-        "Reshape", out.add("And", within(rows, height), within(columns, width)), [side, -1]
-    )
-    flat = out.add("Reshape", out.add("Add", out.add("Mul", rows, width), columns), [side, -1])
-    flat = out.add("Mul", flat, out.add("Cast", inside, to=onnx.TensorProto.INT64))
-    mask = out.add("Cast", inside, to=onnx.TensorProto.FLOAT)
 
-    def strip(features: str) -> str:
-        return out.add("Gather", out.add("Reshape", features, [0, 0, -1]), flat, axis=2)
+def _run_branch_on_full_map(subgraph: SubgraphBuilder, branch: list[onnx.NodeProto]) -> str:
+    """Copy the unchanged class branch into the subgraph, and return the name of its output."""
+    # In a quantised model, onnxruntime runs a convolution on integers only if the DequantizeLinear
+    # node before it is in the same graph, so that node is copied too.
+    first_conv = next(node for node in branch if convolution_radius(node))
+    producer = subgraph.main_graph.producers[first_conv.input[0]]
+    if producer.op_type == "DequantizeLinear" and producer not in branch:
+        subgraph.copy_node(producer)
 
-    trimmed = 0
-    for index, node in enumerate(branch):
-        if index not in radii:
-            result = out.copy(node)
-            continue
-        features = out.names.get(node.input[0], node.input[0])
-        maker = out.graph.producers[node.input[0]]
-        quantized = maker.op_type == "DequantizeLinear"
-        if not trimmed and quantized:  # gathered first, so that only the strip is dequantised
-            features = out.copy(maker, strip(maker.input[0]))
-        elif not trimmed:
-            features = strip(features)
-        own = out.add("Slice", mask, [trimmed] * 2, [-trimmed] * 2) if trimmed else mask
-        features = out.add("Mul", features, own)
-        if quantized:  # which changes no value, and lets the convolution run on integers
-            steps_of = [out.graph.constant_value(name) for name in maker.input[1:]]
-            features = out.copy(maker, out.add("QuantizeLinear", features, *steps_of))
-        trimmed += radii[index]
-        strides = [1, side if trimmed == radius else 1]
-        result = out.copy(node, features, pads=[0] * 4, strides=strides)
-
-    values = out.add("Reshape", result, [0, 0, -1])  # [B, C, K]
-    places = out.add(
-        "Expand", out.add("Add", out.add("Mul", row, width), column), out.add("Shape", values)
-    )
-    leading = out.add("Slice", out.add("Shape", values), [0], [2])
-    whole = out.add("Concat", leading, out.add("Slice", shape, [2], [4]), axis=0)
-    fill = onnx.numpy_helper.from_array(np.array([_NO_CLASS], np.float32))
-    blank = out.add("Reshape", out.add("ConstantOfShape", whole, value=fill), [0, 0, -1])
-    return out.add("Reshape", out.add("ScatterElements", blank, places, values, axis=2), whole)
+    for node in branch:
+        output_name = subgraph.copy_node(node)
+    return output_name

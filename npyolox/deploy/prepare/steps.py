@@ -1,10 +1,21 @@
-"""Rewrite an export for deployment, checking each step against the original."""
+"""`prepare` rewrites an exported model for deployment, and writes the result to a file.
+
+The result is called a prepared model. It ends at the raw heads (the outputs of the network's last
+convolutions), accepts any batch and input size, and does less work for the same detections. Its
+metadata stores the recipe (how a photo becomes the input tensor) and the layout (how the outputs
+are arranged), so a `Detector` does not have to work them out.
+
+This module runs the steps in order. A step that would change the detections is left out, so an
+unusual graph gets fewer optimisations but never gives wrong results.
+"""
 
 from __future__ import annotations
 
+import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import onnx
@@ -12,39 +23,44 @@ import onnx
 from npyolox._base.arrays import Array, as_fraction
 from npyolox._base.files import PathLike
 from npyolox._base.outputs import OutputFile
-from npyolox.conventions.presets import NO_SECOND_NMS, Preset
+from npyolox.conventions.layouts import Layout
 from npyolox.deploy.detector import Detector, as_detector, with_photos
 from npyolox.deploy.prepare import rewrites
-from npyolox.deploy.prepare.int8 import DEFAULT_MIN_AGREEMENT, ProgressCallback, quantize
-from npyolox.deploy.prepare.rewrites import ModelVariant
+from npyolox.deploy.prepare.int8 import DEFAULT_MIN_AGREEMENT, Int8Attempt, quantize
+from npyolox.deploy.prepare.nms_removal import remove_built_in_nms
+from npyolox.deploy.prepare.outcomes import Outcome, ProgressCallback, RejectedModelError, Step
+from npyolox.deploy.prepare.rewrites import ModelVariant, Rewrite
 from npyolox.deploy.prepare.sparse import make_class_branch_sparse
-from npyolox.detections import Detections
-from npyolox.errors import InputError, ModelError
+from npyolox.deploy.prepare.verification import RewriteVerifier, load_pipeline
+from npyolox.errors import ModelError
 from npyolox.io.sampling import expand_sources, expand_to_images
 from npyolox.model.file import name_model_in_errors
-from npyolox.model.info import ModelInfo
 from npyolox.model.metadata import info_to_metadata
+from npyolox.model.model_input import ModelInput
 from npyolox.model.pipeline import Pipeline
-from npyolox.model.raw_heads import find_raw_heads
-from npyolox.model.recognition.exported_postprocess import analyse_postprocess
-from npyolox.model.recognition.output_layout import run_from_raw_heads
-from npyolox.model.session import Model
 from npyolox.photos.images import ImageLike, load_image
-from npyolox.scenes import make_scene, make_street_signs
-from npyolox.stages.agreement import agreement, agreement_sums
-from npyolox.stages.heads import arrange_heads
+from npyolox.scenes import make_scene
 
-_SPARSE = "class branch run only where objectness passes"
-Rewrite = Callable[[ModelVariant, ModelInfo, Model], Iterator[ModelVariant]]
-
-_STEPS: dict[str, Rewrite] = {
-    "raw heads exposed": rewrites.expose_heads,
-    "Focus folded into the first convolution": rewrites.fold_focus,
-    "pools chained": rewrites.chain_pools,
-    "dynamic size": rewrites.free_size,
-    "dynamic batch": rewrites.free_batch,
+# These rewrites are tried on every model, in this order. None of them adds an If node.
+_BASIC_REWRITES: dict[Step, Rewrite] = {
+    Step.EXPOSE_RAW_HEADS: rewrites.expose_raw_heads,
+    Step.FOLD_FOCUS: rewrites.fold_focus,
+    Step.CHAIN_POOLS: rewrites.chain_pools,
+    Step.DYNAMIC_SIZE: rewrites.make_size_dynamic,
+    Step.DYNAMIC_BATCH: rewrites.make_batch_dynamic,
 }
-_EVERY_ANCHOR = Preset(conf=0, iou=1)
+
+
+class PreparedModel(NamedTuple):
+    """A prepared model in memory.
+
+    Attributes:
+        data: The contents of the ONNX file.
+        outcomes: How each step ended. For the int8 step, this is the attempt that was accepted.
+    """
+
+    data: bytes
+    outcomes: dict[Step, Outcome | Int8Attempt]
 
 
 def prepare(
@@ -59,194 +75,161 @@ def prepare(
     on_progress: ProgressCallback = lambda message: None,
     overwrite: bool = False,
 ) -> dict[str, str]:
-    """Write a faster model, and return what became of each step.
+    """Write a faster copy of a model. Without ``int8``, the copy gives the same detections.
 
     Args:
-        model: A `Detector`, whose recipe and names are stored, or a model's name or path.
-        output: The file to write.
-        check_images: Photos to check on, besides two generated scenes.
-        branches: ``False`` leaves out the one rewrite that needs ``If`` nodes.
-        int8: Also quantise, if that passes the gate. Without it the detections stay the same.
-        photos: Photos, folders or videos like those that it will see, to settle an assumed recipe
-            on, and to calibrate and gate int8.
-        min_agreement: The gate: the least agreement with the float model.
-        on_progress: Told of each slow step.
-        overwrite: Replace ``output`` if it exists. An input is never replaced.
+        model: A model's name or path, or a `Detector`, whose recipe and class names are then
+            stored in the copy.
+        output: The path of the file to write.
+        check_images: Each step is checked on two generated pictures, and also on these photos.
+        branches: Pass ``False`` to leave out the one step that adds ``If`` nodes to the graph.
+        int8: Also quantise the model to 8 bits. If the quantised model is not both accurate enough
+            and faster, `ModelError` is raised and nothing is written.
+        photos: Typical photos, folders or videos. If the model's channel order or normalisation
+            would have to be assumed, it is found out from these. With ``int8``, they are also used
+            to calibrate and to test the quantised model.
+        min_agreement: The lowest acceptable agreement between the detections of the quantised
+            model and those of the float model, from 0 to 1.
+        on_progress: A function that is called with a short message about each slow step.
+        overwrite: Replace ``output`` if it exists. An input file is never replaced.
+
+    Returns:
+        The outcome of each step by the step's name, such as ``{"dynamic size": "done"}``.
     """
-    detector, listed = (
-        as_detector(model),
-        expand_to_images(photos) if int8 else expand_sources(photos),
-    )
-    source = detector.model
+    detector = as_detector(model)
+    # Quantisation needs single images, so videos are replaced by a sample of their frames.
+    typical_photos = expand_to_images(photos) if int8 else expand_sources(photos)
     min_agreement = as_fraction("min_agreement", min_agreement)
-    files = [own for own in (*check_images, *listed) if isinstance(own, str | os.PathLike)]
-    target = OutputFile(output, [*detector.files, *files], overwrite)
-    scenes = [make_scene(1).image, make_scene(2, (300, 200)).image, *map(load_image, check_images)]
+    image_paths = [
+        image for image in (*check_images, *typical_photos) if isinstance(image, str | os.PathLike)
+    ]
+    output_file = OutputFile(output, [*detector.files, *image_paths], overwrite)
+    check_pixels = [load_image(image) for image in check_images]
 
-    with name_model_in_errors(source.file.name):
-        if not source.file.is_onnx:
-            raise ModelError("an .ort file cannot be edited; prepare the .onnx that it came from")
-        outcomes, original = {}, with_photos(detector, listed).pipeline
-        if original.info.layout.columns:
-            original, outcomes["own NMS cut off"] = _without_nms(original, scenes)
-        draft = ModelVariant(onnx.load_from_string(original.model.file.data), original.info.layout)
-        if not branches and any(node.op_type == "If" for node in draft.model.graph.node):
-            raise ModelError("it has branches already; prepare the original export")
-        rewriter = _Rewriter(original, scenes)
-        for name, rewrite in _STEPS.items():
-            on_progress(name)
-            draft, outcomes[name] = rewriter.apply(draft, rewrite)
-        dense = draft
-        if branches:
-            on_progress(_SPARSE)
-            draft, outcomes[_SPARSE] = rewriter.apply(dense, make_class_branch_sparse)
-
-        if int8:
-            if (
-                not dense.layout.is_raw_heads
-                or source.input.dtype != "float32"
-                or source.input.channels_last
-            ):
-                raise ModelError("int8 needs raw heads and a float32 NCHW input, which it lacks")
-
-            def finish(quantized: onnx.ModelProto) -> onnx.ModelProto:
-                own = dense._replace(model=quantized)
-                if not branches:
-                    return quantized
-                return (
-                    _Rewriter(rewriter.load(own), scenes)
-                    .apply(own, make_class_branch_sparse)[0]
-                    .model
-                )
-
-            exact = replace(rewriter.load(draft), rect=False)
-            attempt = quantize(exact, dense.model, finish, listed, min_agreement, on_progress)
-            draft, outcomes["int8"] = dense._replace(model=attempt.model), str(attempt)
-            rewriter = _Rewriter(rewriter.load(draft), scenes)
-
-        pipeline = rewriter.load(draft)
-        _declare(draft.model, pipeline.model, pipeline.info, source.metadata)
-        if not rewriter.holds(draft):
-            raise ModelError("a copy gives other results; nothing was written")
-    target.write(draft.model.SerializeToString())
-    return outcomes
-
-
-def _without_nms(pipeline: Pipeline, photos: list[Array]) -> tuple[Pipeline, str]:
-    """Cut a model back to its heads, if the rules read from its NMS then give its own boxes."""
-    model, shape = pipeline.model, pipeline.info.input_shape
-    if (inside := next(iter(find_raw_heads(model, shape)), None)) is None:
-        return pipeline, "left out: no heads were found"
-    try:
-        heads = run_from_raw_heads(model, shape, inside, analyse_postprocess(model, inside, shape))
-    except ModelError:
-        return pipeline, "left out: its rules cannot be read"
-    info = replace(
-        pipeline.info,
-        layout=heads.layout,
-        strides=inside.strides,
-        num_classes=inside.num_classes,
-        preset=heads.preset,
-        max_per_class=heads.max_per_class,
-    )
-    cut = Pipeline(heads.model, info, heads.preset, max_per_class=heads.max_per_class)
-    whole = Pipeline(model, pipeline.info, replace(NO_SECOND_NMS, conf=0))
-    for photo in [*photos, make_street_signs(min(shape))]:
-        (own,) = whole.detect([photo])
-        # Down to its weakest box, since not every exporter's threshold and cap can be read.
-        conf = own.confidence.min() * 0.999 if len(own) else 1
-        (ours,) = replace(cut, preset=replace(cut.preset, conf=conf)).detect([photo])
-        if len(own) and agreement(agreement_sums(own, ours)) < 0.99:
-            return pipeline, "left out: the results would change"
-    return cut, "done"
-
-
-class _Rewriter:
-    """Keeps those rewrites of a model under which every anchor stays as it was on some photos."""
-
-    def __init__(self, source: Pipeline, photos: list[Array]) -> None:
-        self._source, self._photos = source, photos
-        self._expected = _detect(Pipeline(source.model, source.info, _EVERY_ANCHOR), photos)
-
-    def apply(self, draft: ModelVariant, rewrite: Rewrite) -> tuple[ModelVariant, str]:
-        """Return the first proposal that holds, or the draft as it was; and which of these."""
-        outcome = "does not apply"
-        for proposal in rewrite(draft, self._source.info, self._source.model):
-            if self.holds(proposal):
-                return proposal, "done"
-            outcome = "left out: the results would change"
-        return draft, outcome
-
-    def holds(self, draft: ModelVariant) -> bool:
+    with name_model_in_errors(detector.model.file.name):
         try:
-            loaded = self.load(draft)
-            every = Pipeline(loaded.model, loaded.info, _EVERY_ANCHOR)
-            return _gives(every, self._photos, self._expected)
-        except InputError:  # it does not load or run
-            return False
+            prepared = build_prepared_model(
+                detector,
+                check_images=check_pixels,
+                branches=branches,
+                int8=int8,
+                photos=typical_photos,
+                min_agreement=min_agreement,
+                on_progress=on_progress,
+            )
+        except RejectedModelError as error:
+            raise ModelError(f"{error}; nothing was written") from error
+    output_file.write(prepared.data)
+    return {step.value: _describe_outcome(outcome) for step, outcome in prepared.outcomes.items()}
 
-    def load(self, draft: ModelVariant) -> Pipeline:
-        model = self._source.model.load_variant(draft.model.SerializeToString())
-        return replace(
-            self._source, model=model, info=replace(self._source.info, layout=draft.layout)
+
+def build_prepared_model(
+    detector: Detector,
+    *,
+    check_images: Sequence[Array] = (),
+    branches: bool = True,
+    int8: bool,
+    photos: Sequence[ImageLike],
+    min_agreement: float,
+    on_progress: ProgressCallback = lambda message: None,
+) -> PreparedModel:
+    """Run the steps of `prepare` in memory, on arguments that are already checked and expanded.
+
+    Errors do not include the model's name. Callers add that with `name_model_in_errors`.
+    """
+    if not detector.model.file.is_onnx:
+        raise ModelError("an .ort file cannot be edited; prepare the .onnx that it came from")
+    test_images = [*_generate_test_images(), *check_images]
+    outcomes: dict[Step, Outcome | Int8Attempt] = {}
+
+    original = with_photos(detector, photos).pipeline
+    has_built_in_nms = bool(original.info.layout.columns)
+    if has_built_in_nms:
+        original, outcomes[Step.REMOVE_NMS] = remove_built_in_nms(original, test_images)
+
+    variant = ModelVariant(onnx.load_from_string(original.model.file.data), original.info.layout)
+    if not branches and any(node.op_type == "If" for node in variant.proto.graph.node):
+        raise ModelError("the model already has branches (If nodes); prepare the original export")
+    verifier = RewriteVerifier(original, test_images)
+    for step, rewrite in _BASIC_REWRITES.items():
+        on_progress(step.value)
+        variant, outcomes[step] = verifier.try_rewrite(variant, rewrite)
+
+    variant_without_branches = variant
+    if branches:
+        step = Step.SPARSE_CLASS_BRANCH
+        on_progress(step.value)
+        variant, outcomes[step] = verifier.try_rewrite(variant, make_class_branch_sparse)
+
+    if int8:
+        # The quantiser needs a graph without If nodes. It therefore starts from the variant without
+        # branches, and the branches are added again to each quantised model.
+        _check_can_quantize(variant.layout, detector.model.input)
+        add_branches = functools.partial(_add_branches, original=original, test_images=test_images)
+        attempt = quantize(
+            variant_without_branches,
+            float_pipeline=replace(load_pipeline(variant, original), rect=False),
+            final_rewrite=add_branches if branches else None,
+            photos=photos,
+            min_agreement=min_agreement,
+            on_progress=on_progress,
+        )
+        variant = attempt.variant
+        outcomes[Step.INT8] = attempt
+        # Quantisation changes the results, so the last check compares with the quantised model.
+        verifier = RewriteVerifier(load_pipeline(variant, original), test_images)
+
+    pipeline = load_pipeline(variant, original)
+    metadata = {**detector.model.metadata, **info_to_metadata(pipeline.info)}
+    onnx.helper.set_model_props(variant.proto, metadata)
+    _declare_output_types(variant.proto, pipeline)
+    if not verifier.gives_same_results(variant):
+        raise RejectedModelError("the prepared model gives different results from the original")
+    return PreparedModel(variant.proto.SerializeToString(), outcomes)
+
+
+def _generate_test_images() -> list[Array]:
+    """Return the two pictures that every step is checked on, one landscape and one portrait."""
+    return [make_scene(seed=1, shape=(480, 640)).image, make_scene(seed=2, shape=(300, 200)).image]
+
+
+def _check_can_quantize(layout: Layout, model_input: ModelInput) -> None:
+    if not layout.is_raw_heads or model_input.dtype != "float32" or model_input.channels_last:
+        raise ModelError(
+            "int8 needs a model with raw heads and a float32 NCHW input, and this model lacks at "
+            "least one of the two"
         )
 
 
-def _detect(pipeline: Pipeline, photos: list[Array]) -> list[Detections]:
-    step = pipeline.model.input.batch_size or 2
-    return [
-        found
-        for i in range(0, len(photos), step)
-        for found in pipeline.detect(photos[i : i + step])
-    ]
+def _add_branches(
+    quantized: ModelVariant, original: Pipeline, test_images: list[Array]
+) -> ModelVariant:
+    """Make a quantised model's class branch sparse, unless that would change its results."""
+    verifier = RewriteVerifier(load_pipeline(quantized, original), test_images)
+    variant, _ = verifier.try_rewrite(quantized, make_class_branch_sparse)
+    return variant
 
 
-def _gives(pipeline: Pipeline, photos: list[Array], expected: list[Detections]) -> bool:
-    """Compare every anchor, so that the check can fail even where the photos hold no object."""
-    results = _detect(pipeline, photos)
-    slack = 30 if pipeline.model.input.dtype == "float16" else 1
-    for photo, found, original in zip(photos, results, expected, strict=True):
-        if not _same_anchors(found, original, slack):
-            return False
-        # With a threshold, cells may be passed over. Whatever reaches it must still be there.
-        for conf in [*found.confidence[:1], *found.confidence[29:30]]:
-            (top,) = replace(pipeline, preset=Preset(conf * 0.99, iou=1)).detect([photo])
-            if (
-                not _same_anchors(top, found[: len(top)], slack)
-                or len(top) < (found.confidence >= conf).sum()
-            ):
-                return False
-    if None in pipeline.model.input.size:
-        step = max(pipeline.info.strides, default=32)
-        (height, width), size = pipeline.info.input_shape, pipeline.model.input.size
-        shape = size[0] or height + step, size[1] or width + 2 * step
-        outputs = pipeline.model.run(np.zeros((1, 3, *shape), np.float32))
-        return arrange_heads(outputs, shape, pipeline.info.layout).strides == pipeline.info.strides
-    return True
+def _declare_output_types(proto: onnx.ModelProto, pipeline: Pipeline) -> None:
+    """Declare the type and shape of each output of ``proto``, which ``pipeline`` has loaded.
+
+    The rewrites leave them undeclared, but a valid ONNX file must have them.
+    """
+    layout = pipeline.info.layout
+    # In a model with built-in NMS, the first axis may count detections instead of images.
+    first_axis: int | str | None = None
+    if not layout.columns:
+        first_axis = pipeline.model.input.batch_size or "batch"
+
+    outputs = pipeline.model.run(np.zeros((1, 3, *pipeline.info.input_shape), np.float32))
+    for declaration, output in zip(proto.graph.output, outputs, strict=True):
+        shape: list[int | str | None] = [None] * output.ndim  # None is an axis of unknown length.
+        shape[0] = first_axis
+        if layout.arrangement == "nchw":
+            shape[1] = output.shape[1]  # The number of channels is the same for every input.
+        data_type = onnx.helper.np_dtype_to_tensor_dtype(output.dtype)
+        declaration.CopyFrom(onnx.helper.make_tensor_value_info(declaration.name, data_type, shape))
 
 
-def _same_anchors(one: Detections, other: Detections, slack: float) -> bool:
-    one, other = one[one.anchor_index.argsort()], other[other.anchor_index.argsort()]
-    return (
-        np.array_equal(one.anchor_index, other.anchor_index)
-        and np.allclose(one.xyxy, other.xyxy, rtol=1e-3 * slack, atol=0.1 * slack)
-        and np.allclose(one.confidence, other.confidence, rtol=0, atol=1e-4 * slack)
-        and np.allclose(one.objectness, other.objectness, rtol=0, atol=1e-4 * slack)
-        # Rounding may swap two classes that are all but equally likely.
-        and (one.class_id != other.class_id).sum() <= 0.002 * slack * len(one)
-    )
-
-
-def _declare(
-    proto: onnx.ModelProto, model: Model, info: ModelInfo, metadata: dict[str, str]
-) -> None:
-    """Store what the probe found, and give the outputs their types and ranks."""
-    onnx.helper.set_model_props(proto, {**metadata, **info_to_metadata(info)})
-    outputs = model.run(np.zeros((1, 3, *info.input_shape), np.float32))
-    for port, array in zip(proto.graph.output, outputs, strict=True):
-        rows = None if info.layout.columns else model.input.batch_size or "batch"
-        shape: list[int | str | None] = [rows, *[None] * (array.ndim - 1)]
-        if info.layout.arrangement == "nchw":
-            shape[1] = array.shape[1]
-        kind = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
-        port.CopyFrom(onnx.helper.make_tensor_value_info(port.name, kind, shape))
+def _describe_outcome(outcome: Outcome | Int8Attempt) -> str:
+    return outcome.value if isinstance(outcome, Outcome) else outcome.describe()

@@ -1,3 +1,5 @@
+"""Tests of `prepare` with int8: a quantised model is written only if it is accurate and faster."""
+
 import logging
 from pathlib import Path
 
@@ -8,83 +10,104 @@ from PIL import Image
 
 from npyolox import Detector, ModelError, prepare
 from npyolox.deploy.prepare import int8
+from npyolox.model.official import SHAPES_MODEL
 from npyolox.scenes import make_scene
 from npyolox.stages.agreement import agreement, agreement_sums
 
+# Of these 12 images, 4 are used for calibration and 8 for testing.
 SCENES = [make_scene(seed, (240, 320)).image for seed in range(12)]
 
 
-@pytest.fixture
-def speed(monkeypatch):
-    """Tests time nothing: the speed-up is whatever this list holds."""
-    speed_up = [2.0]
-    monkeypatch.setattr(int8, "_speed_up", lambda *arguments: speed_up[0])
-    return speed_up
+def fake_speed_up(monkeypatch, speed_up):
+    """Replace the timing of int8 models by a fixed result, so that no test depends on the CPU."""
+    monkeypatch.setattr(int8, "_measure_speed_up", lambda *arguments: speed_up)
 
 
-def test_a_gated_model_agrees_on_other_photos_and_is_safe_without_vnni(cli, speed, shapes):
+def multiply_weights(model, name, index, factor):
+    """Multiply the values at ``index`` in the model's constant of this name."""
+    (tensor,) = [tensor for tensor in model.graph.initializer if tensor.name == name]
+    values = onnx.numpy_helper.to_array(tensor).copy()
+    values[index] *= factor
+    tensor.CopyFrom(onnx.numpy_helper.from_array(values, name))
+
+
+def test_the_command_writes_an_accurate_model_with_7_bit_weights(cli, shapes, monkeypatch):
+    fake_speed_up(monkeypatch, 2.0)
     Path("photos").mkdir()
     for index, image in enumerate(SCENES):
         Image.fromarray(image).save(f"photos/{index}.png")
-    handlers = list(logging.root.handlers)
-    run = cli("prepare", "shapes", "-o", "m.onnx", "--int8", "--photos", "photos")
+    handlers_before = list(logging.root.handlers)
+
+    run = cli("prepare", "shapes", "-o", "int8.onnx", "--int8", "--photos", "photos")
     assert run.status == 0
     assert "on 8 other photos" in run.out
     assert "quantising" in run.err
-    assert logging.root.handlers == handlers
-    detector, unseen = Detector("m.onnx"), [make_scene(seed).image for seed in range(50, 60)]
-    assert 0.9 < agreement(sum(agreement_sums(shapes(own), detector(own)) for own in unseen)) < 1
-    assert detector.info == shapes.info
-    assert "If" in {n.op_type for n in onnx.load("m.onnx").graph.node}
-    weights = [
-        own
-        for own in map(onnx.numpy_helper.to_array, onnx.load("m.onnx").graph.initializer)
-        if own.dtype == np.int8
-    ]
-    # Two products of a byte and a weight must fit in 16 bits.
-    assert len(weights) > 10
-    assert 2 * 255 * max(int(abs(own).max()) for own in weights) < 2**15
-    assert cli("prepare", "m.onnx", "-o", "n.onnx", "--int8", "--photos", "photos").status == 2
+    assert logging.root.handlers == handlers_before
+
+    quantized = Detector("int8.onnx")
+    unseen_images = [make_scene(seed).image for seed in range(50, 60)]
+    sums = sum(agreement_sums(shapes(image), quantized(image)) for image in unseen_images)
+    assert 0.9 < agreement(sums) < 1
+    assert quantized.info == shapes.info
+
+    graph = onnx.load("int8.onnx").graph
+    assert "If" in {node.op_type for node in graph.node}
+    constants = [onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer]
+    int8_weights = [values for values in constants if values.dtype == np.int8]
+    assert len(int8_weights) > 10
+    # A CPU without VNNI adds two products of a uint8 and a weight in a signed 16-bit integer.
+    largest_weight = max(int(abs(values).max()) for values in int8_weights)
+    assert 2 * 255 * largest_weight < 2**15
+
+    second_run = cli("prepare", "int8.onnx", "-o", "twice.onnx", "--int8", "--photos", "photos")
+    assert second_run.status == 2
+    assert "already prepared or quantised" in second_run.err
 
 
-def test_sensitive_layers_are_left_in_float_until_it_passes(here, speed):
-    model = onnx.load(Detector("shapes").files[0])
-    stored = {own.name: own for own in model.graph.initializer}
-    layer, reader = [node for node in model.graph.node if node.op_type == "Conv"][:2]
+def test_sensitive_layers_are_kept_in_float_until_the_agreement_is_reached(here, monkeypatch):
+    fake_speed_up(monkeypatch, 2.0)
+    # The first layer gets one channel with huge values, which the second layer ignores. The float
+    # model still works, but in int8 that channel's range leaves no precision for the others.
+    model = onnx.load(SHAPES_MODEL)
+    first_layer, second_layer = [node for node in model.graph.node if node.op_type == "Conv"][:2]
+    multiply_weights(model, first_layer.input[1], index=0, factor=3000)
+    multiply_weights(model, second_layer.input[1], index=np.s_[:, 0], factor=0)
+    onnx.save(model, "sensitive.onnx")
 
-    def scale(name, where, factor):
-        values = onnx.numpy_helper.to_array(stored[name]).copy()
-        values[where] *= factor
-        stored[name].CopyFrom(onnx.numpy_helper.from_array(values, name))
-
-    # One channel with vast values, which nothing reads, takes all of int8's steps.
-    scale(layer.input[1], 0, 3000)
-    scale(reader.input[1], np.s_[:, 0], 0)
-    onnx.save(model, "fragile.onnx")
-    told = []
+    messages = []
     outcomes = prepare(
-        "fragile.onnx",
-        "m.onnx",
+        "sensitive.onnx",
+        "int8.onnx",
         int8=True,
         photos=SCENES,
         min_agreement=0.8,
-        on_progress=told.append,
+        on_progress=messages.append,
     )
-    assert sum("agreement" in line for line in told) > 1
+    attempt_reports = [message for message in messages if "agreement" in message]
+    assert len(attempt_reports) > 1
     assert "with 0 more" not in outcomes["int8"]
 
 
-@pytest.mark.parametrize(("speed_up", "gate"), [(1.0, 0.5), (2.0, 1.0)])
-def test_nothing_is_written_unless_it_is_faithful_and_faster(here, speed, speed_up, gate):
-    speed[0] = speed_up
-    with pytest.raises(ModelError, match="no faster" if speed_up == 1 else "both faithful"):
-        prepare("shapes", "m.onnx", int8=True, photos=SCENES, min_agreement=gate)
-    assert not Path("m.onnx").exists()
+@pytest.mark.parametrize(
+    ("speed_up", "min_agreement", "reason"),
+    [(1.0, 0.5, "no faster"), (2.0, 1.0, "both reaches an agreement of 1 and is faster")],
+)
+def test_a_slow_or_inaccurate_model_is_not_written(
+    here, monkeypatch, speed_up, min_agreement, reason
+):
+    fake_speed_up(monkeypatch, speed_up)
+    with pytest.raises(ModelError, match=f"{reason}.*; nothing was written$"):
+        prepare("shapes", "int8.onnx", int8=True, photos=SCENES, min_agreement=min_agreement)
+    assert not Path("int8.onnx").exists()
 
 
-def test_too_little_to_gate_on(cli, photos):
-    command = "prepare", "shapes", "-o", "m.onnx", "--int8"
+def test_too_few_photos_are_refused(cli, photos):
+    command = ("prepare", "shapes", "-o", "int8.onnx", "--int8")
     assert cli(*command).refused("--photos")
     assert "8 photos or more" in cli(*command, "--photos", photos).err
+
+
+def test_photos_with_too_few_objects_are_refused(here):
+    black_photos = [np.zeros((64, 64, 3), np.uint8)] * 9
     with pytest.raises(ModelError, match="too few"):
-        prepare("shapes", "m.onnx", int8=True, photos=[np.zeros((64, 64, 3), np.uint8)] * 9)
+        prepare("shapes", "int8.onnx", int8=True, photos=black_photos)

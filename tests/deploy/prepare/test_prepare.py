@@ -1,3 +1,9 @@
+"""Tests of `prepare` without int8: the prepared model must give the original's detections.
+
+Most tests use `shapes`, the small embedded model. `exports` derives the layouts of other export
+tools from it; a layout is the way in which a model's outputs are arranged.
+"""
+
 import json
 from pathlib import Path
 
@@ -7,156 +13,219 @@ import onnx
 import onnxruntime
 import pytest
 
-from npyolox import LAYOUTS, RECIPES, Detector, ModelError, preprocess
-from npyolox.deploy.prepare import steps as preparing
-from npyolox.deploy.prepare.steps import prepare
+from npyolox import LAYOUTS, RECIPES, Detector, ModelError, prepare, preprocess
+from npyolox.deploy.prepare import steps
+from npyolox.deploy.prepare.outcomes import Step
 from npyolox.model.file import OBJECTNESS_FLOOR_DECLARATION, OBJECTNESS_FLOOR_INPUT
 from npyolox.model.official import SHAPES_MODEL
 from npyolox.model.session import Model
 from npyolox.scenes import make_scene
 from npyolox.testing import assert_detections_close
 
+# These are the channels of a raw head, which is a [B, 5+C, h, w] output of a prepared model.
+OBJECTNESS_CHANNEL = 4
+BOX_AND_OBJECTNESS_CHANNELS = slice(0, 5)
+CLASS_CHANNELS = slice(5, None)
+
+# A prepared model writes this class logit into the cells that it skips.
+SKIPPED_CLASS_LOGIT = -100
+
+# The extra level of these two exports does not end in convolutions, so they have no raw heads.
+EXPORTS_WITHOUT_RAW_HEADS = ("p6-heads", "p6-flat")
+
 
 @pytest.fixture(scope="module")
-def prepared(shapes, tmp_path_factory):
-    prepare(shapes, path := tmp_path_factory.mktemp("prepared") / "m.onnx")
+def prepared_path(shapes, tmp_path_factory):
+    """The path of a prepared copy of the shapes model."""
+    path = tmp_path_factory.mktemp("prepared") / "prepared.onnx"
+    prepare(shapes, path)
     return path
 
 
-@pytest.mark.parametrize("name", exports.LAYOUTS)
-def test_every_layout_keeps_its_detections(name, scene, tmp_path):
-    original = Detector(exports.derive(SHAPES_MODEL, name, tmp_path), threads=1)
-    prepare(original, tmp_path / "out.onnx")
-    onnx.checker.check_model(tmp_path / "out.onnx")
-    detector = Detector(tmp_path / "out.onnx", threads=1)
-    assert_detections_close(detector(scene.image), original(scene.image))
-    if name not in ("p6-heads", "p6-flat"):  # these end in more than convolutions
-        assert detector.info.layout == LAYOUTS["heads"]
-        assert (detector.model.input.batch_size, detector.model.input.size) == (None, (None, None))
+def set_values(tensor, values):
+    """Replace the values of an ONNX constant."""
+    tensor.CopyFrom(onnx.numpy_helper.from_array(values, tensor.name))
 
 
-@pytest.mark.parametrize("classes", [1, 4])
-def test_objectness_and_class_are_not_mixed_up(classes, scene, tmp_path):
-    model = onnx.load(SHAPES_MODEL)
-    for tensor in model.graph.initializer:
-        if ".classes." in tensor.name:
-            tensor.CopyFrom(
-                onnx.numpy_helper.from_array(
-                    onnx.numpy_helper.to_array(tensor)[:classes], tensor.name
-                )
-            )
-    model.graph.ClearField("value_info")
-    onnx.save(model, tmp_path / "few.onnx")
-    original = Detector(exports.derive(tmp_path / "few.onnx", "mmdet", tmp_path))
-    assert prepare(original, tmp_path / "out.onnx")["raw heads exposed"] == "done"
-    np.testing.assert_allclose(
-        Detector(tmp_path / "out.onnx")(scene.image).objectness,
-        original(scene.image).objectness,
-        atol=1e-5,
-    )
-
-
-@pytest.mark.parametrize("name", ["megvii-416", "legacy-416", "heads-640", "scrambled-640"])
-def test_real_models_take_every_step(data, coco_photos, name, tmp_path):
-    original = Detector(data / "models" / f"nano-{name}.onnx", threads=1)
-    assert set(prepare(original, tmp_path / "out.onnx").values()) == {"done"}
-    detector = Detector(tmp_path / "out.onnx", threads=1)
-    for photo in coco_photos[::8]:
-        assert_detections_close(detector(photo), original(photo))
-
-
-def test_metadata_makes_the_probe_needless(prepared, shapes, monkeypatch):
-    monkeypatch.setattr(Model, "run", None)
-    assert Detector(prepared).info == shapes.info
-    assert Detector(prepared, recipe="legacy").info.recipe == RECIPES["legacy"]
-
-
-def test_metadata_version_1_opens_and_a_newer_one_is_refused(tmp_path):
-    stored = {
-        "version": 1,
+def save_with_metadata_version(path, version):
+    """Save the shapes model with metadata in the form of version 1, but with any version number."""
+    stored_info = {
+        "version": version,
         "input_shape": [256, 256],
         "layout": "heads",
         "strides": [8, 16, 32],
         "num_classes": 9,
         "recipe": "megvii,pad_value=0",
     }
+    names_by_id = dict(enumerate("abcdefgh猫"))
+    metadata = {"npyolox": json.dumps(stored_info), "names": str(names_by_id)}
     model = onnx.load(SHAPES_MODEL)
-    for version in 1, 3:
-        names = str(dict(enumerate("abcdefgh猫")))
-        onnx.helper.set_model_props(
-            model, {"npyolox": json.dumps({**stored, "version": version}), "names": names}
-        )
-        onnx.save(model, tmp_path / f"{version}.onnx")
-    info = Detector(tmp_path / "1.onnx").info
-    assert (info.recipe.pad_value, info.names[-1]) == (0, "猫")
+    onnx.helper.set_model_props(model, metadata)
+    onnx.save(model, path)
+    return path
+
+
+@pytest.mark.parametrize("export_name", exports.LAYOUTS)
+def test_every_layout_keeps_its_detections(export_name, scene, tmp_path):
+    original = Detector(exports.derive(SHAPES_MODEL, export_name, tmp_path), threads=1)
+    prepare(original, tmp_path / "prepared.onnx")
+    onnx.checker.check_model(tmp_path / "prepared.onnx")
+
+    prepared = Detector(tmp_path / "prepared.onnx", threads=1)
+    assert_detections_close(prepared(scene.image), original(scene.image))
+    if export_name not in EXPORTS_WITHOUT_RAW_HEADS:
+        assert prepared.info.layout == LAYOUTS["heads"]
+        assert prepared.model.input.batch_size is None
+        assert prepared.model.input.has_dynamic_size
+
+
+@pytest.mark.parametrize("num_classes", [1, 4])
+def test_a_class_layer_as_wide_as_the_objectness_or_box_layer_is_told_apart(
+    num_classes, scene, tmp_path
+):
+    model = onnx.load(SHAPES_MODEL)
+    for tensor in model.graph.initializer:
+        if ".classes." in tensor.name:
+            set_values(tensor, onnx.numpy_helper.to_array(tensor)[:num_classes])
+    model.graph.ClearField("value_info")
+    onnx.save(model, tmp_path / "few_classes.onnx")
+    original = Detector(exports.derive(tmp_path / "few_classes.onnx", "mmdet", tmp_path))
+
+    outcomes = prepare(original, tmp_path / "prepared.onnx")
+    assert outcomes["raw heads exposed"] == "done"
+    prepared = Detector(tmp_path / "prepared.onnx")
+    np.testing.assert_allclose(
+        prepared(scene.image).objectness, original(scene.image).objectness, atol=1e-5
+    )
+
+
+@pytest.mark.parametrize("model_name", ["megvii-416", "legacy-416", "heads-640", "scrambled-640"])
+def test_every_step_succeeds_on_real_models(data, coco_photos, model_name, tmp_path):
+    original = Detector(data / "models" / f"nano-{model_name}.onnx", threads=1)
+    assert prepare(original, tmp_path / "prepared.onnx") == {
+        "raw heads exposed": "done",
+        "Focus folded into the first convolution": "done",
+        "pools chained": "done",
+        "dynamic size": "done",
+        "dynamic batch": "done",
+        "class branch run only where objectness passes": "done",
+    }
+    prepared = Detector(tmp_path / "prepared.onnx", threads=1)
+    for photo in coco_photos[::8]:
+        assert_detections_close(prepared(photo), original(photo))
+
+
+def test_a_prepared_model_is_recognised_without_running_it(prepared_path, shapes, monkeypatch):
+    monkeypatch.setattr(Model, "run", None)  # Any inference would raise a TypeError.
+    assert Detector(prepared_path).info == shapes.info
+    assert Detector(prepared_path, recipe="legacy").info.recipe == RECIPES["legacy"]
+
+
+def test_metadata_of_version_1_is_read(tmp_path):
+    info = Detector(save_with_metadata_version(tmp_path / "model.onnx", 1)).info
+    assert info.recipe.pad_value == 0
+    assert info.names[-1] == "猫"
+
+
+def test_metadata_of_a_newer_version_is_refused(tmp_path):
+    path = save_with_metadata_version(tmp_path / "model.onnx", 3)
     with pytest.raises(ModelError, match="upgrade npyolox"):
-        Detector(tmp_path / "3.onnx")
+        Detector(path)
 
 
-def test_other_programs_get_every_value_and_no_warning(prepared, shapes, scene, capfd):
-    tensor, session = preprocess(scene.image, 256)[0], onnxruntime.InferenceSession(prepared)
-    assert [port.name for port in session.get_inputs()] == ["images"]
-    for ours, original in zip(
-        session.run(None, {"images": tensor}), shapes.model.run(tensor), strict=True
-    ):
-        np.testing.assert_allclose(ours, original, atol=1e-3)
+def test_other_programs_get_every_value_and_no_warning(prepared_path, shapes, scene, capfd):
+    session = onnxruntime.InferenceSession(prepared_path)
+    assert [model_input.name for model_input in session.get_inputs()] == ["images"]
+
+    tensor, _ = preprocess(scene.image, 256)
+    prepared_outputs = session.run(None, {"images": tensor})
+    for actual, expected in zip(prepared_outputs, shapes.model.run(tensor), strict=True):
+        np.testing.assert_allclose(actual, expected, atol=1e-3)
     assert capfd.readouterr() == ("", "")
-    (port,) = onnx.load_from_string(OBJECTNESS_FLOOR_DECLARATION).graph.input
-    assert port == onnx.helper.make_tensor_value_info(
+
+
+def test_the_objectness_floor_declaration_declares_one_float_input():
+    (declared_input,) = onnx.load_from_string(OBJECTNESS_FLOOR_DECLARATION).graph.input
+    assert declared_input == onnx.helper.make_tensor_value_info(
         OBJECTNESS_FLOOR_INPUT, onnx.TensorProto.FLOAT, [1]
     )
 
 
-@pytest.mark.parametrize("cells", [0, 1, 5, 400])
-@pytest.mark.parametrize("batch", [1, 2])
-def test_classes_are_true_wherever_objectness_passes(prepared, cells, batch):
-    """Noise puts the best cells anywhere, and a small input puts most of them at a border."""
-    model = Detector(prepared).model
+@pytest.mark.parametrize(
+    ("num_passing_cells", "expects_skipped_cells"), [(0, True), (1, True), (5, True), (239, False)]
+)
+@pytest.mark.parametrize("batch_size", [1, 2])
+def test_class_scores_are_correct_wherever_objectness_passes(
+    prepared_path, num_passing_cells, expects_skipped_cells, batch_size
+):
+    model = Detector(prepared_path).model
     for seed in range(6):
-        tensor = np.random.default_rng(seed).uniform(0, 255, (batch, 3, 96, 160)).astype("f4")
-        whole = model.run(tensor)
-        floor = np.sort(whole[0][:, 4].ravel())[::-1][min(cells, 239)] + 1e-4
-        for sparse, dense in zip(model.run(tensor, floor=floor), whole, strict=True):
-            passing = np.broadcast_to(dense[:, 4:5] >= floor, dense.shape)
-            np.testing.assert_allclose(sparse[passing], dense[passing], atol=1e-4)
-            np.testing.assert_array_equal(sparse[:, :5], dense[:, :5])
-        finest = model.run(tensor, floor=floor)[0]
-        assert (finest[:, 5:] == -100).any() == (cells < 400)
+        # With noise as the input, the passing cells can be anywhere. The finest level of this
+        # small input has only 12 x 20 = 240 cells, so many patches reach beyond its border.
+        random = np.random.default_rng(seed)
+        tensor = random.uniform(0, 255, (batch_size, 3, 96, 160)).astype(np.float32)
+        full_heads = model.run(tensor)
+        finest_objectness = full_heads[0][:, OBJECTNESS_CHANNEL].ravel()
+        highest_first = np.sort(finest_objectness)[::-1]
+        threshold = highest_first[num_passing_cells] + 1e-4
+
+        sparse_heads = model.run(tensor, objectness_floor=threshold)
+        for sparse, full in zip(sparse_heads, full_heads, strict=True):
+            is_passing = np.broadcast_to(full[:, [OBJECTNESS_CHANNEL]] >= threshold, full.shape)
+            np.testing.assert_allclose(sparse[is_passing], full[is_passing], atol=1e-4)
+            np.testing.assert_array_equal(
+                sparse[:, BOX_AND_OBJECTNESS_CHANNELS], full[:, BOX_AND_OBJECTNESS_CHANNELS]
+            )
+        finest_class_logits = sparse_heads[0][:, CLASS_CHANNELS]
+        assert (finest_class_logits == SKIPPED_CLASS_LOGIT).any() == expects_skipped_cells
 
 
 @pytest.mark.parametrize("recipe", ["megvii", "megvii,placement=center"])
-def test_rect_pads_to_the_next_stride(prepared, recipe):
-    detector, seen = Detector(prepared, rect=True, recipe=recipe), {}
-    wide, tall = (make_scene(3, shape, 2) for shape in ((360, 640), (640, 360)))
-    detector(wide.image, tap=seen.setdefault)
-    assert seen["input"].shape == (1, 3, 160, 256)
-    for found, scene in zip(detector([wide.image, tall.image]), (wide, tall), strict=True):
-        truth = np.c_[scene.xyxy, np.ones(len(scene.xyxy)), scene.class_id]
-        assert_detections_close(found, truth, box_tol=8, score_tol=1)
+def test_rect_pads_to_the_next_multiple_of_the_stride(prepared_path, recipe):
+    detector = Detector(prepared_path, rect=True, recipe=recipe)
+    wide_scene = make_scene(3, (360, 640), count=2)
+    tall_scene = make_scene(3, (640, 360), count=2)
+
+    stage_results = {}
+    detector(wide_scene.image, tap=stage_results.setdefault)
+    assert stage_results["input"].shape == (1, 3, 160, 256)
+
+    results = detector([wide_scene.image, tall_scene.image])
+    for detections, scene in zip(results, (wide_scene, tall_scene), strict=True):
+        confidences = np.ones(len(scene.xyxy))
+        ground_truth = np.column_stack([scene.xyxy, confidences, scene.class_id])
+        assert_detections_close(detections, ground_truth, box_tol=8, score_tol=1)
 
 
-def test_a_rewrite_that_changes_results_is_left_out(shapes, scene, tmp_path, monkeypatch):
-    def sabotage(draft, info, source):
-        (model := onnx.ModelProto()).CopyFrom(draft.model)
-        bias = next(t for t in model.graph.initializer if t.name.endswith("2.box.bias"))
-        bias.CopyFrom(
-            onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(bias) + 0.05, bias.name)
-        )
-        yield draft._replace(model=model)
+def test_a_rewrite_that_changes_the_results_is_left_out(shapes, scene, tmp_path, monkeypatch):
+    def shift_boxes(variant, original):
+        proto = onnx.ModelProto()
+        proto.CopyFrom(variant.proto)
+        constants = proto.graph.initializer
+        bias = next(tensor for tensor in constants if tensor.name.endswith("2.box.bias"))
+        set_values(bias, onnx.numpy_helper.to_array(bias) + 0.05)
+        yield variant._replace(proto=proto)
 
-    monkeypatch.setattr(preparing, "_STEPS", {"sabotage": sabotage})
-    assert prepare(shapes, tmp_path / "m.onnx")["sabotage"].startswith("left out")
-    assert_detections_close(Detector(tmp_path / "m.onnx")(scene.image), shapes(scene.image))
+    monkeypatch.setattr(steps, "_BASIC_REWRITES", {Step.CHAIN_POOLS: shift_boxes})
+    outcomes = prepare(shapes, tmp_path / "prepared.onnx")
+    assert outcomes["pools chained"] == "left out: the results would change"
+    assert_detections_close(Detector(tmp_path / "prepared.onnx")(scene.image), shapes(scene.image))
 
 
-def test_the_command(cli, prepared):
-    assert cli("prepare", prepared, "-o", "m.onnx", "--no-branches").refused("original")
+def test_no_branches_is_refused_for_a_model_that_has_branches(cli, prepared_path):
+    assert cli("prepare", prepared_path, "-o", "model.onnx", "--no-branches").refused("original")
+
+
+def test_the_command_stores_names_and_can_leave_out_branches(cli):
     Path("names.txt").write_text("\n".join("abcdefghi"))
-    assert (
-        cli("prepare", "shapes", "-o", "m.onnx", "--names", "names.txt", "--no-branches").status
-        == 0
-    )
-    assert Detector("m.onnx").info.names == tuple("abcdefghi")
-    assert "If" not in {node.op_type for node in onnx.load("m.onnx").graph.node}
-    assert cli("prepare", "shapes", "-o", "m.onnx").refused("--overwrite")
-    assert cli("prepare", "m.onnx", "-o", "./m.onnx", "--overwrite").refused("also an input")
+    run = cli("prepare", "shapes", "-o", "model.onnx", "--names", "names.txt", "--no-branches")
+    assert run.status == 0
+    assert Detector("model.onnx").info.names == tuple("abcdefghi")
+    assert "If" not in {node.op_type for node in onnx.load("model.onnx").graph.node}
+
+
+def test_the_command_protects_an_existing_output_and_its_input(cli, prepared_path):
+    Path("model.onnx").write_bytes(prepared_path.read_bytes())
+    assert cli("prepare", "shapes", "-o", "model.onnx").refused("--overwrite")
+    run = cli("prepare", "model.onnx", "-o", "./model.onnx", "--overwrite")
+    assert run.refused("also an input")

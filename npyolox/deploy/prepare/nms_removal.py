@@ -1,0 +1,78 @@
+"""Remove the NMS from a model that was exported with NMS inside its graph.
+
+This is the first step of `prepare`. The model is cut off at its raw heads, which are the outputs of
+its last convolutions. The settings of the removed NMS become the model's preset (its default
+post-processing rules), so that npyolox's post-processing returns the same boxes.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from npyolox._base.arrays import Array
+from npyolox.conventions.presets import NO_SECOND_NMS
+from npyolox.deploy.prepare.outcomes import Outcome
+from npyolox.errors import ModelError
+from npyolox.model.pipeline import Pipeline
+from npyolox.model.raw_heads import RawHeads, find_raw_heads
+from npyolox.model.recognition.exported_postprocess import analyse_postprocess
+from npyolox.model.recognition.output_layout import run_from_raw_heads
+from npyolox.scenes import make_street_signs
+from npyolox.stages.agreement import agreement, agreement_sums
+
+# The NMS is removed only if the detections with and without it reach this agreement, on a scale
+# from 0 to 1, in every test image. The value is chosen, not measured.
+_MIN_AGREEMENT = 0.99
+# A box's confidence is multiplied by this factor to get a threshold that the box passes in spite
+# of rounding errors. The value is chosen, not measured.
+_THRESHOLD_FACTOR = 0.999
+
+
+def remove_built_in_nms(original: Pipeline, test_images: list[Array]) -> tuple[Pipeline, Outcome]:
+    """Return a pipeline whose model has no NMS, or ``original`` if the NMS cannot be removed."""
+    possible_heads = find_raw_heads(original.model, original.info.input_shape)
+    if not possible_heads:
+        return original, Outcome.NO_HEADS_FOUND
+    try:
+        without_nms = _cut_at_raw_heads(original, possible_heads[0])
+    except ModelError:
+        return original, Outcome.NMS_SETTINGS_UNREADABLE
+
+    # A model trained on COCO may find nothing in the other test images, but it finds these signs.
+    street_signs = make_street_signs(min(original.info.input_shape))
+    if not _finds_same_boxes(original, without_nms, [*test_images, street_signs]):
+        return original, Outcome.RESULTS_WOULD_CHANGE
+    return without_nms, Outcome.DONE
+
+
+def _cut_at_raw_heads(original: Pipeline, raw_heads: RawHeads) -> Pipeline:
+    """Return a pipeline that runs the model up to its raw heads, and then does the NMS itself."""
+    input_shape = original.info.input_shape
+    exported_postprocess = analyse_postprocess(original.model, raw_heads, input_shape)
+    resolved = run_from_raw_heads(original.model, input_shape, raw_heads, exported_postprocess)
+    info = replace(
+        original.info,
+        layout=resolved.layout,
+        strides=raw_heads.strides,
+        num_classes=raw_heads.num_classes,
+        preset=resolved.preset,
+        max_per_class=resolved.max_per_class,
+    )
+    return Pipeline(resolved.model, info, resolved.preset, max_per_class=resolved.max_per_class)
+
+
+def _finds_same_boxes(original: Pipeline, without_nms: Pipeline, images: list[Array]) -> bool:
+    """Return whether ``without_nms`` reproduces the boxes that the original graph outputs."""
+    unfiltered_original = Pipeline(original.model, original.info, replace(NO_SECOND_NMS, conf=0))
+    for image in images:
+        (expected,) = unfiltered_original.detect([image])
+        if len(expected) == 0:
+            continue
+        # The graph's score threshold and its limit on the number of boxes cannot always be read.
+        # The comparison therefore covers only the scores down to that of the graph's weakest box.
+        conf = expected.confidence.min() * _THRESHOLD_FACTOR
+        preset = replace(without_nms.preset, conf=conf)
+        (actual,) = replace(without_nms, preset=preset).detect([image])
+        if agreement(agreement_sums(expected, actual)) < _MIN_AGREEMENT:
+            return False
+    return True
