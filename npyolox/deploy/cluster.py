@@ -1,4 +1,12 @@
-"""A dask.distributed cluster as `Workers`."""
+"""Use a Dask cluster as the pool of workers for `npyolox.deploy.streaming`.
+
+`Detector.stream` calls `cluster_workers` when it is given the address of a scheduler. The pipeline,
+which is the loaded model with its settings, is sent to each worker once. The tasks then carry only
+images.
+
+If a worker is lost, Dask runs its tasks again on another one. If the scheduler or all the workers
+are lost, Dask would wait for ever, so this module raises an error that lets the job be resumed.
+"""
 
 from __future__ import annotations
 
@@ -21,128 +29,190 @@ if TYPE_CHECKING:
 else:
     distributed = import_optional("distributed", "cluster")
 
-# All in seconds.
-_ANSWER = 10  # the longest that a scheduler may take to answer
-_FIRST_WORKER = 600  # a batch system may still be starting them
-_NO_WORKER = 30  # long enough for Dask's nanny to restart one
-_RECOUNT = 2
+# All the values below are chosen, not measured.
+
+# A scheduler that does not answer within this many seconds counts as lost.
+_ANSWER = 10
+# A job waits this long for its first worker, because a batch system may be slow to start workers.
+_FIRST_WORKER_TIMEOUT_SECONDS = 600
+# A running job ends after this long without any worker. That is enough for Dask to restart one.
+_NO_WORKER_TIMEOUT_SECONDS = 30
+# The scheduler is asked for the number of worker threads at most once in this interval.
+_POLL_INTERVAL_SECONDS = 2
+# Each worker thread gets a second task, which travels over the network while the first one runs.
+_TASKS_PER_THREAD = 2
 
 
-class _ModelPlugin(distributed.WorkerPlugin):
-    """The scheduler keeps a plugin and gives it once to each worker, even a late one."""
+@contextlib.contextmanager
+def cluster_workers(pipeline: AnyPipeline, address: str) -> Iterator[Workers]:
+    """Connect to the scheduler at this address, and send the pipeline to its workers.
+
+    Raises:
+        InputError: The cluster cannot be reached, or it fails while the context is open.
+    """
+    with _connect(address) as client:
+        plugin_name = _send_pipeline(client, address, pipeline)
+        monitor = _ClusterMonitor(client, address)
+        with _explain_cluster_failures(monitor):
+            yield Workers(
+                # With pure=False, Dask runs every task, even if an equal one has already run.
+                executor=client.get_executor(pure=False),
+                get_pipeline=functools.partial(_get_pipeline_on_worker, plugin_name),
+                get_capacity=monitor.get_capacity,
+                can_read_local_files=False,
+                wait_for_results=monitor.wait_for_results,
+            )
+
+
+@contextlib.contextmanager
+def _connect(address: str) -> Iterator[distributed.Client]:
+    try:
+        client = distributed.Client(address, timeout=_ANSWER, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise InputError(f"no Dask scheduler answers at {address}; check the address") from error
+    try:
+        yield client
+    finally:
+        with contextlib.suppress(Exception):  # Closing may fail if the scheduler has been lost.
+            client.close(timeout=_ANSWER)
+
+
+def _send_pipeline(client: distributed.Client, address: str, pipeline: AnyPipeline) -> str:
+    """Install the pipeline on the workers as a Dask plugin, and return the plugin's unique name."""
+    plugin_name = f"npyolox-{uuid.uuid4().hex}"
+    try:
+        client.wait_for_workers(1, timeout=_FIRST_WORKER_TIMEOUT_SECONDS)
+        client.register_plugin(_CleanupPlugin(plugin_name, client.id))
+        client.register_plugin(_PipelinePlugin(pipeline), name=plugin_name)
+    except (OSError, asyncio.TimeoutError, ImportError) as error:
+        raise InputError(
+            f"the cluster at {address} is not ready ({error}); start at least one worker, and "
+            "install npyolox on the scheduler and on every worker"
+        ) from error
+    return plugin_name
+
+
+class _PipelinePlugin(distributed.WorkerPlugin):
+    """Holds the pipeline on a worker.
+
+    The scheduler stores a worker plugin and sends it to every worker, also to one that joins later.
+    """
 
     def __init__(self, pipeline: AnyPipeline) -> None:
         self.pipeline = pipeline
 
     def setup(self, worker: Any) -> None:
-        # The model must be freed when the plugin is removed.
+        # The cache would keep the model in the worker's memory after this plugin is removed.
         self.pipeline.model.remove_from_unpickle_cache()
 
 
-class _Cleaner(distributed.SchedulerPlugin):
-    """Takes the model off the cluster when its client leaves, even if that was killed."""
-
-    def __init__(self, name: str, client: str) -> None:
-        self.name, self._client = name, client
-
-    def remove_client(self, scheduler: Any, client: str) -> None:
-        if client == self._client:
-            scheduler.loop.add_callback(self._remove, scheduler)
-
-    async def _remove(self, scheduler: Any) -> None:
-        scheduler.remove_plugin(self.name)
-        if self.name in scheduler.worker_plugins:
-            await scheduler.unregister_worker_plugin(None, self.name)
-
-
-def _pipeline_on_worker(name: str) -> AnyPipeline:
-    plugin = distributed.get_worker().plugins[name]
-    assert isinstance(plugin, _ModelPlugin)
+def _get_pipeline_on_worker(plugin_name: str) -> AnyPipeline:
+    plugin = distributed.get_worker().plugins[plugin_name]
+    assert isinstance(plugin, _PipelinePlugin)
     return plugin.pipeline
 
 
-class _Watch:
-    """Waits for results, but not for a cluster that is gone."""
+class _CleanupPlugin(distributed.SchedulerPlugin):
+    """Removes a client's `_PipelinePlugin`, and itself, when that client disconnects.
+
+    This plugin runs on the scheduler, so it also works if the client's process is killed.
+    """
+
+    def __init__(self, plugin_name: str, client_id: str) -> None:
+        # Dask registers this plugin under `name`. The `_PipelinePlugin` has the same name.
+        self.name = plugin_name
+        self._client_id = client_id
+
+    def remove_client(self, scheduler: Any, client: str) -> None:
+        """Dask calls this method with the id of each client that disconnects."""
+        if client == self._client_id:
+            scheduler.loop.add_callback(self._remove_plugins, scheduler)
+
+    async def _remove_plugins(self, scheduler: Any) -> None:
+        scheduler.remove_plugin(self.name)
+        if self.name in scheduler.worker_plugins:
+            await scheduler.unregister_worker_plugin(comm=None, name=self.name)
+
+
+class _ClusterMonitor:
+    """Polls the scheduler for the number of worker threads, and so notices a lost cluster."""
 
     def __init__(self, client: distributed.Client, address: str) -> None:
-        self._client, self._address = client, address
-        self._counted = self._last_worker = time.monotonic()
-        self._threads = self._count_threads()
+        self._client = client
+        self._address = address
+        self._last_poll_time = time.monotonic()
+        self._last_time_with_workers = self._last_poll_time
+        self._num_threads = self._request_thread_count()
 
-    def threads(self) -> int:
-        """Return the workers' threads, counted a moment ago."""
-        if (now := time.monotonic()) > self._counted + _RECOUNT:
-            self._threads, self._counted = self._count_threads(), now
-            if self._threads:
-                self._last_worker = now
-            elif now > self._last_worker + _NO_WORKER:
-                raise self.lost(f"has had no worker for {_NO_WORKER} s")
-        return self._threads
+    def get_capacity(self) -> int:
+        """Return how many tasks the cluster can work on, including those that are being sent."""
+        self._poll_if_due()
+        return _TASKS_PER_THREAD * max(self._num_threads, 1)
 
-    def wait(self, future: concurrent.futures.Future[list[Any]]) -> list[Any]:
-        while not concurrent.futures.wait([future], _RECOUNT).done and not future.cancelled():
-            self.threads()
-        return future.result()
+    def wait_for_results(self, future: concurrent.futures.Future[list[Any]]) -> list[Any]:
+        """Return a task's results, or raise `InputError` if the cluster is lost before then."""
+        while True:
+            finished, _ = concurrent.futures.wait([future], timeout=_POLL_INTERVAL_SECONDS)
+            if finished or future.cancelled():
+                return future.result()
+            self._poll_if_due()
 
-    def lost(self, what: str = "has lost its scheduler") -> InputError:
-        return InputError(f"the cluster at {self._address} {what}; restore it, then use --resume")
-
-    def answers(self) -> bool:
+    def is_scheduler_reachable(self) -> bool:
         try:
-            self._count_threads()
+            self._request_thread_count()
         except InputError:
             return False
         return True
 
-    def _count_threads(self) -> int:
+    def lost_scheduler_error(self) -> InputError:
+        return self._cluster_error("has lost its scheduler")
+
+    def _cluster_error(self, problem: str) -> InputError:
+        return InputError(
+            f"the cluster at {self._address} {problem}; restore the cluster, then use --resume"
+        )
+
+    def _poll_if_due(self) -> None:
+        """Update the number of threads, and raise `InputError` if the cluster has been lost."""
+        now = time.monotonic()
+        if now <= self._last_poll_time + _POLL_INTERVAL_SECONDS:
+            return
+        self._num_threads = self._request_thread_count()
+        self._last_poll_time = now
+        if self._num_threads > 0:
+            self._last_time_with_workers = now
+        elif now > self._last_time_with_workers + _NO_WORKER_TIMEOUT_SECONDS:
+            raise self._cluster_error(f"has had no worker for {_NO_WORKER_TIMEOUT_SECONDS} s")
+
+    def _request_thread_count(self) -> int:
+        """Ask the scheduler for the total number of threads of all the workers."""
         client: Any = self._client
         if client.status != "running":
-            raise self.lost()
+            raise self.lost_scheduler_error()
+        # This is the request that `Client.nthreads` makes, but with a timeout. The AttributeError
+        # occurs when Dask has set `client.scheduler` to None after losing the connection.
         try:
-            counts = client.sync(client.scheduler.ncores, callback_timeout=_ANSWER)
+            threads_by_worker = client.sync(client.scheduler.ncores, callback_timeout=_ANSWER)
         except (OSError, asyncio.TimeoutError, AttributeError) as error:
-            raise self.lost() from error
-        return int(sum(counts.values()))
+            raise self.lost_scheduler_error() from error
+        return int(sum(threads_by_worker.values()))
 
 
 @contextlib.contextmanager
-def cluster_workers(pipeline: AnyPipeline, address: str) -> Iterator[Workers]:
-    """Connect to a scheduler. Dask itself runs a lost worker's tasks again elsewhere."""
+def _explain_cluster_failures(monitor: _ClusterMonitor) -> Iterator[None]:
+    """Replace Dask's errors for a failed cluster with an `InputError` that says what to do."""
     try:
-        client = distributed.Client(address, timeout=_ANSWER, set_as_default=False)
-    except (OSError, ValueError) as error:
-        raise InputError(f"no Dask scheduler answers at {address}; check the address") from error
-    name = f"npyolox-{uuid.uuid4().hex}"
-    try:
-        try:
-            client.wait_for_workers(1, timeout=_FIRST_WORKER)
-            client.register_plugin(_Cleaner(name, client.id))
-            client.register_plugin(_ModelPlugin(pipeline), name=name)
-        except (OSError, asyncio.TimeoutError, ImportError) as error:
-            raise InputError(
-                f"the cluster at {address} is not ready ({error}); it needs a worker, and "
-                "npyolox installed on the scheduler and on every worker"
-            ) from error
-        watch = _Watch(client, address)
-        try:
-            yield Workers(
-                client.get_executor(pure=False),
-                functools.partial(_pipeline_on_worker, name),
-                # Doubled, to cover the time that tasks and results spend on the network.
-                lambda: 2 * max(watch.threads(), 1),
-                shares_files=False,
-                wait=watch.wait,
-            )
-        except distributed.KilledWorker as error:
-            raise InputError(
-                "one image was in flight on several workers as they died; check their memory "
-                "limit, then resume"
-            ) from error
-        except (Exception, asyncio.CancelledError) as error:
-            # Dask tells of a lost scheduler by many kinds of error, from any call.
-            if isinstance(error, InputError) or watch.answers():
-                raise
-            raise watch.lost() from error
-    finally:
-        with contextlib.suppress(Exception):  # the cluster may be gone
-            client.close(timeout=_ANSWER)
+        yield
+    except distributed.KilledWorker as error:
+        raise InputError(
+            "several workers died while they had the same image; check their memory limit, then "
+            "use --resume"
+        ) from error
+    except InputError:
+        raise
+    except (Exception, asyncio.CancelledError) as error:
+        # After the scheduler is lost, any Dask call may raise one of many types of error. The type
+        # therefore does not show the cause, but a request to the scheduler does.
+        if monitor.is_scheduler_reachable():
+            raise
+        raise monitor.lost_scheduler_error() from error

@@ -1,4 +1,14 @@
-"""Many images at once: in order, in bounded memory, on threads or on a cluster."""
+"""Detect in many images in parallel, with results in order and few images in memory at a time.
+
+`Detector.stream` uses this module in three steps:
+
+1. `to_items` turns the user's sources (images, folders and videos) into one `Item` per image.
+2. `local_workers` starts a pool of threads. For a Dask cluster, `cluster.cluster_workers` is used.
+3. `run` sends batches of items to those workers, and yields the results.
+
+The workers decode the images and run a pipeline on them. A pipeline is a loaded model together with
+its settings for preprocessing and post-processing.
+"""
 
 from __future__ import annotations
 
@@ -36,14 +46,29 @@ from npyolox.photos.images import (
     read_photo,
 )
 
-# Makes something of a photo's [H, W, 3] pixels and its detections. It runs on the workers.
+# This callback runs on a worker, and receives an image's [H, W, 3] pixels and its detections. The
+# stream yields the callback's return value in place of the detections.
 Then = Callable[[Array, Detections], Any]
-# Whether to leave out a source, or one frame of it.
+# This callback receives a path and a frame number, which is None for a photo. It returns whether
+# that photo or frame is to be left out.
 Skip = Callable[[str, int | None], bool]
+
+# Results are yielded in order, so a worker may finish while the stream still waits for an older
+# batch. A second batch per worker keeps that worker busy. The value is chosen, not measured.
+_PENDING_BATCHES_PER_WORKER = 2
 
 
 class Item(NamedTuple):
-    """One image to detect in, a function for a worker to fetch it by, or why it cannot be had."""
+    """One photo or video frame of a stream.
+
+    Attributes:
+        image: Usually the image, or its path. It can also be a function that returns one of those,
+            which lets a worker do the reading. If a source could not be read, this is the error,
+            which then reaches the caller at that source's position in the stream.
+        source: The path of the photo or video, or ``None`` for an image that was given in memory.
+        frame: The number of a video frame.
+        timestamp: The time of a video frame, in seconds.
+    """
 
     image: ImageLike | Callable[[], ImageLike] | ImageError
     source: str | None = None
@@ -52,34 +77,54 @@ class Item(NamedTuple):
 
 
 class Workers(NamedTuple):
-    """Somewhere to run `process`: all that differs between local threads and a cluster."""
+    """A pool of workers, which are local threads or the workers of a cluster.
+
+    Attributes:
+        executor: Runs tasks on the workers. Each task is one batch of items.
+        get_pipeline: Returns the pipeline. This function is called on a worker.
+        get_capacity: Returns how many tasks the pool can work on at this moment.
+        can_read_local_files: Whether the workers can open the paths that this process can.
+        threads_per_inference: The number of threads that one inference uses.
+        wait_for_results: Waits until a task has finished, and returns one result per item.
+    """
 
     executor: Executor
-    pipeline: Callable[[], AnyPipeline]  # called on the worker
-    size: Callable[[], int]  # how many tasks can run at once just now
-    shares_files: bool
-    threads: int = 1  # for each inference
-    wait: Callable[[Future[list[Any]]], list[Any]] = Future.result
+    get_pipeline: Callable[[], AnyPipeline]
+    get_capacity: Callable[[], int]
+    can_read_local_files: bool
+    threads_per_inference: int = 1
+    wait_for_results: Callable[[Future[list[Any]]], list[Any]] = Future.result
 
 
-def count_workers(cpus: int, sources: Iterable[object]) -> int:
+def count_workers(num_cpus: int, sources: Iterable[object]) -> int:
     """Return how many images to work on at once.
 
-    Many go fastest with one CPU each. Fewer images than CPUs share the CPUs out.
+    Throughput is highest with one image per CPU. If there are fewer images than CPUs, there is one
+    worker per image, so that each inference can use several CPUs.
     """
-    if not isinstance(sources, Collection) or len(sources) >= cpus:
-        return cpus
-    paths = (os.fspath(source) for source in sources if isinstance(source, str | os.PathLike))
-    endless = any(is_video(path) or os.path.isdir(path) for path in paths)
-    return cpus if endless else max(len(sources), 1)
+    if not isinstance(sources, Collection) or len(sources) >= num_cpus:
+        return num_cpus
+    paths = [os.fspath(source) for source in sources if isinstance(source, str | os.PathLike)]
+    may_hold_many_images = any(is_video(path) or os.path.isdir(path) for path in paths)
+    if may_hold_many_images:
+        return num_cpus
+    return max(len(sources), 1)
 
 
 @contextlib.contextmanager
-def local_workers(pipeline: AnyPipeline, count: int) -> Iterator[Workers]:
-    """Threads that share one session, and its CPUs. Pillow and onnxruntime release the GIL."""
-    threads = max(pipeline.model.threads // count, 1)
-    with ThreadPoolExecutor(count, "npyolox") as executor:
-        yield Workers(executor, lambda: pipeline, lambda: count, True, threads)
+def local_workers(pipeline: AnyPipeline, num_workers: int) -> Iterator[Workers]:
+    """Start a pool of threads that use the same pipeline and divide its CPUs between them.
+
+    The threads do run in parallel, because Pillow and onnxruntime release the GIL.
+    """
+    with ThreadPoolExecutor(num_workers, thread_name_prefix="npyolox") as executor:
+        yield Workers(
+            executor,
+            get_pipeline=lambda: pipeline,
+            get_capacity=lambda: num_workers,
+            can_read_local_files=True,
+            threads_per_inference=max(pipeline.model.threads // num_workers, 1),
+        )
 
 
 def to_items(
@@ -88,136 +133,191 @@ def to_items(
     vid_stride: int = 1,
     skip: Skip | None = None,
 ) -> Iterator[Item]:
-    """Unfold folders and videos, leaving out what ``skip`` says."""
+    """Yield an item for each image, each photo in a folder, and each frame of a video.
+
+    A source that cannot be read gives an item that holds the error. `Detector.stream` describes
+    the arguments.
+    """
     for source in sources:
         try:
             if isinstance(source, Item):
                 yield source
             elif isinstance(source, str | os.PathLike):
-                if is_url(name := os.fspath(source)):
-                    raise url_not_allowed_error(name)
-                for path in _photos_in(name) if os.path.isdir(name) else [name]:
-                    if is_video(path):
-                        yield from _frames(path, vid_stride, skip)
-                    elif not (skip and skip(path, None)):
-                        yield Item(path, path)
-            elif isinstance(source, np.ndarray | Image.Image):
-                # Copied now, because a camera loop may reuse its buffer for the next frame.
-                yield Item(load_image(source, channels).copy("K"))
-            elif isinstance(source, bytearray | memoryview):
-                yield Item(bytes(source))  # likewise
-            elif hasattr(source, "read"):
-                yield Item(read_open_file(source))  # type: ignore[arg-type]
+                yield from _items_from_path(os.fspath(source), vid_stride, skip)
             else:
-                yield Item(source)
+                yield Item(_copy_if_mutable(source, channels))
         except ImageError as error:
             yield Item(error)
 
 
+def _items_from_path(path: str, vid_stride: int, skip: Skip | None) -> Iterator[Item]:
+    """Yield the items of a photo, a video or a folder."""
+    if is_url(path):
+        raise url_not_allowed_error(path)
+    file_paths = _list_photos(path) if os.path.isdir(path) else [path]
+    for file_path in file_paths:
+        if is_video(file_path):
+            yield from _items_from_video(file_path, vid_stride, skip)
+        elif skip is None or not skip(file_path, None):
+            yield Item(image=file_path, source=file_path)
+
+
+def _list_photos(folder: str) -> list[str]:
+    """Return the paths of the photos in a folder, and warn if the folder also holds videos."""
+    skipped_counts: Counter[str] = Counter()
+    try:
+        paths = expand_source(folder, skipped_counts)
+    except InputError as error:
+        # An ImageError affects only this source, so an empty folder does not end the stream.
+        raise ImageError(str(error)) from None
+    num_videos = skipped_counts[SKIPPED_VIDEOS]
+    if num_videos:
+        warnings.warn(f"{folder}: passed over {num_videos} {SKIPPED_VIDEOS}", stacklevel=1)
+    return paths
+
+
+def _items_from_video(path: str, vid_stride: int, skip: Skip | None) -> Iterator[Item]:
+    from npyolox.io.video import read_frames
+
+    for frame in read_frames(path):
+        if frame.number % vid_stride != 0:
+            continue
+        if skip is None or not skip(path, frame.number):
+            yield Item(frame.pixels(), path, frame.number, float(frame.time))
+
+
+def _copy_if_mutable(image: ImageLike, channels: str) -> ImageLike:
+    """Return the image in a form that the caller cannot change before a worker reads it.
+
+    A camera loop, for example, may write every frame into the same buffer.
+    """
+    if isinstance(image, np.ndarray | Image.Image):
+        return load_image(image, channels).copy(order="K")
+    if isinstance(image, bytearray | memoryview):
+        return bytes(image)
+    if hasattr(image, "read"):
+        return read_open_file(image)  # type: ignore[arg-type]
+    return image
+
+
 def run(
-    workers: Workers, items: Iterable[Item], batch: int = 1, then: Then | None = None
+    workers: Workers, items: Iterable[Item], batch_size: int = 1, callback: Then | None = None
 ) -> Generator[Any, None, None]:
-    """Yield each item's result, or its `ImageError`, in order, reading only a few items ahead."""
-    pending: deque[Future[list[Any]]] = deque()
-    queue = iter(items) if workers.shares_files else map(_with_contents, items)
-    task = functools.partial(process, workers.pipeline, then, workers.threads)
+    """Detect in the items on the workers, and yield one result per item, in order.
+
+    A result is a `Detections`, the return value of ``callback``, or the `ImageError` of an image
+    that could not be read. Only a few batches are read ahead, so ``items`` may be endless.
+    """
+    remaining_items = iter(items)
+    if not workers.can_read_local_files:
+        remaining_items = map(_replace_path_with_bytes, remaining_items)
+    task = functools.partial(
+        _process_batch, workers.get_pipeline, callback, workers.threads_per_inference
+    )
+    pending: deque[Future[list[Any]]] = deque()  # The oldest batch comes first.
     try:
         while True:
             try:
-                chunk = list(itertools.islice(queue, batch))
-            except Exception:  # the caller's iterable failed: hand over what it gave before
-                while pending:
-                    yield from workers.wait(pending.popleft())
+                batch = list(itertools.islice(remaining_items, batch_size))
+            except Exception:
+                # The caller's iterable raised an error. Yield the earlier batches' results first.
+                yield from _yield_all_pending(workers, pending)
                 raise
-            if chunk:
-                pending.append(workers.executor.submit(task, chunk))
-            # Twice the workers, so that none idles while the oldest task is awaited.
-            ahead = 2 * workers.size() if chunk else 0
-            while pending and (len(pending) > ahead or pending[0].done()):
-                yield from workers.wait(pending.popleft())
-            if not chunk:
-                return
+            if not batch:
+                break
+            pending.append(workers.executor.submit(task, batch))
+
+            # Yield the results that are ready, and wait for more if too many batches are pending.
+            max_pending = _PENDING_BATCHES_PER_WORKER * workers.get_capacity()
+            while pending and (len(pending) > max_pending or pending[0].done()):
+                yield from workers.wait_for_results(pending.popleft())
+        yield from _yield_all_pending(workers, pending)
     finally:
         for future in pending:
             future.cancel()
 
 
-def process(
-    get_pipeline: Callable[[], AnyPipeline],
-    then: Then | None,
-    threads: int | None,
-    items: list[Item],
-) -> list[Any]:
-    """Load and detect one batch. A bad image costs only its own result."""
-    pipeline = get_pipeline()
-    items = [_fetched(item) for item in items]
-    loaded = [_load(pipeline, item, packed=then is not None) for item in items]
-    photos = [photo.pixels for photo in loaded if isinstance(photo, Photo)]
+def _yield_all_pending(workers: Workers, pending: deque[Future[list[Any]]]) -> Iterator[Any]:
+    """Remove each batch from the queue, wait for it, and yield its results."""
+    while pending:
+        yield from workers.wait_for_results(pending.popleft())
+
+
+def _replace_path_with_bytes(item: Item) -> Item:
+    """Return the item with its file's contents, for a worker that cannot open the file."""
+    item = _call_image_function(item)
+    if not isinstance(item.image, str):
+        return item
     try:
-        results = iter(pipeline.detect(photos, threads))
+        return item._replace(image=read_file_bytes(item.image))
+    except ImageError as error:
+        return Item(error)
+
+
+def _call_image_function(item: Item) -> Item:
+    """If the item holds a function, return an item that holds the function's image instead."""
+    if callable(item.image):
+        return item._replace(image=item.image())
+    return item
+
+
+def _process_batch(
+    get_pipeline: Callable[[], AnyPipeline], callback: Then | None, threads: int, items: list[Item]
+) -> list[Any]:
+    """Decode one batch and detect in it. This is the task that runs on a worker.
+
+    An image that cannot be read gets its `ImageError` as its result, and the others are processed.
+    """
+    pipeline = get_pipeline()
+    items = [_call_image_function(item) for item in items]
+    # A callback receives the pixels, so they must not have unused bytes between them.
+    photos_or_errors = [_decode(pipeline, item, packed=callback is not None) for item in items]
+    images = [photo.pixels for photo in photos_or_errors if isinstance(photo, Photo)]
+    try:
+        detections_per_image = iter(pipeline.detect(images, threads))
     except MemoryError:
-        return [_out_of_memory(item) for item in items]
-    outcomes: list[Any] = []
-    for item, photo in zip(items, loaded, strict=True):
-        if isinstance(photo, ImageError):
-            outcomes.append(photo)
-            continue
-        found = next(results)
-        found.source, found.frame, found.timestamp = item.source, item.frame, item.timestamp
-        apply_photo_metadata(found, photo)
-        if then and photo.full_shape:
-            photo = read_photo(item.image, name=item.source)  # type: ignore[arg-type]
-        outcomes.append(then(photo.pixels, found) if then else found)
-    return outcomes
+        return [_out_of_memory_error(item) for item in items]
+
+    results: list[Any] = []
+    for item, photo_or_error in zip(items, photos_or_errors, strict=True):
+        if isinstance(photo_or_error, ImageError):
+            results.append(photo_or_error)
+        else:
+            results.append(_make_result(item, photo_or_error, next(detections_per_image), callback))
+    return results
 
 
-def with_pixels(then: Then | None, pixels: Array, found: Detections) -> Any:
-    """A `Then` that leaves the pixels in the detections, before any other."""
-    found.pixels = np.ascontiguousarray(pixels)
-    return then(pixels, found) if then else found
-
-
-def _fetched(item: Item) -> Item:
-    return item._replace(image=item.image()) if callable(item.image) else item
-
-
-def _load(pipeline: AnyPipeline, item: Item, packed: bool) -> Photo | ImageError:
+def _decode(pipeline: AnyPipeline, item: Item, packed: bool) -> Photo | ImageError:
     if isinstance(item.image, ImageError):
         return item.image
     try:
         return pipeline.read(item.image, name=item.source, packed=packed)  # type: ignore[arg-type]
     except ImageError as error:
-        return ImageError(str(error))  # without the traceback, which holds the photo's memory
+        # The original error's traceback would keep the partly decoded photo in memory.
+        return ImageError(str(error))
 
 
-def _out_of_memory(item: Item) -> ImageError:
-    return ImageError(f"{item.source or 'an image'}: out of memory; work on fewer at once")
+def _make_result(item: Item, photo: Photo, detections: Detections, callback: Then | None) -> Any:
+    """Record in the detections where the image came from, and apply the callback if any."""
+    detections.source = item.source
+    detections.frame = item.frame
+    detections.timestamp = item.timestamp
+    apply_photo_metadata(detections, photo)
+    if callback is None:
+        return detections
+    was_decoded_at_reduced_size = photo.full_shape is not None
+    if was_decoded_at_reduced_size:  # The boxes refer to the full size, so the pixels must too.
+        photo = read_photo(item.image, name=item.source)  # type: ignore[arg-type]
+    return callback(photo.pixels, detections)
 
 
-def _photos_in(folder: str) -> list[str]:
-    passed_over: Counter[str] = Counter()
-    try:
-        paths = expand_source(folder, passed_over)
-    except InputError as error:  # one empty folder among the sources does not end the stream
-        raise ImageError(str(error)) from None
-    if passed_over[SKIPPED_VIDEOS]:
-        warnings.warn(
-            f"{folder}: passed over {passed_over[SKIPPED_VIDEOS]} {SKIPPED_VIDEOS}", stacklevel=1
-        )
-    return paths
+def _out_of_memory_error(item: Item) -> ImageError:
+    return ImageError(f"{item.source or 'an image'}: out of memory; work on fewer images at once")
 
 
-def _frames(path: str, stride: int, skip: Skip | None) -> Iterator[Item]:
-    from npyolox.io.video import read_frames
-
-    for frame in read_frames(path):
-        if frame.number % stride == 0 and not (skip and skip(path, frame.number)):
-            yield Item(frame.pixels(), path, frame.number, float(frame.time))
-
-
-def _with_contents(item: Item) -> Item:
-    image = _fetched(item).image
-    try:
-        return item._replace(image=read_file_bytes(image) if isinstance(image, str) else image)
-    except ImageError as error:
-        return Item(error)
+def with_pixels(callback: Then | None, pixels: Array, detections: Detections) -> Any:
+    """Store the pixels in the detections, and then apply the user's callback if there is one."""
+    detections.pixels = np.ascontiguousarray(pixels)
+    if callback is None:
+        return detections
+    return callback(pixels, detections)

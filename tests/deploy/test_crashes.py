@@ -1,4 +1,8 @@
-"""Real processes that are killed, interrupted, starved of disk or cut off."""
+"""A ``detect`` job survives being killed, a full disk, and the loss of its cluster.
+
+Each job runs in a real process. While it runs, it appends one line per photo to a journal in its
+output folder. The tests watch that journal, so that they can disturb the job partway through.
+"""
 
 import contextlib
 import json
@@ -9,203 +13,256 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
-resource = pytest.importorskip("resource")
-DETECT = [sys.executable, "-m", "npyolox", "detect", "many", "-m", "shapes"]
-COUNT = 200
-INTERRUPTED = b"npyolox: interrupted; to finish, run it again with --resume\n"
+resource = pytest.importorskip("resource")  # These tests need a Unix system.
+
+NUM_PHOTOS = 200
+DETECT_ARGUMENTS = ["detect", "many-photos", "-m", "shapes"]
+DETECT_COMMAND = [sys.executable, "-m", "npyolox", *DETECT_ARGUMENTS]
+JOURNAL = Path("out/detections.partial.jsonl")
+
+# By convention, a process that a signal ends has the exit status 128 + the signal's number.
+EXIT_STATUS_AFTER_SIGINT = 130
+EXIT_STATUS_AFTER_SIGPIPE = 141
 
 
-@pytest.fixture
-def many(photos):
-    Path("many").mkdir()
-    for index in range(COUNT):
-        Path(f"many/{index}.jpg").hardlink_to(photos / f"{index % 4}.jpg")
+@pytest.fixture(autouse=True)
+def many_photos(photos):
+    """Fill the folder many-photos with enough photos that a job can be stopped partway."""
+    Path("many-photos").mkdir()
+    for index in range(NUM_PHOTOS):
+        Path(f"many-photos/{index}.jpg").hardlink_to(photos / f"{index % 4}.jpg")
 
 
-def results(folder):
-    files = (path for path in Path(folder).rglob("*") if path.is_file())
-    return {path.relative_to(folder): path.read_bytes() for path in files}
+def read_all_files(folder):
+    """Return the bytes of each file under a folder, including hidden files, by relative path."""
+    paths = [path for path in Path(folder).rglob("*") if path.is_file()]
+    return {path.relative_to(folder): path.read_bytes() for path in paths}
 
 
-def wait_for_lines(process, folder, count):
-    journal, deadline = Path(folder, "detections.partial.jsonl"), time.monotonic() + 60
-    while process.poll() is None:
+def count_journal_lines():
+    try:
+        return JOURNAL.read_bytes().count(b"\n")
+    except FileNotFoundError:
+        return 0
+
+
+def wait_until(condition, timeout_seconds, pause_seconds):
+    deadline = time.monotonic() + timeout_seconds
+    while not condition():
         assert time.monotonic() < deadline
-        try:
-            if journal.read_bytes().count(b"\n") >= count:
-                return
-        except FileNotFoundError:
-            pass
-        time.sleep(0.002)
+        time.sleep(pause_seconds)
+
+
+def wait_for_results(job, num_results):
+    """Wait until the journal has this many results, or the job's process has ended."""
+    wait_until(
+        lambda: job.poll() is not None or count_journal_lines() >= num_results,
+        timeout_seconds=60,
+        pause_seconds=0.002,
+    )
 
 
 @pytest.mark.parametrize("options", [["--draw"], ["--format", "coco"], ["--format", "yolo"]])
-def test_killed_runs_resume_to_the_same_results(many, cli, options):
-    cli(*DETECT[3:], "-o", "whole", *options)
-    moments = random.Random(0)
-    for lines in range(5, COUNT // 2, 20):
-        with subprocess.Popen([*DETECT, "-o", "out", "--resume", *options]) as process:
-            wait_for_lines(process, "out", lines)
-            time.sleep(moments.uniform(0, 0.005))
-            process.kill()
-        journal = Path("out/detections.partial.jsonl").read_bytes()
-        assert process.returncode == -signal.SIGKILL
-        assert lines <= journal.count(b"\n") < COUNT
-    assert cli(*DETECT[3:], "-o", "out", "--resume", *options).status == 0
-    assert results("out") == results("whole")
+def test_a_job_that_is_killed_repeatedly_ends_with_the_same_files(cli, options):
+    cli(*DETECT_ARGUMENTS, "-o", "undisturbed", *options)
+    rng = random.Random(0)
+    for num_results in range(5, NUM_PHOTOS // 2, 20):
+        with subprocess.Popen([*DETECT_COMMAND, "-o", "out", "--resume", *options]) as job:
+            wait_for_results(job, num_results)
+            time.sleep(rng.uniform(0, 0.005))  # This varies the step at which the job is killed.
+            job.kill()
+        assert job.returncode == -signal.SIGKILL
+        assert num_results <= count_journal_lines() < NUM_PHOTOS
+    assert cli(*DETECT_ARGUMENTS, "-o", "out", "--resume", *options).status == 0
+    assert read_all_files("out") == read_all_files("undisturbed")
 
 
-def test_ctrl_c_leaves_no_final_name_and_a_live_run_holds_its_folder(many, cli):
-    def default_handler():
-        signal.signal(signal.SIGINT, signal.SIG_DFL)  # a background job inherits "ignore"
+def test_a_running_job_locks_its_folder_and_ctrl_c_leaves_no_final_file(cli):
+    def enable_ctrl_c():
+        # If the tests run in the background, the job would inherit a handler that ignores SIGINT.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
 
-    command = [*DETECT, "-o", "out", "--format", "coco"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, preexec_fn=default_handler) as process:
-        wait_for_lines(process, "out", 3)
-        process.send_signal(signal.SIGSTOP)
-        second = cli(*command[3:], "--resume")
-        other = cli(*command[3:], "--overwrite", "--shard", "0/2")
-        process.send_signal(signal.SIGINT)
-        process.send_signal(signal.SIGCONT)
-        assert (process.stderr.read(), process.wait()) == (INTERRUPTED, 130)
-    assert other.refused("another run")
-    assert second.refused("another run")
+    options = ["-o", "out", "--format", "coco"]
+    command = [*DETECT_COMMAND, *options]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, preexec_fn=enable_ctrl_c) as job:
+        wait_for_results(job, 3)
+        job.send_signal(signal.SIGSTOP)  # The paused job still holds the folder's lock.
+        resuming_job = cli(*DETECT_ARGUMENTS, *options, "--resume")
+        overwriting_job = cli(*DETECT_ARGUMENTS, *options, "--overwrite", "--shard", "0/2")
+        job.send_signal(signal.SIGINT)
+        job.send_signal(signal.SIGCONT)
+        assert job.stderr.read() == b"npyolox: interrupted; to finish, run it again with --resume\n"
+        assert job.wait() == EXIT_STATUS_AFTER_SIGINT
+    assert resuming_job.refused("another run")
+    assert overwriting_job.refused("another run")
     assert not Path("out/detections.json").exists()
 
 
-@pytest.mark.parametrize(("limit", "options"), [(20_000, []), (10_000, ["--draw"])])
-def test_a_full_disk_leaves_nothing_half_written(many, cli, limit, options):
-    def small_disk():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
+# In the first case the journal reaches the limit. In the second, a drawn picture does.
+@pytest.mark.parametrize(("max_file_bytes", "options"), [(20_000, []), (10_000, ["--draw"])])
+def test_a_full_disk_leaves_no_partly_written_file_or_line(cli, max_file_bytes, options):
+    def limit_file_size():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (max_file_bytes, max_file_bytes))
 
-    done = subprocess.run(
-        [*DETECT, "-o", "out", *options], capture_output=True, preexec_fn=small_disk
-    )
-    assert done.returncode == 2
-    assert done.stderr.count(b"\n") == 1
-    assert re.search(rb"error: out/[\w./-]+: File too large", done.stderr)
-    assert [path.name for path in results("out") if path.name[0] != "."] == [
-        "detections.partial.jsonl"
-    ]
-    assert all(map(json.loads, Path("out/detections.partial.jsonl").read_text().splitlines()))
-    assert cli(*DETECT[3:], "-o", "out", "--resume", *options).status == 0
-    assert Path("out/detections.jsonl").read_text().count("\n") == COUNT
+    command = [*DETECT_COMMAND, "-o", "out", *options]
+    job = subprocess.run(command, capture_output=True, preexec_fn=limit_file_size)
+    assert job.returncode == 2
+    assert job.stderr.count(b"\n") == 1
+    assert re.search(rb"error: out/[\w./-]+: File too large", job.stderr)
+    visible_names = [path.name for path in read_all_files("out") if not path.name.startswith(".")]
+    assert visible_names == [JOURNAL.name]
+    for line in JOURNAL.read_text().splitlines():
+        assert json.loads(line)
+
+    assert cli(*DETECT_ARGUMENTS, "-o", "out", "--resume", *options).status == 0
+    assert Path("out/detections.jsonl").read_text().count("\n") == NUM_PHOTOS
 
 
-def test_a_closed_pipe_is_quiet(many):
-    with subprocess.Popen(DETECT, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
-        assert process.stdout.readline().startswith(b"many/0.jpg")
-        process.stdout.close()
-        assert (process.stderr.read(), process.wait()) == (b"", 141)
+def test_a_job_ends_without_a_message_when_its_output_pipe_is_closed():
+    with subprocess.Popen(DETECT_COMMAND, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as job:
+        assert job.stdout.readline().startswith(b"many-photos/0.jpg")
+        job.stdout.close()
+        assert job.stderr.read() == b""
+        assert job.wait() == EXIT_STATUS_AFTER_SIGPIPE
+
+
+def test_shards_that_overwrite_one_folder_at_the_same_time_write_every_label(cli):
+    """A shard is a job that takes every n-th photo. Each round replaces the labels of the last."""
+    num_shards = 6
+    cli(*DETECT_ARGUMENTS, "-o", "out", "--format", "yolo", "--conf", 0.5)
+    command = [*DETECT_COMMAND, "-o", "out", "--format", "yolo", "--overwrite", "--threads", "1"]
+    for conf_option in ["--conf", "0.4"], []:
+        jobs = [
+            subprocess.Popen([*command, *conf_option, "--shard", f"{index}/{num_shards}"])
+            for index in range(num_shards)
+        ]
+        assert [job.wait() for job in jobs] == [0] * num_shards
+    cli(*DETECT_ARGUMENTS, "-o", "undisturbed", "--format", "yolo")
+    assert read_all_files("out/labels") == read_all_files("undisturbed/labels")
+    assert len(read_all_files("out/labels")) == NUM_PHOTOS
+
+
+# Jobs on a Dask cluster
+
+# This program is the npyolox command, changed to notice a lost cluster within a few seconds.
+COMMAND_WITH_SHORT_TIMEOUTS = """
+import sys
+from npyolox.cli.main import main
+from npyolox.deploy import cluster
+
+cluster._ANSWER = 3
+cluster._NO_WORKER_TIMEOUT_SECONDS = 1
+cluster._POLL_INTERVAL_SECONDS = 0.2
+sys.exit(main())
+"""
+
+
+class DaskCluster(NamedTuple):
+    """A cluster's client, and its processes by name: scheduler, worker 1 and worker 2."""
+
+    client: object
+    processes: dict[str, subprocess.Popen]
 
 
 @pytest.fixture
-def dask(many, here):
-    """A client, and the processes of its scheduler and two workers, all on loopback."""
-
-    def start(*words, **options):
-        command = [sys.executable, "-m", "dask", *words, "--host", "127.0.0.1", "--no-dashboard"]
-        local = ["--dashboard-address", "127.0.0.1:0", "--scheduler-file", str(here / "dask.json")]
-        return subprocess.Popen([*command, *local], stderr=subprocess.DEVNULL, **options)
-
+def cluster(here):
+    """Start a scheduler and two workers on the loopback interface."""
     from distributed import Client
 
-    Path("elsewhere").mkdir()  # where the relative paths of the photos lead nowhere
-    processes = [start("scheduler", "--port", "0")]
-    processes += [
-        start("worker", "--nthreads", "1", "--no-nanny", cwd="elsewhere") for _ in range(2)
-    ]
+    scheduler_file = str(here / "dask.json")
+
+    def start_dask(*arguments, cwd=None):
+        command = [sys.executable, "-m", "dask", *arguments, "--scheduler-file", scheduler_file]
+        command += ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+        return subprocess.Popen(command, stderr=subprocess.DEVNULL, cwd=cwd)
+
+    processes = {"scheduler": start_dask("scheduler", "--port", "0")}
+    # The workers run in another folder, so they cannot open the photos by their relative paths.
+    Path("elsewhere").mkdir()
+    for name in "worker 1", "worker 2":
+        # Without Dask's nanny process, a killed worker is not restarted.
+        processes[name] = start_dask("worker", "--nthreads", "1", "--no-nanny", cwd="elsewhere")
     try:
-        client = Client(scheduler_file="dask.json", timeout=60, set_as_default=False)
+        client = Client(scheduler_file=scheduler_file, timeout=60, set_as_default=False)
         client.wait_for_workers(2, timeout=60)
-        yield client, processes
+        yield DaskCluster(client, processes)
     finally:
-        for process in processes:
+        for process in processes.values():
             process.kill()
             process.wait()
     with contextlib.suppress(Exception):
         client.close(timeout=1)
 
 
-def on_cluster(client, *options):
-    """Start a job that has little patience with a cluster."""
-    script = (
-        "import sys; from npyolox.deploy import cluster; from npyolox.cli.main import main\n"
-        "cluster._NO_WORKER, cluster._RECOUNT, cluster._ANSWER = 1, 0.2, 3\n"
-        "sys.exit(main())"
+def start_job_on_cluster(cluster, *options):
+    command = [sys.executable, "-c", COMMAND_WITH_SHORT_TIMEOUTS, *DETECT_ARGUMENTS, "-o", "out"]
+    command += ["--scheduler", cluster.client.scheduler.address, *options]
+    return subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+
+
+def holds_a_model(cluster):
+    """Return whether the scheduler or any worker has the plugin that carries a job's model."""
+    plugin_names = cluster.client.run_on_scheduler(
+        lambda dask_scheduler: list(dask_scheduler.worker_plugins)
     )
-    words = [*DETECT[3:], "-o", "out", "--scheduler", client.scheduler.address, *options]
-    return subprocess.Popen(
-        [sys.executable, "-c", script, *words], stderr=subprocess.PIPE, text=True
-    )
+    names_by_worker = cluster.client.run(lambda dask_worker: list(dask_worker.plugins))
+    for names in names_by_worker.values():
+        plugin_names += names
+    return any("npyolox" in name for name in plugin_names)
 
 
-def has_model(client):
-    plugins = client.run(lambda dask_worker: list(dask_worker.plugins))
-    kept = client.run_on_scheduler(lambda dask_scheduler: list(dask_scheduler.worker_plugins))
-    return "npyolox" in f"{plugins}{kept}"
+def wait_until_the_model_is_removed(cluster):
+    wait_until(lambda: not holds_a_model(cluster), timeout_seconds=30, pause_seconds=0.05)
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
+def test_a_cluster_job_survives_a_killed_client_and_a_killed_worker(cluster, cli):
+    Path("many-photos/bad.jpg").write_text("hello")
+    with start_job_on_cluster(cluster, "--draw") as killed_job:
+        wait_for_results(killed_job, 5)
+        killed_job.send_signal(signal.SIGSTOP)
+        assert holds_a_model(cluster)
+        killed_job.kill()
+    wait_until_the_model_is_removed(cluster)
 
+    with start_job_on_cluster(cluster, "--draw", "--resume") as resumed_job:
+        wait_for_results(resumed_job, 40)
+        cluster.processes["worker 1"].kill()
+        assert resumed_job.poll() is None
+        _, stderr = resumed_job.communicate(timeout=120)
+    assert "many-photos/bad.jpg: not an image" in stderr
+    assert resumed_job.returncode == 1  # This status means that some files could not be read.
+    assert len(cluster.client.nthreads()) == 1
+    wait_until_the_model_is_removed(cluster)
 
-def test_a_cluster_survives_a_killed_client_and_a_lost_worker(dask, cli):
-    client, processes = dask
-    Path("many/bad.jpg").write_text("hello")
-    with on_cluster(client, "--draw") as run:
-        wait_for_lines(run, "out", 5)
-        run.send_signal(signal.SIGSTOP)
-        assert has_model(client)
-        run.kill()
-    wait_until(lambda: not has_model(client))
-
-    with on_cluster(client, "--draw", "--resume") as run:
-        wait_for_lines(run, "out", 40)
-        processes[1].kill()
-        assert run.poll() is None
-        assert "many/bad.jpg: not an image" in run.communicate(timeout=120)[1]
-    assert len(client.nthreads()) == 1
-    wait_until(lambda: not has_model(client))
-    assert cli(*DETECT[3:], "-o", "local", "--draw").status == run.returncode == 1
-    assert results("out") == results("local")
+    assert cli(*DETECT_ARGUMENTS, "-o", "local", "--draw").status == 1
+    assert read_all_files("out") == read_all_files("local")
 
 
 @pytest.mark.parametrize(
-    ("victims", "how", "words"),
+    ("process_names", "signal_number", "message_fragment"),
     [
-        ([0], signal.SIGKILL, "lost its scheduler"),
-        ([0], signal.SIGSTOP, "lost its scheduler"),
-        ([1, 2], signal.SIGKILL, "no worker"),
+        (["scheduler"], signal.SIGKILL, "lost its scheduler"),
+        (["scheduler"], signal.SIGSTOP, "lost its scheduler"),
+        (["worker 1", "worker 2"], signal.SIGKILL, "no worker"),
     ],
 )
-def test_a_lost_cluster_ends_the_job_so_that_it_can_resume(dask, cli, victims, how, words):
-    client, processes = dask
-    with on_cluster(client) as run:
-        wait_for_lines(run, "out", 5)
-        for victim in victims:
-            processes[victim].send_signal(how)
+def test_a_job_that_loses_its_cluster_ends_with_an_error_and_can_be_resumed(
+    cluster, cli, process_names, signal_number, message_fragment
+):
+    with start_job_on_cluster(cluster) as job:
+        wait_for_results(job, 5)
+        for name in process_names:
+            cluster.processes[name].send_signal(signal_number)
         try:
-            error = run.communicate(timeout=60)[1]
+            _, stderr = job.communicate(timeout=60)
         finally:
-            run.kill()
-    assert (run.returncode, error.count("\n")) == (2, 1), error
-    assert words in error
-    assert cli(*DETECT[3:], "-o", "out", "--resume").err.startswith(f"{COUNT} result(s)")
-
-
-def test_shards_that_overwrite_together_write_every_label(many, cli):
-    cli(*DETECT[3:], "-o", "out", "--format", "yolo", "--conf", 0.5)
-    command = [*DETECT, "-o", "out", "--format", "yolo", "--overwrite", "--threads", "1"]
-    for options in ["--conf", "0.4"], []:
-        shards = [subprocess.Popen([*command, *options, "--shard", f"{i}/6"]) for i in range(6)]
-        assert [shard.wait() for shard in shards] == [0] * 6
-    cli(*DETECT[3:], "-o", "whole", "--format", "yolo")
-    assert results("out/labels") == results("whole/labels")
-    assert len(results("out/labels")) == COUNT
+            job.kill()
+    assert job.returncode == 2, stderr
+    assert stderr.count("\n") == 1, stderr
+    assert message_fragment in stderr
+    resumed = cli(*DETECT_ARGUMENTS, "-o", "out", "--resume")
+    assert resumed.err.startswith(f"{NUM_PHOTOS} result(s)")

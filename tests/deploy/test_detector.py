@@ -1,3 +1,8 @@
+"""`Detector` accepts every form of image, singly, in lists and in streams.
+
+The tests use the embedded ``shapes`` model, which detects coloured shapes in generated scenes.
+"""
+
 import itertools
 import pickle
 import threading
@@ -7,160 +12,171 @@ from pathlib import Path
 import numpy as np
 import pytest
 from exports import derive
+from inferences import record_batch_sizes
 from PIL import Image
 
 from npyolox import Detector, ImageError, InputError
-from npyolox._base import cpus
 from npyolox.model.official import SHAPES_MODEL
-from npyolox.model.session import Model
 from npyolox.scenes import CLASS_NAMES, make_scene
 from npyolox.testing import assert_detections_close
 
-SCENES = [make_scene(seed, (200 + 20 * seed, 300)).image for seed in range(7)]
+# These seven images have different heights, from 200 pixels upwards.
+IMAGES = [make_scene(seed, (200 + 20 * seed, 300)).image for seed in range(7)]
 
 
-def assert_all_close(results, expected):
-    for found, wanted in zip(results, expected, strict=True):
-        assert_detections_close(found, wanted)
+def assert_each_result_close(results, expected_results):
+    for detections, expected in zip(results, expected_results, strict=True):
+        assert_detections_close(detections, expected)
 
 
-def test_every_kind_of_input_gives_one_result(shapes, scene, here):
-    picture, expected = Image.fromarray(scene.image), shapes(scene.image)
-    picture.save("a.png")
+def test_every_form_of_an_image_gives_the_same_detections(shapes, scene, here):
+    expected = shapes(scene.image)
     assert sorted(expected.class_id) == sorted(scene.class_id)
-    for image in "a.png", Path("a.png"), Path("a.png").read_bytes(), picture:
+
+    pil_image = Image.fromarray(scene.image)
+    pil_image.save("a.png")
+    for image in "a.png", Path("a.png"), Path("a.png").read_bytes(), pil_image:
         assert_detections_close(shapes(image), expected)
-    assert_detections_close(shapes(scene.image[..., ::-1].copy(), channels="bgr"), expected)
+    bgr_pixels = scene.image[..., ::-1].copy()
+    assert_detections_close(shapes(bgr_pixels, channels="bgr"), expected)
     assert shapes("a.png").source == "a.png"
+
+
+def test_a_value_that_is_not_an_image_is_refused(shapes):
     with pytest.raises(ImageError, match="got int"):
         shapes(7)
 
 
-def test_swapped_channels_show(shapes, scene):
-    names = " ".join(sorted(shapes(scene.image, channels="bgr").class_name))
-    swap = {"red": "blue", "blue": "red", "green": "green"}
-    true = (CLASS_NAMES[class_id].split() for class_id in scene.class_id)
-    assert names == " ".join(sorted(f"{swap[colour]} {form}" for colour, form in true))
+def test_the_wrong_channel_order_swaps_the_red_and_blue_classes(shapes, scene):
+    swapped_colours = {"red": "blue", "blue": "red", "green": "green"}
+    expected_names = []
+    for class_id in scene.class_id:
+        colour, form = CLASS_NAMES[class_id].split()
+        expected_names.append(f"{swapped_colours[colour]} {form}")
+    detections = shapes(scene.image, channels="bgr")  # The image is really RGB.
+    assert sorted(detections.class_name) == sorted(expected_names)
 
 
-def test_detections_index_and_print(shapes, scene):
-    found = shapes(scene.image)
-    sure = found[found.confidence > found.confidence[2]]
-    assert len(sure) == 2
-    assert sure.class_name.tolist() == found.class_name[:2].tolist()
-    assert found[-1].xyxy.shape == (1, 4)
-    assert len(found[[]]) == 0
-    assert len(list(found)) == len(found)
-    assert str(found).count("\n") == len(found)
-    assert "1 red ellipse" in repr(found)
+def test_detections_can_be_indexed_and_printed(shapes, scene):
+    detections = shapes(scene.image)
+    best_two = detections[detections.confidence > detections.confidence[2]]
+    assert len(best_two) == 2
+    assert best_two.class_name.tolist() == detections.class_name[:2].tolist()
+    assert detections[-1].xyxy.shape == (1, 4)
+    assert len(detections[[]]) == 0
+    assert len(list(detections)) == len(detections)
+    assert str(detections).count("\n") == len(detections)
+    assert "1 red ellipse" in repr(detections)
 
 
-def test_options(scene):
-    assert set(Detector("shapes", classes=["Red Ellipse", 8])(scene.image).class_id) == {0, 8}
-    assert (
-        Detector("shapes", max_det=1, names=list("abcdefghi"))(scene.image).class_name[0]
-        in "abcdefghi"
-    )
-    for options, words in (
+def test_classes_can_be_selected_by_name_and_by_id(scene):
+    detections = Detector("shapes", classes=["Red Ellipse", 8])(scene.image)
+    assert set(detections.class_id) == {0, 8}
+
+
+def test_the_names_and_max_det_options_are_applied(scene):
+    names = list("abcdefghi")
+    detections = Detector("shapes", max_det=1, names=names)(scene.image)
+    assert len(detections) == 1
+    assert detections.class_name[0] in names
+
+
+@pytest.mark.parametrize(
+    ("options", "message_fragment"),
+    [
         ({"providers": ["Nope"]}, "CPUExecutionProvider"),
         ({"threads": 0}, "threads"),
         ({"classes": [9]}, "0 to 8"),
         ({"rect": True}, "prepare"),
         ({"preset": "fast"}, "megvii-cpp"),
-    ):
-        with pytest.raises(InputError, match=words):
-            Detector("shapes", **options)
+    ],
+)
+def test_an_invalid_option_is_refused_with_advice(options, message_fragment):
+    with pytest.raises(InputError, match=message_fragment):
+        Detector("shapes", **options)
 
 
-def test_threads_share_one_detector(shapes):
+def test_several_threads_can_share_one_detector(shapes):
+    expected_results = [shapes(image) for image in IMAGES]
     with ThreadPoolExecutor(4) as pool:
-        assert_all_close(pool.map(shapes, SCENES * 4), list(map(shapes, SCENES)) * 4)
+        assert_each_result_close(pool.map(shapes, IMAGES * 4), expected_results * 4)
 
 
-@pytest.mark.parametrize(("name", "sizes"), [("batch-of-3", [3, 3, 1]), ("dynamic-batch", [7])])
-def test_a_list_fills_the_batch(shapes, tmp_path, monkeypatch, name, sizes):
-    detector, expected = Detector(derive(SHAPES_MODEL, name, tmp_path)), list(map(shapes, SCENES))
-    assert_all_close(detector.stream(SCENES), expected)
-    seen, run = [], Model.run
-    monkeypatch.setattr(Model, "run", lambda self, t, *a: seen.append(len(t)) or run(self, t, *a))
-    assert_all_close(detector(SCENES), expected)
-    assert seen == sizes
+@pytest.mark.parametrize(
+    ("export_name", "expected_batch_sizes"), [("batch-of-3", [3, 3, 1]), ("dynamic-batch", [7])]
+)
+def test_a_list_is_run_in_the_largest_batches_that_the_model_takes(
+    shapes, tmp_path, monkeypatch, export_name, expected_batch_sizes
+):
+    detector = Detector(derive(SHAPES_MODEL, export_name, tmp_path))
+    expected_results = [shapes(image) for image in IMAGES]
+    assert_each_result_close(detector.stream(IMAGES), expected_results)
+
+    batch_sizes = record_batch_sizes(monkeypatch)
+    assert_each_result_close(detector(IMAGES), expected_results)
+    assert batch_sizes == expected_batch_sizes
     assert detector([]) == []
 
 
-def test_an_endless_stream_reads_little_ahead_and_stops_its_threads(shapes):
-    pulled, buffer = itertools.count(), np.empty((200, 300, 3), np.uint8)
+def test_an_endless_stream_reads_few_frames_ahead_and_stops_its_threads_when_closed(shapes):
+    frames = [image[:200] for image in IMAGES]
+    num_frames_read = 0
 
-    def camera():
-        for image in itertools.cycle(SCENES):
-            next(pulled)
-            buffer[:] = image[:200]  # one buffer for every frame, as OpenCV can do
+    def endless_camera():
+        nonlocal num_frames_read
+        buffer = np.empty_like(frames[0])  # OpenCV can also write every frame into one buffer.
+        for frame in itertools.cycle(frames):
+            num_frames_read += 1
+            buffer[:] = frame
             yield buffer
 
-    stream = shapes.stream(camera(), workers=3)
-    assert_all_close(itertools.islice(stream, 21), [shapes(image[:200]) for image in SCENES] * 3)
+    num_workers = 3
+    expected_results = [shapes(frame) for frame in frames] * 3
+    stream = shapes.stream(endless_camera(), workers=num_workers)
+    assert_each_result_close(itertools.islice(stream, len(expected_results)), expected_results)
     stream.close()
-    assert next(pulled) <= 21 + 6
+
+    assert num_frames_read <= len(expected_results) + 2 * num_workers
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("npyolox")]
 
 
-def test_a_stream_reports_errors_in_their_turn(shapes, photos):
-    sources, errors = ["photos/0.jpg", "gone.jpg", np.zeros((9, 9, 3)), "photos/1.jpg"], []
-    assert [found.source for found in shapes.stream(sources, on_error=errors.append)] == sources[
-        ::3
-    ]
-    assert ["gone.jpg" in str(errors[0]), "float64" in str(errors[1])] == [True, True]
-    stream = shapes.stream(sources)
+def test_a_stream_passes_unreadable_images_to_on_error_and_continues(shapes, photos):
+    float_image = np.zeros((9, 9, 3))
+    sources = ["photos/0.jpg", "missing.jpg", float_image, "photos/1.jpg"]
+    errors = []
+    results = list(shapes.stream(sources, on_error=errors.append))
+    assert [detections.source for detections in results] == ["photos/0.jpg", "photos/1.jpg"]
+    assert "missing.jpg" in str(errors[0])
+    assert "float64" in str(errors[1])
+
+
+def test_without_on_error_a_stream_raises_at_the_unreadable_image(shapes, photos):
+    stream = shapes.stream(["photos/0.jpg", "missing.jpg", np.zeros((9, 9, 3)), "photos/1.jpg"])
     assert next(stream).source == "photos/0.jpg"
-    with pytest.raises(ImageError, match=r"gone\.jpg"):
+    with pytest.raises(ImageError, match=r"missing\.jpg"):
         next(stream)
+
+
+def test_a_stream_accepts_one_folder_or_one_image_without_a_list(shapes, photos):
     assert len(list(shapes.stream(photos))) == 4
-    assert len(list(shapes.stream(SCENES[0]))) == 1
+    assert len(list(shapes.stream(IMAGES[0]))) == 1
 
 
-def test_results_before_a_failing_source_are_not_lost(shapes):
-    def camera():
-        yield from SCENES[:3]
+def test_a_stream_yields_its_earlier_results_before_the_error_of_a_failing_source(shapes):
+    def failing_camera():
+        yield from IMAGES[:3]
         raise OSError("unplugged")
 
     results = []
     with pytest.raises(OSError, match="unplugged"):
-        for found in shapes.stream(camera()):
-            results.append(found)
+        for detections in shapes.stream(failing_camera()):
+            results.append(detections)
     assert len(results) == 3
 
 
-def test_a_pickled_detector_carries_its_model(shapes, scene, tmp_path):
-    path = derive(SHAPES_MODEL, "heads", tmp_path)
-    data = pickle.dumps(Detector(path))
-    path.unlink()
-    assert_detections_close(pickle.loads(data)(scene.image), shapes(scene.image))
-
-
-@pytest.mark.parametrize(
-    ("membership", "files", "expected"),
-    [
-        ("0::/", {"cpu.max": "250000 100000"}, 3),
-        ("0::/", {"cpu.max": "max 100000"}, 16),
-        ("0::/job/step", {"job/cpu.max": "50000 100000", "job/step/cpu.max": "max 100000"}, 1),
-        (
-            "3:cpu,cpuacct:/docker/x",
-            {"cpu,cpuacct/cpu.cfs_quota_us": "400000", "cpu,cpuacct/cpu.cfs_period_us": "100000"},
-            4,
-        ),
-        (
-            "3:cpuacct,cpu:/",
-            {"cpu,cpuacct/cpu.cfs_quota_us": "200000", "cpu,cpuacct/cpu.cfs_period_us": "100000"},
-            2,
-        ),
-        ("3:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 16),
-    ],
-)
-def test_cpus_follow_affinity_and_quota(tmp_path, monkeypatch, membership, files, expected):
-    for name, text in {"own": membership, **files}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(cpus, "_CGROUP_ROOT", tmp_path)
-    monkeypatch.setattr(cpus, "_PROCESS_CGROUPS_FILE", tmp_path / "own")
-    monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(16), raising=False)
-    assert cpus.usable_cpus() == expected
+def test_a_pickled_detector_works_without_its_model_file(shapes, scene, tmp_path):
+    model_path = derive(SHAPES_MODEL, "heads", tmp_path)
+    pickled_detector = pickle.dumps(Detector(model_path))
+    model_path.unlink()
+    detector = pickle.loads(pickled_detector)
+    assert_detections_close(detector(scene.image), shapes(scene.image))
