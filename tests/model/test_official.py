@@ -1,8 +1,14 @@
+"""An official model is downloaded once, checked against its SHA-256, and kept in a cache.
+
+No test reaches the internet. A local server stands in for the download site.
+"""
+
 import http.server
 import os
 import threading
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import pooch
 import pytest
@@ -13,77 +19,104 @@ from npyolox._base.files import file_digest
 from npyolox.model import official
 
 
+class Mirror(NamedTuple):
+    """The state of the local download server."""
+
+    model_file: Path  # The server sends this file as yolox_nano.onnx.
+    requested_paths: list[str]
+    error_statuses: list[int]  # The server answers one request with each of these HTTP statuses.
+
+
 @pytest.fixture
 def mirror(here, monkeypatch):
-    """A server on loopback whose yolox_nano.onnx is pinned in place of the real one."""
+    """Serve a small model as yolox-nano, and make npyolox expect the checksum of that model."""
     Path("served").mkdir()
-    served = derive(official.SHAPES_MODEL, "megvii", here).rename("served/yolox_nano.onnx")
-    requests, failures = [], []
+    model_file = derive(official.SHAPES_MODEL, "megvii", here).rename("served/yolox_nano.onnx")
+    state = Mirror(model_file, requested_paths=[], error_statuses=[])
 
-    class Handler(http.server.SimpleHTTPRequestHandler):
+    class MirrorHandler(http.server.SimpleHTTPRequestHandler):
         def do_GET(self):
-            requests.append(self.path)
-            self.send_error(failures.pop()) if failures else super().do_GET()
+            state.requested_paths.append(self.path)
+            if state.error_statuses:
+                self.send_error(state.error_statuses.pop())
+            else:
+                super().do_GET()
 
         def log_message(self, *arguments):
-            pass
+            """Print nothing, because the tests check what is written to stderr."""
 
-    with http.server.HTTPServer(("127.0.0.1", 0), partial(Handler, directory="served")) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    handler = partial(MirrorHandler, directory="served")
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        serve = partial(server.serve_forever, poll_interval=0.01)
+        threading.Thread(target=serve, daemon=True).start()
         monkeypatch.setenv("NPYOLOX_MIRROR", f"http://127.0.0.1:{server.server_port}/")
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setitem(official.SHA256, "yolox-nano", file_digest(served))
-        monkeypatch.setattr(official, "_RETRY_PAUSES", (0, 0))
-        yield served, requests, failures
+        monkeypatch.setitem(official.SHA256, "yolox-nano", file_digest(model_file))
+        monkeypatch.setattr(official, "_RETRY_PAUSE_SECONDS", (0, 0))  # A download has 3 attempts.
+        yield state
         server.shutdown()
 
 
-def test_a_name_downloads_once_and_needs_no_probe(mirror, scene):
-    for name in "yolox-nano", "YOLOX_nano":
-        detector = Detector(name)
+def test_an_official_model_is_downloaded_once_and_its_recipe_is_known(mirror, scene):
+    for spelling in "yolox-nano", "YOLOX_nano":
+        detector = Detector(spelling)
         assert len(detector(scene.image)) == len(scene.xyxy)
-    assert mirror[1] == ["/yolox_nano.onnx"]
+    assert mirror.requested_paths == ["/yolox_nano.onnx"]
     assert "official" in detector.info.evidence["recipe"]
 
 
-def test_a_damaged_cache_is_fetched_again(mirror):
+def test_a_damaged_file_in_the_cache_is_downloaded_again(mirror):
     official.download("yolox-nano").write_bytes(b"x")
-    assert official.download("yolox-nano").read_bytes() == mirror[0].read_bytes()
+    assert official.download("yolox-nano").read_bytes() == mirror.model_file.read_bytes()
 
 
-def test_a_wrong_hash_leaves_nothing(mirror, cli):
-    mirror[0].write_bytes(b"tampered")
-    assert cli("download", "yolox-nano", "-o", "box").refused("wrong SHA-256")
-    assert not list(Path("box").iterdir())
+def test_a_download_with_the_wrong_checksum_leaves_no_file(mirror, cli):
+    mirror.model_file.write_bytes(b"tampered")
+    assert cli("download", "yolox-nano", "-o", "models").refused("wrong SHA-256")
+    assert list(Path("models").iterdir()) == []
 
 
-def test_a_folder_keeps_a_users_own_file(mirror, cli):
-    path = Path(cli("download", "yolox-nano", "-o", "box").out.strip())
-    assert path.read_bytes() == mirror[0].read_bytes()
+def test_a_changed_model_in_the_users_folder_is_not_replaced(mirror, cli):
+    path = Path(cli("download", "yolox-nano", "-o", "models").out.strip())
+    assert path.read_bytes() == mirror.model_file.read_bytes()
     path.write_bytes(b"fine-tuned")
-    assert cli("download", "yolox-nano", "-o", "box").refused("is not yolox-nano")
+    assert cli("download", "yolox-nano", "-o", "models").refused("is not yolox-nano")
     assert path.read_bytes() == b"fine-tuned"
 
 
-def test_offline_says_where_to_get_it_and_where_to_put_it(cli, photos, here):
-    where = str(here / ".cache" / "yolox_s.onnx")
-    assert cli("detect", photos).refused("offline/yolox_s.onnx", where)
+def test_a_failed_download_names_the_url_and_the_path_for_the_file(cli, photos, here):
+    # The fixture `here` sets the mirror to none://offline, so the default model cannot be fetched.
+    cache_path = here / ".cache" / "yolox_s.onnx"
+    assert cli("detect", photos).refused("offline/yolox_s.onnx", str(cache_path))
+
+
+def test_an_unknown_name_is_refused_with_the_list_of_official_names(cli):
     assert cli("download", "yolox-xxl").refused("yolox-darknet")
 
 
-def test_a_busy_server_is_tried_again_and_its_status_is_told(mirror, cli):
-    mirror[2].extend([503] * 5)
+def test_a_download_is_retried_while_the_server_is_busy(mirror, cli):
+    # All three attempts of the first download fail, and the first two of the second download.
+    mirror.error_statuses.extend([503] * 5)
     assert cli("download", "yolox-nano").refused("HTTP 503")
     assert cli("download", "yolox-nano").status == 0
-    assert len(mirror[1]) == 6
+    assert len(mirror.requested_paths) == 6
+
+
+def test_a_download_is_not_retried_if_the_file_is_missing(mirror, cli):
     assert cli("download", "yolox-tiny").refused("HTTP 404")
-    assert len(mirror[1]) == 7
+    assert len(mirror.requested_paths) == 1
 
 
-def test_a_download_is_readable_to_others_and_leaves_poochs_logger_alone(mirror):
-    level, umask = pooch.get_logger().level, os.umask(0o022)
+def test_a_downloaded_file_is_readable_by_other_users(mirror):
+    previous_umask = os.umask(0o022)
     try:
-        assert official.download("yolox-nano").stat().st_mode & 0o777 == 0o644
+        path = official.download("yolox-nano")
     finally:
-        os.umask(umask)
-    assert pooch.get_logger().level == level
+        os.umask(previous_umask)
+    assert path.stat().st_mode & 0o777 == 0o644
+
+
+def test_a_download_does_not_change_the_log_level_of_the_pooch_library(mirror):
+    level_before = pooch.get_logger().level
+    official.download("yolox-nano")
+    assert pooch.get_logger().level == level_before

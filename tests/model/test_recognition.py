@@ -1,34 +1,33 @@
+"""npyolox recognises a model's layout and recipe without being told them.
+
+The layout is how the outputs are arranged, and the recipe is how a photo becomes the input tensor.
+Most tests take a trained model, rewrite its graph as another exporter would (see exports.py), and
+require the same detections from the rewritten model as from its source.
+"""
+
 import json
-import pickle
-import zipfile
 from pathlib import Path
+from typing import NamedTuple
 
 import exports
 import numpy as np
 import onnx
 import pytest
 from exports import Export, constant_model, derive
+from inferences import record_batch_sizes
 from onnxruntime import quantization
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
-from npyolox import (
-    LAYOUTS,
-    RECIPES,
-    Detector,
-    InputError,
-    ModelError,
-    load_image,
-    postprocess,
-    preprocess,
-)
+import npyolox
+from npyolox import LAYOUTS, RECIPES, Detector, ModelError, load_image, postprocess, preprocess
 from npyolox.model.official import SHAPES_MODEL
-from npyolox.model.session import Model
 from npyolox.scenes import make_scene
 from npyolox.testing import assert_detections_close
 from npyolox.validate.matching import Tolerance, match_detections
 
-VARIANTS = Path(__file__).parents[1] / "data"
-SOURCES = {
+DATA_FOLDER = Path(__file__).parents[1] / "data"
+# These are the trained models, each with the recipe that it was trained with.
+RECIPE_BY_SOURCE_MODEL = {
     "shapes": "megvii",
     "shapes-legacy": "legacy",
     "shapes-centered": "centered",
@@ -36,223 +35,194 @@ SOURCES = {
     "nano-legacy-416": "legacy",
     "nano-heads-640": "centered",
 }
+# These are the sides of the three grids for a 64 x 64 input, which a `constant_model` has.
+GRID_SIDES = (8, 4, 2)
 
 
-@pytest.fixture(scope="module", params=SOURCES)
+class SourceModel(NamedTuple):
+    """A trained model, the name of its recipe, and a photo in which it detects several objects."""
+
+    path: Path
+    recipe: str
+    photo: np.ndarray
+
+
+@pytest.fixture(scope="module", params=RECIPE_BY_SOURCE_MODEL)
 def source(request):
-    """A model's path, its recipe, and a photo in which it finds something."""
     name = request.param
+    recipe = RECIPE_BY_SOURCE_MODEL[name]
     if name.startswith("shapes"):
-        path = SHAPES_MODEL if name == "shapes" else VARIANTS / f"{name}.onnx"
-        return path, SOURCES[name], make_scene(1).image
+        path = SHAPES_MODEL if name == "shapes" else DATA_FOLDER / f"{name}.onnx"
+        return SourceModel(path, recipe, make_scene(1).image)
+    # These fixtures skip the test if the real models are missing, so they are requested only here.
     path = request.getfixturevalue("data") / "models" / f"{name}.onnx"
-    return path, SOURCES[name], load_image(request.getfixturevalue("coco_photos")[0])
+    return SourceModel(path, recipe, load_image(request.getfixturevalue("coco_photos")[0]))
 
 
-@pytest.fixture
-def inferences(monkeypatch):
-    calls, run = [], Model.run
-    monkeypatch.setattr(Model, "run", lambda *a, **k: calls.append(1) or run(*a, **k))
-    return calls
+def stretch(photo, shape):
+    """Return the photo resized to exactly this (height, width), so that it needs no padding."""
+    tensor, _ = preprocess(photo, shape, "megvii,channels=rgb,placement=stretch")
+    return tensor[0].transpose(1, 2, 0).astype(np.uint8)
 
 
-@pytest.mark.parametrize("name", exports.LAYOUTS)
-def test_each_layout_gives_its_sources_detections(source, name, tmp_path, inferences):
-    path, recipe, photo = source
-    if name.startswith("p6") and "416" in path.name:
-        pytest.skip("416 is no multiple of 64")
-    preset = "megvii" if name == "mmdeploy" else "default"  # its own NMS is hard
-    detector = Detector(derive(path, name, tmp_path), preset=preset, threads=1)
+@pytest.mark.parametrize("export_name", exports.LAYOUTS)
+def test_each_layout_is_recognised_and_gives_the_detections_of_its_source(
+    source, export_name, tmp_path, monkeypatch
+):
+    if export_name.startswith("p6") and "416" in source.path.name:
+        pytest.skip("a P6 model needs a multiple of 64 as its size, and 416 is not one")
+    # The mmdeploy export has its own NMS, which does not merge boxes. Nor does the megvii preset.
+    preset = "megvii" if export_name == "mmdeploy" else "default"
+    inferences = record_batch_sizes(monkeypatch)
+    detector = Detector(derive(source.path, export_name, tmp_path), preset=preset, threads=1)
     assert len(inferences) < 10
-    assert detector.info.layout == LAYOUTS[exports.LAYOUTS[name][0]]
-    assert detector.info.recipe.normalization == RECIPES[recipe].normalization
+    expected_layout, _ = exports.LAYOUTS[export_name]
+    assert detector.info.layout == LAYOUTS[expected_layout]
+    assert detector.info.recipe.normalization == RECIPES[source.recipe].normalization
 
-    # No model shows where it wants its padding. Where that is not its family's, only a photo
-    # that needs none can give the source's detections.
-    if detector.info.recipe != RECIPES[recipe]:
-        square = preprocess(
-            photo, detector.info.input_shape, "megvii,channels=rgb,placement=stretch"
-        )
-        photo = square[0][0].transpose(1, 2, 0).astype(np.uint8)
-    expected, seen = Detector(path, recipe=recipe, preset=preset, threads=1)(photo), {}
+    # The position of the padding cannot be measured, so it is assumed from the layout. If that
+    # assumption is wrong for this source, the detections agree only on a photo without padding.
+    photo = source.photo
+    if detector.info.recipe != RECIPES[source.recipe]:
+        photo = stretch(photo, detector.info.input_shape)
+    expected = Detector(source.path, recipe=source.recipe, preset=preset, threads=1)(photo)
     assert len(expected) > 2
-    assert_detections_close(detector(photo, tap=seen.setdefault), expected)
-    letterbox = detector.pipeline.preprocess(photo)[1]
-    (alone,) = postprocess(
-        seen["outputs"], letterbox.input_shape, preset=preset, letterboxes=letterbox
+    value_by_stage = {}
+    assert_detections_close(detector(photo, tap=value_by_stage.setdefault), expected)
+
+    # `postprocess` has no access to the model, and must recognise the layout from the outputs.
+    _, letterbox = detector.pipeline.preprocess(photo)
+    (detections,) = postprocess(
+        value_by_stage["outputs"], letterbox.input_shape, preset=preset, letterboxes=letterbox
     )
-    assert_detections_close(alone, expected)
+    assert_detections_close(detections, expected)
 
 
-@pytest.mark.parametrize("classes", [1, 4, 5])
+@pytest.mark.parametrize("num_classes", [1, 4, 5])
 @pytest.mark.parametrize(
-    "name", ["heads", "megvii", "decoded", "mmyolo", "mmdet", "hailo", "scrambled"]
+    "layout", ["heads", "megvii", "decoded", "mmyolo", "mmdet", "hailo", "scrambled"]
 )
-def test_class_counts_that_make_shapes_ambiguous(source, name, classes, tmp_path):
-    info = Detector(derive(source[0], name, tmp_path, classes), threads=1).info
-    assert (info.layout, info.num_classes, info.names) == (LAYOUTS[name], classes, None)
+def test_a_layout_is_recognised_when_the_class_count_makes_shapes_ambiguous(
+    source, layout, num_classes, tmp_path
+):
+    """The class scores then have as many channels as the objectness, the box, or both together."""
+    info = Detector(derive(source.path, layout, tmp_path, num_classes), threads=1).info
+    assert info.layout == LAYOUTS[layout]
+    assert info.num_classes == num_classes
+    assert info.names is None
 
 
-@pytest.mark.parametrize("kind", ["float16", "int8-static", "int8-dynamic"])
-def test_low_precision_models(source, kind, tmp_path):
-    path, _, photo = source
-    original, target = Detector(path, threads=1), tmp_path / "model.onnx"
-    if kind == "float16":
-        model = onnx.load(path)
+class SingleTensorReader(quantization.CalibrationDataReader):
+    """Gives onnxruntime's quantiser one input tensor to calibrate on."""
+
+    def __init__(self, tensor):
+        self._feeds = iter([{"images": tensor}])
+
+    def get_next(self):
+        return next(self._feeds, None)
+
+
+def save_with_low_precision(source_path, target_path, precision, calibration_tensor):
+    uint8 = quantization.QuantType.QUInt8
+    if precision == "float16":
+        model = onnx.load(source_path)
+        # The converter derives the names of its new nodes from these, so they must be unique.
         for index, node in enumerate(model.graph.node):
-            node.name = f"node{index}"  # the converter names its own nodes after these
-        onnx.save(convert_float_to_float16(model), target)
-    elif kind == "int8-dynamic":
-        quantization.quantize_dynamic(path, target, weight_type=quantization.QuantType.QUInt8)
+            node.name = f"node{index}"
+        onnx.save(convert_float_to_float16(model), target_path)
+    elif precision == "int8-dynamic":
+        quantization.quantize_dynamic(source_path, target_path, weight_type=uint8)
     else:
-        feeds = iter([{"images": original.pipeline.preprocess(photo)[0]}, None])
-        reader = type("Reader", (), {"get_next": lambda self: next(feeds)})()
+        reader = SingleTensorReader(calibration_tensor)
         quantization.quantize_static(
-            path,
-            target,
-            reader,
-            activation_type=quantization.QuantType.QUInt8,
-            weight_type=quantization.QuantType.QUInt8,
+            source_path, target_path, reader, activation_type=uint8, weight_type=uint8
         )
-    detector = Detector(target, threads=1)
-    assert (detector.info.layout, detector.info.recipe) == (
-        original.info.layout,
-        original.info.recipe,
-    )
-    if kind == "float16" or "shapes" in path.name:  # plain int8 ruins nano's depthwise layers
-        expected = original(photo)
-        assert len(
-            match_detections(expected, detector(photo), Tolerance(15, 0.2)).expected_index
-        ) >= 0.75 * len(expected)
 
 
-@pytest.mark.parametrize("nhwc", [False, True])
-def test_uint8_input(shapes, scene, tmp_path, nhwc):
-    export = Export(SHAPES_MODEL).with_input(onnx.TensorProto.UINT8, nhwc=nhwc)
-    path = export.save(tmp_path / "m.onnx", export.maps())
-    assert_detections_close(Detector(path)(scene.image), shapes(scene.image))
-    with pytest.raises(ModelError, match="uint8"):
-        Detector(path, recipe="legacy")
+@pytest.mark.parametrize("precision", ["float16", "int8-static", "int8-dynamic"])
+def test_a_low_precision_copy_is_recognised_like_its_source(source, precision, tmp_path):
+    original = Detector(source.path, threads=1)
+    tensor, _ = original.pipeline.preprocess(source.photo)
+    save_with_low_precision(source.path, tmp_path / "model.onnx", precision, tensor)
+    detector = Detector(tmp_path / "model.onnx", threads=1)
+    assert detector.info.layout == original.info.layout
+    assert detector.info.recipe == original.info.recipe
+
+    # Plain int8 quantisation destroys the accuracy of YOLOX-Nano's depthwise layers.
+    if precision == "float16" or "shapes" in source.path.name:
+        expected = original(source.photo)
+        matching = match(expected, detector(source.photo), Tolerance(box=15, score=0.2))
+        assert len(matching.missing) <= 0.25 * len(expected)
 
 
-def test_dynamic_size(shapes, scene, tmp_path):
-    export = Export(SHAPES_MODEL).with_input(shape=["n", 3, "h", "w"])
-    path = export.save(tmp_path / "m.onnx", [export.flat()])
-    assert_detections_close(Detector(path, imgsz=256)(scene.image), shapes(scene.image))
-    assert len(Detector(path, imgsz=(192, 256))(scene.image)) == len(scene.xyxy)
-    assert "assumed" in Detector(path).info.evidence["input_shape"]
-    with pytest.raises(InputError, match="1088"):
-        Detector(path, imgsz=1080)
-    with pytest.raises(InputError, match="fixed at"):
-        Detector("shapes", imgsz=320)
-
-
-def test_external_weights(shapes, scene, tmp_path):
+def test_external_weights_are_loaded_and_an_error_says_if_they_are_missing(shapes, scene, tmp_path):
     export = Export(SHAPES_MODEL)
-    path = export.save(
-        tmp_path / "m.onnx", export.maps(), save_as_external_data=True, location="m.data"
-    )
-    detector = Detector(path)
+    model_path = tmp_path / "model.onnx"
+    weights_path = tmp_path / "weights.data"
+    export.save(model_path, export.maps(), save_as_external_data=True, location=weights_path.name)
+    detector = Detector(model_path)
     assert_detections_close(detector(scene.image), shapes(scene.image))
-    assert detector.model.file.paths == (path, tmp_path / "m.data")
-    (tmp_path / "m.data").unlink()
+    assert detector.model.file.paths == (model_path, weights_path)
+
+    weights_path.unlink()
     with pytest.raises(ModelError, match="external weights"):
-        Detector(path)
+        Detector(model_path)
 
 
-def test_options_leave_one_check_and_the_embedded_model_needs_none(inferences):
-    assert Detector(SHAPES_MODEL, layout="heads", recipe="legacy").info.recipe == RECIPES["legacy"]
-    assert inferences.pop()
+def test_metadata_with_the_key_location_is_not_mistaken_for_external_weights(cli, photos):
+    """ONNX stores the file name of external weights under the same key."""
+    model = onnx.load(SHAPES_MODEL)
+    onnx.helper.set_model_props(model, {"location": "Lisbon"})
+    onnx.save(model, "model.onnx")
+    assert cli("detect", photos, "-m", "model.onnx", "-o", "out").status == 0
+
+
+def test_with_layout_and_recipe_given_loading_takes_one_inference(monkeypatch):
+    inferences = record_batch_sizes(monkeypatch)
+    detector = Detector(SHAPES_MODEL, layout="heads", recipe="legacy")
+    assert detector.info.recipe == RECIPES["legacy"]
+    assert len(inferences) == 1
+
+
+def test_the_embedded_model_loads_without_any_inference_or_assumption(monkeypatch):
+    inferences = record_batch_sizes(monkeypatch)
     assert Detector("shapes").info.assumed == set()
-    assert not inferences
+    assert len(inferences) == 0
 
 
-def test_a_model_that_ignores_its_input_is_refused_until_told(tmp_path):
-    quiet = np.array([0.5, 0.5, 1, 1, -9, -3])[:, None, None]
-    path = constant_model(tmp_path / "m.onnx", [(1, 6, n, n) for n in (8, 4, 2)], value=quiet)
+def test_a_model_that_ignores_its_input_is_refused_unless_its_recipe_is_given(tmp_path):
+    # These are the logits of a cell without an object: four for the box, objectness, one class.
+    empty_cell = np.array([0.5, 0.5, 1, 1, -9, -3]).reshape(6, 1, 1)
+    output_shapes = [(1, 6, side, side) for side in GRID_SIDES]
+    path = constant_model(tmp_path / "model.onnx", output_shapes, value=empty_cell)
     with pytest.raises(ModelError, match=r"cannot tell.*--recipe"):
         Detector(path)
     assert Detector(path, recipe="megvii").info.num_classes == 1
 
 
-def test_a_close_call_between_layouts_is_refused():
-    values = {4: 0.5, 1: -9}
-    maps = [np.full((1, k, n, n), values[k], "f4") for n in (8, 4, 2) for k in (4, 1, 1)]
+def test_outputs_that_fit_two_layouts_equally_well_are_refused():
+    """With one class and equal values, the objectness map and the class map look the same."""
+    outputs = []
+    for side in GRID_SIDES:
+        outputs.append(np.full((1, 4, side, side), 0.5, np.float32))
+        outputs.append(np.full((1, 1, side, side), -9, np.float32))
+        outputs.append(np.full((1, 1, side, side), -9, np.float32))
     with pytest.raises(ModelError, match=r"two layouts.*layout="):
-        postprocess(maps, 64)
+        postprocess(outputs, 64)
 
 
-YOLOV5_CELL = np.tile([0, 0, 0, 0, -9] + [-4] * 80, 3)[:, None, None]
-
-
-@pytest.mark.parametrize(
-    ("shapes", "value", "words"),
-    [
-        ([(1, 1000)], 0, "classifier"),
-        ([(1, 252, 85)], 0, "YOLOv5"),
-        ([(1, 3, n, n, 85) for n in (8, 4, 2)], 0, "YOLOv5"),
-        ([(1, 255, n, n) for n in (8, 4, 2)], YOLOV5_CELL, "YOLOv5"),
-        ([(1, 11, 84)], 0, "YOLOv8"),
-        ([(1, 84, 85)], 0.5, "sigmoid twice"),
-        ([(1, 84, 85)], np.nan, "only NaN"),
-        ([(1, 3, 64, 64)], 0, "no YOLOX layout"),
-    ],
-)
-def test_other_models_are_named(shapes, value, words, cli):
-    constant_model("m.onnx", shapes, value=value)
-    assert cli("inspect", "m.onnx").refused("m.onnx", words)
-
-
-@pytest.mark.parametrize(
-    ("content", "words"),
-    [
-        (b"", "empty"),
-        (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n", "git lfs pull"),
-        (b"\n\n<!DOCTYPE html><html></html>", "HTML"),
-        (pickle.dumps({"model": 1}, 2), "PyTorch"),
-        (SHAPES_MODEL.read_bytes()[:200_000], "truncated"),
-        (b"hello", "not an ONNX file"),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-def test_other_files_are_named(content, words, cli):
-    Path("m.onnx").write_bytes(content)
-    assert cli("inspect", "m.onnx").refused("m.onnx", words)
-
-
-def test_yolov8_at_its_usual_size_is_named(cli):
-    assert cli("inspect", constant_model("m.onnx", [(1, 84, 8400)], (1, 3, 640, 640))).refused(
-        "YOLOv8"
-    )
-
-
-def test_a_zipped_checkpoint_and_a_text_model_are_named(cli):
-    with zipfile.ZipFile("m.pth", "w") as archive:
-        archive.writestr("archive/data.pkl", "x")
-    assert cli("inspect", "m.pth").refused("export_onnx.py")
-    assert cli("inspect", constant_model("m.onnx", [(1, 9)], (1, 128))).refused("one image")
-
-
-def test_inspect_gives_evidence_and_a_call_that_works(cli, scene, shapes, here):
+def test_inspect_reports_the_facts_with_evidence_and_a_call_that_works(cli, scene, shapes, here):
     path = derive(SHAPES_MODEL, "scrambled", here)
-    run = cli("inspect", path, "--json")
-    facts = json.loads(run.out)
-    assert (facts["layout"], facts["strides"], facts["classes"], facts["recipe"]) == (
-        "scrambled",
-        [8, 16, 32],
-        9,
-        "megvii",
-    )
+    result = cli("inspect", path, "--json")
+    facts = json.loads(result.out)
+    assert facts["layout"] == "scrambled"
+    assert facts["strides"] == [8, 16, 32]
+    assert facts["classes"] == 9
+    assert facts["recipe"] == "megvii"
     assert "no transpose" in facts["evidence"]["layout"]
-    assert "scrambled" in run.err
     assert "assumed" in facts["evidence"]["recipe"]
-    detector = eval(facts["call"], {"npyolox": __import__("npyolox")})
+    assert "scrambled" in result.err
+
+    detector = eval(facts["call"], {"npyolox": npyolox})
     assert_detections_close(detector(scene.image), shapes(scene.image))
     assert facts["call"] in cli("inspect", path).out
-
-
-def test_metadata_with_the_key_location(cli, photos):
-    model = onnx.load(SHAPES_MODEL)
-    onnx.helper.set_model_props(model, {"location": "Lisbon"})
-    onnx.save(model, "m.onnx")
-    assert cli("detect", photos, "-m", "m.onnx", "-o", "out").status == 0

@@ -1,4 +1,7 @@
-"""A loaded model keeps its weights, and is a good guest in its host's process."""
+"""A loaded model keeps its weights, and works inside another program's process.
+
+That program may change files, reuse buffers, fork, or run on a machine with a broken GPU setup.
+"""
 
 import os
 import pickle
@@ -18,109 +21,146 @@ from npyolox import Detector, ModelError
 from npyolox.model.official import SHAPES_MODEL
 from npyolox.testing import assert_detections_close
 
+MODEL_WITH_OTHER_WEIGHTS = Path(__file__).parents[1] / "data" / "shapes-legacy.onnx"
 
-@pytest.mark.parametrize("external", [False, True])
-def test_the_weights_are_those_that_were_loaded(shapes, scene, here, monkeypatch, external):
+
+def save_shapes_model(path, external_weights):
+    """Save a copy of the embedded model, with its weights in weights.data if they are external."""
     export = Export(SHAPES_MODEL)
-    export.save("best.onnx", export.maps(), save_as_external_data=external, location="w.data")
+    export.save(
+        path, export.maps(), save_as_external_data=external_weights, location="weights.data"
+    )
+
+
+@pytest.mark.parametrize("external_weights", [False, True])
+def test_a_detector_keeps_its_weights_when_their_files_are_replaced(
+    shapes, scene, here, monkeypatch, external_weights
+):
+    save_shapes_model("best.onnx", external_weights)
     detector = Detector("best.onnx", threads=2)
-    shutil.copy(Path(__file__).parents[1] / "data/shapes-legacy.onnx", "best.onnx")
-    Path("w.data").write_bytes(bytes(500_000))
+    shutil.copy(MODEL_WITH_OTHER_WEIGHTS, "best.onnx")
+    Path("weights.data").write_bytes(bytes(500_000))
     monkeypatch.chdir("/")
-    for found in (
-        *detector.stream([scene.image] * 2),
-        pickle.loads(pickle.dumps(detector))(scene.image),
-    ):
-        assert_detections_close(found, shapes(scene.image))
+
+    # A stream uses another number of threads per inference, so it opens a new onnxruntime session.
+    expected = shapes(scene.image)
+    for detections in detector.stream([scene.image] * 2):
+        assert_detections_close(detections, expected)
+    unpickled_detector = pickle.loads(pickle.dumps(detector))
+    assert_detections_close(unpickled_detector(scene.image), expected)
 
 
-def test_one_reused_bytearray(shapes, photos):
-    files, buffer = [path.read_bytes() for path in sorted(photos.iterdir())] * 5, bytearray()
+def test_external_weights_are_never_taken_from_the_working_folder(here):
+    save_shapes_model("model.onnx", external_weights=True)
+    Path("without-weights").mkdir()
+    shutil.copy("model.onnx", "without-weights")
+    with pytest.raises(ModelError, match="external weights"):
+        Detector("without-weights/model.onnx")
 
-    def frames():
-        for data in files:
-            buffer[:] = data
+
+def test_a_stream_accepts_the_same_bytearray_refilled_for_each_image(shapes, photos):
+    jpegs = [path.read_bytes() for path in sorted(photos.iterdir())] * 5
+
+    def refill_one_buffer():
+        buffer = bytearray()
+        for jpeg in jpegs:
+            buffer[:] = jpeg
             yield buffer
 
-    for found, data in zip(shapes.stream(frames()), files, strict=True):
-        assert_detections_close(found, shapes(data))
+    for detections, jpeg in zip(shapes.stream(refill_one_buffer()), jpegs, strict=True):
+        assert_detections_close(detections, shapes(jpeg))
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork")
-def test_children_detect_and_exit_though_forked_during_a_stream(photos):
-    script = """
-import itertools, os, signal, sys, threading, npyolox
-detector = npyolox.Detector("shapes", threads=3)
-count = len(detector("photos/1.jpg"))
-stream = detector.stream(itertools.repeat("photos/2.jpg"))
-for child in range(8):
-    next(stream)
-    if not (pid := os.fork()):
-        signal.alarm(20)
-        sys.exit(0 if child % 2 or len(detector("photos/1.jpg")) == count else 1)
-    assert os.waitpid(pid, 0)[1] == 0
-"""
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=120)
-    assert done.returncode == 0, done.stderr
-
-
-def test_a_preloaded_gunicorn_app_recycles_its_workers(photos):
-    pytest.importorskip("gunicorn")
-    Path("app.py").write_text("""
+FORKING_PROGRAM = """
+import itertools, os, signal, sys
 import npyolox
+
+detector = npyolox.Detector("shapes", threads=3)
+expected_count = len(detector("photos/1.jpg"))
+stream = detector.stream(itertools.repeat("photos/2.jpg"))
+for child_number in range(8):
+    next(stream)
+    child_pid = os.fork()
+    if child_pid == 0:
+        signal.alarm(20)  # This ends a child that hangs.
+        if child_number % 2 == 0:  # The other children exit without using the detector.
+            assert len(detector("photos/1.jpg")) == expected_count
+        sys.exit(0)
+    _, wait_status = os.waitpid(child_pid, 0)
+    assert wait_status == 0
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
+def test_a_child_that_is_forked_during_a_stream_can_detect_and_exit(photos):
+    command = [sys.executable, "-c", FORKING_PROGRAM]
+    process = subprocess.run(command, capture_output=True, timeout=120)
+    assert process.returncode == 0, process.stderr
+
+
+WSGI_APP = """
+import npyolox
+
 detector = npyolox.Detector("shapes", threads=2)
-detector("photos/1.jpg")
-def app(environ, respond):
-    respond("200 OK", [])
+detector("photos/1.jpg")  # This starts onnxruntime's threads before gunicorn forks.
+
+def app(environ, start_response):
+    start_response("200 OK", [])
     return [detector(environ["wsgi.input"].read()).summary().encode()]
-""")
-    opener, photo = urllib.request.build_opener(urllib.request.ProxyHandler({})), photos / "1.jpg"
+"""
+
+
+def test_gunicorn_can_fork_and_replace_workers_that_share_a_preloaded_detector(photos):
+    pytest.importorskip("gunicorn")
+    Path("app.py").write_text(WSGI_APP)
+    photo = photos / "1.jpg"
+    opener_without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def post_photo(url):
+        return opener_without_proxy.open(url, photo.read_bytes(), timeout=15).read()
+
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        address = f"http://127.0.0.1:{listener.getsockname()[1]}/"
-        options = f"--preload -w 2 --max-requests 20 -t 20 -b fd://{listener.fileno()} app:app"
-        command = [sys.executable, "-m", "gunicorn", *options.split()]
+        _, port = listener.getsockname()
+        command = [sys.executable, "-m", "gunicorn", "app:app", "--preload", "--workers", "2"]
+        command += ["--max-requests", "20", "--timeout", "20"]
+        command += ["--bind", f"fd://{listener.fileno()}"]
         with (
-            open("log", "w") as log,
-            subprocess.Popen(command, stderr=log, pass_fds=[listener.fileno()]) as server,
+            open("gunicorn.log", "w") as log_file,
+            subprocess.Popen(command, stderr=log_file, pass_fds=[listener.fileno()]) as server,
             ThreadPoolExecutor(2) as pool,
         ):
             try:
-                post = lambda _: opener.open(address, photo.read_bytes(), timeout=15).read()  # noqa: E731
-                answers = set(pool.map(post, range(200)))
+                responses = set(pool.map(post_photo, [f"http://127.0.0.1:{port}/"] * 200))
             finally:
                 server.terminate()
-    text = Path("log").read_text()
-    assert answers == {Detector("shapes")(photo).summary().encode()}
-    assert text.count("Booting worker") >= 9
-    assert "TIMEOUT" not in text
-    assert "SIGKILL" not in text
+
+    assert responses == {Detector("shapes")(photo).summary().encode()}
+    log = Path("gunicorn.log").read_text()
+    assert log.count("Booting worker") >= 9  # Each worker serves about 20 of the 200 requests.
+    assert "TIMEOUT" not in log
+    assert "SIGKILL" not in log
 
 
-def test_threads_stop_spinning_after_a_call(shapes):
-    options = shapes.model._session(2).get_session_options()
+def test_onnxruntime_threads_do_not_busy_wait_after_an_inference(shapes):
+    options = shapes.model._get_session(threads=2).get_session_options()
     assert options.get_session_config_entry("session.force_spinning_stop") == "1"
 
 
 @pytest.mark.parametrize("provider", ["CUDAExecutionProvider", "TensorrtExecutionProvider"])
-def test_a_provider_that_is_listed_but_does_not_load(cli, photos, monkeypatch, provider):
+def test_a_provider_that_is_listed_but_fails_to_load_is_an_error(
+    cli, photos, monkeypatch, provider
+):
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [provider])
-    run = cli("detect", photos, "-m", "shapes", "--providers", provider)
-    assert (run.status, run.out) == (2, "")
-    assert "failed to load" in run.err
+    result = cli("detect", photos, "-m", "shapes", "--providers", provider)
+    assert result.status == 2
+    assert result.out == ""
+    assert "failed to load" in result.err
 
 
-def test_an_ort_file_runs_and_cannot_be_prepared(cli, shapes, scene):
+def test_a_model_in_ort_format_runs_but_cannot_be_prepared(cli, shapes, scene):
     options = onnxruntime.SessionOptions()
-    options.optimized_model_filepath = "m.ort"
+    options.optimized_model_filepath = "model.ort"
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
-    onnxruntime.InferenceSession(SHAPES_MODEL, options)
-    assert_detections_close(Detector("m.ort")(scene.image), shapes(scene.image))
-    assert cli("prepare", "m.ort", "-o", "m.onnx").refused("m.ort", "cannot be edited")
-
-
-def test_external_weights_are_never_taken_from_the_working_folder(here):
-    export = Export(SHAPES_MODEL)
-    export.save("m.onnx", export.maps(), save_as_external_data=True, location="w.data")
-    Path("sub").mkdir()
-    with pytest.raises(ModelError, match="external weights"):
-        Detector(shutil.copy("m.onnx", "sub"))
+    onnxruntime.InferenceSession(SHAPES_MODEL, options)  # This writes model.ort.
+    assert_detections_close(Detector("model.ort")(scene.image), shapes(scene.image))
+    assert cli("prepare", "model.ort", "-o", "model.onnx").refused("model.ort", "cannot be edited")

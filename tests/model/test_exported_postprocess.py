@@ -1,0 +1,202 @@
+"""Models that were exported with their post-processing (decoding, and usually NMS) in the graph.
+
+Such a model must run as it was exported. `prepare` must be able to cut it back to its raw heads,
+which are the outputs of the last convolutions, without changing its detections. A layout describes
+how a model's outputs are arranged, and a preset is a set of post-processing rules.
+"""
+
+import numpy as np
+import onnxruntime
+import pytest
+from exports import Export
+
+from npyolox import LAYOUTS, Detector, ModelError, postprocess, prepare, preprocess
+from npyolox.model.official import SHAPES_MODEL
+from npyolox.testing import assert_detections_close
+
+SHAPES_INPUT_SIZE = 256
+SHAPES_NUM_CLASSES = 9
+NANO_INPUT_SIZE = 416
+
+# Each function adds NMS to a model, and returns the outputs in the style of one exporter.
+NMS_EXPORTS = {
+    "pinto": lambda export: export.table("item class score box"),
+    "ti": lambda export: export.table("box score class"),
+    "ti-batched": lambda export: export.table("box score class", [1, -1, 6]),
+    "mmyolo-nms": Export.mmyolo_nms,
+    "paddle": Export.paddle,
+    "unknown-exporter": lambda export: export.table("score item yxyx class"),
+}
+# This preset has the same rules as the NMS of those models.
+EXPORTED_NMS_PRESET = "megvii,labels=all,iou=0.6,clip=edge"
+
+
+def save_export(build_outputs, folder):
+    """Save the embedded model with the outputs that a function builds, and return its path."""
+    export = Export(SHAPES_MODEL)
+    return export.save(folder / "exported.onnx", build_outputs(export))
+
+
+def expected_detections(scene, has_square_root_scores):
+    """Return what an export must detect, computed by npyolox from the embedded model's raw heads.
+
+    PaddleDetection's score is the square root of the usual one. A threshold of 0.25 on that score
+    equals a threshold of 0.25 squared on the usual score.
+    """
+    if not has_square_root_scores:
+        return Detector("shapes", preset=EXPORTED_NMS_PRESET, conf=0.25)(scene.image)
+    detections = Detector("shapes", preset=EXPORTED_NMS_PRESET, conf=0.25**2)(scene.image)
+    detections.confidence = np.sqrt(detections.confidence)
+    return detections
+
+
+@pytest.mark.parametrize("exporter", NMS_EXPORTS)
+def test_a_model_with_nms_runs_as_exported(exporter, scene, tmp_path):
+    detector = Detector(save_export(NMS_EXPORTS[exporter], tmp_path), recipe="megvii")
+    expected = expected_detections(scene, has_square_root_scores=exporter == "paddle")
+    value_by_stage = {}
+    assert_detections_close(detector(scene.image, tap=value_by_stage.setdefault), expected)
+    assert_detections_close(detector([scene.image] * 2)[1], expected)
+    assert detector.info.num_classes == SHAPES_NUM_CLASSES
+    if exporter == "unknown-exporter":
+        return
+
+    # A known exporter has a named layout, which `postprocess` recognises from the outputs alone.
+    assert detector.info.layout == LAYOUTS[exporter.removesuffix("-batched")]
+    _, letterbox = preprocess(scene.image, SHAPES_INPUT_SIZE)
+    (detections,) = postprocess(value_by_stage["outputs"], SHAPES_INPUT_SIZE, letterboxes=letterbox)
+    assert_detections_close(detections, expected)
+
+
+@pytest.mark.parametrize("exporter", NMS_EXPORTS)
+def test_prepare_removes_the_nms_and_keeps_the_detections(exporter, scene, tmp_path):
+    exported_path = save_export(NMS_EXPORTS[exporter], tmp_path)
+    prepared_path = tmp_path / "prepared.onnx"
+    outcomes = prepare(Detector(exported_path, recipe="megvii"), prepared_path)
+    assert outcomes["own NMS cut off"] == "done"
+
+    detector = Detector(prepared_path)
+    assert detector.info.layout.is_raw_heads
+    assert detector.model.input.size == (None, None)
+    expected = expected_detections(scene, has_square_root_scores=exporter == "paddle")
+    assert_detections_close(detector(scene.image), expected)
+
+    # The exported NMS has a fixed score threshold, so only the prepared model can go below it.
+    exported_count = len(Detector(exported_path, conf=1e-4)(scene.image))
+    prepared_count = len(Detector(prepared_path, conf=1e-4)(scene.image))
+    assert exported_count < prepared_count
+
+
+def test_the_commands_accept_a_model_with_nms(data, coco_photos, cli):
+    model = data / "models/nano-rows7-416.onnx"
+    images = data / "coco/images"
+    assert cli("profile", coco_photos[0], "-m", model, "--runs", 1).status == 0
+    assert cli("vectors", images / "000000183709.jpg", "-m", model, "-o", "kit").status == 0
+    assert cli("grid", coco_photos[0], "-m", model, "-o", "grid.png").refused("npyolox prepare")
+    prepare(model, "prepared.onnx")
+    for model_path in model, "prepared.onnx":
+        cli("detect", images, "-m", model_path, "-o", "out", "--overwrite")
+        assert cli("compare", images, "out", "-m", model_path).status == 0
+
+
+def test_a_second_nms_runs_only_if_an_option_asks_for_it(scene, tmp_path):
+    def nms_that_keeps_duplicates(export):
+        boxes, scores = export.corners_and_scores()
+        return [export.suppressed("box score class", boxes, scores, iou=0.95)]
+
+    path = save_export(nms_that_keeps_duplicates, tmp_path)
+    count_with_duplicates = len(Detector(path)(scene.image))
+    for options in {"iou": 0.45}, {"preset": "default"}, {"agnostic": True}:
+        assert len(Detector(path, **options)(scene.image)) < count_with_duplicates
+
+
+def test_a_paddle_export_without_nms_runs_from_its_raw_heads(scene, tmp_path):
+    path = save_export(lambda export: export.paddle(nms=False), tmp_path)
+    assert Detector(path).info.recipe.channels == "rgb"
+    detections = Detector(path, recipe="megvii", preset=EXPORTED_NMS_PRESET)(scene.image)
+    assert_detections_close(detections, expected_detections(scene, has_square_root_scores=True))
+
+
+def test_a_model_whose_rows_have_no_objectness_runs_from_its_raw_heads(shapes, scene, tmp_path):
+    def rows_without_objectness(export):
+        boxes, scores = export.corners_and_scores()
+        return [export.op("Concat", boxes, scores, axis=2)]
+
+    path = save_export(rows_without_objectness, tmp_path)
+    detector = Detector(path)
+    assert detector.info.num_classes == SHAPES_NUM_CLASSES
+    assert_detections_close(detector(scene.image), shapes(scene.image))
+    with pytest.raises(ModelError, match="no objectness"):
+        Detector(path, layout="decoded,boxes=xyxy")
+
+
+def detect_with_onnxruntime(session, photo):
+    """Run a real export with NMS directly, using only npyolox's letterbox.
+
+    Returns:
+        ``[N, 6]`` rows of x1, y1, x2, y2, score and class, with boxes clipped to the photo.
+    """
+    tensor, letterbox = preprocess(photo, NANO_INPUT_SIZE)
+    outputs = session.run(None, {session.get_inputs()[0].name: tensor})
+    if len(outputs) == 2:  # MMDeploy outputs [1, N, 5] boxes with scores, and [1, N] class ids.
+        boxes_and_scores, class_ids = outputs[0][0], outputs[1][0]
+        boxes, scores = boxes_and_scores[:, :4], boxes_and_scores[:, 4]
+    else:  # PINTO's export has one table, whose first column is the index in the batch.
+        _, class_ids, scores, *corners = outputs[0].T
+        boxes = np.column_stack(corners)
+    height, width = letterbox.image_shape
+    clipped_boxes = letterbox.to_image(boxes).clip(0, [width, height, width, height])
+    is_padding = scores <= 0
+    return np.column_stack([clipped_boxes, scores, class_ids])[~is_padding]
+
+
+@pytest.mark.parametrize(("export_name", "conf"), [("mmdeploy", 0.01), ("rows7", 0.1)])
+def test_a_real_export_and_its_prepared_copy_give_the_boxes_of_its_graph(
+    data, coco_photos, export_name, conf, tmp_path
+):
+    exported_path = data / "models" / f"nano-{export_name}-416.onnx"
+    prepared_path = tmp_path / "prepared.onnx"
+    assert set(prepare(exported_path, prepared_path).values()) == {"done"}
+    detectors = [Detector(path, conf=conf, max_det=100) for path in (exported_path, prepared_path)]
+    session = onnxruntime.InferenceSession(exported_path)
+    num_boxes = 0
+    for photo in coco_photos:
+        expected = detect_with_onnxruntime(session, photo)
+        num_boxes += len(expected)
+        for detector in detectors:
+            assert_detections_close(detector(photo), expected, box_tol=0.05)
+    assert num_boxes > 20
+
+
+def test_an_mmdeploy_person_detector_keeps_its_boxes_and_gets_no_coco_names(data):
+    path = data / "models/nano-mmdeploy-416.onnx"
+    photo = data / "coco/images/000000183709.jpg"
+    detections = Detector(path, conf=0.3)(photo)
+    assert len(detections) == 10
+    assert detections.names is None
+    assert Detector(path, names="person", conf=0.3)(photo).summary() == "10 person"
+
+
+def test_the_layout_of_another_exporter_is_refused_and_the_right_one_is_named(tmp_path):
+    path = save_export(NMS_EXPORTS["ti"], tmp_path)
+    with pytest.raises(ModelError, match="the model's layout is ti;"):
+        Detector(path, layout="paddle")
+
+
+def test_a_graph_that_decodes_boxes_differently_is_refused_unless_its_layout_is_given(tmp_path):
+    def nms_of_shifted_boxes(export):
+        boxes, scores = export.corners_and_scores()
+        return [export.suppressed("box score class", export.op("Add", boxes, 4.0), scores)]
+
+    path = save_export(nms_of_shifted_boxes, tmp_path)
+    with pytest.raises(ModelError, match="does not decode them as YOLOX does"):
+        Detector(path)
+    assert Detector(path, layout="ti").info.num_classes == SHAPES_NUM_CLASSES
+
+
+def test_a_graph_that_rounds_boxes_to_whole_pixels_is_recognised(tmp_path):
+    def nms_of_rounded_boxes(export):
+        boxes, scores = export.corners_and_scores()
+        return [export.suppressed("box score class", export.op("Floor", boxes), scores)]
+
+    assert Detector(save_export(nms_of_rounded_boxes, tmp_path)).info.layout == LAYOUTS["ti"]
