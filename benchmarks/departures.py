@@ -1,47 +1,48 @@
-"""Point the NMS check at the peers."""
+"""Benchmark suite: the cases in which other libraries' NMS deviates from npyolox's rules.
+
+This suite measures correctness, not speed. It runs `npyolox.testing.nms_departures` on each
+library, and makes a table with a row for each case that at least one library fails.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from importlib.metadata import version
 
-import numpy as np
 import peers
-from harness import Table
+from result_tables import Table
 
 from npyolox.testing import nms_departures
 
 
-def torchvision_nms(
-    boxes: np.ndarray, scores: np.ndarray, classes: np.ndarray, threshold: float
-) -> object:
-    tensors = map(peers.torch.from_numpy, (boxes, scores, classes))
-    return peers.torchvision.ops.batched_nms(*tensors, threshold)
-
-
-def opencv_nms(
-    boxes: np.ndarray, scores: np.ndarray, classes: np.ndarray, threshold: float
-) -> object:
-    ltwh = np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]]).tolist()
-    return peers.cv2.dnn.NMSBoxesBatched(ltwh, scores.tolist(), classes.tolist(), 0, threshold)
-
-
-def tables() -> Iterator[Table]:
+def run_suite() -> list[Table]:
     if not peers.INSTALLED:
-        return
-    found = {
+        return []
+    import cv2
+    import yolox.utils
+
+    departures_by_library = {
         f"`torchvision.ops.batched_nms` {version('torchvision')}": nms_departures(
-            torchvision_nms, batched=True
+            peers.batched_nms_torchvision, batched=True
         ),
-        f"`cv2.dnn.NMSBoxesBatched` {peers.cv2.__version__}": nms_departures(
-            opencv_nms, batched=True
+        f"`cv2.dnn.NMSBoxesBatched` {cv2.__version__}": nms_departures(
+            peers.batched_nms_opencv, batched=True
         ),
-        f"Megvii's `nms` {version('yolox')}": nms_departures(peers.megvii.nms),
+        f"Megvii's `nms` {version('yolox')}": nms_departures(yolox.utils.nms),
     }
-    table = Table("Where the peers depart from the rules", ("Case", *found))
-    problems = [{one.name: one.problem for one in departures} for departures in found.values()]
-    for name in dict.fromkeys(name for own in problems for name in own):
-        table.add(
-            name, *(own.get(name, "").partition(":")[0].removeprefix("it ") for own in problems)
-        )
-    yield table
+    problems_by_case: dict[str, dict[str, str]] = {}
+    for library, departures in departures_by_library.items():
+        for departure in departures:
+            problems = problems_by_case.setdefault(departure.name, {})
+            problems[library] = shorten_problem(departure.problem)
+
+    libraries = list(departures_by_library)
+    table = Table("Where the peers depart from the rules", ["Case", *libraries])
+    for case, problems in problems_by_case.items():
+        table.add_row(case, *[problems.get(library, "") for library in libraries])
+    return [table]
+
+
+def shorten_problem(problem: str) -> str:
+    """Turn a sentence such as "it raised RuntimeError: details" into "raised RuntimeError"."""
+    summary, _, _ = problem.partition(":")
+    return summary.removeprefix("it ")

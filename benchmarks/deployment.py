@@ -1,186 +1,222 @@
-"""Whole jobs: a folder of photos, a cold start, and memory as a job grows."""
+"""Benchmark suite: complete jobs with YOLOX-Nano, from the files on disk to the detections.
+
+It measures the speed on a folder of photos, the cost of starting a new process, the gain from
+`npyolox.prepare` (which optimises a model's graph) and from ``rect`` (an input with the photo's
+aspect ratio), and whether memory grows with the size of a job.
+"""
 
 from __future__ import annotations
 
-import functools
 import json
 import subprocess
 import sys
-from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
+from statistics import median
 
+import av
 import numpy as np
+import onnxruntime
 import peers
 from harness import (
-    DATA,
-    NPYOLOX,
-    OURS,
-    SCRATCH,
-    Table,
+    NPYOLOX_COMMAND,
     check_agreement,
-    model,
-    photos,
-    race,
-    run_process,
-    versus_table,
+    detect_all,
+    measure_process,
+    time_implementations,
 )
-from PIL import Image
+from inputs import (
+    TEMP_FOLDER,
+    TEST_DATA,
+    YOLOX_S,
+    annotations_path,
+    make_temp_subfolder,
+    model_path,
+    open_rgb,
+    photo_folder,
+    photo_paths,
+    write_enlarged_photo,
+)
+from result_tables import NPYOLOX, ComparisonTable, Table
 
-from npyolox import Detector
-from npyolox.deploy.prepare.steps import prepare
+from npyolox import Detector, prepare
 from npyolox.scenes import make_scene
 
-FOLDER_SIZE = 553
-PREPARED = SCRATCH / "prepared.onnx"
+FOLDER_PHOTO_COUNT = 553  # seven times the 79 photos of the test data
+COLD_START_ROUNDS = 7
+FRAMES_PER_SECOND = 25
+PREPARED_MODEL = TEMP_FOLDER / "prepared.onnx"
+MEGVII_LOOP = "Megvii's loop"
+# Megvii's demo cannot read the outputs of `shapes`, the model that is used without the test data.
+CAN_RUN_MEGVII_DEMO = peers.INSTALLED and TEST_DATA is not None
 
 
-def tables() -> Iterator[Table]:
-    prepare(Detector(model()), PREPARED)
-    table = versus_table("Whole jobs on Nano")
-    folder(table)
-    cold_start(table)
-    yield table
-    yield preparing()
-    yield memory()
+def run_suite() -> list[Table]:
+    prepare(model_path(), PREPARED_MODEL)
+    jobs_table = ComparisonTable("Whole jobs on Nano")
+    add_folder_rows(jobs_table)
+    add_cold_start_rows(jobs_table)
+    return [jobs_table, measure_prepare_and_rect(), measure_large_jobs()]
 
 
-def linked(count: int) -> Path:
-    """Return a folder of that many links to the photos."""
-    (path := SCRATCH / f"folder-{count}").mkdir(exist_ok=True)
-    for index in range(count):
-        (path / f"{index:05}.jpg").symlink_to(Path(photos()[index % len(photos())]).resolve())
-    return path
-
-
-def folder(table: Table) -> None:
-    paths = sorted(map(str, linked(FOLDER_SIZE).iterdir()))
+def add_folder_rows(table: ComparisonTable) -> None:
+    """Compare `Detector.stream` with a loop over Megvii's demo, on a folder of JPEG files."""
+    paths = sorted(str(path) for path in make_folder_of_links(FOLDER_PHOTO_COUNT).iterdir())
+    distinct_paths = paths[: len(photo_paths())]
     detectors = {
-        "stream": Detector(model()),
-        "stream, prepared": Detector(PREPARED),
-        "stream, prepared, rect": Detector(PREPARED, rect=True),
+        "stream": Detector(model_path()),
+        "stream, prepared": Detector(PREPARED_MODEL),
+        "stream, prepared, rect": Detector(PREPARED_MODEL, rect=True),
     }
-    contestants = {name: lambda given, d=d: list(d.stream(given)) for name, d in detectors.items()}
-    sample = paths[: len(photos())]
+    implementations = {}
     for name, detector in detectors.items():
-        check_agreement(name, list(map(detector, sample)), contestants[name](sample), pixels=1e-3)
-    if peers.INSTALLED and DATA:
-        contestants["Megvii's loop"] = peers.megvii_loop(model())
-        theirs = contestants["Megvii's loop"](sample)
-        check_agreement("Megvii's loop", Detector(model(), preset="megvii-onnx")(sample), theirs)
-    times = {name: ms / len(paths) for name, ms in race(contestants, [paths], rounds=5).items()}
-    rival = {name: ms for name, ms in times.items() if name not in detectors}
+        one_at_a_time = [detector(path) for path in distinct_paths]
+        streamed = detect_all(detector, distinct_paths)
+        check_agreement(name, one_at_a_time, streamed, box_tolerance=1e-3)
+        implementations[name] = partial(detect_all, detector)
+    if CAN_RUN_MEGVII_DEMO:
+        megvii_loop = partial(peers.run_megvii_loop, onnxruntime.InferenceSession(model_path()))
+        expected = Detector(model_path(), preset="megvii-onnx")(distinct_paths)
+        check_agreement(MEGVII_LOOP, expected, megvii_loop(distinct_paths))
+        implementations[MEGVII_LOOP] = megvii_loop
+
+    total_times = time_implementations(implementations, [paths], rounds=5)
+    times = {name: total_time / len(paths) for name, total_time in total_times.items()}
+    peer_times = {MEGVII_LOOP: times[MEGVII_LOOP]} if CAN_RUN_MEGVII_DEMO else {}
     for name in detectors:
-        table.versus(f"{name}: {len(paths)} JPEGs, an image", {OURS: times[name], **rival})
+        table.add_comparison(f"{name}: {len(paths)} JPEGs, an image", times[name], peer_times)
 
 
-def cold_start(table: Table) -> None:
-    commands = {
-        OURS: [
-            *NPYOLOX,
-            "detect",
-            photos()[0],
-            "-m",
-            model(),
-            "--draw",
-            "-o",
-            SCRATCH / "cold",
-            "--overwrite",
-        ]
-    }
-    if peers.INSTALLED and DATA:
+def add_cold_start_rows(table: ComparisonTable) -> None:
+    """Compare new processes that load the model, detect objects in one photo and draw them."""
+    photo = photo_paths()[0]
+    output_options = ["--draw", "-o", TEMP_FOLDER / "cold-start", "--overwrite"]
+    commands = {NPYOLOX: [*NPYOLOX_COMMAND, "detect", photo, "-m", model_path(), *output_options]}
+    if CAN_RUN_MEGVII_DEMO:
         script = Path(__file__).with_name("megvii_demo.py")
-        commands["Megvii's demo"] = [
-            sys.executable,
-            script,
-            model(),
-            photos()[0],
-            SCRATCH / "cold.jpg",
-        ]
-    runs = [[run_process(command) for command in commands.values()] for _ in range(7)]
-    seconds, megabytes = (
-        dict(zip(commands, column.tolist(), strict=True)) for column in np.median(runs, axis=0).T
-    )
-    table.versus("one photo from a cold process, time", seconds, "s")
-    table.versus("one photo from a cold process, memory", megabytes, "MB")
+        output_photo = TEMP_FOLDER / "cold-start.jpg"
+        commands["Megvii's demo"] = [sys.executable, script, model_path(), photo, output_photo]
+
+    costs_by_name = {name: [] for name in commands}
+    for _ in range(COLD_START_ROUNDS):
+        for name, command in commands.items():
+            costs_by_name[name].append(measure_process(command))
+    seconds = {}
+    megabytes = {}
+    for name, costs in costs_by_name.items():
+        seconds[name] = median(cost.seconds for cost in costs)
+        megabytes[name] = median(cost.peak_megabytes for cost in costs)
+
+    npyolox_seconds = seconds.pop(NPYOLOX)
+    npyolox_megabytes = megabytes.pop(NPYOLOX)
+    work = "one photo from a cold process"
+    table.add_comparison(f"{work}, time", npyolox_seconds, seconds, unit="s")
+    table.add_comparison(f"{work}, memory", npyolox_megabytes, megabytes, unit="MB")
 
 
-def preparing() -> Table:
-    header = (
-        "One thread, ms an image",
-        "Photos",
-        "16:9 frames",
-        "Empty 16:9 frames",
-        "AP on the photos",
-    )
-    table = Table("What prepare and rect give", header)
-    prepare(Detector(model()), plain := SCRATCH / "plain.onnx", branches=False)
-    variants = {
-        "as exported": (model(), False),
-        "prepared, `--no-branches`": (plain, False),
-        "prepared": (PREPARED, False),
-        "prepared, `--rect`": (PREPARED, True),
+def measure_prepare_and_rect() -> Table:
+    """Time the model before and after `prepare`, on one thread and on images already in memory."""
+    model_without_branches = TEMP_FOLDER / "prepared-no-branches.onnx"
+    prepare(model_path(), model_without_branches, branches=False)
+    options_by_variant = {
+        "as exported": {"model": model_path(), "rect": False},
+        "prepared, `--no-branches`": {"model": model_without_branches, "rect": False},
+        "prepared": {"model": PREPARED_MODEL, "rect": False},
+        "prepared, `--rect`": {"model": PREPARED_MODEL, "rect": True},
     }
     detectors = {
-        name: Detector(path, rect=rect, threads=1) for name, (path, rect) in variants.items()
+        variant: Detector(**options, threads=1) for variant, options in options_by_variant.items()
     }
-    pictures = [Image.open(path).convert("RGB") for path in photos()]
-    frames = [picture.resize((640, 360)) for picture in pictures]
-    empty = [make_scene(seed, (360, 640), 0).image for seed in range(40)]
-    columns = [
-        race(detectors, list(map(np.asarray, images)), rounds=5)
-        for images in (pictures, frames, empty)
+
+    photos = [open_rgb(path) for path in photo_paths()]
+    images_by_column = {
+        "Photos": [np.asarray(photo) for photo in photos],
+        "16:9 frames": [np.asarray(photo.resize((640, 360))) for photo in photos],
+        "Empty 16:9 frames": [make_scene(seed, (360, 640), count=0).image for seed in range(40)],
+    }
+    time_columns = [
+        time_implementations(detectors, images, rounds=5) for images in images_by_column.values()
     ]
-    for name, (path, rect) in variants.items():
-        table.add(name, *(column[name] for column in columns), average_precision(path, rect))
+
+    header = ("One thread, ms an image", *images_by_column, "AP on the photos")
+    table = Table("What prepare and rect give", header)
+    for variant, options in options_by_variant.items():
+        times = [column[variant] for column in time_columns]
+        precision_cell = f"{measure_average_precision(**options):.2f}" if TEST_DATA else ""
+        table.add_row(variant, *times, precision_cell)
     return table
 
 
-def average_precision(path: object, rect: bool) -> str:
-    if not DATA:
-        return ""
-    command = [*NPYOLOX, "eval", DATA / "coco/images", DATA / "coco/instances.json", "-m", path]
-    text = subprocess.check_output([*command, "--json", *["--rect"] * rect])
-    return f"{json.loads(text)['AP']:.2f}"
+def measure_average_precision(model: str | Path, rect: bool) -> float:
+    """Return the COCO AP that ``npyolox eval`` reports on the test photos, in percent."""
+    command = [*NPYOLOX_COMMAND, "eval", photo_folder(), annotations_path(), "-m", model, "--json"]
+    if rect:
+        command.append("--rect")
+    return json.loads(subprocess.check_output(command))["AP"]
 
 
-def memory() -> Table:
-    table = Table("Time and memory", ("npyolox detect", "Peak MB", "Seconds"))
-    output = "-o", SCRATCH / "memory", "--overwrite"
-    Image.open(photos()[0]).resize((8000, 6000)).save(large := SCRATCH / "large.jpg", quality=90)
-    (phone := SCRATCH / "phone").mkdir()
-    for index, path in enumerate(photos()[:50]):
-        Image.open(path).convert("RGB").resize((4032, 3024)).save(
-            phone / f"{index}.jpg", quality=90
-        )
-    jobs = {
-        "1,000 photos": (linked(1_000),),
-        "4,000 photos": (linked(4_000),),
-        "a 1080p video of 300 frames": (film(300),),
-        "a 1080p video of 300 frames, `--draw`": (film(300), "--draw"),
-        "a 1080p video of 900 frames, `--draw`": (film(900), "--draw"),
-        "50 photos of 12 megapixels": (phone,),
-        "the same, `--recipe megvii,decode=reduced`": (phone, "--recipe", "megvii,decode=reduced"),
-        "one photo, with a model of S size": (photos()[0], "-m", model("s-distilled-640")),
-        "a 48-megapixel JPEG": (large,),
-        "a 48-megapixel JPEG, `--draw`": (large, "--draw"),
-        "a 48-megapixel JPEG, `--recipe centered`": (large, "--recipe", "centered"),
+def measure_large_jobs() -> Table:
+    """Measure the peak memory and the time of ``npyolox detect`` on many or large inputs."""
+    huge_photo = write_enlarged_photo(8000, 6000)
+    phone_photos = write_phone_photos()
+    short_video = write_video(300)
+    long_video = write_video(900)
+    arguments_by_job = {
+        "1,000 photos": [make_folder_of_links(1_000)],
+        "4,000 photos": [make_folder_of_links(4_000)],
+        "a 1080p video of 300 frames": [short_video],
+        "a 1080p video of 300 frames, `--draw`": [short_video, "--draw"],
+        "a 1080p video of 900 frames, `--draw`": [long_video, "--draw"],
+        "50 photos of 12 megapixels": [phone_photos],
+        "the same, `--recipe megvii,decode=reduced`": [
+            phone_photos,
+            "--recipe",
+            "megvii,decode=reduced",
+        ],
+        # This second -m overrides the one in the common arguments.
+        "one photo, with a model of S size": [photo_paths()[0], "-m", model_path(YOLOX_S)],
+        "a 48-megapixel JPEG": [huge_photo],
+        "a 48-megapixel JPEG, `--draw`": [huge_photo, "--draw"],
+        "a 48-megapixel JPEG, `--recipe centered`": [huge_photo, "--recipe", "centered"],
     }
-    for name, words in jobs.items():
-        table.add(name, *run_process([*NPYOLOX, "detect", "-m", model(), *words, *output])[::-1])
+    common_arguments = ["-m", model_path(), "-o", TEMP_FOLDER / "large-job", "--overwrite"]
+    table = Table("Time and memory", ("npyolox detect", "Peak MB", "Seconds"))
+    for job, arguments in arguments_by_job.items():
+        cost = measure_process([*NPYOLOX_COMMAND, "detect", *common_arguments, *arguments])
+        table.add_row(job, cost.peak_megabytes, cost.seconds)
     return table
 
 
-@functools.cache
-def film(count: int) -> Path:
-    """Return a video that shows each photo for a second."""
-    import av
+def make_folder_of_links(count: int) -> Path:
+    """Return a new folder of ``count`` symbolic links, which repeat the photos in order."""
+    folder = make_temp_subfolder(f"links-{count}")
+    photos = photo_paths()
+    for index in range(count):
+        photo = Path(photos[index % len(photos)])
+        (folder / f"{index:05}.jpg").symlink_to(photo.resolve())
+    return folder
 
-    pictures = [Image.open(path).convert("RGB").resize((1920, 1080)) for path in photos()[:8]]
-    with av.open(path := SCRATCH / f"{count}.mp4", "w") as container:
+
+def write_phone_photos() -> Path:
+    """Return a new folder of the first 50 photos, enlarged to a phone camera's 12 megapixels."""
+    folder = make_temp_subfolder("phone-photos")
+    for index, path in enumerate(photo_paths()[:50]):
+        open_rgb(path).resize((4032, 3024)).save(folder / f"{index}.jpg", quality=90)
+    return folder
+
+
+def write_video(frame_count: int) -> Path:
+    """Write a 1080p video that shows eight photos in turn, a second each, and return its path."""
+    width, height = 1920, 1080
+    photos = [open_rgb(path).resize((width, height)) for path in photo_paths()[:8]]
+    video_path = TEMP_FOLDER / f"{frame_count}-frames.mp4"
+    with av.open(video_path, "w") as container:
         stream = container.add_stream(
-            "libx264", 25, {"preset": "ultrafast"}, width=1920, height=1080
+            "libx264", FRAMES_PER_SECOND, {"preset": "ultrafast"}, width=width, height=height
         )
-        for index in range(count):
-            container.mux(stream.encode(av.VideoFrame.from_image(pictures[index // 25 % 8])))
-        container.mux(stream.encode(None))
-    return path
+        for frame_index in range(frame_count):
+            second = frame_index // FRAMES_PER_SECOND
+            frame = av.VideoFrame.from_image(photos[second % len(photos)])
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode(None))  # flush the frames that the encoder still holds
+    return video_path

@@ -1,159 +1,113 @@
-"""What the benchmarks share: inputs, turn-taking, agreement and tables."""
+"""How the benchmark suites time functions and commands, and check that results agree."""
 
 from __future__ import annotations
 
-import functools
-import os
 import random
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image
 
 from npyolox import Detector
 from npyolox.io.results.readers import as_detections
-from npyolox.scenes import make_scene
-from npyolox.validate.matching import Tolerance, match_detections
+from npyolox.validate.matching import Tolerance, match
 
-DATA = Path(os.environ["NPYOLOX_TEST_DATA"]) if os.environ.get("NPYOLOX_TEST_DATA") else None
-SCRATCH = Path((_scratch := tempfile.TemporaryDirectory()).name)
-OURS = "npyolox"
-NPYOLOX = [sys.executable, "-m", "npyolox"]
+NPYOLOX_COMMAND = [sys.executable, "-m", "npyolox"]
 
-
-@dataclass
-class Table:
-    """A titled table. ``ratios`` holds each row's speed-up, for the plot."""
-
-    title: str
-    header: Sequence[str]
-    rows: list[Sequence[object]] = field(default_factory=list)
-    ratios: dict[str, float] = field(default_factory=dict)
-
-    def add(self, *cells: object) -> None:
-        """Add a row, and show it at once."""
-        self.rows.append(cells)
-        print("  ".join(map(_cell, cells)), flush=True)
-
-    def versus(self, work: str, times: dict[str, float], unit: str = "ms") -> None:
-        """Add a row that holds our cost against the lowest of the others."""
-        others = {name: cost for name, cost in times.items() if name != OURS}
-        ours = f"{_cell(times[OURS])} {unit}"
-        if not others:
-            return self.add(work, ours, "not installed", "")
-        ratio = min(others.values()) / times[OURS]
-        self.ratios[work] = ratio
-        listed = ", ".join(
-            f"{name} {_cell(others[name])}" for name in sorted(others, key=others.get)
-        )
-        return self.add(work, ours, listed, f"{ratio:.2f}x")
-
-    def markdown(self) -> str:
-        """Return the table under its heading."""
-        rows = [self.header, ["---"] * len(self.header), *self.rows]
-        return f"### {self.title}\n\n" + "".join(
-            f"| {' | '.join(map(_cell, row))} |\n" for row in rows
-        )
+# Two implementations agree if at most this fraction of their detections has no partner. Some
+# must be allowed, because other libraries treat tied scores and negative corners differently.
+# This value and the tolerance of a score are chosen, not measured.
+MAX_UNPAIRED_FRACTION = 0.01
+SCORE_TOLERANCE = 1e-5
 
 
-def versus_table(title: str) -> Table:
-    """Return a table for `Table.versus`."""
-    return Table(title, ("Work", OURS, "Against", "Speed-up"))
-
-
-def race(
-    contestants: dict[str, Callable[[Any], object]],
+def time_implementations(
+    implementations: dict[str, Callable[[Any], object]],
     inputs: Sequence[Any],
     rounds: int = 7,
-    fresh: Callable[[Any], Any] = lambda given: given,
+    copy_input: Callable[[Any], Any] | None = None,
 ) -> dict[str, float]:
-    """Return each contestant's milliseconds an input: the median of its passes over all of them.
+    """Return the time that each implementation needs for one input, in milliseconds.
 
-    Contestants take turns, in a new order each round. ``fresh`` copies the inputs before each
-    pass, off the clock, since some peers write into theirs.
+    In each round, every implementation processes all inputs. The result is the median over the
+    rounds of the mean over the inputs. The implementations run in a new random order in each
+    round, so that a change in the machine's load does not favour any of them.
+
+    Pass ``copy_input`` if an implementation overwrites its input. The copying is not timed.
     """
-    passes: dict[str, list[float]] = {name: [] for name in contestants}
-    turns = random.Random(0)
+    times_by_name: dict[str, list[float]] = {name: [] for name in implementations}
+    rng = random.Random(0)
     for _ in range(rounds):
-        for name, function in turns.sample(list(contestants.items()), len(contestants)):
-            batch = list(map(fresh, inputs))
-            start = time.perf_counter()
-            for given in batch:
-                function(given)
-            passes[name].append((time.perf_counter() - start) * 1000 / len(batch))
-            del batch, given  # so that everyone's copies lie in the same memory
-    return {name: float(np.median(times)) for name, times in passes.items()}
+        for name in rng.sample(list(implementations), len(implementations)):
+            times_by_name[name].append(_time_one_round(implementations[name], inputs, copy_input))
+    return {name: float(np.median(times)) for name, times in times_by_name.items()}
+
+
+def _time_one_round(
+    function: Callable[[Any], object],
+    inputs: Sequence[Any],
+    copy_input: Callable[[Any], Any] | None,
+) -> float:
+    # The copies are freed on return, so the next implementation's copies reuse the same memory.
+    arguments = [copy_input(original) for original in inputs] if copy_input else inputs
+    start = time.perf_counter()
+    for argument in arguments:
+        function(argument)
+    return (time.perf_counter() - start) * 1000 / len(arguments)
+
+
+def time_function(
+    function: Callable[[Any], object], inputs: Sequence[Any], rounds: int = 7
+) -> float:
+    """Return the milliseconds per input of one function, measured as in `time_implementations`."""
+    return time_implementations({"function": function}, inputs, rounds)["function"]
+
+
+def detect_all(detector: Detector, paths: Sequence[str]) -> list[Any]:
+    """Return the detections of every photo, computed in parallel by `Detector.stream`."""
+    return list(detector.stream(paths))
 
 
 def check_agreement(
-    name: str, ours: Sequence[Any], theirs: Sequence[Any], pixels: float = 0.01
+    name: str, expected: Sequence[Any], actual: Sequence[Any], box_tolerance: float = 0.01
 ) -> None:
-    """Stop unless 99% of the detections pair up. Peers differ on ties and negative corners."""
-    unpaired = total = 0
-    for one, other in zip(map(as_detections, ours), map(as_detections, theirs), strict=True):
-        pairs = match_detections(one, other, Tolerance(pixels, 1e-5))
-        unpaired += len(pairs.missing) + len(pairs.extra)
-        total += len(one) + len(other)
-    if not total or unpaired > 0.01 * total:
-        raise SystemExit(f"{name} disagrees with npyolox on {unpaired} of {total} detections")
+    """Exit with a message unless an implementation finds the same objects as npyolox.
 
-
-def run_process(command: Sequence[object], status: int = 0) -> tuple[float, float]:
-    """Return a command's seconds and peak megabytes."""
-    # Started from a small process, because a child's peak memory includes its parent's at the fork.
-    launcher = (
-        "import os, subprocess, sys, time\n"
-        "start = time.perf_counter()\n"
-        "child = subprocess.Popen(sys.argv[1:], stdout=subprocess.DEVNULL)\n"
-        "_, status, usage = os.wait4(child.pid, 0)\n"
-        "print(os.waitstatus_to_exitcode(status), time.perf_counter() - start, usage.ru_maxrss)"
-    )
-    done = subprocess.run(
-        [sys.executable, "-S", "-c", launcher, *map(str, command)], capture_output=True, text=True
-    )
-    code, seconds, peak = map(float, done.stdout.split())
-    if code != status:
-        raise SystemExit(f"{command} exited with {code:g}:\n{done.stderr}")
-    return seconds, peak * (1 if sys.platform == "darwin" else 1024) / 1e6
-
-
-def model(name: str = "nano-megvii-416") -> str:
-    """Return a real model's path or, without the test data, the embedded model."""
-    return str(DATA / "models" / f"{name}.onnx") if DATA else "shapes"
-
-
-@functools.cache
-def photos() -> list[str]:
-    """Return the paths of the COCO photos or, without the test data, of generated scenes."""
-    if DATA:
-        return sorted(map(str, (DATA / "coco" / "images").glob("*.jpg")))
-    (folder := SCRATCH / "scenes").mkdir()
-    for seed in range(40):
-        Image.fromarray(make_scene(seed).image).save(folder / f"{seed}.jpg", quality=90)
-    return sorted(map(str, folder.iterdir()))
-
-
-@functools.cache
-def head_tensors(name: str) -> tuple[list[list[np.ndarray]], int]:
-    """Return a model's outputs for every photo, and its input size."""
-    detector = Detector(model(name), threads=1)
-    outputs = [
-        detector.model.run(
-            detector.pipeline.preprocess(np.asarray(Image.open(path).convert("RGB")))[0]
+    Args:
+        name: The label of the implementation, for the message.
+        expected: npyolox's result for each photo, as `Detections` or as ``[N, 6]`` rows.
+        actual: The implementation's result for each photo.
+        box_tolerance: How far two corners may be apart, in the unit of the boxes.
+    """
+    tolerance = Tolerance(box_tolerance, SCORE_TOLERANCE)
+    unpaired_count = 0
+    total_count = 0
+    for expected_result, actual_result in zip(expected, actual, strict=True):
+        matching = match(as_detections(expected_result), as_detections(actual_result), tolerance)
+        unpaired_count += len(matching.missing) + len(matching.extra)
+        total_count += len(expected_result) + len(actual_result)
+    if total_count == 0 or unpaired_count > MAX_UNPAIRED_FRACTION * total_count:
+        raise SystemExit(
+            f"{name} disagrees with npyolox on {unpaired_count} of {total_count} detections"
         )
-        for path in photos()
-    ]
-    return [[array.copy() for array in arrays] for arrays in outputs], detector.info.input_shape[0]
 
 
-def _cell(value: object) -> str:
-    if isinstance(value, float):
-        return f"{value:,.0f}" if value >= 1000 else f"{value:.3g}"
-    return str(value)
+class ProcessCost(NamedTuple):
+    seconds: float
+    peak_megabytes: float
+
+
+def measure_process(command: Sequence[object], expected_status: int = 0) -> ProcessCost:
+    """Run a command in a new process, and return its wall-clock time and its peak memory."""
+    launcher = Path(__file__).with_name("process_launcher.py")
+    # The option -S keeps the launcher small, by not loading the installed packages' start-up code.
+    launcher_command = [sys.executable, "-S", launcher, *[str(argument) for argument in command]]
+    result = subprocess.run(launcher_command, capture_output=True, text=True)
+    status, seconds, peak_bytes = result.stdout.split()
+    if int(status) != expected_status:
+        raise SystemExit(f"{command} exited with status {status}:\n{result.stderr}")
+    return ProcessCost(float(seconds), int(peak_bytes) / 1e6)

@@ -1,13 +1,16 @@
 #!/usr/bin/env bash
-# Installs npyolox and its peers, PyTorch among them, in .venv-peers (about 6 GB).
+# Installs npyolox and the libraries that the benchmarks compare it with, including PyTorch. They go
+# into a new virtual environment of about 6 GB: .venv-peers, or the folder given as the argument.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 venv=${1:-.venv-peers}
 python3 -m venv "$venv"
 "$venv/bin/pip" install -e ".[test]" torch torchvision powerboxes openvino \
     loguru ninja psutil setuptools tabulate thop wheel
-# Its pinned requirements no longer install, and its build imports torch.
+# The versions that yolox pins cannot be installed, so its dependencies are listed above instead.
+# Its setup script imports torch, so it must be built inside this environment.
 "$venv/bin/pip" install --no-deps --no-build-isolation yolox==0.3.0
-# Without its requirements, which would add a second OpenCV.
+# sahi's requirements would add a second OpenCV package, so its dependencies are listed by hand.
 "$venv/bin/pip" install --no-deps sahi shapely pybboxes fire terminaltables click
-"$venv/bin/opt_in_out" --opt_out  # of OpenVINO's telemetry
+# Turn off OpenVINO's telemetry.
+"$venv/bin/opt_in_out" --opt_out

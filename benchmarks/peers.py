@@ -1,10 +1,20 @@
-"""The peers, each on one thread. Every detection path returns ``[N, 6]`` rows in input pixels."""
+"""The peers: other implementations of npyolox's work, against which the benchmarks time it.
+
+``install_peers.sh`` installs the libraries that they need. This module can be imported without
+those libraries, but its functions can only be called if `INSTALLED` is true. Importing it limits
+PyTorch and OpenCV to one thread.
+
+Every ``postprocess_*`` function takes the network's outputs, the side of its square input, and the
+confidence and IoU thresholds. The outputs are either one flat ``[batch, anchors, 5 + classes]``
+tensor of probabilities, or a raw ``[batch, 5 + classes, h, w]`` head of logits for each stride.
+Unless its docstring says otherwise, such a function handles one image, and returns ``[N, 6]`` rows
+of x1, y1, x2, y2, score and class id in input pixels. It may overwrite the outputs.
+"""
 
 from __future__ import annotations
 
 import functools
-import types
-from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -12,11 +22,10 @@ import numpy as np
 try:
     import cv2
     import megvii_demo
-    import onnxruntime
     import powerboxes
     import torch
     import torchvision
-    from yolox import utils as megvii
+    import yolox.utils
     from yolox.data.data_augment import preproc
     from yolox.models import YOLOXHead
 except ImportError:
@@ -30,198 +39,285 @@ else:
 Outputs = list[np.ndarray]
 STRIDES = (8, 16, 32)
 
-
-def megvii_numpy(outputs: Outputs, size: int, conf: float, iou: float) -> np.ndarray:
-    """The steps of Megvii's ONNX demo. Its rules are the preset ``megvii-onnx``."""
-    rows = megvii.demo_postprocess(_flat(outputs), (size, size))[0]
-    half = rows[:, 2:4] / 2
-    corners = np.hstack([rows[:, :2] - half, rows[:, :2] + half])
-    found = megvii.multiclass_nms(corners, rows[:, 4:5] * rows[:, 5:], iou, conf)
-    return np.empty((0, 6)) if found is None else found
+# The columns of the network's prediction for one anchor.
+BOX = slice(0, 4)
+CENTRE = slice(0, 2)
+SIZE = slice(2, 4)
+OBJECTNESS = 4
+FIRST_CLASS = 5
 
 
-def megvii_torch(outputs: Outputs, size: int, conf: float, iou: float) -> np.ndarray:
-    """Megvii's own head decoding and ``postprocess``."""
-    rows = torch.from_numpy(outputs[0])
-    if len(outputs) > 1:
-        rows = torch.cat([torch.from_numpy(level).flatten(2) for level in outputs], 2)
-        rows[:, 4:].sigmoid_()
-        rows = rows.permute(0, 2, 1)
-    head = types.SimpleNamespace(hw=[(size // s, size // s) for s in STRIDES], strides=STRIDES)
-    rows = YOLOXHead.decode_outputs(head, rows, rows.type())
-    (found,) = megvii.postprocess(rows, rows.shape[2] - 5, conf, iou)
-    if found is None:
+# Megvii's `yolox` package
+
+
+def preprocess_megvii(bgr: np.ndarray, input_size: int) -> np.ndarray:
+    """Return the ``[3, H, W]`` input tensor from Megvii's `preproc`, which uses OpenCV."""
+    tensor, _ = preproc(bgr, (input_size, input_size))
+    return tensor
+
+
+def postprocess_megvii_numpy(
+    outputs: Outputs, input_size: int, conf: float, iou: float
+) -> np.ndarray:
+    """Run the steps of Megvii's ONNX demo, which npyolox's preset `megvii-onnx` reproduces."""
+    (detections,) = postprocess_megvii_numpy_batch(outputs, input_size, conf, iou)
+    return detections
+
+
+def postprocess_megvii_numpy_batch(
+    outputs: Outputs, input_size: int, conf: float, iou: float
+) -> list[np.ndarray]:
+    """Decode a batch at once, run NMS image by image, and return each image's detections."""
+    decoded_batch = yolox.utils.demo_postprocess(_flatten(outputs), (input_size, input_size))
+    detections_by_image = []
+    for predictions in decoded_batch:
+        corners, scores = megvii_demo.to_corners_and_scores(predictions)
+        detections_by_image.append(megvii_demo.run_nms(corners, scores, conf, iou))
+    return detections_by_image
+
+
+def postprocess_megvii_torch(
+    outputs: Outputs, input_size: int, conf: float, iou: float
+) -> np.ndarray:
+    """Run Megvii's PyTorch decoding and NMS, which npyolox's preset `megvii` reproduces."""
+    (detections,) = postprocess_megvii_torch_batch(outputs, input_size, conf, iou)
+    if detections is None:
         return np.empty((0, 6))
-    found[:, 5] *= found[:, 4]
-    return found.numpy()[:, [0, 1, 2, 3, 5, 6]]
+    # Megvii returns the two factors of the score in separate columns.
+    objectness_column, score_column, class_column = 4, 5, 6
+    detections[:, score_column] *= detections[:, objectness_column]
+    return detections.numpy()[:, [0, 1, 2, 3, score_column, class_column]]
 
 
-def megvii_numpy_batch(outputs: Outputs, size: int, conf: float, iou: float) -> list[Any]:
-    """Megvii's NumPy path decodes a batch at once, and suppresses image by image."""
-    results = []
-    for rows in megvii.demo_postprocess(outputs[0], (size, size)):
-        half = rows[:, 2:4] / 2
-        corners = np.hstack([rows[:, :2] - half, rows[:, :2] + half])
-        results.append(megvii.multiclass_nms(corners, rows[:, 4:5] * rows[:, 5:], iou, conf))
-    return results
-
-
-def megvii_torch_batch(outputs: Outputs, size: int, conf: float, iou: float) -> list[Any]:
-    """Megvii's PyTorch path on a flat batch."""
-    rows = torch.from_numpy(outputs[0])
-    head = types.SimpleNamespace(hw=[(size // s, size // s) for s in STRIDES], strides=STRIDES)
-    rows = YOLOXHead.decode_outputs(head, rows, rows.type())
-    return megvii.postprocess(rows, rows.shape[2] - 5, conf, iou)
-
-
-BATCHED = {"Megvii NumPy": megvii_numpy_batch, "Megvii PyTorch": megvii_torch_batch}
-
-
-def numpy_opencv(outputs: Outputs, size: int, conf: float, iou: float) -> np.ndarray:
-    """Dense decoding on a cached grid, then OpenCV's NMS: the usual deployment script."""
-    rows, grid = _flat(outputs)[0], _grid(size)
-    sides = np.exp(rows[:, 2:4]) * grid[:, 2:]
-    ltwh = np.hstack([(rows[:, :2] + grid[:, :2]) * grid[:, 2:] - sides / 2, sides])
-    scores = rows[:, 4:5] * rows[:, 5:]
-    labels = scores.argmax(1)
-    best = scores[np.arange(len(labels)), labels]
-    passing = best >= conf
-    ltwh, best, labels = ltwh[passing], best[passing], labels[passing]
-    keep = np.asarray(cv2.dnn.NMSBoxesBatched(ltwh, best, labels, conf, iou), int)
-    ltwh[:, 2:] += ltwh[:, :2]
-    return np.column_stack([ltwh, best, labels])[keep]
-
-
-def hand_tuned(outputs: Outputs, size: int, conf: float, iou: float) -> np.ndarray:
-    """The strongest rival: filter first in NumPy, check nothing, and use torchvision's NMS."""
+def postprocess_megvii_torch_batch(
+    outputs: Outputs, input_size: int, conf: float, iou: float
+) -> list[torch.Tensor | None]:
+    """Return Megvii's ``[N, 7]`` tensor for each image of a batch, or None if it has no objects."""
     if len(outputs) == 1:
-        anchors = (outputs[0][0, :, 4] >= conf).nonzero()[0]
-        rows = outputs[0][0].take(anchors, 0)
+        predictions = torch.from_numpy(outputs[0])
     else:
-        floor, start, picked, pieces = np.log(conf / (1 - conf)), 0, [], []
-        for level in outputs:
-            planes = level.reshape(level.shape[1], -1)
-            cells = (planes[4] >= floor).nonzero()[0]
-            picked.append(cells + start)
-            pieces.append(planes.T[cells])
-            start += planes.shape[1]
-        anchors, rows = np.concatenate(picked), np.concatenate(pieces)
-    labels = rows[:, 5:].argmax(1)
-    objectness, best = rows[:, 4], rows[np.arange(len(rows)), labels + 5]
-    scores = (
-        objectness * best
-        if len(outputs) == 1
-        else 1 / ((1 + np.exp(-objectness)) * (1 + np.exp(-best)))
-    )
-    passing = (scores >= conf).nonzero()[0]
-    offsets, grid = rows[passing, :4], _grid(size).take(anchors.take(passing), 0)
-    centre, half = (
-        (offsets[:, :2] + grid[:, :2]) * grid[:, 2:],
-        np.exp(offsets[:, 2:]) * grid[:, 2:] / 2,
-    )
-    corners, scores, labels = (
-        np.concatenate([centre - half, centre + half], 1),
-        scores.take(passing),
-        labels.take(passing),
-    )
-    keep = torchvision.ops.batched_nms(*map(torch.from_numpy, (corners, scores, labels)), iou)
-    return np.column_stack([corners, scores, labels]).take(keep.numpy(), 0)
+        channels_first = _join_heads_in_torch(outputs)
+        channels_first[:, OBJECTNESS:].sigmoid_()
+        predictions = channels_first.permute(0, 2, 1)
+    # The method `decode_outputs` reads only these two attributes, so no real head is needed.
+    grid_shapes = [(input_size // stride, input_size // stride) for stride in STRIDES]
+    head = SimpleNamespace(hw=grid_shapes, strides=STRIDES)
+    decoded = YOLOXHead.decode_outputs(head, predictions, predictions.type())
+    class_count = decoded.shape[2] - FIRST_CLASS
+    return yolox.utils.postprocess(decoded, class_count, conf, iou)
 
 
-def torch_dense(outputs: Outputs, size: int, conf: float, iou: float) -> np.ndarray:
-    """Dense decoding and weighted NMS in PyTorch, merging in a Python loop. Normalised boxes."""
-    rows = torch.cat([torch.from_numpy(level).flatten(2) for level in outputs], 2)[0].T
-    grid = torch.from_numpy(_grid(size))
-    sides = rows[:, 2:4].exp() * grid[:, 2:]
-    decoded = [
-        (rows[:, :2] + grid[:, :2]) * grid[:, 2:] / size,
-        sides / size,
-        rows[:, 4:].sigmoid(),
-    ]
-    prediction = torch.cat(decoded, 1)  # what decode_outputs returns
+def run_megvii_loop(session: Any, paths: list[str]) -> list[np.ndarray]:
+    """Run Megvii's demo on one photo file after another, and return each photo's detections.
 
-    rows = prediction[prediction[:, 4] >= conf]
-    centre, half, scores = rows[:, :2], rows[:, 2:4] / 2, rows[:, 4:]
-    corners = torch.cat([centre - half, centre + half], 1)
-    best, labels = scores[:, 1:].max(1)
-    table = torch.column_stack([corners, scores[:, 0] * best, labels, scores[:, 0]])
-    table, merged = table[table[:, 4].argsort(descending=True)], []
-    for label in labels.unique():
-        free = table[table[:, 5] == label]
-        while len(free):
-            claimed = torchvision.ops.box_iou(free[:1, :4], free[:, :4])[0] > iou
-            group, free = free[claimed], free[~claimed]
-            box = (group[:, :4] * group[:, 6:]).sum(0) / group[:, 6].sum()
-            merged.append(torch.cat([box, group[0, 4:6]]))
-    return torch.stack(merged).numpy() if merged else np.empty((0, 6))
-
-
-def megvii_preprocess(bgr: np.ndarray, size: int) -> np.ndarray:
-    """Megvii's ``preproc``, on OpenCV."""
-    return preproc(bgr, (size, size))[0]
+    ``session`` is an `onnxruntime.InferenceSession` or an `OpenVinoSession`.
+    """
+    cv2.setNumThreads(-1)  # OpenCV's default number of threads, as in the demo
+    detections_by_photo = [megvii_demo.detect(session, cv2.imread(path)) for path in paths]
+    cv2.setNumThreads(1)
+    return detections_by_photo
 
 
 class OpenVinoSession:
-    """OpenVINO with its default precision, behind the calls that Megvii's demo makes."""
+    """Runs a model on OpenVINO at its default precision, in place of an onnxruntime session.
 
-    def __init__(self, model: str, size: int) -> None:
+    It has only the two methods that Megvii's demo calls.
+    """
+
+    def __init__(self, model_path: str, input_size: int) -> None:
         import openvino
 
+        self._input_shape = [1, 3, input_size, input_size]
         core = openvino.Core()
-        network = core.read_model(model)
-        network.reshape([1, 3, size, size])
-        self._compiled, self._size = core.compile_model(network, "CPU"), size
+        network = core.read_model(model_path)
+        network.reshape(self._input_shape)
+        self._compiled_model = core.compile_model(network, "CPU")
 
     def get_inputs(self) -> list[Any]:
-        return [types.SimpleNamespace(shape=[1, 3, self._size, self._size])]
+        return [SimpleNamespace(shape=self._input_shape)]
 
-    def run(self, names: None, feed: dict[str, np.ndarray]) -> Outputs:
-        return [_flat(list(self._compiled(feed["images"]).to_tuple()))]
-
-
-def megvii_loop(model: str, session: Any = None) -> Callable[[list[str]], list[np.ndarray]]:
-    """Megvii's demo over many files, with a default session and OpenCV's default threads."""
-    session = session or onnxruntime.InferenceSession(model)
-
-    def loop(paths: list[str]) -> list[np.ndarray]:
-        cv2.setNumThreads(-1)
-        results = [megvii_demo.detect(session, cv2.imread(path)) for path in paths]
-        cv2.setNumThreads(1)
-        return results
-
-    return loop
+    def run(self, output_names: None, inputs: dict[str, np.ndarray]) -> Outputs:
+        outputs = self._compiled_model(inputs["images"]).to_tuple()
+        return [_flatten(list(outputs))]
 
 
-def nms_functions() -> dict[str, Callable[..., Any]]:
-    """Return ``(boxes, scores, threshold) -> indices`` for each peer."""
-
-    def opencv(boxes: np.ndarray, scores: np.ndarray, threshold: float) -> Any:
-        ltwh = np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]])
-        return cv2.dnn.NMSBoxes(ltwh, scores, 0, threshold)
-
-    return {
-        "torchvision": lambda b, s, t: torchvision.ops.nms(
-            torch.from_numpy(b), torch.from_numpy(s), t
-        ),
-        "OpenCV": opencv,
-        "powerboxes R-tree": lambda b, s, t: powerboxes.rtree_nms(b, s.astype(np.float64), t, 0.0),
-    }
+# Post-processing that was written for these benchmarks
 
 
-def torchvision_iou(boxes1: np.ndarray, boxes2: np.ndarray) -> np.ndarray:
-    """torchvision's ``box_iou``."""
-    return torchvision.ops.box_iou(torch.from_numpy(boxes1), torch.from_numpy(boxes2)).numpy()
+def postprocess_numpy_opencv(
+    outputs: Outputs, input_size: int, conf: float, iou: float
+) -> np.ndarray:
+    """Decode every anchor in NumPy and then run OpenCV's NMS, as a typical deployment does."""
+    (predictions,) = _flatten(outputs)
+    cells, strides = _split_grid(_make_grid(input_size))
+    sizes = np.exp(predictions[:, SIZE]) * strides
+    ltwh = np.hstack([(predictions[:, CENTRE] + cells) * strides - sizes / 2, sizes])
+    class_scores = predictions[:, OBJECTNESS, None] * predictions[:, FIRST_CLASS:]
+    class_ids = class_scores.argmax(axis=1)
+    scores = class_scores[np.arange(len(class_ids)), class_ids]
+
+    is_candidate = scores >= conf
+    boxes = ltwh[is_candidate]
+    scores = scores[is_candidate]
+    class_ids = class_ids[is_candidate]
+    kept = np.asarray(cv2.dnn.NMSBoxesBatched(boxes, scores, class_ids, conf, iou), int)
+    boxes[:, 2:] += boxes[:, :2]  # from width and height to x2 and y2
+    return np.column_stack([boxes, scores, class_ids])[kept]
 
 
-def _flat(outputs: Outputs) -> np.ndarray:
+def postprocess_hand_tuned(
+    outputs: Outputs, input_size: int, conf: float, iou: float
+) -> np.ndarray:
+    """Filter by objectness before decoding anything, and then run torchvision's NMS.
+
+    This is the fastest peer. It uses the same strategy as npyolox, and does not check its input.
+    """
+    has_raw_heads = len(outputs) > 1
+    if has_raw_heads:
+        anchors, predictions = _filter_raw_heads_by_objectness(outputs, conf)
+    else:
+        anchors = (outputs[0][0, :, OBJECTNESS] >= conf).nonzero()[0]
+        predictions = outputs[0][0].take(anchors, axis=0)
+
+    class_ids = predictions[:, FIRST_CLASS:].argmax(axis=1)
+    objectness = predictions[:, OBJECTNESS]
+    best_class = predictions[np.arange(len(predictions)), class_ids + FIRST_CLASS]
+    if has_raw_heads:
+        scores = 1 / ((1 + np.exp(-objectness)) * (1 + np.exp(-best_class)))  # two sigmoids
+    else:
+        scores = objectness * best_class
+
+    candidates = (scores >= conf).nonzero()[0]
+    scores = scores.take(candidates)
+    class_ids = class_ids.take(candidates)
+    raw_boxes = predictions[candidates, BOX]
+    cells, strides = _split_grid(_make_grid(input_size).take(anchors.take(candidates), axis=0))
+    centres = (raw_boxes[:, CENTRE] + cells) * strides
+    half_sizes = np.exp(raw_boxes[:, SIZE]) * strides / 2
+    corners = np.concatenate([centres - half_sizes, centres + half_sizes], axis=1)
+    kept = batched_nms_torchvision(corners, scores, class_ids, iou)
+    return np.column_stack([corners, scores, class_ids]).take(kept.numpy(), axis=0)
+
+
+def _filter_raw_heads_by_objectness(heads: Outputs, conf: float) -> tuple[np.ndarray, np.ndarray]:
+    """Return the indices of the anchors whose objectness reaches ``conf``, and their logits."""
+    min_logit = np.log(conf / (1 - conf))
+    anchors = []
+    predictions = []
+    first_anchor = 0
+    for head in heads:
+        channels = head.reshape(head.shape[1], -1)  # [5 + classes, cells]
+        passing_cells = (channels[OBJECTNESS] >= min_logit).nonzero()[0]
+        anchors.append(passing_cells + first_anchor)
+        predictions.append(channels.T[passing_cells])
+        first_anchor += channels.shape[1]
+    return np.concatenate(anchors), np.concatenate(predictions)
+
+
+def postprocess_torch_weighted(
+    heads: Outputs, input_size: int, conf: float, iou: float
+) -> np.ndarray:
+    """Do the work of npyolox's `decode_outputs` and `non_max_suppression` in PyTorch.
+
+    Like those functions, it takes raw heads and returns boxes as fractions of the input size.
+    """
+    logits = _join_heads_in_torch(heads)[0].T
+    cells, strides = _split_grid(torch.from_numpy(_make_grid(input_size)))
+    centres = (logits[:, CENTRE] + cells) * strides / input_size
+    sizes = logits[:, SIZE].exp() * strides / input_size
+    decoded = torch.cat([centres, sizes, logits[:, OBJECTNESS:].sigmoid()], dim=1)
+    return _run_weighted_nms_in_torch(decoded[decoded[:, OBJECTNESS] >= conf], iou)
+
+
+def _run_weighted_nms_in_torch(candidates: torch.Tensor, iou: float) -> np.ndarray:
+    """Replace each group of overlapping boxes of one class by its mean, weighted by objectness."""
+    centres = candidates[:, CENTRE]
+    half_sizes = candidates[:, SIZE] / 2
+    corners = torch.cat([centres - half_sizes, centres + half_sizes], dim=1)
+    objectness = candidates[:, OBJECTNESS]
+    class_probabilities, class_ids = candidates[:, FIRST_CLASS:].max(dim=1)
+    table = torch.column_stack([corners, objectness * class_probabilities, class_ids, objectness])
+    score_column, class_column, weight_column = 4, 5, 6
+    table = table[table[:, score_column].argsort(descending=True)]
+
+    detections = []
+    for class_id in class_ids.unique():
+        remaining = table[table[:, class_column] == class_id]
+        while len(remaining):
+            overlaps_best = torchvision.ops.box_iou(remaining[:1, BOX], remaining[:, BOX])[0] > iou
+            group = remaining[overlaps_best]
+            remaining = remaining[~overlaps_best]
+            weights = group[:, weight_column:]
+            merged_box = (group[:, BOX] * weights).sum(dim=0) / weights.sum()
+            best_score_and_class = group[0, score_column:weight_column]
+            detections.append(torch.cat([merged_box, best_score_and_class]))
+    return torch.stack(detections).numpy() if detections else np.empty((0, 6))
+
+
+def _flatten(outputs: Outputs) -> np.ndarray:
+    """Return the flat tensor of probabilities, converting the raw heads of one image if needed."""
     if len(outputs) == 1:
         return outputs[0]
-    rows = np.concatenate([level.reshape(1, level.shape[1], -1) for level in outputs], 2)
-    rows[:, 4:] = 1 / (1 + np.exp(-rows[:, 4:]))
-    return rows.transpose(0, 2, 1)
+    joined = np.concatenate([head.reshape(1, head.shape[1], -1) for head in outputs], axis=2)
+    joined[:, OBJECTNESS:] = 1 / (1 + np.exp(-joined[:, OBJECTNESS:]))
+    return joined.transpose(0, 2, 1)
+
+
+def _join_heads_in_torch(heads: Outputs) -> torch.Tensor:
+    """Return the raw heads as one ``[batch, 5 + classes, anchors]`` tensor."""
+    return torch.cat([torch.from_numpy(head).flatten(2) for head in heads], dim=2)
 
 
 @functools.cache
-def _grid(size: int) -> np.ndarray:
-    cells = [(x, y, s) for s in STRIDES for y in range(size // s) for x in range(size // s)]
-    return np.array(cells, np.float32)
+def _make_grid(input_size: int) -> np.ndarray:
+    """Return ``[anchors, 3]`` rows of each anchor's cell x, cell y and stride."""
+    rows = []
+    for stride in STRIDES:
+        for y in range(input_size // stride):
+            for x in range(input_size // stride):
+                rows.append((x, y, stride))
+    return np.array(rows, np.float32)
+
+
+def _split_grid(grid: Any) -> tuple[Any, Any]:
+    """Return views of a grid's ``[anchors, 2]`` cells and ``[anchors, 1]`` strides."""
+    return grid[:, :2], grid[:, 2:]
+
+
+# NMS and IoU. Boxes are ``[N, 4]`` corners, and each NMS returns the indices of the kept boxes.
+
+
+def nms_torchvision(boxes: np.ndarray, scores: np.ndarray, iou: float) -> Any:
+    return torchvision.ops.nms(torch.from_numpy(boxes), torch.from_numpy(scores), iou)
+
+
+def nms_opencv(boxes: np.ndarray, scores: np.ndarray, iou: float) -> Any:
+    return cv2.dnn.NMSBoxes(_to_ltwh(boxes), scores, 0, iou)
+
+
+def nms_powerboxes_rtree(boxes: np.ndarray, scores: np.ndarray, iou: float) -> Any:
+    return powerboxes.rtree_nms(boxes, scores.astype(np.float64), iou, 0.0)
+
+
+def batched_nms_torchvision(
+    boxes: np.ndarray, scores: np.ndarray, class_ids: np.ndarray, iou: float
+) -> Any:
+    return torchvision.ops.batched_nms(
+        torch.from_numpy(boxes), torch.from_numpy(scores), torch.from_numpy(class_ids), iou
+    )
+
+
+def batched_nms_opencv(
+    boxes: np.ndarray, scores: np.ndarray, class_ids: np.ndarray, iou: float
+) -> Any:
+    ltwh = _to_ltwh(boxes)
+    return cv2.dnn.NMSBoxesBatched(ltwh.tolist(), scores.tolist(), class_ids.tolist(), 0, iou)
+
+
+def box_iou_torchvision(boxes1: np.ndarray, boxes2: np.ndarray) -> np.ndarray:
+    return torchvision.ops.box_iou(torch.from_numpy(boxes1), torch.from_numpy(boxes2)).numpy()
+
+
+def _to_ltwh(corners: np.ndarray) -> np.ndarray:
+    """Convert corners to the left, top, width and height that OpenCV takes."""
+    return np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]])

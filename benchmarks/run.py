@@ -1,4 +1,9 @@
-"""Run the benchmarks. With --write, put their tables and plot into docs/benchmarks.md."""
+"""Run the benchmark suites, and print their results.
+
+A suite is a module in this folder with a function `run_suite`, which returns a list of tables. The
+suites compare npyolox with its peers: other libraries that do the same work, if they are installed.
+With --write, the tables and a plot replace those in the docs. docs/benchmarks.md gives the method.
+"""
 
 from __future__ import annotations
 
@@ -11,19 +16,29 @@ import platform
 import re
 from pathlib import Path
 
-# Before NumPy and onnxruntime load: one BLAS thread for everyone, and no telemetry.
+# NumPy and onnxruntime read these variables when they are imported. Every implementation gets one
+# BLAS thread, and onnxruntime sends no telemetry.
 os.environ.update(OPENBLAS_NUM_THREADS="1", ORT_DISABLE_TELEMETRY="1")
 
 import peers
-from harness import DATA, Table
+from inputs import TEST_DATA
+from result_tables import Table
 
 from npyolox._base.cpus import usable_cpus
 from npyolox._base.outputs import OutputFile
 from npyolox.render.figures import new_figure, save_figure
 
-SUITES = ("default_size", "stages", "suppression", "deployment", "tiles", "width", "departures")
-DOCS = Path(__file__).parent.parent / "docs"
-_PACKAGES = (
+# The tables of these suites go into docs/benchmarks.md, in this order.
+SPEED_SUITES = ("default_model", "stages", "nms", "deployment", "tiles", "functions", "commands")
+# This suite checks correctness instead of speed, and its table goes into docs/vectors.md.
+CORRECTNESS_SUITE = "departures"
+SUITES = (*SPEED_SUITES, CORRECTNESS_SUITE)
+
+DOCS_FOLDER = Path(__file__).parent.parent / "docs"
+# In a page of the docs, the generated text lies between two copies of this line.
+GENERATED_TEXT_MARKER = "<!-- written by benchmarks/run.py -->\n"
+# The results state the versions of these packages.
+REPORTED_PACKAGES = (
     "numpy",
     "onnxruntime",
     "pillow",
@@ -35,74 +50,110 @@ _PACKAGES = (
     "openvino",
     "sahi",
 )
+BLUE = "#0072b2"
+ORANGE = "#d55e00"
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}")
-    parser.add_argument("--write", action="store_true", help="needs the peers and the test data")
-    arguments = parser.parse_args()
-    if set(arguments.suites) - set(SUITES):
-        parser.error(f"the suites are {', '.join(SUITES)}")
-    if arguments.write and (arguments.suites or not DATA or not peers.INSTALLED):
-        parser.error("--write needs every suite, the peers and NPYOLOX_TEST_DATA")
-    print(machine())
-    tables = [
-        table
-        for name in arguments.suites or SUITES
-        for table in importlib.import_module(name).tables()
-    ]
+    arguments = parse_arguments()
+    machine_description = describe_machine()
+    print(machine_description)
+    tables_by_suite = {
+        suite: importlib.import_module(suite).run_suite() for suite in arguments.suites or SUITES
+    }
     if arguments.write:
-        *timings, departures = tables
-        replace_generated(
-            DOCS / "benchmarks.md", [machine() + "\n", *(table.markdown() for table in timings)]
-        )
-        replace_generated(DOCS / "vectors.md", [departures.markdown()])
-        plot(timings)
+        write_docs(machine_description, tables_by_suite)
 
 
-def machine() -> str:
-    cpu = platform.processor()
-    with contextlib.suppress(OSError, TypeError):
-        cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[1]
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description="Run the benchmarks, and print their results.")
+    suite_names = ", ".join(SUITES)
+    parser.add_argument(
+        "suites", nargs="*", metavar="SUITE", help=f"any of {suite_names} (default: all)"
+    )
+    parser.add_argument(
+        "--write",
+        action="store_true",
+        help="update the results in the docs; this needs the peers and the test data",
+    )
+    arguments = parser.parse_args()
+    for suite in arguments.suites:
+        if suite not in SUITES:
+            parser.error(f"there is no suite named {suite}; choose from {suite_names}")
+    if arguments.write:
+        if arguments.suites:
+            parser.error("--write runs every suite; leave out the suite names")
+        if not TEST_DATA:
+            parser.error("--write needs the test data; set NPYOLOX_TEST_DATA to its folder")
+        if not peers.INSTALLED:
+            parser.error("--write needs the peers; install them with benchmarks/install_peers.sh")
+    return arguments
+
+
+def describe_machine() -> str:
+    """Return a sentence that names the CPU, the system and the installed packages' versions."""
     versions = []
-    for package in _PACKAGES:
+    for package in REPORTED_PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions.append(f"{package} {importlib.metadata.version(package)}")
     return (
-        f"Measured on {usable_cpus()} cores of {cpu}, {platform.system()} {platform.machine()}, "
-        f"Python {platform.python_version()},\n{', '.join(versions)}."
+        f"Measured on {usable_cpus()} cores of {read_cpu_name()}, "
+        f"{platform.system()} {platform.machine()}, Python {platform.python_version()},\n"
+        f"{', '.join(versions)}."
     )
 
 
-def replace_generated(page: Path, parts: list[str]) -> None:
-    marker = "<!-- written by benchmarks/run.py -->\n"
-    before, _, after = page.read_text().split(marker)
-    page.write_text(marker.join([before, "\n" + "\n".join(parts) + "\n", after]))
+def read_cpu_name() -> str:
+    """Return the CPU's model name. On Linux, `platform.processor` does not give it."""
+    cpu_info = Path("/proc/cpuinfo")
+    if cpu_info.exists():
+        model_name = re.search(r"model name\s*: (.*)", cpu_info.read_text())
+        if model_name:
+            return model_name.group(1)
+    return platform.processor()
 
 
-def plot(tables: list[Table]) -> None:
-    ratios = {
-        work: ratio
-        for table in tables
-        for work, ratio in table.ratios.items()
-        if "weighted" not in work
-    }
-    figure, (axes,) = new_figure(1, (9, 1 + 0.27 * len(ratios)))
-    measured = list(ratios.values())
-    colours = ["#0072b2" if ratio >= 1 else "#d55e00" for ratio in measured]
-    axes.barh(list(ratios), [ratio - 1 for ratio in measured], 0.6, left=1, color=colours)
-    for row, ratio in enumerate(measured):
-        axes.annotate(f"{ratio:.2f}x", (max(ratio, 1) * 1.08, row), va="center", fontsize=8)
-    axes.set(
-        xscale="log",
-        xlim=(0.2, 3 * max(measured)),
-        xlabel="speed-up over the fastest peer",
-    )
+def write_docs(machine_description: str, tables_by_suite: dict[str, list[Table]]) -> None:
+    """Replace the generated tables and the plot in the docs."""
+    sections = [machine_description + "\n"]
+    speed_ups = {}
+    for suite in SPEED_SUITES:
+        for table in tables_by_suite[suite]:
+            sections.append(table.to_markdown())
+            speed_ups.update(table.speed_ups)
+    replace_generated_text(DOCS_FOLDER / "benchmarks.md", sections)
+    plot_speed_ups(speed_ups, DOCS_FOLDER / "benchmarks.png")
+
+    (correctness_table,) = tables_by_suite[CORRECTNESS_SUITE]
+    replace_generated_text(DOCS_FOLDER / "vectors.md", [correctness_table.to_markdown()])
+
+
+def replace_generated_text(page: Path, sections: list[str]) -> None:
+    """Put the sections between the two markers of a page, in place of the text that is there."""
+    text_before, _, text_after = page.read_text().split(GENERATED_TEXT_MARKER)
+    generated_text = "\n" + "\n".join(sections) + "\n"
+    page.write_text(GENERATED_TEXT_MARKER.join([text_before, generated_text, text_after]))
+
+
+def plot_speed_ups(speed_ups: dict[str, float], path: Path) -> None:
+    """Draw a bar for each speed-up: blue where npyolox is faster, and orange where it is slower."""
+    labels = list(speed_ups)
+    ratios = list(speed_ups.values())
+    height_in_inches = 1 + 0.27 * len(labels)
+    figure, (axes,) = new_figure(1, (9, height_in_inches))
+
+    # Each bar starts at 1x, which means equal speed.
+    bar_lengths = [ratio - 1 for ratio in ratios]
+    colours = [BLUE if ratio >= 1 else ORANGE for ratio in ratios]
+    axes.barh(labels, bar_lengths, height=0.6, left=1, color=colours)
+    for row, ratio in enumerate(ratios):
+        text_x = max(ratio, 1) * 1.08  # just beyond the right end of the bar
+        axes.annotate(f"{ratio:.2f}x", (text_x, row), va="center", fontsize=8)
+    axes.set(xscale="log", xlim=(0.2, 3 * max(ratios)), xlabel="speed-up over the fastest peer")
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.axvline(1, color="grey", linewidth=0.8)
-    axes.set_ylim(len(ratios) - 0.5, -0.5)
-    save_figure(figure, OutputFile(DOCS / "benchmarks.png", overwrite=True))
+    axes.set_ylim(len(labels) - 0.5, -0.5)  # reversed, so that the first bar is at the top
+    save_figure(figure, OutputFile(path, overwrite=True))
 
 
 if __name__ == "__main__":

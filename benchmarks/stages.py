@@ -1,109 +1,183 @@
-"""Pre- and post-processing of real tensors, on one thread."""
+"""Benchmark suite: pre-processing and post-processing without the network, on one thread.
+
+Post-processing is timed on a real model's outputs for each photo. Before any timing, each peer
+(another library's implementation) is checked to give the same results as npyolox.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import peers
-from harness import DATA, OURS, Table, check_agreement, head_tensors, photos, race, versus_table
-from PIL import Image
+from harness import check_agreement, time_implementations
+from inputs import (
+    NANO_FLAT,
+    NANO_RAW_HEADS,
+    TEST_DATA,
+    compute_network_outputs,
+    copy_outputs,
+    join_into_batch,
+    open_rgb,
+    photo_paths,
+)
+from result_tables import NPYOLOX, ComparisonTable
 
 import npyolox
 
-MODELS = {"flat 416": "nano-megvii-416", "raw 640": "nano-heads-640"} if DATA else {"shapes": ""}
-THRESHOLDS = (0.25, 0.45), (0.001, 0.65)  # conf, iou
-BATCH = 16
+
+class Thresholds(NamedTuple):
+    conf: float
+    iou: float
+
+
+class Peer(NamedTuple):
+    """Another implementation of post-processing."""
+
+    postprocess: Callable[..., np.ndarray]
+    preset: str  # the name of the post-processing rules under which npyolox gives the same result
+
+
+# The first pair is typical for detecting objects, and the second pair is used to measure AP.
+THRESHOLDS = (Thresholds(conf=0.25, iou=0.45), Thresholds(conf=0.001, iou=0.65))
+BATCH_SIZE = 16
+
+HAND_TUNED = "hand-tuned"
+HARD_NMS = "our hard NMS"
 PEERS = {
-    "Megvii NumPy": (peers.megvii_numpy, "megvii-onnx"),
-    "Megvii PyTorch": (peers.megvii_torch, "megvii"),
-    "NumPy + OpenCV": (peers.numpy_opencv, "megvii"),
-    "hand-tuned": (peers.hand_tuned, "megvii"),
+    "Megvii NumPy": Peer(peers.postprocess_megvii_numpy, "megvii-onnx"),
+    "Megvii PyTorch": Peer(peers.postprocess_megvii_torch, "megvii"),
+    "NumPy + OpenCV": Peer(peers.postprocess_numpy_opencv, "megvii"),
+    HAND_TUNED: Peer(peers.postprocess_hand_tuned, "megvii"),
+}
+BATCH_PEERS = {
+    "Megvii NumPy": peers.postprocess_megvii_numpy_batch,
+    "Megvii PyTorch": peers.postprocess_megvii_torch_batch,
 }
 
 
-def copied(outputs: list[np.ndarray]) -> list[np.ndarray]:
-    return [output.copy() for output in outputs]
+def run_suite() -> list[ComparisonTable]:
+    if TEST_DATA:
+        models_by_label = {"flat 416": NANO_FLAT, "raw 640": NANO_RAW_HEADS}
+    else:
+        models_by_label = {"shapes": "shapes"}
 
-
-def tables() -> Iterator[Table]:
-    table = versus_table("Stages")
-    for label, name in MODELS.items():
+    table = ComparisonTable("Stages")
+    for model_label, model_name in models_by_label.items():
         for conf, iou in THRESHOLDS:
-            postprocessing(table, f"{label}, conf {conf}", name, conf, iou)
+            work = f"postprocess, {model_label}, conf {conf}"
+            add_postprocess_rows(table, work, model_name, conf, iou)
     for conf, iou in THRESHOLDS:
-        batches(table, conf, iou)
-    dense(table)
-    preprocessing(table)
-    yield table
+        add_batch_row(table, conf, iou)
+    add_decode_and_nms_row(table)
+    add_preprocess_rows(table)
+    return [table]
 
 
-def postprocessing(table: Table, label: str, name: str, conf: float, iou: float) -> None:
-    inputs, size = head_tensors(name)
-    ours = partial(npyolox.postprocess, input_shape=(size, size), conf=conf, iou=iou)
-    contestants: dict[str, Callable[[Any], object]] = {
-        OURS: ours,
-        "hard": partial(ours, preset="megvii"),
-    }
-    for peer, (function, preset) in PEERS.items() if peers.INSTALLED else ():
-        contestants[peer] = run = partial(function, size=size, conf=conf, iou=iou)
-        check_agreement(
-            peer, [ours(o, preset=preset)[0] for o in inputs], [run(copied(o)) for o in inputs]
-        )
-    times = race(contestants, inputs, fresh=copied)
-    hard, rival = {OURS: times[OURS], "our hard NMS": times.pop("hard")}, {OURS: times[OURS]}
+def add_postprocess_rows(
+    table: ComparisonTable, work: str, model_name: str, conf: float, iou: float
+) -> None:
+    """Compare `postprocess` with the common peers, with the hand-tuned peer, and with hard NMS.
+
+    By default `postprocess` runs weighted NMS, which averages overlapping boxes. The peers run
+    hard NMS, which only drops them, so the third row shows what the averaging costs.
+    """
+    outputs_by_photo, input_size = compute_network_outputs(model_name)
+    postprocess = partial(
+        npyolox.postprocess, input_shape=(input_size, input_size), conf=conf, iou=iou
+    )
+    implementations = {NPYOLOX: postprocess, HARD_NMS: partial(postprocess, preset="megvii")}
     if peers.INSTALLED:
-        rival["hand-tuned"] = times.pop("hand-tuned")
-    table.versus(f"postprocess, {label}", times)
-    table.versus(f"postprocess, {label}: the rival", rival)
-    table.versus(f"postprocess, {label}: weighted NMS", hard)
+        for name, peer in PEERS.items():
+            run_peer = partial(peer.postprocess, input_size=input_size, conf=conf, iou=iou)
+            expected = [postprocess(outputs, preset=peer.preset)[0] for outputs in outputs_by_photo]
+            actual = [run_peer(copy_outputs(outputs)) for outputs in outputs_by_photo]
+            check_agreement(name, expected, actual)
+            implementations[name] = run_peer
+
+    times = time_implementations(implementations, outputs_by_photo, copy_input=copy_outputs)
+    npyolox_time = times.pop(NPYOLOX)
+    hard_nms_time = {HARD_NMS: times.pop(HARD_NMS)}
+    hand_tuned_time = {HAND_TUNED: times.pop(HAND_TUNED)} if peers.INSTALLED else {}
+    table.add_comparison(work, npyolox_time, times)
+    table.add_comparison(f"{work}: hand-tuned peer", npyolox_time, hand_tuned_time)
+    table.add_comparison(f"{work}: weighted NMS", npyolox_time, hard_nms_time, in_plot=False)
 
 
-def batches(table: Table, conf: float, iou: float) -> None:
-    singles, size = head_tensors("nano-megvii-416")
-    starts = range(0, len(singles) - BATCH + 1, BATCH)
-    inputs = [
-        [np.concatenate(own) for own in zip(*singles[i : i + BATCH], strict=True)] for i in starts
+def add_batch_row(table: ComparisonTable, conf: float, iou: float) -> None:
+    """Compare the time per image when the outputs of several photos are processed at once."""
+    outputs_by_photo, input_size = compute_network_outputs(NANO_FLAT)
+    batch_count = len(outputs_by_photo) // BATCH_SIZE
+    batches = [
+        join_into_batch(outputs_by_photo[i * BATCH_SIZE : (i + 1) * BATCH_SIZE])
+        for i in range(batch_count)
     ]
-    contestants = {OURS: partial(npyolox.postprocess, input_shape=size, conf=conf, iou=iou)}
-    if peers.INSTALLED and DATA:
-        for name, function in peers.BATCHED.items():
-            contestants[name] = partial(function, size=size, conf=conf, iou=iou)
-    times = race(contestants, inputs, rounds=15, fresh=copied)
-    work = f"postprocess, flat batches of {BATCH}, conf {conf}, an image"
-    table.versus(work, {name: ms / BATCH for name, ms in times.items()})
+    implementations = {
+        NPYOLOX: partial(npyolox.postprocess, input_shape=input_size, conf=conf, iou=iou)
+    }
+    # The batch peers need flat outputs. Without the test data, the model has raw heads instead.
+    if peers.INSTALLED and TEST_DATA:
+        for name, function in BATCH_PEERS.items():
+            implementations[name] = partial(function, input_size=input_size, conf=conf, iou=iou)
+
+    batch_times = time_implementations(implementations, batches, rounds=15, copy_input=copy_outputs)
+    times = {name: batch_time / BATCH_SIZE for name, batch_time in batch_times.items()}
+    npyolox_time = times.pop(NPYOLOX)
+    work = f"postprocess, flat batches of {BATCH_SIZE}, conf {conf}, an image"
+    table.add_comparison(work, npyolox_time, times)
 
 
-def dense(table: Table) -> None:
-    inputs, size = head_tensors("nano-heads-640")
+def add_decode_and_nms_row(table: ComparisonTable) -> None:
+    """Compare `decode_outputs` and `non_max_suppression` with the same steps in PyTorch."""
+    outputs_by_photo, input_size = compute_network_outputs(NANO_RAW_HEADS)
 
-    def ours(outputs: list[np.ndarray]) -> np.ndarray:
-        return npyolox.non_max_suppression(npyolox.decode_outputs(outputs, (size, size)))[0]
+    def decode_and_suppress(outputs: list[np.ndarray]) -> np.ndarray:
+        decoded = npyolox.decode_outputs(outputs, (input_size, input_size))
+        (detections,) = npyolox.non_max_suppression(decoded)
+        return detections
 
-    contestants = {OURS: ours}
+    implementations = {NPYOLOX: decode_and_suppress}
     if peers.INSTALLED:
-        contestants["PyTorch"] = theirs = partial(peers.torch_dense, size=size, conf=0.5, iou=0.4)
-        rows = [np.column_stack([r[:, :4], r[:, 4] * r[:, 5], r[:, 6]]) for r in map(ours, inputs)]
-        check_agreement("PyTorch", rows, list(map(theirs, inputs)), pixels=1e-5)
-    table.versus("decode_outputs + non_max_suppression", race(contestants, inputs, fresh=copied))
+        # These thresholds are the defaults of `non_max_suppression`.
+        run_peer = partial(
+            peers.postprocess_torch_weighted, input_size=input_size, conf=0.5, iou=0.4
+        )
+        expected = [combine_scores(decode_and_suppress(outputs)) for outputs in outputs_by_photo]
+        actual = [run_peer(outputs) for outputs in outputs_by_photo]
+        # The tolerance is small because these boxes are fractions of the input size.
+        check_agreement("PyTorch", expected, actual, box_tolerance=1e-5)
+        implementations["PyTorch"] = run_peer
+
+    times = time_implementations(implementations, outputs_by_photo, copy_input=copy_outputs)
+    npyolox_time = times.pop(NPYOLOX)
+    table.add_comparison("decode_outputs + non_max_suppression", npyolox_time, times)
 
 
-def preprocessing(table: Table) -> None:
-    for width, height in (640, 480), (1920, 1080):
-        inputs = [
-            np.array(Image.open(path).convert("RGB").resize((width, height)))
-            for path in photos()[:24]
-        ]
-        for size in 416, 640:
-            contestants = {OURS: partial(npyolox.preprocess, input_shape=size, channels="bgr")}
+def combine_scores(detections: np.ndarray) -> np.ndarray:
+    """Turn the ``[N, 7]`` rows of `non_max_suppression` into ``[N, 6]`` rows with one score."""
+    x1, y1, x2, y2, objectness, class_probabilities, class_ids = detections.T
+    return np.column_stack([x1, y1, x2, y2, objectness * class_probabilities, class_ids])
+
+
+def add_preprocess_rows(table: ComparisonTable) -> None:
+    """Compare `preprocess` with Megvii's, for two photo sizes and two input sizes."""
+    for width, height in [(640, 480), (1920, 1080)]:
+        images = [np.array(open_rgb(path).resize((width, height))) for path in photo_paths()[:24]]
+        for input_size in [416, 640]:
+            # Both implementations treat the images as BGR, so neither of them swaps channels.
+            preprocess = partial(npyolox.preprocess, input_shape=input_size, channels="bgr")
+            implementations = {NPYOLOX: preprocess}
             if peers.INSTALLED:
-                contestants["Megvii on OpenCV"] = theirs = partial(
-                    peers.megvii_preprocess, size=size
-                )
-                if not all(
-                    np.array_equal(contestants[OURS](bgr)[0][0], theirs(bgr)) for bgr in inputs
-                ):
-                    raise SystemExit("preprocess disagrees with OpenCV")
-            table.versus(f"preprocess, {width}x{height} to {size}", race(contestants, inputs))
+                run_peer = partial(peers.preprocess_megvii, input_size=input_size)
+                for image in images:
+                    batch, _ = preprocess(image)
+                    if not np.array_equal(batch[0], run_peer(image)):
+                        raise SystemExit("Megvii's pre-processing disagrees with npyolox")
+                implementations["Megvii on OpenCV"] = run_peer
+
+            times = time_implementations(implementations, images)
+            npyolox_time = times.pop(NPYOLOX)
+            work = f"preprocess, {width}x{height} to {input_size}"
+            table.add_comparison(work, npyolox_time, times)

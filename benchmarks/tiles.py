@@ -1,145 +1,235 @@
-"""Tiles on mosaics of the COCO photos, beside sahi and one pass at full size."""
+"""Benchmark suite: finding small objects in very large images.
+
+With ``--tile``, npyolox cuts an image into overlapping tiles, detects objects in each tile and
+merges the results. This suite compares that with shrinking the image to the model's input size,
+with one pass at full resolution, and with the tiling library sahi. The images are mosaics of the
+COCO photos, so the suite needs the test data.
+"""
 
 from __future__ import annotations
 
+import itertools
 import json
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
-from harness import DATA, NPYOLOX, SCRATCH, Table, model, race, run_process
+import onnxruntime
+from harness import NPYOLOX_COMMAND, measure_process, time_implementations
+from inputs import (
+    TEMP_FOLDER,
+    TEST_DATA,
+    annotations_path,
+    make_temp_subfolder,
+    model_path,
+    photo_folder,
+)
 from PIL import Image
+from result_tables import Table
 
 import npyolox
+from npyolox import Detections
 from npyolox.conventions.class_names import COCO_NAMES
 
 CONF = 0.05
-SAHI = "sahi around `Detector`"
+MOSAIC_WIDTH = 6000
+MOSAIC_HEIGHT = 4000
+MOSAIC_BACKGROUND = (114, 114, 114)  # the grey with which YOLOX pads its input
+SAHI_TILE_SIZE = 416  # the model's input size
+SAHI_AROUND_DETECTOR = "sahi around `Detector`"
 
 
-def tables() -> Iterator[Table]:
-    if not DATA:
-        return
-    table = Table(
-        "Tiles",
-        ("Nano on 24 megapixels", "AP", "AP, held out", "Seconds", "Against sahi", "Peak MB"),
-    )
-    sets = mosaics((1, 2)), mosaics((3, 4), (750, 570))
-    npyolox.prepare(model(), fast := SCRATCH / "tiles.onnx")
-    settings = {
-        "no tiles": (model(), {}, []),
-        "one pass at full size, prepared": (
-            fast,
-            {"imgsz": (4000, 6016)},
-            ["--imgsz", "4000x6016"],
+class Variant(NamedTuple):
+    """One way to run npyolox, with the same options for Python and for the command line."""
+
+    model: str | Path
+    detector_options: dict[str, Any]
+    command_options: list[str]
+
+
+class MosaicSet(NamedTuple):
+    """A folder of mosaics, and the COCO annotation file that describes them."""
+
+    folder: Path
+    annotations: Path
+
+
+def run_suite() -> list[Table]:
+    if not TEST_DATA:
+        return []
+    # The defaults of npyolox's tiling were tuned on the first set, and not on the second.
+    tuning_set = write_mosaics("tuning", seeds=[1, 2], cell_size=(600, 400))
+    held_out_set = write_mosaics("held-out", seeds=[3, 4], cell_size=(750, 570))
+
+    prepared_model = TEMP_FOLDER / "tiles.onnx"
+    npyolox.prepare(model_path(), prepared_model)  # a prepared model accepts any input size
+    variants = {
+        "no tiles": Variant(model_path(), {}, []),
+        # 6016 is the mosaic's width, rounded up to a multiple of the largest stride.
+        "one pass at full size, prepared": Variant(
+            prepared_model, {"imgsz": (4000, 6016)}, ["--imgsz", "4000x6016"]
         ),
-        "`--tile`, fixed size": (model(), {"tile": True}, ["--tile"]),
-        "`--tile`, prepared": (fast, {"tile": True}, ["--tile"]),
+        "`--tile`, fixed size": Variant(model_path(), {"tile": True}, ["--tile"]),
+        "`--tile`, prepared": Variant(prepared_model, {"tile": True}, ["--tile"]),
     }
-    runners: dict[str, Callable[[str], npyolox.Detections]] = {
-        name: npyolox.Detector(path, conf=CONF, **options)
-        for name, (path, options, _) in settings.items()
+    detectors: dict[str, Callable[[str], Detections]] = {
+        name: npyolox.Detector(variant.model, conf=CONF, **variant.detector_options)
+        for name, variant in variants.items()
     }
-    if find_spec("sahi"):
-        runners[SAHI] = sahi_runner(runners["no tiles"])
-        runners["sahi around Megvii's demo code"] = sahi_runner(megvii_detector())
-    photos = sorted(map(str, sets[0][0].iterdir()))
-    times = race(runners, photos, 3)
-    for name, runner in runners.items():
-        peak = ""
-        if name in settings:
-            path, _, flags = settings[name]
-            peak = run_process([*NPYOLOX, "detect", photos[0], "-m", path, "--conf", CONF, *flags])[
-                1
-            ]
-        ratio = times.get(SAHI, np.nan) / times[name]
-        scores = (average_precision(runner, *own) for own in sets)
-        table.add(name, *scores, times[name] / 1000, f"{ratio:.2f}x", peak)
-    yield table
+    has_sahi = find_spec("sahi") is not None
+    if has_sahi:
+        detectors[SAHI_AROUND_DETECTOR] = wrap_in_sahi(detectors["no tiles"])
+        detectors["sahi around Megvii's demo code"] = wrap_in_sahi(make_megvii_detector())
+
+    mosaic_paths = sorted(str(path) for path in tuning_set.folder.iterdir())
+    milliseconds = time_implementations(detectors, mosaic_paths, rounds=3)
+
+    header = ("Nano on 24 megapixels", "AP", "AP, held out", "Seconds", "Against sahi", "Peak MB")
+    table = Table("Tiles", header)
+    for name, detect in detectors.items():
+        table.add_row(
+            name,
+            f"{measure_average_precision(detect, tuning_set):.1f}",
+            f"{measure_average_precision(detect, held_out_set):.1f}",
+            milliseconds[name] / 1000,
+            f"{milliseconds[SAHI_AROUND_DETECTOR] / milliseconds[name]:.2f}x" if has_sahi else "",
+            measure_peak_megabytes(variants[name], mosaic_paths[0]) if name in variants else "",
+        )
+    return [table]
 
 
-def average_precision(
-    runner: Callable[[str], npyolox.Detections], folder: Path, truth: Path
-) -> str:
-    with (results := SCRATCH / "tiles.jsonl").open("w") as file:
-        for path in map(str, folder.iterdir()):
-            print(json.dumps({**runner(path).to_dict(), "source": path}), file=file)
-    return f"{npyolox.evaluate(folder, truth, results, COCO_NAMES).overall['AP']:.1f}"
+def measure_peak_megabytes(variant: Variant, mosaic_path: str) -> float:
+    options = ["-m", variant.model, "--conf", CONF, *variant.command_options]
+    return measure_process([*NPYOLOX_COMMAND, "detect", mosaic_path, *options]).peak_megabytes
 
 
-def megvii_detector() -> Callable[[np.ndarray], npyolox.Detections]:
+def measure_average_precision(detect: Callable[[str], Detections], mosaics: MosaicSet) -> float:
+    """Return the COCO AP of a detection function on the mosaics, in percent."""
+    results_path = TEMP_FOLDER / "tiles.jsonl"
+    with results_path.open("w") as results_file:
+        for mosaic_path in mosaics.folder.iterdir():
+            record = detect(str(mosaic_path)).to_dict()
+            record["source"] = str(mosaic_path)
+            print(json.dumps(record), file=results_file)
+    evaluation = npyolox.evaluate(mosaics.folder, mosaics.annotations, results_path, COCO_NAMES)
+    return evaluation.overall["AP"]
+
+
+def make_megvii_detector() -> Callable[[np.ndarray], Detections]:
+    """Return a function that runs Megvii's demo on an RGB array."""
     import megvii_demo
-    import onnxruntime
 
-    session = onnxruntime.InferenceSession(model())
-    return lambda rgb: npyolox.Detections.from_table(
-        megvii_demo.detect(session, rgb[..., ::-1], CONF)
-    )
+    session = onnxruntime.InferenceSession(model_path())
+
+    def detect(rgb: np.ndarray) -> Detections:
+        bgr = rgb[..., ::-1]
+        return Detections.from_table(megvii_demo.detect(session, bgr, CONF))
+
+    return detect
 
 
-def sahi_runner(detector: Callable[..., npyolox.Detections]) -> Callable[[str], npyolox.Detections]:
-    """Return sahi with 416 px tiles and its other defaults."""
+def wrap_in_sahi(detect_tile: Callable[[np.ndarray], Detections]) -> Callable[[str], Detections]:
+    """Return a function that tiles an image file with sahi, and calls ``detect_tile`` on each tile.
+
+    Apart from the tile size, sahi runs with its default settings.
+    """
     logging.getLogger("sahi").disabled = True
     from sahi.models.base import DetectionModel
     from sahi.predict import get_sliced_prediction
     from sahi.prediction import ObjectPrediction
 
-    class Adapter(DetectionModel):
+    class SahiModel(DetectionModel):
+        """Implements the three methods that sahi requires of a model."""
+
         def load_model(self) -> None:
-            self.model = detector
+            self.model = detect_tile
 
         def perform_inference(self, image: np.ndarray) -> None:
-            self._original_predictions = detector(image)
+            self._original_predictions = detect_tile(image)
 
         def _create_object_prediction_list_from_original_predictions(
             self, shift_amount_list: list[int], full_shape_list: list[int] | None
         ) -> None:
-            shift, shape = np.ravel(shift_amount_list).tolist(), full_shape_list
-            shape = None if shape is None else np.ravel(shape).tolist()
-            self._object_prediction_list_per_image = [
-                [
-                    ObjectPrediction(list(box), class_id, name, None, score, shift, shape)
-                    for box, score, class_id, name in self._original_predictions.tolist()
-                    if box[0] < box[2] and box[1] < box[3]
-                ]
-            ]
-
-    adapter = Adapter(confidence_threshold=CONF, device="cpu")
-
-    def run(path: str) -> npyolox.Detections:
-        found = get_sliced_prediction(path, adapter, 416, 416, verbose=0).object_prediction_list
-        rows = [[*own.bbox.to_xyxy(), own.score.value, own.category.id] for own in found]
-        return npyolox.Detections.from_table(np.array(rows))
-
-    return run
-
-
-def mosaics(seeds: tuple[int, ...], cell: tuple[int, int] = (600, 400)) -> tuple[Path, Path]:
-    """Write 6000x4000 mosaics of shuffled photos, each fitted to its cell, with annotations."""
-    assert DATA
-    coco = json.loads((DATA / "coco/instances.json").read_text())
-    (folder := SCRATCH / f"mosaics-{seeds[0]}-{cell[0]}").mkdir()
-    places = [
-        (x, y) for y in range(0, 4001 - cell[1], cell[1]) for x in range(0, 6001 - cell[0], cell[0])
-    ]
-    images, boxes = [], []
-    for seed in seeds:
-        mosaic = Image.new("RGB", (6000, 4000), (114, 114, 114))
-        order = np.resize(np.random.default_rng(seed).permutation(coco["images"]), len(places))
-        for (x, y), image in zip(places, order, strict=True):
-            scale = min(cell[0] / image["width"], cell[1] / image["height"])
-            size = round(image["width"] * scale), round(image["height"] * scale)
-            mosaic.paste(Image.open(DATA / "coco/images" / image["file_name"]).resize(size), (x, y))
-            for box in coco["annotations"]:
-                if box["image_id"] == image["id"]:
-                    bbox = (np.multiply(box["bbox"], scale) + np.array([x, y, 0, 0])).tolist()
-                    boxes.append(
-                        {**box, "image_id": seed, "bbox": bbox, "area": box["area"] * scale**2}
+            # sahi passes a pair of numbers, or a list that holds one such pair.
+            tile_offset = np.ravel(shift_amount_list).tolist()
+            full_shape = None if full_shape_list is None else np.ravel(full_shape_list).tolist()
+            predictions = []
+            for box, score, class_id, class_name in self._original_predictions.tolist():
+                x1, y1, x2, y2 = box
+                if x1 < x2 and y1 < y2:
+                    predictions.append(
+                        ObjectPrediction(
+                            bbox=list(box),
+                            category_id=class_id,
+                            category_name=class_name,
+                            score=score,
+                            shift_amount=tile_offset,
+                            full_shape=full_shape,
+                        )
                     )
+            self._object_prediction_list_per_image = [predictions]
+
+    sahi_model = SahiModel(confidence_threshold=CONF, device="cpu")
+
+    def detect(path: str) -> Detections:
+        result = get_sliced_prediction(path, sahi_model, SAHI_TILE_SIZE, SAHI_TILE_SIZE, verbose=0)
+        rows = [
+            [*prediction.bbox.to_xyxy(), prediction.score.value, prediction.category.id]
+            for prediction in result.object_prediction_list
+        ]
+        return Detections.from_table(np.array(rows))
+
+    return detect
+
+
+def write_mosaics(name: str, seeds: list[int], cell_size: tuple[int, int]) -> MosaicSet:
+    """Write one mosaic for each seed into a new folder, with the annotations of all of them."""
+    coco = json.loads(annotations_path().read_text())
+    folder = make_temp_subfolder(f"mosaics-{name}")
+    image_entries = []
+    annotations = []
+    for seed in seeds:
+        mosaic, mosaic_annotations = build_mosaic(coco, seed, cell_size)
         mosaic.save(folder / f"{seed}.jpg", quality=92)
-        images.append({"id": seed, "file_name": f"{seed}.jpg"})
-    truth = folder.with_suffix(".json")
-    truth.write_text(json.dumps({**coco, "images": images, "annotations": boxes}))
-    return folder, truth
+        image_entries.append({"id": seed, "file_name": f"{seed}.jpg"})
+        annotations += mosaic_annotations
+    annotations_file = folder.with_suffix(".json")
+    annotations_file.write_text(
+        json.dumps({**coco, "images": image_entries, "annotations": annotations})
+    )
+    return MosaicSet(folder, annotations_file)
+
+
+def build_mosaic(
+    coco: dict[str, Any], seed: int, cell_size: tuple[int, int]
+) -> tuple[Image.Image, list[dict[str, Any]]]:
+    """Return a mosaic of shuffled photos, and its COCO annotations with ``seed`` as the image id.
+
+    Each photo is scaled to fit a cell of (width, height) pixels. If there are more cells than
+    photos, the photos are repeated.
+    """
+    cell_width, cell_height = cell_size
+    cell_origins = [
+        (column * cell_width, row * cell_height)
+        for row in range(MOSAIC_HEIGHT // cell_height)
+        for column in range(MOSAIC_WIDTH // cell_width)
+    ]
+    shuffled_entries = np.random.default_rng(seed).permutation(coco["images"])
+
+    mosaic = Image.new("RGB", (MOSAIC_WIDTH, MOSAIC_HEIGHT), MOSAIC_BACKGROUND)
+    annotations = []
+    for (x, y), photo_entry in zip(cell_origins, itertools.cycle(shuffled_entries)):
+        scale = min(cell_width / photo_entry["width"], cell_height / photo_entry["height"])
+        scaled_size = round(photo_entry["width"] * scale), round(photo_entry["height"] * scale)
+        photo = Image.open(photo_folder() / photo_entry["file_name"])
+        mosaic.paste(photo.resize(scaled_size), (x, y))
+        for annotation in coco["annotations"]:
+            if annotation["image_id"] == photo_entry["id"]:
+                left, top, width, height = [value * scale for value in annotation["bbox"]]
+                bbox = [left + x, top + y, width, height]
+                area = annotation["area"] * scale**2
+                annotations.append({**annotation, "image_id": seed, "bbox": bbox, "area": area})
+    return mosaic, annotations

@@ -1,0 +1,75 @@
+"""The tables in which the benchmark suites collect their results.
+
+Each row is printed as soon as it is measured. With --write, ``run.py`` also puts the tables into
+the docs as Markdown.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+# The label of npyolox's own result, in a dict of results by implementation.
+NPYOLOX = "npyolox"
+
+
+class Table:
+    """A table of results with a title."""
+
+    def __init__(self, title: str, header: Sequence[str]) -> None:
+        self.title = title
+        self.header = header
+        self.rows: list[Sequence[object]] = []
+        self.speed_ups: dict[str, float] = {}  # the bars of the plot, by their labels
+
+    def add_row(self, *cells: object) -> None:
+        """Append a row and print it."""
+        self.rows.append(cells)
+        print("  ".join(format_cell(cell) for cell in cells), flush=True)
+
+    def to_markdown(self) -> str:
+        """Return the title as a heading, followed by the table."""
+        lines = [f"### {self.title}", ""]
+        separator = ["---"] * len(self.header)
+        for row in [self.header, separator, *self.rows]:
+            lines.append("| " + " | ".join(format_cell(cell) for cell in row) + " |")
+        return "\n".join(lines) + "\n"
+
+
+class ComparisonTable(Table):
+    """A table in which each row compares npyolox with other implementations of the same work."""
+
+    def __init__(self, title: str) -> None:
+        super().__init__(title, ("Work", NPYOLOX, "Against", "Speed-up"))
+
+    def add_comparison(
+        self,
+        work: str,
+        npyolox_cost: float,
+        other_costs: dict[str, float],
+        unit: str = "ms",
+        in_plot: bool = True,
+    ) -> None:
+        """Append a row whose speed-up is the lowest of the other costs divided by npyolox's cost.
+
+        A cost is a time or an amount of memory. ``other_costs`` is keyed by the label of each
+        implementation, and is empty if the other libraries are not installed.
+        """
+        npyolox_cell = f"{format_cell(npyolox_cost)} {unit}"
+        if not other_costs:
+            self.add_row(work, npyolox_cell, "not installed", "")
+            return
+        speed_up = min(other_costs.values()) / npyolox_cost
+        if in_plot:
+            self.speed_ups[work] = speed_up
+        cheapest_first = sorted(other_costs, key=other_costs.get)
+        others_cell = ", ".join(
+            f"{name} {format_cell(other_costs[name])}" for name in cheapest_first
+        )
+        self.add_row(work, npyolox_cell, others_cell, f"{speed_up:.2f}x")
+
+
+def format_cell(value: object) -> str:
+    """Return a cell's text. A float gets three significant digits, or no decimals from 1,000 up."""
+    if isinstance(value, float):
+        return f"{value:,.0f}" if value >= 1000 else f"{value:.3g}"
+    return str(value)
