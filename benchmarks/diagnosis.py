@@ -25,7 +25,14 @@ from npyolox import Detector, Report, compare
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from noisy import NOISES, noisy_port
-from opencv_port import FAULTS, WRONG_RESIZE_FILTERS, Port, detections_differ, turned, write_table
+from opencv_port import (
+    FAULTS,
+    WRONG_RESIZE_FILTERS,
+    OpenCvPort,
+    detections_differ,
+    save_with_exif_rotation,
+    write_detections_csv,
+)
 
 # With noise, a photo with fewer detections than this is skipped. The value is chosen, not measured.
 MIN_DETECTIONS_WITH_NOISE = 5
@@ -50,7 +57,7 @@ def diagnose_single_photos(noise: str, fault_count: int, photo_step: int) -> Cou
 
     for original_path in photo_paths()[photo_step // 2 :: photo_step]:
         # The photo gets an EXIF orientation, so that the fault "exif" has an effect.
-        photo = turned(open_rgb(original_path), TEMP_FOLDER / "photo.jpg")
+        photo = save_with_exif_rotation(open_rgb(original_path), TEMP_FOLDER / "photo.jpg")
         select_wrong_resize_filter([port, noiseless_port], case_number=counts["photos"])
         detection_count = len(noiseless_port(photo)["detections"])
         if noise != "none" and detection_count < MIN_DETECTIONS_WITH_NOISE:
@@ -71,7 +78,7 @@ def diagnose_single_photos(noise: str, fault_count: int, photo_step: int) -> Cou
 
 
 def choose_faults_to_plant(
-    port: Port, photo: Path, fault_count: int, rng: random.Random
+    port: OpenCvPort, photo: Path, fault_count: int, rng: random.Random
 ) -> list[list[str]]:
     """Return the cases to try on a photo: every single fault, or a few random pairs of faults.
 
@@ -122,7 +129,9 @@ def diagnose_folders(model_name: str, folder_count: int, seed: int) -> Counter[s
         planted = rng.sample(FAULTS, rng.randint(0, MAX_FAULTS_PER_FOLDER))
 
         port = ports_by_noise[noise]
-        write_table(results_path, {path: port(path, planted)["detections"] for path in paths})
+        write_detections_csv(
+            results_path, {path: port(path, planted)["detections"] for path in paths}
+        )
         report = compare(folder, results_path, detector)
 
         mistakes = find_mistakes(report, planted, noise, ports_by_noise["none"], paths)
@@ -138,7 +147,7 @@ def diagnose_folders(model_name: str, folder_count: int, seed: int) -> Counter[s
 
 
 def find_mistakes(
-    report: Report, planted: list[str], noise: str, noiseless_port: Port, paths: list[str]
+    report: Report, planted: list[str], noise: str, noiseless_port: OpenCvPort, paths: list[str]
 ) -> list[str]:
     """Return the ways in which a report on a folder is wrong, given what was really planted."""
 
@@ -173,7 +182,7 @@ def find_mistakes(
     return mistakes
 
 
-def select_wrong_resize_filter(ports: Iterable[Port], case_number: int) -> None:
+def select_wrong_resize_filter(ports: Iterable[OpenCvPort], case_number: int) -> None:
     """Make the fault "resize-filter" use each of the wrong filters in turn, from case to case."""
     for port in ports:
         port.wrong_resize_filter = WRONG_RESIZE_FILTERS[case_number % len(WRONG_RESIZE_FILTERS)]

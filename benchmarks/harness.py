@@ -14,7 +14,7 @@ import numpy as np
 
 from npyolox import Detector
 from npyolox.io.results.readers import as_detections
-from npyolox.validate.matching import Tolerance, match
+from npyolox.validate.matching import Tolerance, match_detections
 
 NPYOLOX_COMMAND = [sys.executable, "-m", "npyolox"]
 
@@ -87,7 +87,9 @@ def check_agreement(
     unpaired_count = 0
     total_count = 0
     for expected_result, actual_result in zip(expected, actual, strict=True):
-        matching = match(as_detections(expected_result), as_detections(actual_result), tolerance)
+        matching = match_detections(
+            as_detections(expected_result), as_detections(actual_result), tolerance
+        )
         unpaired_count += len(matching.missing) + len(matching.extra)
         total_count += len(expected_result) + len(actual_result)
     if total_count == 0 or unpaired_count > MAX_UNPAIRED_FRACTION * total_count:

@@ -1,7 +1,7 @@
 """npyolox implements everything around a YOLOX network in NumPy.
 
 To detect objects, use `Detector`. To learn how pre- and post-processing work, read
-`npyolox.reference`, which states all the rules on one page of plain code.
+`npyolox.reference`, which states all the rules in one short file of plain code.
 
 The package has these folders. Each folder imports only from the folders listed before it.
 

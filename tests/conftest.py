@@ -39,7 +39,7 @@ class CommandResult(NamedTuple):
 
 
 @pytest.fixture(scope="session")
-def data():
+def real_data():
     """Return the folder of real models and photos (see models/README.md), or skip the test."""
     if not os.environ.get("NPYOLOX_TEST_DATA"):
         pytest.skip("NPYOLOX_TEST_DATA does not name a folder of real models and photos")
@@ -47,13 +47,13 @@ def data():
 
 
 @pytest.fixture(scope="session")
-def coco_photos(data):
+def coco_photos(real_data):
     """Return the sorted paths of the COCO photos in the test data."""
-    return sorted((data / "coco" / "images").glob("*.jpg"))
+    return sorted((real_data / "coco" / "images").glob("*.jpg"))
 
 
 @pytest.fixture(scope="session")
-def shapes():
+def shapes_detector():
     """Return a detector for `shapes`, the tiny model that ships inside the package."""
     return Detector("shapes", threads=2)
 
@@ -65,7 +65,7 @@ def scene():
 
 
 @pytest.fixture
-def here(tmp_path, monkeypatch):
+def working_folder(tmp_path, monkeypatch):
     """Make an empty temporary folder the working directory, and return its path.
 
     The model cache is moved into this folder, and any attempt to download a model fails at once.
@@ -77,16 +77,16 @@ def here(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def photos(here):
+def photos(working_folder):
     """Write four generated scenes as photos/0.jpg to photos/3.jpg, and return the folder."""
-    (here / "photos").mkdir()
+    (working_folder / "photos").mkdir()
     for seed in range(4):
         Image.fromarray(make_scene(seed, (240, 320)).image).save(f"photos/{seed}.jpg", quality=95)
     return Path("photos")
 
 
 @pytest.fixture
-def cli(here, capsys):
+def cli(working_folder, capsys):
     """Return a function that runs ``npyolox ARGUMENTS`` in this process, in a temporary folder."""
 
     def run_command(*arguments):

@@ -12,19 +12,19 @@ To add a test model for a new layout:
    with ``export.op``. This example gives one channels-last map of probabilities for each level::
 
        def nhwc_probabilities(export):
-           maps = export.maps(sigmoid=True)
+           maps = export.head_maps(sigmoid=True)
            return [export.op("Transpose", level_map, perm=[0, 2, 3, 1]) for level_map in maps]
 
-2. Add a row to `LAYOUTS`, near the end of this file. The key names the test model, and the first
-   field is the name of your layout in ``npyolox/conventions/layouts.py``::
+2. Add a row to `DERIVED_MODELS`, near the end of this file. The key names the test model, and the
+   first field is the name of your layout in ``npyolox/conventions/layouts.py``::
 
        "my-exporter": DerivedModel("my-layout", nhwc_probabilities),
 
 3. Run ``pytest tests/model/test_recognition.py tests/deploy/prepare -k my-exporter``. These tests
    check, for every row, that the layout is recognised and that the detections stay the same.
 
-If your layout is a table of detections after NMS, build it with ``export.table`` instead, and add
-it to the cases at the top of ``tests/model/test_inside.py``.
+If your layout is a table of detections after NMS, build it with ``export.nms_table_outputs``
+instead, and add it to ``NMS_EXPORTS`` in ``tests/model/test_exported_postprocess.py``.
 
 In the shapes below, B is the batch size, C the number of classes, h and w the size of one level's
 grid, A the number of anchors of all levels together, and K the number of detections.
@@ -165,7 +165,7 @@ class Export(GraphEditor):
         self.replace_image_input(convert_to_float_nchw, input_shape, element_type)
         return self
 
-    def wanting(self, channels, normalization):
+    def with_expected_input(self, channels, normalization):
         """Make a network that was trained on BGR pixels in 0..255 expect another input.
 
         ``channels`` is "rgb" or "bgr", and ``normalization`` is a key of `NORMALIZATIONS`.
@@ -218,7 +218,7 @@ class Export(GraphEditor):
             maps_by_level.append([maps[prediction] for prediction in order])
         return maps_by_level
 
-    def maps(self, order=BOX_FIRST, sigmoid=False):
+    def head_maps(self, order=BOX_FIRST, sigmoid=False):
         """Return one ``[B, 5 + C, h, w]`` map for each level, starting with the finest grid."""
         return [
             self.op("Concat", *level_maps, axis=1) for level_maps in self.split_maps(order, sigmoid)
@@ -228,18 +228,19 @@ class Export(GraphEditor):
         """Return the given maps with their channels moved to the last axis."""
         return [self.op("Transpose", nchw_map, perm=[0, 2, 3, 1]) for nchw_map in maps]
 
-    def flat(self, sigmoid=True):
+    def flat_rows(self, sigmoid=True):
         """Return ``[B, A, 5 + C]`` rows whose boxes are not decoded, as in Megvii's export."""
         # In a Reshape node, 0 keeps the length of an axis.
         flattened_maps = [
-            self.op("Reshape", level_map, [0, 0, -1]) for level_map in self.maps(sigmoid=sigmoid)
+            self.op("Reshape", level_map, [0, 0, -1])
+            for level_map in self.head_maps(sigmoid=sigmoid)
         ]
         return self.op("Transpose", self.op("Concat", *flattened_maps, axis=2), perm=[0, 2, 1])
 
     def scrambled(self):
         """Return ``[B, A, 5 + C]`` logits from an exporter that reshapes without transposing."""
         shape = [0, -1, 5 + self.class_count]
-        reshaped_maps = [self.op("Reshape", level_map, shape) for level_map in self.maps()]
+        reshaped_maps = [self.op("Reshape", level_map, shape) for level_map in self.head_maps()]
         return self.op("Concat", *reshaped_maps, axis=1)
 
     def decoded_parts(self):
@@ -255,7 +256,7 @@ class Export(GraphEditor):
                     cells.append([float(x), float(y)])
                     strides.append([float(stride)])
 
-        rows = self.flat()
+        rows = self.flat_rows()
         offsets = self.slice(rows, 0, 2, axis=2)
         log_sizes = self.slice(rows, 2, 4, axis=2)
         probabilities = self.slice(rows, 4, END_OF_AXIS, axis=2)
@@ -276,7 +277,7 @@ class Export(GraphEditor):
 
     # Outputs of models that run NMS in their graph
 
-    def suppressed(self, columns, boxes, scores, iou=0.6):
+    def nms_table(self, columns, boxes, scores, iou=0.6):
         """Run NMS on every class of every anchor, and return a table with one row per detection.
 
         Args:
@@ -299,16 +300,16 @@ class Export(GraphEditor):
         tensors["yxyx"] = self.op("Gather", tensors["box"], [1, 0, 3, 2], axis=1)
         return self.op("Concat", *[tensors[column] for column in columns.split()], axis=1)
 
-    def table(self, columns, shape=None):
-        """Return a list of one output: the table of `suppressed`, reshaped to ``shape`` if set."""
-        table = self.suppressed(columns, *self.corners_and_scores())
+    def nms_table_outputs(self, columns, shape=None):
+        """Return a list of one output: the table of `nms_table`, reshaped to ``shape`` if set."""
+        table = self.nms_table(columns, *self.corners_and_scores())
         if shape:
             table = self.op("Reshape", table, shape)
         return [table]
 
     def mmyolo_nms(self):
         """Return MMYOLO's four outputs: the row count, boxes, scores and class ids."""
-        (table,) = self.table("box score class")
+        (table,) = self.nms_table_outputs("box score class")
         padding_row = [0.0, 0, 0, 0, 0, -1]  # MMYOLO marks padding with the class id -1
         table = self.op("Concat", table, [padding_row], axis=0)
         batched_table = self.op("Reshape", table, [1, -1, 6])
@@ -335,7 +336,7 @@ class Export(GraphEditor):
         scores = self.op("Sqrt", scores)
         if not nms:
             return [boxes, self.op("Transpose", scores, perm=[0, 2, 1])]
-        table = self.suppressed("class score box", boxes, scores)
+        table = self.nms_table("class score box", boxes, scores)
         return [table, self._count_rows(table)]
 
     def mmdeploy(self):
@@ -388,12 +389,12 @@ def hailo_outputs(export):
 
 def megvii_outputs_for_batch_of_3(export):
     export.with_input(shape=[3, 3, export.input_size, export.input_size])
-    return [export.flat()]
+    return [export.flat_rows()]
 
 
 def raw_heads_for_any_batch_size(export):
     export.with_input(shape=["n", 3, export.input_size, export.input_size])
-    return export.maps()
+    return export.head_maps()
 
 
 class DerivedModel(NamedTuple):
@@ -404,42 +405,42 @@ class DerivedModel(NamedTuple):
 
 
 # The test models, by name. Several of them can have the same layout.
-LAYOUTS = {
+DERIVED_MODELS = {
     "heads": DerivedModel("heads", Export.maps),
-    "coarsest-first": DerivedModel("heads", lambda export: export.maps()[::-1]),
-    "megvii": DerivedModel("megvii", lambda export: [export.flat()]),
+    "coarsest-first": DerivedModel("heads", lambda export: export.head_maps()[::-1]),
+    "megvii": DerivedModel("megvii", lambda export: [export.flat_rows()]),
     "decoded": DerivedModel(
         "decoded", lambda export: [export.op("Concat", *export.decoded_parts(), axis=2)]
     ),
-    "flat-logits": DerivedModel("flat-logits", lambda export: [export.flat(sigmoid=False)]),
-    "rknn": DerivedModel("rknn", lambda export: export.maps(sigmoid=True)),
+    "flat-logits": DerivedModel("flat-logits", lambda export: [export.flat_rows(sigmoid=False)]),
+    "rknn": DerivedModel("rknn", lambda export: export.head_maps(sigmoid=True)),
     "vitis": DerivedModel(
-        "vitis", lambda export: export.with_input(nhwc=True).to_nhwc(export.maps())
+        "vitis", lambda export: export.with_input(nhwc=True).to_nhwc(export.head_maps())
     ),
-    "mmyolo": DerivedModel("mmyolo", lambda export: export.maps(CLASSES_FIRST)),
+    "mmyolo": DerivedModel("mmyolo", lambda export: export.head_maps(CLASSES_FIRST)),
     "mmdet": DerivedModel("mmdet", mmdet_outputs),
     "mmdet-by-kind": DerivedModel("mmdet", mmdet_outputs_grouped_by_prediction),
     "hailo": DerivedModel("hailo", hailo_outputs),
     "mmdeploy": DerivedModel("mmdeploy", Export.mmdeploy),
     "scrambled": DerivedModel("scrambled", lambda export: [export.scrambled()]),
-    "p6-heads": DerivedModel("heads", lambda export: export.with_stride_64_level().maps()),
-    "p6-flat": DerivedModel("megvii", lambda export: [export.with_stride_64_level().flat()]),
+    "p6-heads": DerivedModel("heads", lambda export: export.with_stride_64_level().head_maps()),
+    "p6-flat": DerivedModel("megvii", lambda export: [export.with_stride_64_level().flat_rows()]),
     "batch-of-3": DerivedModel("megvii", megvii_outputs_for_batch_of_3),
     "dynamic-batch": DerivedModel("heads", raw_heads_for_any_batch_size),
 }
 
 
-def derive(source, name, folder, classes=None):
-    """Build the test model ``LAYOUTS[name]`` from the model at ``source``, and return its path.
+def derive_model(source, name, folder, classes=None):
+    """Build the test model ``DERIVED_MODELS[name]`` from ``source``, and return its path.
 
     The file is written into ``folder``. ``classes`` changes the number of classes.
     """
     export = Export(source, classes)
-    outputs = LAYOUTS[name].build_outputs(export)
+    outputs = DERIVED_MODELS[name].build_outputs(export)
     return export.save(folder / f"{name}-{classes}.onnx", outputs)
 
 
-def constant_model(path, shapes, input_shape=(1, 3, 64, 64), value=0.0):
+def write_constant_model(path, shapes, input_shape=(1, 3, 64, 64), value=0.0):
     """Write a model that ignores its input, and return its path.
 
     The model has one output for each of ``shapes``, filled with ``value``.

@@ -14,12 +14,12 @@ import numpy as np
 import onnx
 from graph_editor import IR_VERSION
 from onnx import helper, numpy_helper
-from opencv_port import Port
+from opencv_port import OpenCvPort
 
 FLOAT32_MANTISSA_BITS = 23
 
 
-def with_precision(path, bits, everywhere):
+def simulate_low_precision(path, bits, everywhere):
     """Return the bytes of a float32 model that imitates a lower precision by rounding.
 
     Args:
@@ -77,7 +77,7 @@ def read_with_decoder_noise(path, flags):
 
 
 class Noise(NamedTuple):
-    """One kind of noise. The first two fields are the arguments of `with_precision`."""
+    """One kind of noise. The first two fields are the arguments of `simulate_low_precision`."""
 
     mantissa_bits: int | None = None  # None leaves the model unchanged
     rounds_everywhere: bool = False
@@ -94,8 +94,10 @@ NOISES = {
 
 
 def noisy_port(path, noise, centered=False):
-    """Return a `Port` for the model at ``path``, with the noise that a key of `NOISES` names."""
+    """Return a port for the model at ``path``, with the noise that a key of `NOISES` names."""
     mantissa_bits, rounds_everywhere, decoder = NOISES[noise]
     if mantissa_bits is None:
-        return Port(path, centered, decoder)
-    return Port(with_precision(path, mantissa_bits, rounds_everywhere), centered, decoder)
+        return OpenCvPort(path, centered, decoder)
+    return OpenCvPort(
+        simulate_low_precision(path, mantissa_bits, rounds_everywhere), centered, decoder
+    )

@@ -89,7 +89,7 @@ class Candidates(NamedTuple):
     objectness: np.ndarray
 
 
-class Port:
+class OpenCvPort:
     """Detects objects in a photo, correctly or with planted faults.
 
     Args:
@@ -335,7 +335,7 @@ def detections_differ(first, second, box_tolerance=0.5, score_tolerance=0.002):
     return False
 
 
-def turned(picture, target):
+def save_with_exif_rotation(picture, target):
     """Save a Pillow image rotated, with the EXIF orientation that makes it upright again.
 
     Returns the path ``target``. The fault "exif" only has an effect on such a file.
@@ -346,7 +346,7 @@ def turned(picture, target):
     return target
 
 
-def write_table(path, detections_by_photo):
+def write_detections_csv(path, detections_by_photo):
     """Write a CSV file for `compare`, from a dict of photo names to ``[N, 6]`` detections."""
     with open(path, "w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 
-def visible(folder):
+def read_visible_files(folder):
     """Return the bytes of each file under a folder, keyed by the file's relative path.
 
     Files whose names start with a dot are left out.
@@ -15,6 +15,6 @@ def visible(folder):
     }
 
 
-def ids(report):
+def cause_ids(report):
     """Return the ids of the causes that a report of `npyolox.compare` names, in its order."""
     return [cause.id for cause in report.causes]

@@ -18,8 +18,8 @@ from npyolox.model.session import Model
 from npyolox.testing import assert_detections_close
 
 
-def test_to_dict_equals_the_jsonl_output_and_from_dict_reverses_it(shapes, photos, cli):
-    detections = shapes("photos/1.jpg")
+def test_to_dict_equals_the_jsonl_output_and_from_dict_reverses_it(shapes_detector, photos, cli):
+    detections = shapes_detector("photos/1.jpg")
     record = json.loads(cli("detect", "photos/1.jpg", "-m", "shapes", "--format", "jsonl").out)
     assert detections.to_dict() == record
     assert Detections.from_dict(record).to_dict() == record
@@ -36,40 +36,40 @@ def test_from_dict_rejects_an_invalid_record(record):
         Detections.from_dict(record)
 
 
-def test_to_rows_gives_a_data_frame_with_the_boxes_and_names(shapes, scene):
-    detections = shapes(scene.image)
+def test_to_rows_gives_a_data_frame_with_the_boxes_and_names(shapes_detector, scene):
+    detections = shapes_detector(scene.image)
     table = pd.DataFrame(detections.to_rows())
     assert (table[["x1", "y1", "x2", "y2"]].to_numpy() == detections.xyxy).all()
     assert list(table["class_name"]) == list(detections.class_name)
 
 
-def test_tolist_gives_plain_python_values(shapes, scene):
-    box, confidence, class_id, class_name = shapes(scene.image).tolist()[0]
+def test_tolist_gives_plain_python_values(shapes_detector, scene):
+    box, confidence, class_id, class_name = shapes_detector(scene.image).tolist()[0]
     assert [type(coordinate) for coordinate in box] == [float, float, float, float]
     assert type(confidence) is float
     assert type(class_id) is int
     assert type(class_name) is str
 
 
-def test_to_supervision_keeps_the_boxes_and_names(shapes, scene):
-    detections = shapes(scene.image)
+def test_to_supervision_keeps_the_boxes_and_names(shapes_detector, scene):
+    detections = shapes_detector(scene.image)
     converted = detections.to_supervision()
     assert (converted.xyxy == detections.xyxy).all()
     assert list(converted["class_name"]) == list(detections.class_name)
     assert len(detections[:0].to_supervision()) == 0
 
 
-def test_the_html_table_escapes_class_names(shapes, scene):
-    detections = shapes(scene.image)
+def test_the_html_table_escapes_class_names(shapes_detector, scene):
+    detections = shapes_detector(scene.image)
     detections.names = ("<b>",) * len(detections.names)
     assert detections._repr_html_().count("<td>&lt;b&gt;</td>") == len(detections)
 
 
-def test_crops_are_rounded_outwards_and_limited_to_the_photo(shapes, scene):
+def test_crops_are_rounded_outwards_and_limited_to_the_photo(shapes_detector, scene):
     fractional_box = [10.2, 20, 30.5, 25]
     box_partly_outside = [-9, -9, 4, 3]
     empty_box_in_the_corner = [640, 480, 640, 480]
-    detections = shapes(scene.image)[:3]
+    detections = shapes_detector(scene.image)[:3]
     detections.xyxy[:] = [fractional_box, box_partly_outside, empty_box_in_the_corner]
 
     crops = detections.crops(scene.image)
@@ -77,17 +77,17 @@ def test_crops_are_rounded_outwards_and_limited_to_the_photo(shapes, scene):
     assert (crops[0] == scene.image[20:25, 10:31]).all()
 
 
-def test_crops_rejects_a_photo_of_another_shape(shapes, scene):
-    detections = shapes(scene.image)
+def test_crops_rejects_a_photo_of_another_shape(shapes_detector, scene):
+    detections = shapes_detector(scene.image)
     with pytest.raises(InputError, match=r"belong to a photo of shape \(480, 640\)"):
         detections.crops(scene.image[:99])
 
 
-def test_options_passed_to_a_call_apply_to_that_call_only(shapes, scene, tmp_path):
+def test_options_passed_to_a_call_apply_to_that_call_only(shapes_detector, scene, tmp_path):
     # A prepared model skips the class scores of anchors whose objectness is below the threshold,
     # so the threshold of a call must reach the model too.
-    prepare(shapes, tmp_path / "prepared.onnx")
-    for detector in (shapes, Detector(tmp_path / "prepared.onnx")):
+    prepare(shapes_detector, tmp_path / "prepared.onnx")
+    for detector in (shapes_detector, Detector(tmp_path / "prepared.onnx")):
         default_count = len(detector(scene.image))
         for options in ({"conf": 0.001}, {"iou": 0.99}, {"classes": 1}, {"conf": {1: 1e-4}}):
             expected = Detector("shapes", **options)(scene.image)
@@ -96,20 +96,22 @@ def test_options_passed_to_a_call_apply_to_that_call_only(shapes, scene, tmp_pat
             assert len(detector(scene.image)) == default_count
 
 
-def test_a_model_may_be_bytes_and_a_photo_may_be_an_open_binary_file(shapes, scene, photos):
+def test_a_model_may_be_bytes_and_a_photo_may_be_an_open_binary_file(
+    shapes_detector, scene, photos
+):
     detector = Detector(SHAPES_MODEL.read_bytes())
     png_file = io.BytesIO()
     Image.fromarray(scene.image).save(png_file, "png")
 
     # The same file object is read three times, without being rewound by the caller.
     detections = detector(png_file)
-    assert_detections_close(detections, shapes(scene.image))
+    assert_detections_close(detections, shapes_detector(scene.image))
     assert len(detections.crops(png_file)) == len(detections)
     streamed_detections = next(detector.stream(png_file))
     assert len(streamed_detections) == len(detections)
 
     with open("photos/1.jpg", "rb") as binary_file:
-        assert_detections_close(detector(binary_file), shapes("photos/1.jpg"))
+        assert_detections_close(detector(binary_file), shapes_detector("photos/1.jpg"))
     with open("photos/1.jpg") as text_file, pytest.raises(ImageError, match="binary mode"):
         detector(text_file)
 

@@ -15,8 +15,8 @@ from typing import get_args
 import numpy as np
 import onnx
 import pytest
-from exports import derive
-from opencv_port import Port
+from exports import derive_model
+from opencv_port import OpenCvPort
 from PIL import Image, ImageDraw
 from videos import write_clip
 
@@ -44,7 +44,7 @@ TESTED_ELSEWHERE = re.compile(r"--scheduler|--check |\$")
 
 def write_stand_in_model(folder):
     """Write a copy of the `shapes` model that has COCO's 80 classes, and return its path."""
-    path = derive(official.SHAPES_MODEL, "megvii", folder, len(COCO_NAMES))
+    path = derive_model(official.SHAPES_MODEL, "megvii", folder, len(COCO_NAMES))
     model = onnx.load(path)
     onnx.helper.set_model_props(model, {"names": str(COCO_NAMES)})
     onnx.save(model, path)
@@ -53,7 +53,7 @@ def write_stand_in_model(folder):
 
 def write_port_results(model_path, photo_path):
     """Write the input tensor and the detections of a correct port, for the `compare` examples."""
-    result = Port(model_path)(photo_path)
+    result = OpenCvPort(model_path)(photo_path)
     Path("port").mkdir()
     result["input"].tofile("port/input.bin")
     lines = [",".join(str(value) for value in detection) for detection in result["detections"]]
@@ -86,11 +86,11 @@ def write_video_of_moving_person(path):
 
 
 @pytest.fixture
-def example_files(photos, here, monkeypatch):
+def example_files(photos, working_folder, monkeypatch):
     """Write the files that the examples mention into the working directory."""
     # The stand-in takes the place of the default model, yolox-s, so that nothing is downloaded.
-    model_path = write_stand_in_model(here)
-    monkeypatch.setitem(official.SHA256, "yolox-s", file_digest(model_path))
+    model_path = write_stand_in_model(working_folder)
+    monkeypatch.setitem(official.SHA256_BY_MODEL_NAME, "yolox-s", file_digest(model_path))
     Path(".cache").mkdir()
     Path("offline").mkdir()
     for destination in [".cache/yolox_s.onnx", "offline/yolox_s.onnx", "model.onnx"]:
@@ -138,10 +138,10 @@ def test_the_api_reference_is_current():
     assert committed_text == write_api["render_page"](), "run docs/write_api.py"
 
 
-def test_a_tap_is_called_at_every_stage_and_every_stage_is_documented(shapes, scene):
+def test_a_tap_is_called_at_every_stage_and_every_stage_is_documented(shapes_detector, scene):
     """A tap is a callback that receives the intermediate result of each stage of a detection."""
     results_by_stage = {}
-    shapes(scene.image, tap=results_by_stage.setdefault)
+    shapes_detector(scene.image, tap=results_by_stage.setdefault)
     assert tuple(results_by_stage) == get_args(Stage)
 
     page_text = (ROOT / "docs" / "detecting.md").read_text(encoding="utf-8")

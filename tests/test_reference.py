@@ -133,10 +133,10 @@ def test_the_reference_rejects_a_recipe_whose_resize_filter_it_does_not_implemen
 
 
 @pytest.mark.parametrize("preset_name", PRESETS)
-def test_the_detector_matches_the_reference_on_real_photos(data, coco_photos, preset_name):
+def test_the_detector_matches_the_reference_on_real_photos(real_data, coco_photos, preset_name):
     input_shape = (416, 416)
     preset = replace(PRESETS[preset_name], conf=0.05)
-    detector = npyolox.Detector(data / "models/nano-megvii-416.onnx", preset=preset, threads=1)
+    detector = npyolox.Detector(real_data / "models/nano-megvii-416.onnx", preset=preset, threads=1)
     for photo_path in coco_photos[::20]:
         image = npyolox.load_image(photo_path)
         tensor, letterbox = reference.preprocess(image, input_shape, RECIPES["megvii"])

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from outcomes import visible
+from outcomes import read_visible_files
 
 from npyolox import Detector, preprocess
 from npyolox.model.facts import Origin
@@ -22,8 +22,8 @@ DETECT_PHOTOS = ["detect", "photos", "-m", "shapes"]
 
 
 @pytest.fixture(autouse=True)
-def unpack_archive(here):
-    shutil.unpack_archive(ARCHIVE, here)
+def unpack_archive(working_folder):
+    shutil.unpack_archive(ARCHIVE, working_folder)
 
 
 @pytest.mark.parametrize("results", ["jsonl/detections.jsonl", "jsonl", "coco", "yolo"])
@@ -38,20 +38,20 @@ def test_stored_results_match_the_current_detections(cli, results):
     [("jsonl", []), ("coco", ["--format", "coco"]), ("yolo", ["--format", "yolo", "--draw"])],
 )
 def test_a_finished_run_resumes_with_a_new_photo_and_can_be_overwritten(cli, folder, options):
-    stored_files = visible(folder)
+    stored_files = read_visible_files(folder)
     shutil.copy("photos/1.jpg", "photos/7.jpg")
     resumed = cli(*DETECT_PHOTOS, "-o", folder, "--resume", *options)
     assert resumed.err.startswith("4 result(s)")
-    assert visible(folder).keys() >= stored_files.keys()
-    assert visible(folder) != stored_files
+    assert read_visible_files(folder).keys() >= stored_files.keys()
+    assert read_visible_files(folder) != stored_files
     assert cli("compare", "photos", folder, "-m", "shapes").status == 0
 
     assert cli(*DETECT_PHOTOS, "-o", folder, "--overwrite", "--format", "csv").status == 0
-    assert list(visible(folder)) == ["detections.csv"]
+    assert list(read_visible_files(folder)) == ["detections.csv"]
 
 
 def test_a_stopped_run_can_be_finished(cli):
-    assert list(visible("stopped/labels")) == ["0.txt"]
+    assert list(read_visible_files("stopped/labels")) == ["0.txt"]
     assert cli(*DETECT_PHOTOS, "-o", "stopped", "--format", "yolo", "--resume").status == 0
     assert cli("compare", "photos", "stopped", "-m", "shapes").status == 0
 
@@ -77,12 +77,12 @@ def test_answers_to_a_stored_vector_kit_can_be_checked(cli):
     assert "3 passed, 0 failed" in cli("vectors", "--check", "kit", "--recipe", "megvii").out
 
 
-def test_a_prepared_model_loads_with_its_stored_facts(shapes, scene):
+def test_a_prepared_model_loads_with_its_stored_facts(shapes_detector, scene):
     detector = Detector("prepared.onnx")
-    assert detector.info == shapes.info
+    assert detector.info == shapes_detector.info
     assert detector.info.provenance["recipe"].origin is Origin.METADATA
     assert "metadata" in detector.info.evidence["recipe"]
-    assert_detections_close(detector(scene.image), shapes(scene.image))
+    assert_detections_close(detector(scene.image), shapes_detector(scene.image))
 
 
 def test_a_prepared_model_keeps_its_dynamic_input_size(scene):

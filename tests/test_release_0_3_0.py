@@ -19,7 +19,7 @@ from pathlib import Path
 
 import pytest
 from inferences import record_batch_sizes
-from outcomes import visible
+from outcomes import read_visible_files
 
 from npyolox import PRESETS, RECIPES, Detector
 from npyolox.model.facts import Origin
@@ -48,8 +48,8 @@ DATA_SETS = ["coco-dataset/annotations.json", "yolo-dataset/data.yaml"]
 
 
 @pytest.fixture(autouse=True)
-def unpack_archive(here):
-    shutil.unpack_archive(ARCHIVE, here, filter="data")
+def unpack_archive(working_folder):
+    shutil.unpack_archive(ARCHIVE, working_folder, filter="data")
 
 
 @pytest.fixture
@@ -92,12 +92,12 @@ def test_stored_results_match_the_current_detections(cli, results):
 
 @pytest.mark.parametrize("folder", FINISHED_RUNS)
 def test_resuming_a_finished_run_detects_nothing_and_changes_no_file(cli, batch_sizes, folder):
-    stored_files = visible(folder)
+    stored_files = read_visible_files(folder)
     resumed = resume(cli, folder)
     assert resumed.status == 0
     assert resumed.err.startswith(f"{NUM_PHOTOS} result(s)")
     assert batch_sizes == []
-    assert visible(folder) == stored_files
+    assert read_visible_files(folder) == stored_files
 
 
 @pytest.mark.parametrize("folder", ["all-formats", "coco"])
@@ -110,12 +110,12 @@ def test_resuming_detects_only_in_a_new_photo_and_a_changed_one(cli, batch_sizes
 
 
 def test_resuming_restores_deleted_files_from_the_stored_results(cli, batch_sizes):
-    stored_files = visible("all-formats")
+    stored_files = read_visible_files("all-formats")
     for name in "detections.csv", "detections.json", "labels/2.txt":
         Path("all-formats", name).unlink()
     assert resume(cli, "all-formats").status == 0
     assert batch_sizes == []
-    assert visible("all-formats") == stored_files
+    assert read_visible_files("all-formats") == stored_files
 
 
 def test_resuming_with_another_setting_is_refused(cli):
@@ -126,20 +126,20 @@ def test_resuming_with_another_setting_is_refused(cli):
 @pytest.mark.parametrize("folder", [*FINISHED_RUNS, "interrupted", "sharded"])
 def test_overwriting_removes_every_file_of_the_stored_run(cli, folder):
     assert cli(*DETECT_PHOTOS, "-o", folder, "--overwrite", "--format", "csv").status == 0
-    assert list(visible(folder)) == ["detections.csv"]
+    assert list(read_visible_files(folder)) == ["detections.csv"]
 
 
 def test_overwriting_keeps_a_file_that_the_user_has_edited(cli):
     Path("all-formats/labels/0.txt").write_text("corrected")
     assert cli(*DETECT_PHOTOS, "-o", "all-formats", "--overwrite").status == 0
-    assert visible("all-formats/labels") == {"0.txt": b"corrected"}
+    assert read_visible_files("all-formats/labels") == {"0.txt": b"corrected"}
 
 
 def test_an_interrupted_run_detects_only_in_its_two_remaining_photos(cli, batch_sizes):
     resumed = cli(*DETECT_PHOTOS, "-o", "interrupted", "--format", "yolo", "--draw", "--resume")
     assert resumed.status == 0
     assert sum(batch_sizes) == 2
-    assert sorted(visible("interrupted/drawn")) == ["0.jpg", "1.jpg", "2.jpg", "3.jpg"]
+    assert sorted(read_visible_files("interrupted/drawn")) == ["0.jpg", "1.jpg", "2.jpg", "3.jpg"]
     assert not Path("interrupted/detections.partial.jsonl").exists()
     assert_matches_current_detections(cli, "interrupted")
 
@@ -193,14 +193,16 @@ def test_a_data_set_resumes_with_a_new_photo(cli, batch_sizes, data_set):
     ("model", "assumed"),
     [("prepared.onnx", set()), ("prepared-assumed-recipe.onnx", {"channels", "padding"})],
 )
-def test_a_prepared_model_loads_with_its_stored_facts(shapes, scene, batch_sizes, model, assumed):
+def test_a_prepared_model_loads_with_its_stored_facts(
+    shapes_detector, scene, batch_sizes, model, assumed
+):
     detector = Detector(model)
     assert batch_sizes == []
-    assert detector.info == shapes.info
+    assert detector.info == shapes_detector.info
     assert detector.info.assumed == assumed
     for fact in "input_shape", "layout", "strides", "num_classes", "names", "recipe":
         assert detector.info.provenance[fact].origin is Origin.METADATA, fact
-    assert_detections_close(detector(scene.image), shapes(scene.image))
+    assert_detections_close(detector(scene.image), shapes_detector(scene.image))
     assert len(Detector(model, rect=True)(scene.image)) == len(scene.xyxy)
 
 
@@ -242,16 +244,16 @@ def read_recorded_frame_numbers():
 
 
 def test_a_resumed_recording_keeps_its_lines_and_continues_its_frame_numbers(cli):
-    stored_files = visible("recording")
+    stored_files = read_visible_files("recording")
     assert read_recorded_frame_numbers() == [0, 1, 2, 3]
     assert record_from_camera(cli, "--resume").status == 0
     assert read_recorded_frame_numbers() == [0, 1, 2, 3, 4, 5, 6, 7]
     for name in "detections.jsonl", "detections.csv":
-        assert visible("recording")[name].startswith(stored_files[name])
+        assert read_visible_files("recording")[name].startswith(stored_files[name])
 
 
 def test_a_recording_can_be_overwritten(cli):
-    stored_files = visible("recording")
+    stored_files = read_visible_files("recording")
     assert record_from_camera(cli, "--overwrite").status == 0
     assert read_recorded_frame_numbers() == [0, 1, 2, 3]
-    assert visible("recording") != stored_files  # Each line holds the time of its frame.
+    assert read_visible_files("recording") != stored_files  # Each line holds the time of its frame.

@@ -13,7 +13,9 @@ from npyolox.model import official
 
 def configure(parser: argparse.ArgumentParser) -> None:
     """Add the command's arguments to its parser."""
-    parser.add_argument("name", metavar="NAME", help=f"one of {', '.join(official.SHA256)}")
+    parser.add_argument(
+        "name", metavar="NAME", help=f"one of {', '.join(official.SHA256_BY_MODEL_NAME)}"
+    )
     parser.add_argument(
         "-o",
         "--output",

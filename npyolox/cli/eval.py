@@ -227,6 +227,7 @@ def _draw_worst_photos(
     """Save the photos with the most errors in ``folder``, with their errors marked."""
     from npyolox.io.output_names import output_stems
     from npyolox.render.encoding import save_picture
+    from npyolox.render.verdicts import draw_evaluation
 
     # All paths are checked before anything is drawn, so that nothing is written if one is refused.
     stems_by_source = output_stems([photo.source for photo in evaluation.worst])

@@ -61,7 +61,7 @@ def add_model_options(
     """
     add = parser.add_argument_group("model").add_argument
     model_help = (
-        f"an .onnx file, an official model ({', '.join(official.SHA256)}), "
+        f"an .onnx file, an official model ({', '.join(official.SHA256_BY_MODEL_NAME)}), "
         "or 'shapes' for the embedded demo model"
     )
     if model_is_positional:

@@ -25,7 +25,7 @@ from npyolox.cli.options import (
 )
 from npyolox.cli.printing import escape_unprintable
 from npyolox.errors import InputError
-from npyolox.validate.kit.selection import STAGES
+from npyolox.validate.kit.selection import STAGES, CaseSelection
 
 if TYPE_CHECKING:
     from npyolox.validate.kit.folder import Grade

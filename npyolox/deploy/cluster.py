@@ -20,7 +20,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from npyolox._base.extras import import_optional
-from npyolox.deploy.streaming import Workers
+from npyolox.deploy.streaming import WorkerPool
 from npyolox.errors import InputError
 from npyolox.model.tiled_pipeline import AnyPipeline
 
@@ -32,7 +32,7 @@ else:
 # All the values below are chosen, not measured.
 
 # A scheduler that does not answer within this many seconds counts as lost.
-_ANSWER = 10
+_SCHEDULER_TIMEOUT_SECONDS = 10
 # A job waits this long for its first worker, because a batch system may be slow to start workers.
 _FIRST_WORKER_TIMEOUT_SECONDS = 600
 # A running job ends after this long without any worker. That is enough for Dask to restart one.
@@ -44,7 +44,7 @@ _TASKS_PER_THREAD = 2
 
 
 @contextlib.contextmanager
-def cluster_workers(pipeline: AnyPipeline, address: str) -> Iterator[Workers]:
+def cluster_workers(pipeline: AnyPipeline, address: str) -> Iterator[WorkerPool]:
     """Connect to the scheduler at this address, and send the pipeline to its workers.
 
     Raises:
@@ -54,7 +54,7 @@ def cluster_workers(pipeline: AnyPipeline, address: str) -> Iterator[Workers]:
         plugin_name = _send_pipeline(client, address, pipeline)
         monitor = _ClusterMonitor(client, address)
         with _explain_cluster_failures(monitor):
-            yield Workers(
+            yield WorkerPool(
                 # With pure=False, Dask runs every task, even if an equal one has already run.
                 executor=client.get_executor(pure=False),
                 get_pipeline=functools.partial(_get_pipeline_on_worker, plugin_name),
@@ -67,14 +67,16 @@ def cluster_workers(pipeline: AnyPipeline, address: str) -> Iterator[Workers]:
 @contextlib.contextmanager
 def _connect(address: str) -> Iterator[distributed.Client]:
     try:
-        client = distributed.Client(address, timeout=_ANSWER, set_as_default=False)
+        client = distributed.Client(
+            address, timeout=_SCHEDULER_TIMEOUT_SECONDS, set_as_default=False
+        )
     except (OSError, ValueError) as error:
         raise InputError(f"no Dask scheduler answers at {address}; check the address") from error
     try:
         yield client
     finally:
         with contextlib.suppress(Exception):  # Closing may fail if the scheduler has been lost.
-            client.close(timeout=_ANSWER)
+            client.close(timeout=_SCHEDULER_TIMEOUT_SECONDS)
 
 
 def _send_pipeline(client: distributed.Client, address: str, pipeline: AnyPipeline) -> str:
@@ -192,7 +194,9 @@ class _ClusterMonitor:
         # This is the request that `Client.nthreads` makes, but with a timeout. The AttributeError
         # occurs when Dask has set `client.scheduler` to None after losing the connection.
         try:
-            threads_by_worker = client.sync(client.scheduler.ncores, callback_timeout=_ANSWER)
+            threads_by_worker = client.sync(
+                client.scheduler.ncores, callback_timeout=_SCHEDULER_TIMEOUT_SECONDS
+            )
         except (OSError, asyncio.TimeoutError, AttributeError) as error:
             raise self.lost_scheduler_error() from error
         return int(sum(threads_by_worker.values()))

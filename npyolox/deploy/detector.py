@@ -46,7 +46,7 @@ from npyolox.photos.images import ImageLike
 from npyolox.stages.taps import Tap, identity_tap
 
 T = TypeVar("T")
-Sources = Iterable[ImageLike | streaming.Item] | ImageLike
+Sources = Iterable[ImageLike | streaming.StreamItem] | ImageLike
 # The package's own commands pass a `RecipeSample`, to control how recipes are compared.
 Photos = Iterable[ImageLike] | PathLike | RecipeSample
 
@@ -241,7 +241,7 @@ class Detector:
         workers: int | None = ...,
         scheduler: str | None = ...,
         on_error: Callable[[ImageError], object] | None = ...,
-        skip: streaming.Skip | None = ...,
+        skip: streaming.SkipPredicate | None = ...,
         pixels: bool = ...,
         duration: float | None = ...,
         drop: bool | None = ...,
@@ -258,7 +258,7 @@ class Detector:
         workers: int | None = ...,
         scheduler: str | None = ...,
         on_error: Callable[[ImageError], object] | None = ...,
-        skip: streaming.Skip | None = ...,
+        skip: streaming.SkipPredicate | None = ...,
         pixels: bool = ...,
         duration: float | None = ...,
         drop: bool | None = ...,
@@ -274,11 +274,11 @@ class Detector:
         workers: int | None = None,
         scheduler: str | None = None,
         on_error: Callable[[ImageError], object] | None = None,
-        skip: streaming.Skip | None = None,
+        skip: streaming.SkipPredicate | None = None,
         pixels: bool = False,
         duration: float | None = None,
         drop: bool | None = None,
-        then: streaming.Then | None = None,
+        then: streaming.ResultCallback | None = None,
     ) -> Generator[Any, None, None]:
         """Detect in many images in parallel, and yield the results in order.
 
@@ -305,7 +305,7 @@ class Detector:
         as_choice("channels", channels, ("rgb", "bgr"))
         vid_stride = as_count("vid_stride", vid_stride)
         if pixels:
-            then = functools.partial(streaming.with_pixels, then)
+            then = functools.partial(streaming.attach_pixels, then)
         pipeline = detection_pipeline(self)
 
         if live_source := LiveSource.of(sources):
@@ -318,11 +318,11 @@ class Detector:
             raise InputError("duration and drop apply only to a live source; leave them out")
 
         source_list: Any = [sources] if _is_single_source(sources) else sources
-        items = streaming.to_items(source_list, channels, vid_stride, skip)
+        items = streaming.expand_to_items(source_list, channels, vid_stride, skip)
         batch_size = self.model.input.batch_size or 1
         with (
             _start_workers(pipeline, source_list, workers, scheduler) as pool,
-            contextlib.closing(streaming.run(pool, items, batch_size, then)) as results,
+            contextlib.closing(streaming.detect_in_order(pool, items, batch_size, then)) as results,
         ):
             for result in results:
                 if not isinstance(result, ImageError):
@@ -394,7 +394,7 @@ def _detect_batch(
 
 
 def _stream_live(
-    pipeline: AnyPipeline, reader: LiveReader, then: streaming.Then | None
+    pipeline: AnyPipeline, reader: LiveReader, then: streaming.ResultCallback | None
 ) -> Generator[Any, None, None]:
     with contextlib.closing(watch(pipeline, reader)) as results:
         for _, pixels, detections in results:
@@ -403,14 +403,14 @@ def _stream_live(
 
 def _start_workers(
     pipeline: AnyPipeline, sources: Iterable[object], num_workers: int | None, scheduler: str | None
-) -> contextlib.AbstractContextManager[streaming.Workers]:
+) -> contextlib.AbstractContextManager[streaming.WorkerPool]:
     """Return a context in which a Dask cluster or a pool of local threads is ready for tasks."""
     if scheduler:
         from npyolox.deploy.cluster import cluster_workers
 
         return cluster_workers(pipeline, scheduler)
     if num_workers is None:
-        num_workers = streaming.count_workers(pipeline.model.threads, sources)
+        num_workers = streaming.choose_worker_count(pipeline.model.threads, sources)
     return streaming.local_workers(pipeline, as_count("workers", num_workers))
 
 

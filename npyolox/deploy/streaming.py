@@ -2,9 +2,10 @@
 
 `Detector.stream` uses this module in three steps:
 
-1. `to_items` turns the user's sources (images, folders and videos) into one `Item` per image.
+1. `expand_to_items` turns the user's sources (images, folders and videos) into one `StreamItem` per
+image.
 2. `local_workers` starts a pool of threads. For a Dask cluster, `cluster.cluster_workers` is used.
-3. `run` sends batches of items to those workers, and yields the results.
+3. `detect_in_order` sends batches of items to those workers, and yields the results.
 
 The workers decode the images and run a pipeline on them. A pipeline is a loaded model together with
 its settings for preprocessing and post-processing.
@@ -48,17 +49,17 @@ from npyolox.photos.images import (
 
 # This callback runs on a worker, and receives an image's [H, W, 3] pixels and its detections. The
 # stream yields the callback's return value in place of the detections.
-Then = Callable[[Array, Detections], Any]
+ResultCallback = Callable[[Array, Detections], Any]
 # This callback receives a path and a frame number, which is None for a photo. It returns whether
 # that photo or frame is to be left out.
-Skip = Callable[[str, int | None], bool]
+SkipPredicate = Callable[[str, int | None], bool]
 
 # Results are yielded in order, so a worker may finish while the stream still waits for an older
 # batch. A second batch per worker keeps that worker busy. The value is chosen, not measured.
 _PENDING_BATCHES_PER_WORKER = 2
 
 
-class Item(NamedTuple):
+class StreamItem(NamedTuple):
     """One photo or video frame of a stream.
 
     Attributes:
@@ -76,7 +77,7 @@ class Item(NamedTuple):
     timestamp: float | None = None
 
 
-class Workers(NamedTuple):
+class WorkerPool(NamedTuple):
     """A pool of workers, which are local threads or the workers of a cluster.
 
     Attributes:
@@ -96,7 +97,7 @@ class Workers(NamedTuple):
     wait_for_results: Callable[[Future[list[Any]]], list[Any]] = Future.result
 
 
-def count_workers(num_cpus: int, sources: Iterable[object]) -> int:
+def choose_worker_count(num_cpus: int, sources: Iterable[object]) -> int:
     """Return how many images to work on at once.
 
     Throughput is highest with one image per CPU. If there are fewer images than CPUs, there is one
@@ -112,13 +113,13 @@ def count_workers(num_cpus: int, sources: Iterable[object]) -> int:
 
 
 @contextlib.contextmanager
-def local_workers(pipeline: AnyPipeline, num_workers: int) -> Iterator[Workers]:
+def local_workers(pipeline: AnyPipeline, num_workers: int) -> Iterator[WorkerPool]:
     """Start a pool of threads that use the same pipeline and divide its CPUs between them.
 
     The threads do run in parallel, because Pillow and onnxruntime release the GIL.
     """
     with ThreadPoolExecutor(num_workers, thread_name_prefix="npyolox") as executor:
-        yield Workers(
+        yield WorkerPool(
             executor,
             get_pipeline=lambda: pipeline,
             get_capacity=lambda: num_workers,
@@ -127,12 +128,12 @@ def local_workers(pipeline: AnyPipeline, num_workers: int) -> Iterator[Workers]:
         )
 
 
-def to_items(
-    sources: Iterable[ImageLike | Item],
+def expand_to_items(
+    sources: Iterable[ImageLike | StreamItem],
     channels: str = "rgb",
     vid_stride: int = 1,
-    skip: Skip | None = None,
-) -> Iterator[Item]:
+    skip: SkipPredicate | None = None,
+) -> Iterator[StreamItem]:
     """Yield an item for each image, each photo in a folder, and each frame of a video.
 
     A source that cannot be read gives an item that holds the error. `Detector.stream` describes
@@ -140,17 +141,19 @@ def to_items(
     """
     for source in sources:
         try:
-            if isinstance(source, Item):
+            if isinstance(source, StreamItem):
                 yield source
             elif isinstance(source, str | os.PathLike):
                 yield from _items_from_path(os.fspath(source), vid_stride, skip)
             else:
-                yield Item(_copy_if_mutable(source, channels))
+                yield StreamItem(_copy_if_mutable(source, channels))
         except ImageError as error:
-            yield Item(error)
+            yield StreamItem(error)
 
 
-def _items_from_path(path: str, vid_stride: int, skip: Skip | None) -> Iterator[Item]:
+def _items_from_path(
+    path: str, vid_stride: int, skip: SkipPredicate | None
+) -> Iterator[StreamItem]:
     """Yield the items of a photo, a video or a folder."""
     if is_url(path):
         raise url_not_allowed_error(path)
@@ -159,7 +162,7 @@ def _items_from_path(path: str, vid_stride: int, skip: Skip | None) -> Iterator[
         if is_video(file_path):
             yield from _items_from_video(file_path, vid_stride, skip)
         elif skip is None or not skip(file_path, None):
-            yield Item(image=file_path, source=file_path)
+            yield StreamItem(image=file_path, source=file_path)
 
 
 def _list_photos(folder: str) -> list[str]:
@@ -176,14 +179,16 @@ def _list_photos(folder: str) -> list[str]:
     return paths
 
 
-def _items_from_video(path: str, vid_stride: int, skip: Skip | None) -> Iterator[Item]:
+def _items_from_video(
+    path: str, vid_stride: int, skip: SkipPredicate | None
+) -> Iterator[StreamItem]:
     from npyolox.io.video import read_frames
 
     for frame in read_frames(path):
         if frame.number % vid_stride != 0:
             continue
         if skip is None or not skip(path, frame.number):
-            yield Item(frame.pixels(), path, frame.number, float(frame.time))
+            yield StreamItem(frame.pixels(), path, frame.number, float(frame.time))
 
 
 def _copy_if_mutable(image: ImageLike, channels: str) -> ImageLike:
@@ -200,8 +205,11 @@ def _copy_if_mutable(image: ImageLike, channels: str) -> ImageLike:
     return image
 
 
-def run(
-    workers: Workers, items: Iterable[Item], batch_size: int = 1, callback: Then | None = None
+def detect_in_order(
+    workers: WorkerPool,
+    items: Iterable[StreamItem],
+    batch_size: int = 1,
+    callback: ResultCallback | None = None,
 ) -> Generator[Any, None, None]:
     """Detect in the items on the workers, and yield one result per item, in order.
 
@@ -237,13 +245,13 @@ def run(
             future.cancel()
 
 
-def _yield_all_pending(workers: Workers, pending: deque[Future[list[Any]]]) -> Iterator[Any]:
+def _yield_all_pending(workers: WorkerPool, pending: deque[Future[list[Any]]]) -> Iterator[Any]:
     """Remove each batch from the queue, wait for it, and yield its results."""
     while pending:
         yield from workers.wait_for_results(pending.popleft())
 
 
-def _replace_path_with_bytes(item: Item) -> Item:
+def _replace_path_with_bytes(item: StreamItem) -> StreamItem:
     """Return the item with its file's contents, for a worker that cannot open the file."""
     item = _call_image_function(item)
     if not isinstance(item.image, str):
@@ -251,10 +259,10 @@ def _replace_path_with_bytes(item: Item) -> Item:
     try:
         return item._replace(image=read_file_bytes(item.image))
     except ImageError as error:
-        return Item(error)
+        return StreamItem(error)
 
 
-def _call_image_function(item: Item) -> Item:
+def _call_image_function(item: StreamItem) -> StreamItem:
     """If the item holds a function, return an item that holds the function's image instead."""
     if callable(item.image):
         return item._replace(image=item.image())
@@ -262,7 +270,10 @@ def _call_image_function(item: Item) -> Item:
 
 
 def _process_batch(
-    get_pipeline: Callable[[], AnyPipeline], callback: Then | None, threads: int, items: list[Item]
+    get_pipeline: Callable[[], AnyPipeline],
+    callback: ResultCallback | None,
+    threads: int,
+    items: list[StreamItem],
 ) -> list[Any]:
     """Decode one batch and detect in it. This is the task that runs on a worker.
 
@@ -287,7 +298,7 @@ def _process_batch(
     return results
 
 
-def _decode(pipeline: AnyPipeline, item: Item, packed: bool) -> Photo | ImageError:
+def _decode(pipeline: AnyPipeline, item: StreamItem, packed: bool) -> Photo | ImageError:
     if isinstance(item.image, ImageError):
         return item.image
     try:
@@ -297,7 +308,9 @@ def _decode(pipeline: AnyPipeline, item: Item, packed: bool) -> Photo | ImageErr
         return ImageError(str(error))
 
 
-def _make_result(item: Item, photo: Photo, detections: Detections, callback: Then | None) -> Any:
+def _make_result(
+    item: StreamItem, photo: Photo, detections: Detections, callback: ResultCallback | None
+) -> Any:
     """Record in the detections where the image came from, and apply the callback if any."""
     detections.source = item.source
     detections.frame = item.frame
@@ -311,11 +324,11 @@ def _make_result(item: Item, photo: Photo, detections: Detections, callback: The
     return callback(photo.pixels, detections)
 
 
-def _out_of_memory_error(item: Item) -> ImageError:
+def _out_of_memory_error(item: StreamItem) -> ImageError:
     return ImageError(f"{item.source or 'an image'}: out of memory; work on fewer images at once")
 
 
-def with_pixels(callback: Then | None, pixels: Array, detections: Detections) -> Any:
+def attach_pixels(callback: ResultCallback | None, pixels: Array, detections: Detections) -> Any:
     """Store the pixels in the detections, and then apply the user's callback if there is one."""
     detections.pixels = np.ascontiguousarray(pixels)
     if callback is None:

@@ -21,7 +21,7 @@ SHAPES_MODEL = Path(__file__).parents[1] / "assets" / "shapes.onnx"
 RELEASE_URL = "https://github.com/Megvii-BaseDetection/YOLOX/releases/download/0.1.1rc0"
 
 # These are the names of the official models, each with the checksum of its file.
-SHA256 = {
+SHA256_BY_MODEL_NAME = {
     "yolox-nano": "c789161ed43c8269fcd4e67c67eeeb4e80c622da2eb296a20bc6007bd18a0b7d",
     "yolox-tiny": "427cc366d34e27ff7a03e2899b5e3671425c262ea2291f88bb942bc1cc70b0f7",
     "yolox-s": "c5c2d13e59ae883e6af3b45daea64af4833a4951c92d116ec270d9ddbe998063",
@@ -43,12 +43,12 @@ def find_model(model: PathLike | bytes) -> ModelFile:
         return ModelFile("the model bytes", bytes(model))
     if model == "shapes":
         return ModelFile.read(SHAPES_MODEL, known_layout="heads")
-    if isinstance(model, str) and _normalize_name(model) in SHA256:
+    if isinstance(model, str) and _normalize_name(model) in SHA256_BY_MODEL_NAME:
         return ModelFile.read(download(model), known_layout="megvii")
     if not isinstance(model, str | os.PathLike) or not Path(model).is_file():
         raise ModelError(
             f"{model!s:.300}: no such model file; give the path of an .onnx file, or one of "
-            f"{', '.join(SHA256)}, shapes"
+            f"{', '.join(SHA256_BY_MODEL_NAME)}, shapes"
         )
     return ModelFile.read(Path(model))
 
@@ -60,9 +60,9 @@ def download(name: str, folder: PathLike | None = None) -> Path:
     another address to download from.
     """
     model_name = _normalize_name(name)
-    if model_name not in SHA256:
-        raise ModelError(f"unknown model {name!r}; choose from {', '.join(SHA256)}")
-    expected_digest = SHA256[model_name]
+    if model_name not in SHA256_BY_MODEL_NAME:
+        raise ModelError(f"unknown model {name!r}; choose from {', '.join(SHA256_BY_MODEL_NAME)}")
+    expected_digest = SHA256_BY_MODEL_NAME[model_name]
     path = Path(folder or _cache_folder()) / f"{model_name.replace('-', '_')}.onnx"
     if path.is_file():
         if file_digest(path) == expected_digest:

@@ -78,8 +78,7 @@ def read_photo(
     Args:
         name: The name of the photo in error messages, if it is given as bytes or as an open file.
         min_long_side: If given, a JPEG may be decoded at a reduced size, which is faster, as long
-            as
-            its long side keeps at least this many pixels.
+            as its long side keeps at least this many pixels.
         packed: If false, the returned array may have an unused fourth byte after each pixel. This
             saves one copy of a large JPEG.
     """

@@ -24,7 +24,7 @@ from npyolox.model.pipeline import Pipeline
 from npyolox.photos.images import ImageLike, load_image, to_pillow
 from npyolox.profiling.options import Option, try_options
 from npyolox.profiling.stage_times import TIMED_STAGES, TimedDetection, time_detection
-from npyolox.render.boxes import encode_picture
+from npyolox.render.encoding import encode_picture
 from npyolox.scenes import make_scene
 
 # All the numbers in this module are chosen, not measured.

@@ -31,7 +31,9 @@ def input_files(photos):
     """Create the commands' inputs. Return the content of those that all commands read, by name."""
     # The external weights are named like a picture, so that the name is valid for an output too.
     export = Export(SHAPES_MODEL)
-    export.save("model.onnx", export.maps(), save_as_external_data=True, location="weights.png")
+    export.save(
+        "model.onnx", export.head_maps(), save_as_external_data=True, location="weights.png"
+    )
     shutil.copy(photos / "1.jpg", "photo.jpg")
     Path("names.txt").write_text("\n".join("abcdefghi"))  # The model has nine classes.
     Path("results.csv").write_text("1,2,3,4,0.5,0")

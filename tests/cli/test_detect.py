@@ -31,15 +31,17 @@ def get_sources(jsonl_text):
     return [json.loads(line)["source"] for line in jsonl_text.splitlines()]
 
 
-def test_the_default_output_is_one_summary_line_per_photo(detect, shapes):
+def test_the_default_output_is_one_summary_line_per_photo(detect, shapes_detector):
     run = detect("photos")
     assert run.status == 0
-    assert run.out.splitlines() == [f"{path}: {shapes(path).summary()}" for path in PHOTO_PATHS]
+    assert run.out.splitlines() == [
+        f"{path}: {shapes_detector(path).summary()}" for path in PHOTO_PATHS
+    ]
     assert run.err == ""
 
 
 @pytest.mark.parametrize("result_format", ["jsonl", "coco", "yolo", "csv"])
-def test_saved_results_can_be_read_back_in_each_format(detect, shapes, result_format):
+def test_saved_results_can_be_read_back_in_each_format(detect, shapes_detector, result_format):
     run = detect("photos", "--format", result_format, "-o", "out")
     assert run.status == 0
     assert run.out == ""
@@ -49,7 +51,9 @@ def test_saved_results_can_be_read_back_in_each_format(detect, shapes, result_fo
     for path in PHOTO_PATHS:
         image_key = results.image_keys_for([path], coco_ids)[path]
         saved_detections = results.detections(image_key, (PHOTO_HEIGHT, PHOTO_WIDTH), coco_ids)
-        assert_detections_close(saved_detections, shapes(path), box_tol=2e-3, score_tol=1e-6)
+        assert_detections_close(
+            saved_detections, shapes_detector(path), box_tol=2e-3, score_tol=1e-6
+        )
 
 
 @pytest.mark.parametrize(
@@ -67,8 +71,8 @@ def test_printed_results_equal_saved_results(detect, result_format, source, save
     assert detect(source, "--format", result_format).out == Path(saved_path).read_text()
 
 
-def test_the_coco_format_has_ids_and_a_corner_and_size_in_pixels(detect, shapes):
-    expected = shapes("photos/1.jpg")
+def test_the_coco_format_has_ids_and_a_corner_and_size_in_pixels(detect, shapes_detector):
+    expected = shapes_detector("photos/1.jpg")
     x1, y1, x2, y2 = expected.xyxy[0]
 
     first_record = json.loads(detect("photos/1.jpg", "--format", "coco").out)[0]
@@ -77,8 +81,8 @@ def test_the_coco_format_has_ids_and_a_corner_and_size_in_pixels(detect, shapes)
     assert first_record["bbox"] == pytest.approx([x1, y1, x2 - x1, y2 - y1], abs=2e-3)
 
 
-def test_the_yolo_format_has_a_centre_and_size_in_fractions_of_the_photo(detect, shapes):
-    expected = shapes("photos/1.jpg")
+def test_the_yolo_format_has_a_centre_and_size_in_fractions_of_the_photo(detect, shapes_detector):
+    expected = shapes_detector("photos/1.jpg")
     x1, y1, x2, y2 = expected.xyxy[0]
     expected_row = [
         expected.class_id[0],

@@ -93,14 +93,16 @@ def test_resume_refuses_a_different_model(detect, cli):
     assert run.refused("SHA-256")
 
 
-def test_drawn_pictures_are_used_as_sources_only_if_their_folder_is_named(detect, cli, shapes):
+def test_drawn_pictures_are_used_as_sources_only_if_their_folder_is_named(
+    detect, cli, shapes_detector
+):
     # The fifth photo has a name close to the file system's limit of 255 bytes.
     long_stem = "a" * 250
     shutil.copy("photos/1.jpg", f"photos/{long_stem}.jpg")
     num_photos = 5
     assert detect("photos", "-o", "photos/out", "--draw").status == 0
 
-    assert len(list(shapes.stream("photos"))) == num_photos
+    assert len(list(shapes_detector.stream("photos"))) == num_photos
     assert detect("photos/**/*.jpg").out.count("\n") == num_photos
     assert cli("compare", "photos", "photos/out", "-m", "shapes").status == 0
 

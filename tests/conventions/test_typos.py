@@ -17,9 +17,9 @@ def test_a_letterbox_rejects_an_unknown_choice(option, value):
 
 
 @pytest.mark.parametrize("attribute", ["conf", "iou", "info", "model"])
-def test_assigning_to_a_setting_of_a_detector_is_an_error(shapes, attribute):
+def test_assigning_to_a_setting_of_a_detector_is_an_error(shapes_detector, attribute):
     with pytest.raises(AttributeError):
-        setattr(shapes, attribute, 0.8)
+        setattr(shapes_detector, attribute, 0.8)
 
 
 @pytest.mark.parametrize(
@@ -47,9 +47,11 @@ def test_a_boolean_field_rejects_a_string():
         Preset(strict="false")
 
 
-def test_an_unknown_channel_order_is_an_error_even_when_the_image_is_a_file(shapes, photos):
+def test_an_unknown_channel_order_is_an_error_even_when_the_image_is_a_file(
+    shapes_detector, photos
+):
     with pytest.raises(InputError, match="channels"):
-        shapes(photos / "1.jpg", channels="gbr")
+        shapes_detector(photos / "1.jpg", channels="gbr")
 
 
 def test_a_threshold_may_be_a_zero_dimensional_array():

@@ -154,7 +154,7 @@ import sys
 from npyolox.cli.main import main
 from npyolox.deploy import cluster
 
-cluster._ANSWER = 3
+cluster._SCHEDULER_TIMEOUT_SECONDS = 3
 cluster._NO_WORKER_TIMEOUT_SECONDS = 1
 cluster._POLL_INTERVAL_SECONDS = 0.2
 sys.exit(main())
@@ -169,11 +169,11 @@ class DaskCluster(NamedTuple):
 
 
 @pytest.fixture
-def cluster(here):
+def cluster(working_folder):
     """Start a scheduler and two workers on the loopback interface."""
     from distributed import Client
 
-    scheduler_file = str(here / "dask.json")
+    scheduler_file = str(working_folder / "dask.json")
 
     def start_dask(*arguments, cwd=None):
         command = [sys.executable, "-m", "dask", *arguments, "--scheduler-file", scheduler_file]

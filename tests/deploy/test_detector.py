@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from exports import derive
+from exports import derive_model
 from inferences import record_batch_sizes
 from PIL import Image
 
@@ -29,36 +29,36 @@ def assert_each_result_close(results, expected_results):
         assert_detections_close(detections, expected)
 
 
-def test_every_form_of_an_image_gives_the_same_detections(shapes, scene, here):
-    expected = shapes(scene.image)
+def test_every_form_of_an_image_gives_the_same_detections(shapes_detector, scene, working_folder):
+    expected = shapes_detector(scene.image)
     assert sorted(expected.class_id) == sorted(scene.class_id)
 
     pil_image = Image.fromarray(scene.image)
     pil_image.save("a.png")
     for image in "a.png", Path("a.png"), Path("a.png").read_bytes(), pil_image:
-        assert_detections_close(shapes(image), expected)
+        assert_detections_close(shapes_detector(image), expected)
     bgr_pixels = scene.image[..., ::-1].copy()
-    assert_detections_close(shapes(bgr_pixels, channels="bgr"), expected)
-    assert shapes("a.png").source == "a.png"
+    assert_detections_close(shapes_detector(bgr_pixels, channels="bgr"), expected)
+    assert shapes_detector("a.png").source == "a.png"
 
 
-def test_a_value_that_is_not_an_image_is_refused(shapes):
+def test_a_value_that_is_not_an_image_is_refused(shapes_detector):
     with pytest.raises(ImageError, match="got int"):
-        shapes(7)
+        shapes_detector(7)
 
 
-def test_the_wrong_channel_order_swaps_the_red_and_blue_classes(shapes, scene):
+def test_the_wrong_channel_order_swaps_the_red_and_blue_classes(shapes_detector, scene):
     swapped_colours = {"red": "blue", "blue": "red", "green": "green"}
     expected_names = []
     for class_id in scene.class_id:
         colour, form = CLASS_NAMES[class_id].split()
         expected_names.append(f"{swapped_colours[colour]} {form}")
-    detections = shapes(scene.image, channels="bgr")  # The image is really RGB.
+    detections = shapes_detector(scene.image, channels="bgr")  # The image is really RGB.
     assert sorted(detections.class_name) == sorted(expected_names)
 
 
-def test_detections_can_be_indexed_and_printed(shapes, scene):
-    detections = shapes(scene.image)
+def test_detections_can_be_indexed_and_printed(shapes_detector, scene):
+    detections = shapes_detector(scene.image)
     best_two = detections[detections.confidence > detections.confidence[2]]
     assert len(best_two) == 2
     assert best_two.class_name.tolist() == detections.class_name[:2].tolist()
@@ -96,20 +96,20 @@ def test_an_invalid_option_is_refused_with_advice(options, message_fragment):
         Detector("shapes", **options)
 
 
-def test_several_threads_can_share_one_detector(shapes):
-    expected_results = [shapes(image) for image in IMAGES]
+def test_several_threads_can_share_one_detector(shapes_detector):
+    expected_results = [shapes_detector(image) for image in IMAGES]
     with ThreadPoolExecutor(4) as pool:
-        assert_each_result_close(pool.map(shapes, IMAGES * 4), expected_results * 4)
+        assert_each_result_close(pool.map(shapes_detector, IMAGES * 4), expected_results * 4)
 
 
 @pytest.mark.parametrize(
     ("export_name", "expected_batch_sizes"), [("batch-of-3", [3, 3, 1]), ("dynamic-batch", [7])]
 )
 def test_a_list_is_run_in_the_largest_batches_that_the_model_takes(
-    shapes, tmp_path, monkeypatch, export_name, expected_batch_sizes
+    shapes_detector, tmp_path, monkeypatch, export_name, expected_batch_sizes
 ):
-    detector = Detector(derive(SHAPES_MODEL, export_name, tmp_path))
-    expected_results = [shapes(image) for image in IMAGES]
+    detector = Detector(derive_model(SHAPES_MODEL, export_name, tmp_path))
+    expected_results = [shapes_detector(image) for image in IMAGES]
     assert_each_result_close(detector.stream(IMAGES), expected_results)
 
     batch_sizes = record_batch_sizes(monkeypatch)
@@ -118,7 +118,9 @@ def test_a_list_is_run_in_the_largest_batches_that_the_model_takes(
     assert detector([]) == []
 
 
-def test_an_endless_stream_reads_few_frames_ahead_and_stops_its_threads_when_closed(shapes):
+def test_an_endless_stream_reads_few_frames_ahead_and_stops_its_threads_when_closed(
+    shapes_detector,
+):
     frames = [image[:200] for image in IMAGES]
     num_frames_read = 0
 
@@ -131,8 +133,8 @@ def test_an_endless_stream_reads_few_frames_ahead_and_stops_its_threads_when_clo
             yield buffer
 
     num_workers = 3
-    expected_results = [shapes(frame) for frame in frames] * 3
-    stream = shapes.stream(endless_camera(), workers=num_workers)
+    expected_results = [shapes_detector(frame) for frame in frames] * 3
+    stream = shapes_detector.stream(endless_camera(), workers=num_workers)
     assert_each_result_close(itertools.islice(stream, len(expected_results)), expected_results)
     stream.close()
 
@@ -140,43 +142,45 @@ def test_an_endless_stream_reads_few_frames_ahead_and_stops_its_threads_when_clo
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("npyolox")]
 
 
-def test_a_stream_passes_unreadable_images_to_on_error_and_continues(shapes, photos):
+def test_a_stream_passes_unreadable_images_to_on_error_and_continues(shapes_detector, photos):
     float_image = np.zeros((9, 9, 3))
     sources = ["photos/0.jpg", "missing.jpg", float_image, "photos/1.jpg"]
     errors = []
-    results = list(shapes.stream(sources, on_error=errors.append))
+    results = list(shapes_detector.stream(sources, on_error=errors.append))
     assert [detections.source for detections in results] == ["photos/0.jpg", "photos/1.jpg"]
     assert "missing.jpg" in str(errors[0])
     assert "float64" in str(errors[1])
 
 
-def test_without_on_error_a_stream_raises_at_the_unreadable_image(shapes, photos):
-    stream = shapes.stream(["photos/0.jpg", "missing.jpg", np.zeros((9, 9, 3)), "photos/1.jpg"])
+def test_without_on_error_a_stream_raises_at_the_unreadable_image(shapes_detector, photos):
+    stream = shapes_detector.stream(
+        ["photos/0.jpg", "missing.jpg", np.zeros((9, 9, 3)), "photos/1.jpg"]
+    )
     assert next(stream).source == "photos/0.jpg"
     with pytest.raises(ImageError, match=r"missing\.jpg"):
         next(stream)
 
 
-def test_a_stream_accepts_one_folder_or_one_image_without_a_list(shapes, photos):
-    assert len(list(shapes.stream(photos))) == 4
-    assert len(list(shapes.stream(IMAGES[0]))) == 1
+def test_a_stream_accepts_one_folder_or_one_image_without_a_list(shapes_detector, photos):
+    assert len(list(shapes_detector.stream(photos))) == 4
+    assert len(list(shapes_detector.stream(IMAGES[0]))) == 1
 
 
-def test_a_stream_yields_its_earlier_results_before_the_error_of_a_failing_source(shapes):
+def test_a_stream_yields_its_earlier_results_before_the_error_of_a_failing_source(shapes_detector):
     def failing_camera():
         yield from IMAGES[:3]
         raise OSError("unplugged")
 
     results = []
     with pytest.raises(OSError, match="unplugged"):
-        for detections in shapes.stream(failing_camera()):
+        for detections in shapes_detector.stream(failing_camera()):
             results.append(detections)
     assert len(results) == 3
 
 
-def test_a_pickled_detector_works_without_its_model_file(shapes, scene, tmp_path):
-    model_path = derive(SHAPES_MODEL, "heads", tmp_path)
+def test_a_pickled_detector_works_without_its_model_file(shapes_detector, scene, tmp_path):
+    model_path = derive_model(SHAPES_MODEL, "heads", tmp_path)
     pickled_detector = pickle.dumps(Detector(model_path))
     model_path.unlink()
     detector = pickle.loads(pickled_detector)
-    assert_detections_close(detector(scene.image), shapes(scene.image))
+    assert_detections_close(detector(scene.image), shapes_detector(scene.image))

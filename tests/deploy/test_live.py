@@ -36,27 +36,27 @@ def whole_file(body, status="200 OK"):
     return f"HTTP/1.1 {status}\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body
 
 
-def test_results_come_while_it_plays(shapes):
+def test_results_come_while_it_plays(shapes_detector):
     with Camera() as camera:
-        results = list(shapes.stream(camera.address, duration=1, pixels=True))
+        results = list(shapes_detector.stream(camera.address, duration=1, pixels=True))
     last = results[-1]
     assert len(results) > 1
     assert last.frame + 1 == sum(1 + found.dropped for found in results)
     assert last.frame == number_of(last.pixels)
     assert last.timestamp < 1
-    assert set(shapes(SCENE).class_id) <= set(last.class_id)
+    assert set(shapes_detector(SCENE).class_id) <= set(last.class_id)
     assert results[0].time < last.time <= datetime.now(timezone.utc)
     assert Detections.from_dict(last.to_dict()).to_dict() == last.to_dict()
 
 
-def test_it_outlives_20_dropped_connections_and_a_stall(shapes, monkeypatch):
+def test_it_outlives_20_dropped_connections_and_a_stall(shapes_detector, monkeypatch):
     monkeypatch.setattr(live, "STALL", 1.0)
     with (
         Camera([3] * 20 + ["stall"]) as camera,
         pytest.warns(UserWarning, match="was lost") as said,
     ):
         numbers = []
-        for found in shapes.stream(camera.address, duration=100):
+        for found in shapes_detector.stream(camera.address, duration=100):
             numbers.append(found.frame)
             if len(camera.requests) > 21 and found.frame > 80:
                 break
@@ -65,9 +65,9 @@ def test_it_outlives_20_dropped_connections_and_a_stall(shapes, monkeypatch):
     assert len(said) == 1
 
 
-def test_a_slow_detector_gets_the_newest_frame(shapes):
+def test_a_slow_detector_gets_the_newest_frame(shapes_detector):
     with Camera() as camera:
-        stream = shapes.stream(camera.address, pixels=True)
+        stream = shapes_detector.stream(camera.address, pixels=True)
         next(stream)
         time.sleep(1)
         due = (time.monotonic() - camera.started) * 25
@@ -132,7 +132,7 @@ def test_a_password_is_sent_and_kept_nowhere(cli):
         assert "hunter2" not in run.err
 
 
-def test_only_the_users_own_address_is_opened(cli, shapes, photos):
+def test_only_the_users_own_address_is_opened(cli, shapes_detector, photos):
     with Camera(http=STREAM) as camera:
         playlist = (
             f"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\n{camera.address}/a.ts\n#EXT-X-ENDLIST\n"
@@ -150,12 +150,12 @@ def test_only_the_users_own_address_is_opened(cli, shapes, photos):
         assert listed.returncode == 2
         assert "only as the one source" in listed.stderr
         with pytest.raises(ImageError, match="only as the one source"):
-            list(shapes.stream([camera.address]))
+            list(shapes_detector.stream([camera.address]))
     assert not camera.requests
 
 
 @pytest.mark.parametrize("way", ["pipe", "redirect", "fifo", "http"])
-def test_a_file_drops_no_frame_however_it_comes(way, here, shapes):
+def test_a_file_drops_no_frame_however_it_comes(way, working_folder, shapes_detector):
     video = Path(write_clip("a.mp4" if way == "redirect" else "a.ts", [SCENE] * 60))
     if way in ("pipe", "redirect"):
         with video.open("rb") as file:
@@ -165,19 +165,21 @@ def test_a_file_drops_no_frame_however_it_comes(way, here, shapes):
     elif way == "fifo":
         os.mkfifo("camera")
         threading.Thread(target=Path("camera").write_bytes, args=[video.read_bytes()]).start()
-        results = list(shapes.stream("camera", then=lambda _, found: time.sleep(0.01) or found))
+        results = list(
+            shapes_detector.stream("camera", then=lambda _, found: time.sleep(0.01) or found)
+        )
     else:
         with Camera(http=whole_file(video.read_bytes())) as camera:
-            results = list(shapes.stream(camera.address))
+            results = list(shapes_detector.stream(camera.address))
     assert [found.frame for found in results] == list(range(60))
     assert results[-1].timestamp == pytest.approx(59 / 25)
 
 
-def test_a_file_is_known_by_its_duration_or_its_burst(here, shapes):
+def test_a_file_is_known_by_its_duration_or_its_burst(working_folder, shapes_detector):
     with Camera(
         http=STREAM + Path(write_clip("a.mkv", [SCENE] * 20)).read_bytes(), script=[0]
     ) as camera:
-        assert len(list(shapes.stream(camera.address, duration=30))) == 20
+        assert len(list(shapes_detector.stream(camera.address, duration=30))) == 20
     os.mkfifo("camera")
 
     def send():
@@ -187,10 +189,10 @@ def test_a_file_is_known_by_its_duration_or_its_burst(here, shapes):
 
     data = Path(write_clip("a.ts", [SCENE] * 150)).read_bytes()
     threading.Thread(target=send).start()
-    assert len(list(shapes.stream("camera"))) == 150
+    assert len(list(shapes_detector.stream("camera"))) == 150
 
 
-def test_a_piped_file_is_not_resumed_and_its_damage_is_told(here):
+def test_a_piped_file_is_not_resumed_and_its_damage_is_told(working_folder):
     data = Path(write_scene_video("a.mkv", times=range(0, 4000, 40))).read_bytes()
 
     def detect(content, *flags):
@@ -207,7 +209,7 @@ def test_a_piped_file_is_not_resumed_and_its_damage_is_told(here):
     assert b"preset was" in detect(data, "--resume", "--conf", "0.5").stderr
 
 
-def test_a_camera_in_a_pipe_does_drop(here, shapes):
+def test_a_camera_in_a_pipe_does_drop(working_folder, shapes_detector):
     os.mkfifo("camera")
 
     def send():
@@ -215,13 +217,13 @@ def test_a_camera_in_a_pipe_does_drop(here, shapes):
             play(fifo.write, 70)
 
     threading.Thread(target=send).start()
-    results = list(shapes.stream("camera", then=lambda _, found: time.sleep(0.2) or found))
+    results = list(shapes_detector.stream("camera", then=lambda _, found: time.sleep(0.2) or found))
     assert len(results) < 30
     assert results[-1].frame == 69
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_a_signal_leaves_whole_files(how, here):
+def test_a_signal_leaves_whole_files(how, working_folder):
     with Camera() as camera:
         flags = "-o", "out", "--draw", "--format", "jsonl", "--format", "csv"
         process = subprocess.Popen([*COMMAND, camera.address, *flags])

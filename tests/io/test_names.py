@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
-from exports import derive
+from exports import derive_model
 
 from npyolox import Detector, InputError
 from npyolox.conventions.class_names import COCO_NAMES
@@ -42,11 +42,11 @@ TEXT_BY_FILE_NAME = {
 @pytest.fixture
 def model_with_unused_classes(tmp_path):
     """The path of the nine-class shapes model, exported with outputs for 80 classes."""
-    return derive(SHAPES_MODEL, "megvii", tmp_path, 80)
+    return derive_model(SHAPES_MODEL, "megvii", tmp_path, 80)
 
 
 @pytest.mark.parametrize("file_name", TEXT_BY_FILE_NAME)
-def test_every_file_format_gives_the_same_names(file_name, here):
+def test_every_file_format_gives_the_same_names(file_name, working_folder):
     Path(file_name).write_text(TEXT_BY_FILE_NAME[file_name], "utf-8")
     assert Detector("shapes", names=file_name).info.names == NAMES
 
@@ -57,7 +57,7 @@ def test_names_can_be_given_as_text_a_dict_or_a_list(names):
 
 
 @pytest.mark.parametrize("names", [("30 km/h", "50 km/h"), ("1 euro", "2 euro"), ("0", "1")])
-def test_a_number_at_the_start_of_a_name_is_not_mistaken_for_an_id(names, here):
+def test_a_number_at_the_start_of_a_name_is_not_mistaken_for_an_id(names, working_folder):
     Path("names.txt").write_text("\n".join(names))
     assert read_name_lists("names.txt") == [names]
 
@@ -89,10 +89,10 @@ def test_a_custom_model_with_80_outputs_names_its_classes_by_number(
 
 
 def test_a_custom_model_with_80_outputs_accepts_names_for_only_its_trained_classes(
-    model_with_unused_classes, scene, shapes
+    model_with_unused_classes, scene, shapes_detector
 ):
-    detector = Detector(model_with_unused_classes, names=shapes.info.names)
-    assert detector(scene.image).summary() == shapes(scene.image).summary()
+    detector = Detector(model_with_unused_classes, names=shapes_detector.info.names)
+    assert detector(scene.image).summary() == shapes_detector(scene.image).summary()
 
 
 def test_a_custom_model_with_80_outputs_accepts_the_coco_names(model_with_unused_classes):
@@ -106,6 +106,6 @@ def test_a_custom_model_with_80_outputs_needs_a_name_for_every_trained_class(
         Detector(model_with_unused_classes, names="a,b,c")
 
 
-def test_a_model_trained_on_coco_needs_all_80_names(data):
+def test_a_model_trained_on_coco_needs_all_80_names(real_data):
     with pytest.raises(InputError, match="79 class names for a model with 80"):
-        Detector(data / "models/nano-megvii-416.onnx", names=COCO_NAMES[:79])
+        Detector(real_data / "models/nano-megvii-416.onnx", names=COCO_NAMES[:79])

@@ -16,7 +16,7 @@ from npyolox import ImageError
 from npyolox.io import video
 from npyolox.io.sampling import expand_to_images, sample_video_frames, shuffled_sample
 
-pytestmark = pytest.mark.usefixtures("here")
+pytestmark = pytest.mark.usefixtures("working_folder")
 
 
 def write_numbered_video(path, frame_count):

@@ -80,7 +80,7 @@ def test_a_runs_pictures_are_skipped_but_user_photos_beside_them_are_not(detect)
     assert len(expand_source("*/set/drawn/*.jpg")) == 2
 
 
-def test_skipped_files_are_counted_in_one_note(detect, shapes):
+def test_skipped_files_are_counted_in_one_note(detect, shapes_detector):
     write_scene_video("photos/a.mp4")
     create_photos("photos/.hidden/1.jpg", "photos/raw.dng")
     page = Image.open("photos/1.jpg")
@@ -94,7 +94,7 @@ def test_skipped_files_are_counted_in_one_note(detect, shapes):
         assert fragment in run.err
 
     with pytest.warns(UserWarning, match="passed over 1 video"):
-        page_counts = [detections.pages for detections in shapes.stream("photos")]
+        page_counts = [detections.pages for detections in shapes_detector.stream("photos")]
     assert page_counts == [1, 1, 1, 1, 3]
 
 
@@ -107,11 +107,11 @@ def test_a_fifo_without_a_writer_is_reported_and_skipped(detect, name):
     assert "4 result(s)" in run.err
 
 
-def test_a_photo_is_read_from_a_pipe(shapes, photos):
+def test_a_photo_is_read_from_a_pipe(shapes_detector, photos):
     read_end, write_end = os.pipe()
     os.write(write_end, (photos / "1.jpg").read_bytes())
     os.close(write_end)
-    assert len(shapes(f"/dev/fd/{read_end}")) == len(shapes(photos / "1.jpg"))
+    assert len(shapes_detector(f"/dev/fd/{read_end}")) == len(shapes_detector(photos / "1.jpg"))
     os.close(read_end)
 
 

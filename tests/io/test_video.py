@@ -34,12 +34,12 @@ def measure_pixel_changes(drawn_pixels, source_pixels):
 
 
 @pytest.mark.parametrize("rotation", [0, 90, -90, 180])
-def test_frames_are_upright_and_keep_their_times(shapes, here, rotation):
-    results = list(shapes.stream(write_scene_video("a.mp4", rotation)))
+def test_frames_are_upright_and_keep_their_times(shapes_detector, working_folder, rotation):
+    results = list(shapes_detector.stream(write_scene_video("a.mp4", rotation)))
     assert [detections.frame for detections in results] == list(range(len(FRAME_TIMES_MS)))
     assert [round(detections.timestamp * 1000) for detections in results] == FRAME_TIMES_MS
     for detections, scene in zip(results, SCENES, strict=True):
-        assert_detections_close(detections, shapes(scene))
+        assert_detections_close(detections, shapes_detector(scene))
 
 
 def test_the_drawn_video_plays_in_a_browser_with_the_timing_of_its_source(cli):
@@ -71,7 +71,7 @@ def test_the_drawn_video_plays_in_a_browser_with_the_timing_of_its_source(cli):
 
 @pytest.mark.parametrize(("flip_option", "flipped_axis"), [("hflip", 1), ("vflip", 0)])
 @pytest.mark.parametrize("degrees", [0, 90])
-def test_a_display_matrix_can_mirror_the_frames(here, flip_option, flipped_axis, degrees):
+def test_a_display_matrix_can_mirror_the_frames(working_folder, flip_option, flipped_axis, degrees):
     with av.open("a.mp4", "w") as container:
         stream = container.add_stream("libx264rgb", FRAME_RATE, {"crf": "0"})
         stream.width = SCENE_WIDTH
@@ -85,14 +85,14 @@ def test_a_display_matrix_can_mirror_the_frames(here, flip_option, flipped_axis,
 
 
 @pytest.mark.parametrize("name", ["a.avi", "a.mkv", "a.ts", "a.flv"])
-def test_frames_that_are_stored_out_of_order_get_their_display_times(here, name):
+def test_frames_that_are_stored_out_of_order_get_their_display_times(working_folder, name):
     write_clip(
         name, make_moving_frames(20)
     )  # By default, H.264 uses B-frames, which are reordered.
     assert [frame.time * FRAME_RATE for frame in read_frames(name)] == list(range(20))
 
 
-def test_metadata_that_is_not_utf_8_is_ignored(here):
+def test_metadata_that_is_not_utf_8_is_ignored(working_folder):
     content = Path(write_scene_video("a.mkv")).read_bytes()
     encoder_name = b"Lavf"  # FFmpeg writes this name into the metadata.
     assert encoder_name in content
@@ -144,10 +144,10 @@ def test_the_coco_format_is_refused_for_a_video(cli):
     )
 
 
-def test_a_text_file_with_a_video_suffix_is_refused(shapes, here):
+def test_a_text_file_with_a_video_suffix_is_refused(shapes_detector, working_folder):
     Path("b.mp4").write_text("hello")
     with pytest.raises(ImageError, match=r"b\.mp4: not a video"):
-        list(shapes.stream("b.mp4"))
+        list(shapes_detector.stream("b.mp4"))
 
 
 @pytest.mark.parametrize(
@@ -158,21 +158,25 @@ def test_a_text_file_with_a_video_suffix_is_refused(shapes, here):
         ("a.mjpeg", "mjpeg", "yuvj420p"),
     ],
 )
-def test_raw_streams_are_read_at_25_frames_per_second(shapes, here, name, codec, pixel_format):
-    results = list(shapes.stream(write_clip(name, make_moving_frames(10), codec, pixel_format)))
+def test_raw_streams_are_read_at_25_frames_per_second(
+    shapes_detector, working_folder, name, codec, pixel_format
+):
+    results = list(
+        shapes_detector.stream(write_clip(name, make_moving_frames(10), codec, pixel_format))
+    )
     assert [detections.frame for detections in results] == list(range(10))
     assert [round(detections.timestamp * 25) for detections in results] == list(range(10))
     assert all(len(detections) > 0 for detections in results)
 
 
-def test_a_video_with_wide_pixels_is_detected_and_drawn_at_its_display_size(cli, shapes):
+def test_a_video_with_wide_pixels_is_detected_and_drawn_at_its_display_size(cli, shapes_detector):
     image = make_even_sized_image()
     half_width_image = image[:, ::2].copy()
     write_clip("a.mp4", [half_width_image], options={"crf": "5"}, sample_aspect_ratio=Fraction(2))
 
-    (detections,) = shapes.stream("a.mp4")
+    (detections,) = shapes_detector.stream("a.mp4")
     assert detections.image_shape == (240, 320)
-    assert_detections_close(detections, shapes(image), box_tol=4, score_tol=0.1)
+    assert_detections_close(detections, shapes_detector(image), box_tol=4, score_tol=0.1)
 
     cli("detect", "a.mp4", "-m", "shapes", "-o", "out", "--draw")
     assert next(read_frames("out/drawn/a.mp4")).pixels().shape == (240, 320, 3)

@@ -65,7 +65,7 @@ def make_10_bit_frame(rgb_signal):
     return frame
 
 
-def test_colours_are_converted_with_the_matrix_that_the_video_states(here):
+def test_colours_are_converted_with_the_matrix_that_the_video_states(working_folder):
     red = np.full((64, 64, 3), (220, 40, 40), np.uint8)
     # `write_scene_video` encodes with the BT.709 matrix, whereas FFmpeg's default is BT.601.
     write_scene_video("a.mp4", times=[0, 40], codec="libx264", pixel_format="yuv420p", scenes=[red])
@@ -73,7 +73,7 @@ def test_colours_are_converted_with_the_matrix_that_the_video_states(here):
 
 
 @pytest.mark.parametrize("white", [4095, 65535])
-def test_16_bit_grey_equals_the_8_bit_original(here, white):
+def test_16_bit_grey_equals_the_8_bit_original(working_folder, white):
     bright_image = IMAGE[..., 1]
     dark_image = bright_image // 20  # It must be scaled like the bright frame, and so stay dark.
     originals = [bright_image, dark_image]
@@ -91,7 +91,7 @@ def test_16_bit_grey_equals_the_8_bit_original(here, white):
     [(encode_pq, TRANSFER_PQ), (encode_hlg, TRANSFER_HLG)],
     ids=["pq", "hlg"],
 )
-def test_hdr_is_close_to_the_sdr_original(here, encode_signal, transfer):
+def test_hdr_is_close_to_the_sdr_original(working_folder, encode_signal, transfer):
     linear_rgb = (IMAGE / 255) ** SDR_GAMMA
     nits = linear_rgb @ BT709_TO_BT2020.T * SDR_WHITE_NITS
     hdr_frame = make_10_bit_frame(encode_signal(nits))

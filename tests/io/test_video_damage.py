@@ -37,7 +37,7 @@ def test_the_frames_before_a_truncation_are_detected_and_drawn(cli, name, contai
 
 
 @pytest.mark.parametrize("codec", ["libx264", "mpeg4"])
-def test_a_truncated_avi_is_reported_even_if_it_ends_between_packets(here, codec):
+def test_a_truncated_avi_is_reported_even_if_it_ends_between_packets(working_folder, codec):
     content = Path(write_clip("a.avi", make_moving_frames(60), codec)).read_bytes()
     with av.open("a.avi") as container:
         packets = list(container.demux())
@@ -51,7 +51,7 @@ def test_a_truncated_avi_is_reported_even_if_it_ends_between_packets(here, codec
 
 @pytest.mark.parametrize("gap_length", [20 * TRANSPORT_PACKET_BYTES, 5000])
 @pytest.mark.parametrize("is_zero_filled", [False, True])
-def test_a_gap_in_a_transport_stream_is_reported(here, gap_length, is_zero_filled):
+def test_a_gap_in_a_transport_stream_is_reported(working_folder, gap_length, is_zero_filled):
     content = Path(write_clip("a.ts", make_moving_frames(60))).read_bytes()
     # The first gap removes complete packets. The second gap starts and ends inside packets.
     middle_packet = len(content) // 2 // TRANSPORT_PACKET_BYTES
@@ -63,7 +63,7 @@ def test_a_gap_in_a_transport_stream_is_reported(here, gap_length, is_zero_fille
 
 
 @pytest.mark.parametrize("name", ["a.ts", "a.m2ts"])
-def test_concatenated_transport_streams_are_read_as_one_intact_video(here, name):
+def test_concatenated_transport_streams_are_read_as_one_intact_video(working_folder, name):
     content = Path(write_clip(name, make_moving_frames(30))).read_bytes()
     Path(name).write_bytes(content + content)
     assert [frame.time * FRAME_RATE for frame in read_frames(name)] == list(range(60))

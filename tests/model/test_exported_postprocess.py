@@ -20,12 +20,12 @@ NANO_INPUT_SIZE = 416
 
 # Each function adds NMS to a model, and returns the outputs in the style of one exporter.
 NMS_EXPORTS = {
-    "pinto": lambda export: export.table("item class score box"),
-    "ti": lambda export: export.table("box score class"),
-    "ti-batched": lambda export: export.table("box score class", [1, -1, 6]),
+    "pinto": lambda export: export.nms_table_outputs("item class score box"),
+    "ti": lambda export: export.nms_table_outputs("box score class"),
+    "ti-batched": lambda export: export.nms_table_outputs("box score class", [1, -1, 6]),
     "mmyolo-nms": Export.mmyolo_nms,
     "paddle": Export.paddle,
-    "unknown-exporter": lambda export: export.table("score item yxyx class"),
+    "unknown-exporter": lambda export: export.nms_table_outputs("score item yxyx class"),
 }
 # This preset has the same rules as the NMS of those models.
 EXPORTED_NMS_PRESET = "megvii,labels=all,iou=0.6,clip=edge"
@@ -87,9 +87,9 @@ def test_prepare_removes_the_nms_and_keeps_the_detections(exporter, scene, tmp_p
     assert exported_count < prepared_count
 
 
-def test_the_commands_accept_a_model_with_nms(data, coco_photos, cli):
-    model = data / "models/nano-rows7-416.onnx"
-    images = data / "coco/images"
+def test_the_commands_accept_a_model_with_nms(real_data, coco_photos, cli):
+    model = real_data / "models/nano-rows7-416.onnx"
+    images = real_data / "coco/images"
     assert cli("profile", coco_photos[0], "-m", model, "--runs", 1).status == 0
     assert cli("vectors", images / "000000183709.jpg", "-m", model, "-o", "kit").status == 0
     assert cli("grid", coco_photos[0], "-m", model, "-o", "grid.png").refused("npyolox prepare")
@@ -102,7 +102,7 @@ def test_the_commands_accept_a_model_with_nms(data, coco_photos, cli):
 def test_a_second_nms_runs_only_if_an_option_asks_for_it(scene, tmp_path):
     def nms_that_keeps_duplicates(export):
         boxes, scores = export.corners_and_scores()
-        return [export.suppressed("box score class", boxes, scores, iou=0.95)]
+        return [export.nms_table("box score class", boxes, scores, iou=0.95)]
 
     path = save_export(nms_that_keeps_duplicates, tmp_path)
     count_with_duplicates = len(Detector(path)(scene.image))
@@ -117,7 +117,9 @@ def test_a_paddle_export_without_nms_runs_from_its_raw_heads(scene, tmp_path):
     assert_detections_close(detections, expected_detections(scene, has_square_root_scores=True))
 
 
-def test_a_model_whose_rows_have_no_objectness_runs_from_its_raw_heads(shapes, scene, tmp_path):
+def test_a_model_whose_rows_have_no_objectness_runs_from_its_raw_heads(
+    shapes_detector, scene, tmp_path
+):
     def rows_without_objectness(export):
         boxes, scores = export.corners_and_scores()
         return [export.op("Concat", boxes, scores, axis=2)]
@@ -125,7 +127,7 @@ def test_a_model_whose_rows_have_no_objectness_runs_from_its_raw_heads(shapes, s
     path = save_export(rows_without_objectness, tmp_path)
     detector = Detector(path)
     assert detector.info.num_classes == SHAPES_NUM_CLASSES
-    assert_detections_close(detector(scene.image), shapes(scene.image))
+    assert_detections_close(detector(scene.image), shapes_detector(scene.image))
     with pytest.raises(ModelError, match="no objectness"):
         Detector(path, layout="decoded,boxes=xyxy")
 
@@ -152,9 +154,9 @@ def detect_with_onnxruntime(session, photo):
 
 @pytest.mark.parametrize(("export_name", "conf"), [("mmdeploy", 0.01), ("rows7", 0.1)])
 def test_a_real_export_and_its_prepared_copy_give_the_boxes_of_its_graph(
-    data, coco_photos, export_name, conf, tmp_path
+    real_data, coco_photos, export_name, conf, tmp_path
 ):
-    exported_path = data / "models" / f"nano-{export_name}-416.onnx"
+    exported_path = real_data / "models" / f"nano-{export_name}-416.onnx"
     prepared_path = tmp_path / "prepared.onnx"
     assert set(prepare(exported_path, prepared_path).values()) == {"done"}
     detectors = [Detector(path, conf=conf, max_det=100) for path in (exported_path, prepared_path)]
@@ -168,9 +170,9 @@ def test_a_real_export_and_its_prepared_copy_give_the_boxes_of_its_graph(
     assert num_boxes > 20
 
 
-def test_an_mmdeploy_person_detector_keeps_its_boxes_and_gets_no_coco_names(data):
-    path = data / "models/nano-mmdeploy-416.onnx"
-    photo = data / "coco/images/000000183709.jpg"
+def test_an_mmdeploy_person_detector_keeps_its_boxes_and_gets_no_coco_names(real_data):
+    path = real_data / "models/nano-mmdeploy-416.onnx"
+    photo = real_data / "coco/images/000000183709.jpg"
     detections = Detector(path, conf=0.3)(photo)
     assert len(detections) == 10
     assert detections.names is None
@@ -186,7 +188,7 @@ def test_the_layout_of_another_exporter_is_refused_and_the_right_one_is_named(tm
 def test_a_graph_that_decodes_boxes_differently_is_refused_unless_its_layout_is_given(tmp_path):
     def nms_of_shifted_boxes(export):
         boxes, scores = export.corners_and_scores()
-        return [export.suppressed("box score class", export.op("Add", boxes, 4.0), scores)]
+        return [export.nms_table("box score class", export.op("Add", boxes, 4.0), scores)]
 
     path = save_export(nms_of_shifted_boxes, tmp_path)
     with pytest.raises(ModelError, match="does not decode them as YOLOX does"):
@@ -197,6 +199,6 @@ def test_a_graph_that_decodes_boxes_differently_is_refused_unless_its_layout_is_
 def test_a_graph_that_rounds_boxes_to_whole_pixels_is_recognised(tmp_path):
     def nms_of_rounded_boxes(export):
         boxes, scores = export.corners_and_scores()
-        return [export.suppressed("box score class", export.op("Floor", boxes), scores)]
+        return [export.nms_table("box score class", export.op("Floor", boxes), scores)]
 
     assert Detector(save_export(nms_of_rounded_boxes, tmp_path)).info.layout == LAYOUTS["ti"]

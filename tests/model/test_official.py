@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import pooch
 import pytest
-from exports import derive
+from exports import derive_model
 
 from npyolox import Detector
 from npyolox._base.files import file_digest
@@ -28,10 +28,12 @@ class Mirror(NamedTuple):
 
 
 @pytest.fixture
-def mirror(here, monkeypatch):
+def mirror(working_folder, monkeypatch):
     """Serve a small model as yolox-nano, and make npyolox expect the checksum of that model."""
     Path("served").mkdir()
-    model_file = derive(official.SHAPES_MODEL, "megvii", here).rename("served/yolox_nano.onnx")
+    model_file = derive_model(official.SHAPES_MODEL, "megvii", working_folder).rename(
+        "served/yolox_nano.onnx"
+    )
     state = Mirror(model_file, requested_paths=[], error_statuses=[])
 
     class MirrorHandler(http.server.SimpleHTTPRequestHandler):
@@ -51,7 +53,7 @@ def mirror(here, monkeypatch):
         threading.Thread(target=serve, daemon=True).start()
         monkeypatch.setenv("NPYOLOX_MIRROR", f"http://127.0.0.1:{server.server_port}/")
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setitem(official.SHA256, "yolox-nano", file_digest(model_file))
+        monkeypatch.setitem(official.SHA256_BY_MODEL_NAME, "yolox-nano", file_digest(model_file))
         monkeypatch.setattr(official, "_RETRY_PAUSE_SECONDS", (0, 0))  # A download has 3 attempts.
         yield state
         server.shutdown()
@@ -84,9 +86,9 @@ def test_a_changed_model_in_the_users_folder_is_not_replaced(mirror, cli):
     assert path.read_bytes() == b"fine-tuned"
 
 
-def test_a_failed_download_names_the_url_and_the_path_for_the_file(cli, photos, here):
+def test_a_failed_download_names_the_url_and_the_path_for_the_file(cli, photos, working_folder):
     # The fixture `here` sets the mirror to none://offline, so the default model cannot be fetched.
-    cache_path = here / ".cache" / "yolox_s.onnx"
+    cache_path = working_folder / ".cache" / "yolox_s.onnx"
     assert cli("detect", photos).refused("offline/yolox_s.onnx", str(cache_path))
 
 

@@ -7,7 +7,7 @@ generated inputs. The recipe is the fact that says how a photo becomes the input
 from pathlib import Path
 
 import pytest
-from exports import Export, derive
+from exports import Export, derive_model
 
 from npyolox import Detector, prepare
 from npyolox.model.facts import Origin
@@ -20,13 +20,13 @@ CLASS_NAMES = list("abcdefghi")
 @pytest.fixture
 def plain_export(tmp_path):
     """Return the path of a model that has a fixed input size and no metadata."""
-    return derive(SHAPES_MODEL, "megvii", tmp_path)
+    return derive_model(SHAPES_MODEL, "megvii", tmp_path)
 
 
 @pytest.fixture
 def dynamic_size_export(tmp_path):
     export = Export(SHAPES_MODEL).with_input(shape=[1, 3, "h", "w"])
-    return export.save(tmp_path / "dynamic-size.onnx", [export.flat()])
+    return export.save(tmp_path / "dynamic-size.onnx", [export.flat_rows()])
 
 
 def get_origins(detector):

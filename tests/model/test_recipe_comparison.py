@@ -22,13 +22,13 @@ from npyolox.model.recognition.recipe_comparison import RecipeSample
 from npyolox.model.session import Model
 from npyolox.scenes import make_scene
 
-pytestmark = pytest.mark.usefixtures("here")
+pytestmark = pytest.mark.usefixtures("working_folder")
 
 
 def save_red_ellipse_model(channels, normalization="none"):
     """Save a one-class model that expects this input, and return its path."""
-    export = Export(SHAPES_MODEL, 1).wanting(channels, normalization)
-    return export.save(Path("model.onnx"), [export.flat()])
+    export = Export(SHAPES_MODEL, 1).with_expected_input(channels, normalization)
+    return export.save(Path("model.onnx"), [export.flat_rows()])
 
 
 def make_photo(seed):
@@ -65,8 +65,8 @@ def test_photos_give_the_channel_order(channels, normalization):
 @pytest.mark.parametrize("normalization", ["unit", "imagenet"])
 def test_photos_give_the_normalization(normalization):
     # A single ellipse is found with either normalisation, so this test needs crowded scenes.
-    export = Export(SHAPES_MODEL).wanting("rgb", normalization)
-    model = export.save(Path("model.onnx"), [export.flat()])
+    export = Export(SHAPES_MODEL).with_expected_input("rgb", normalization)
+    model = export.save(Path("model.onnx"), [export.flat_rows()])
     assert Detector(model).info.recipe.normalization == "imagenet"
     info = Detector(model, photos=[make_scene(seed).image for seed in range(20)]).info
     assert info.recipe.normalization == normalization

@@ -15,20 +15,24 @@ from npyolox.model.recognition import input_recipe
 from npyolox.model.recognition.recipe_comparison import RecipeSample
 from npyolox.model.session import Model
 
-pytestmark = pytest.mark.usefixtures("here")
+pytestmark = pytest.mark.usefixtures("working_folder")
 
 
 def save_model_that_expects(data, model_name, channels, normalization):
     """Save a copy of a real model that expects this input, and return its path."""
-    export = Export(data / "models" / f"nano-{model_name}.onnx").wanting(channels, normalization)
-    return export.save(Path("model.onnx"), [export.flat()])
+    export = Export(data / "models" / f"nano-{model_name}.onnx").with_expected_input(
+        channels, normalization
+    )
+    return export.save(Path("model.onnx"), [export.flat_rows()])
 
 
 @pytest.mark.parametrize("normalization", ["none", "unit", "imagenet"])
 @pytest.mark.parametrize("channels", ["bgr", "rgb"])
 @pytest.mark.parametrize("model_name", ["megvii-416", "person-192"])
-def test_every_order_and_scale_is_found(data, coco_photos, model_name, channels, normalization):
-    detector = Detector(save_model_that_expects(data, model_name, channels, normalization))
+def test_every_order_and_scale_is_found(
+    real_data, coco_photos, model_name, channels, normalization
+):
+    detector = Detector(save_model_that_expects(real_data, model_name, channels, normalization))
     assert detector.info.recipe.normalization == normalization  # The probe alone finds this.
 
     sample = RecipeSample([str(path) for path in coco_photos], stop_early=True)
@@ -38,18 +42,18 @@ def test_every_order_and_scale_is_found(data, coco_photos, model_name, channels,
     assert (info.names is None) == (model_name == "person-192")
 
 
-def test_photos_correct_a_wrongly_assumed_normalization(data, coco_photos, monkeypatch):
+def test_photos_correct_a_wrongly_assumed_normalization(real_data, coco_photos, monkeypatch):
     # With this unreachable limit, the probe takes 0..1 input for ImageNet's normalisation.
     monkeypatch.setattr(input_recipe, "_MIN_RELATIVE_RESPONSE_FOR_UNIT_INPUT", 9)
-    model = save_model_that_expects(data, "megvii-416", "rgb", "unit")
+    model = save_model_that_expects(real_data, "megvii-416", "rgb", "unit")
     assert Detector(model).info.recipe.normalization == "imagenet"
     assert Detector(model, photos=coco_photos).info.recipe.normalization == "unit"
 
 
-def test_all_commands_find_the_same_recipe(data, coco_photos, cli):
-    model = save_model_that_expects(data, "megvii-416", "rgb", "none")
-    photos = data / "coco/images"
-    run = cli("eval", photos, data / "coco/instances.json", "-m", model, "--json")
+def test_all_commands_find_the_same_recipe(real_data, coco_photos, cli):
+    model = save_model_that_expects(real_data, "megvii-416", "rgb", "none")
+    photos = real_data / "coco/images"
+    run = cli("eval", photos, real_data / "coco/instances.json", "-m", model, "--json")
     assert json.loads(run.out)["AP"] == pytest.approx(32.27, abs=0.05)
     assert run.err.count("using --recipe megvii,channels=rgb") == 1
 
@@ -73,8 +77,8 @@ def test_all_commands_find_the_same_recipe(data, coco_photos, cli):
     assert not report.causes
 
 
-def test_a_resumed_run_keeps_its_recipe(data, coco_photos, cli):
-    model = save_model_that_expects(data, "megvii-416", "rgb", "none")
+def test_a_resumed_run_keeps_its_recipe(real_data, coco_photos, cli):
+    model = save_model_that_expects(real_data, "megvii-416", "rgb", "none")
     Path("photos").mkdir()
     for added_photos in (coco_photos[:2], coco_photos[2:40]):
         for photo in added_photos:
@@ -84,16 +88,16 @@ def test_a_resumed_run_keeps_its_recipe(data, coco_photos, cli):
     assert manifest["settings"]["recipe"] == "megvii"
 
 
-def test_compare_on_one_photo_says_that_the_port_may_be_right(data, coco_photos):
-    model = save_model_that_expects(data, "megvii-416", "rgb", "none")
+def test_compare_on_one_photo_says_that_the_port_may_be_right(real_data, coco_photos):
+    model = save_model_that_expects(real_data, "megvii-416", "rgb", "none")
     port_detections = Detector(model, recipe="megvii,channels=rgb")(coco_photos[0])
     cause = compare(coco_photos[0], port_detections, model).causes[0]
     assert cause.id == "channel-order"
     assert "may be no fault" in cause.fix
 
 
-def test_nothing_is_run_for_a_given_recipe_or_too_few_photos(data, coco_photos, monkeypatch):
-    model = data / "models/nano-megvii-416.onnx"
+def test_nothing_is_run_for_a_given_recipe_or_too_few_photos(real_data, coco_photos, monkeypatch):
+    model = real_data / "models/nano-megvii-416.onnx"
     with_given_recipe = Detector(model, recipe="megvii")
     with_assumed_recipe = Detector(model)
     monkeypatch.setattr(Model, "run", None)  # Any inference is now an error.
@@ -101,8 +105,8 @@ def test_nothing_is_run_for_a_given_recipe_or_too_few_photos(data, coco_photos, 
     assert with_photos(with_assumed_recipe, coco_photos[:4]).info.assumed == {"channels", "padding"}
 
 
-def test_a_right_assumption_is_kept_on_random_subsets(data, coco_photos):
-    detector = Detector(data / "models/nano-person-192.onnx")
+def test_a_right_assumption_is_kept_on_random_subsets(real_data, coco_photos):
+    detector = Detector(real_data / "models/nano-person-192.onnx")
     photos = [load_image(path) for path in coco_photos]
     rng = np.random.default_rng(0)
     for _ in range(20):
@@ -111,8 +115,8 @@ def test_a_right_assumption_is_kept_on_random_subsets(data, coco_photos):
         assert with_photos(detector, sample).info.recipe == RECIPES["megvii"]
 
 
-def test_a_fixed_camera_counts_as_one_photo(data, coco_photos):
-    model = data / "models/nano-megvii-416.onnx"
+def test_a_fixed_camera_counts_as_one_photo(real_data, coco_photos):
+    model = real_data / "models/nano-megvii-416.onnx"
     right_detector = Detector(model, recipe="megvii,channels=bgr")
     wrong_detector = Detector(model, recipe="megvii,channels=rgb")
 

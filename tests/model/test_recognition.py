@@ -13,7 +13,7 @@ import exports
 import numpy as np
 import onnx
 import pytest
-from exports import Export, constant_model, derive
+from exports import Export, derive_model, write_constant_model
 from inferences import record_batch_sizes
 from onnxruntime import quantization
 from onnxruntime.transformers.float16 import convert_float_to_float16
@@ -35,7 +35,7 @@ RECIPE_BY_SOURCE_MODEL = {
     "nano-legacy-416": "legacy",
     "nano-heads-640": "centered",
 }
-# These are the sides of the three grids for a 64 x 64 input, which a `constant_model` has.
+# These are the sides of the three grids for a 64 x 64 input, which a `write_constant_model` has.
 GRID_SIDES = (8, 4, 2)
 
 
@@ -55,7 +55,7 @@ def source(request):
         path = SHAPES_MODEL if name == "shapes" else DATA_FOLDER / f"{name}.onnx"
         return SourceModel(path, recipe, make_scene(1).image)
     # These fixtures skip the test if the real models are missing, so they are requested only here.
-    path = request.getfixturevalue("data") / "models" / f"{name}.onnx"
+    path = request.getfixturevalue("real_data") / "models" / f"{name}.onnx"
     return SourceModel(path, recipe, load_image(request.getfixturevalue("coco_photos")[0]))
 
 
@@ -65,7 +65,7 @@ def stretch(photo, shape):
     return tensor[0].transpose(1, 2, 0).astype(np.uint8)
 
 
-@pytest.mark.parametrize("export_name", exports.LAYOUTS)
+@pytest.mark.parametrize("export_name", exports.DERIVED_MODELS)
 def test_each_layout_is_recognised_and_gives_the_detections_of_its_source(
     source, export_name, tmp_path, monkeypatch
 ):
@@ -74,9 +74,9 @@ def test_each_layout_is_recognised_and_gives_the_detections_of_its_source(
     # The mmdeploy export has its own NMS, which does not merge boxes. Nor does the megvii preset.
     preset = "megvii" if export_name == "mmdeploy" else "default"
     inferences = record_batch_sizes(monkeypatch)
-    detector = Detector(derive(source.path, export_name, tmp_path), preset=preset, threads=1)
+    detector = Detector(derive_model(source.path, export_name, tmp_path), preset=preset, threads=1)
     assert len(inferences) < 10
-    expected_layout, _ = exports.LAYOUTS[export_name]
+    expected_layout, _ = exports.DERIVED_MODELS[export_name]
     assert detector.info.layout == LAYOUTS[expected_layout]
     assert detector.info.recipe.normalization == RECIPES[source.recipe].normalization
 
@@ -106,7 +106,7 @@ def test_a_layout_is_recognised_when_the_class_count_makes_shapes_ambiguous(
     source, layout, num_classes, tmp_path
 ):
     """The class scores then have as many channels as the objectness, the box, or both together."""
-    info = Detector(derive(source.path, layout, tmp_path, num_classes), threads=1).info
+    info = Detector(derive_model(source.path, layout, tmp_path, num_classes), threads=1).info
     assert info.layout == LAYOUTS[layout]
     assert info.num_classes == num_classes
     assert info.names is None
@@ -151,17 +151,21 @@ def test_a_low_precision_copy_is_recognised_like_its_source(source, precision, t
     # Plain int8 quantisation destroys the accuracy of YOLOX-Nano's depthwise layers.
     if precision == "float16" or "shapes" in source.path.name:
         expected = original(source.photo)
-        matching = match(expected, detector(source.photo), Tolerance(box=15, score=0.2))
+        matching = match_detections(expected, detector(source.photo), Tolerance(box=15, score=0.2))
         assert len(matching.missing) <= 0.25 * len(expected)
 
 
-def test_external_weights_are_loaded_and_an_error_says_if_they_are_missing(shapes, scene, tmp_path):
+def test_external_weights_are_loaded_and_an_error_says_if_they_are_missing(
+    shapes_detector, scene, tmp_path
+):
     export = Export(SHAPES_MODEL)
     model_path = tmp_path / "model.onnx"
     weights_path = tmp_path / "weights.data"
-    export.save(model_path, export.maps(), save_as_external_data=True, location=weights_path.name)
+    export.save(
+        model_path, export.head_maps(), save_as_external_data=True, location=weights_path.name
+    )
     detector = Detector(model_path)
-    assert_detections_close(detector(scene.image), shapes(scene.image))
+    assert_detections_close(detector(scene.image), shapes_detector(scene.image))
     assert detector.model.file.paths == (model_path, weights_path)
 
     weights_path.unlink()
@@ -194,7 +198,7 @@ def test_a_model_that_ignores_its_input_is_refused_unless_its_recipe_is_given(tm
     # These are the logits of a cell without an object: four for the box, objectness, one class.
     empty_cell = np.array([0.5, 0.5, 1, 1, -9, -3]).reshape(6, 1, 1)
     output_shapes = [(1, 6, side, side) for side in GRID_SIDES]
-    path = constant_model(tmp_path / "model.onnx", output_shapes, value=empty_cell)
+    path = write_constant_model(tmp_path / "model.onnx", output_shapes, value=empty_cell)
     with pytest.raises(ModelError, match=r"cannot tell.*--recipe"):
         Detector(path)
     assert Detector(path, recipe="megvii").info.num_classes == 1
@@ -211,8 +215,10 @@ def test_outputs_that_fit_two_layouts_equally_well_are_refused():
         postprocess(outputs, 64)
 
 
-def test_inspect_reports_the_facts_with_evidence_and_a_call_that_works(cli, scene, shapes, here):
-    path = derive(SHAPES_MODEL, "scrambled", here)
+def test_inspect_reports_the_facts_with_evidence_and_a_call_that_works(
+    cli, scene, shapes_detector, working_folder
+):
+    path = derive_model(SHAPES_MODEL, "scrambled", working_folder)
     result = cli("inspect", path, "--json")
     facts = json.loads(result.out)
     assert facts["layout"] == "scrambled"
@@ -224,5 +230,5 @@ def test_inspect_reports_the_facts_with_evidence_and_a_call_that_works(cli, scen
     assert "scrambled" in result.err
 
     detector = eval(facts["call"], {"npyolox": npyolox})
-    assert_detections_close(detector(scene.image), shapes(scene.image))
+    assert_detections_close(detector(scene.image), shapes_detector(scene.image))
     assert facts["call"] in cli("inspect", path).out

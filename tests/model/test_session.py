@@ -28,13 +28,13 @@ def save_shapes_model(path, external_weights):
     """Save a copy of the embedded model, with its weights in weights.data if they are external."""
     export = Export(SHAPES_MODEL)
     export.save(
-        path, export.maps(), save_as_external_data=external_weights, location="weights.data"
+        path, export.head_maps(), save_as_external_data=external_weights, location="weights.data"
     )
 
 
 @pytest.mark.parametrize("external_weights", [False, True])
 def test_a_detector_keeps_its_weights_when_their_files_are_replaced(
-    shapes, scene, here, monkeypatch, external_weights
+    shapes_detector, scene, working_folder, monkeypatch, external_weights
 ):
     save_shapes_model("best.onnx", external_weights)
     detector = Detector("best.onnx", threads=2)
@@ -43,14 +43,14 @@ def test_a_detector_keeps_its_weights_when_their_files_are_replaced(
     monkeypatch.chdir("/")
 
     # A stream uses another number of threads per inference, so it opens a new onnxruntime session.
-    expected = shapes(scene.image)
+    expected = shapes_detector(scene.image)
     for detections in detector.stream([scene.image] * 2):
         assert_detections_close(detections, expected)
     unpickled_detector = pickle.loads(pickle.dumps(detector))
     assert_detections_close(unpickled_detector(scene.image), expected)
 
 
-def test_external_weights_are_never_taken_from_the_working_folder(here):
+def test_external_weights_are_never_taken_from_the_working_folder(working_folder):
     save_shapes_model("model.onnx", external_weights=True)
     Path("without-weights").mkdir()
     shutil.copy("model.onnx", "without-weights")
@@ -58,7 +58,7 @@ def test_external_weights_are_never_taken_from_the_working_folder(here):
         Detector("without-weights/model.onnx")
 
 
-def test_a_stream_accepts_the_same_bytearray_refilled_for_each_image(shapes, photos):
+def test_a_stream_accepts_the_same_bytearray_refilled_for_each_image(shapes_detector, photos):
     jpegs = [path.read_bytes() for path in sorted(photos.iterdir())] * 5
 
     def refill_one_buffer():
@@ -67,8 +67,8 @@ def test_a_stream_accepts_the_same_bytearray_refilled_for_each_image(shapes, pho
             buffer[:] = jpeg
             yield buffer
 
-    for detections, jpeg in zip(shapes.stream(refill_one_buffer()), jpegs, strict=True):
-        assert_detections_close(detections, shapes(jpeg))
+    for detections, jpeg in zip(shapes_detector.stream(refill_one_buffer()), jpegs, strict=True):
+        assert_detections_close(detections, shapes_detector(jpeg))
 
 
 FORKING_PROGRAM = """
@@ -141,8 +141,8 @@ def test_gunicorn_can_fork_and_replace_workers_that_share_a_preloaded_detector(p
     assert "SIGKILL" not in log
 
 
-def test_onnxruntime_threads_do_not_busy_wait_after_an_inference(shapes):
-    options = shapes.model._get_session(threads=2).get_session_options()
+def test_onnxruntime_threads_do_not_busy_wait_after_an_inference(shapes_detector):
+    options = shapes_detector.model._get_session(threads=2).get_session_options()
     assert options.get_session_config_entry("session.force_spinning_stop") == "1"
 
 
@@ -157,10 +157,10 @@ def test_a_provider_that_is_listed_but_fails_to_load_is_an_error(
     assert "failed to load" in result.err
 
 
-def test_a_model_in_ort_format_runs_but_cannot_be_prepared(cli, shapes, scene):
+def test_a_model_in_ort_format_runs_but_cannot_be_prepared(cli, shapes_detector, scene):
     options = onnxruntime.SessionOptions()
     options.optimized_model_filepath = "model.ort"
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
     onnxruntime.InferenceSession(SHAPES_MODEL, options)  # This writes model.ort.
-    assert_detections_close(Detector("model.ort")(scene.image), shapes(scene.image))
+    assert_detections_close(Detector("model.ort")(scene.image), shapes_detector(scene.image))
     assert cli("prepare", "model.ort", "-o", "model.onnx").refused("model.ort", "cannot be edited")

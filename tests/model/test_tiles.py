@@ -63,7 +63,7 @@ def test_tiles_cover_the_photo_and_overlap(height, width, tile_size, fixed_shape
         assert max(max(tile.input_shape) for tile in tiles) <= tile_size + 32
 
 
-def test_small_objects_are_found_once(tiled_detector, shapes):
+def test_small_objects_are_found_once(tiled_detector, shapes_detector):
     mosaic = np.zeros((1200, 1600, 3), np.uint8)
     true_boxes = []
     for seed in range(48):
@@ -78,7 +78,7 @@ def test_small_objects_are_found_once(tiled_detector, shapes):
 
     detections = tiled_detector(mosaic)
     assert (count_matches_per_object(detections) == 1).mean() > 0.85
-    assert (count_matches_per_object(shapes(mosaic)) > 0).mean() < 0.5
+    assert (count_matches_per_object(shapes_detector(mosaic)) > 0).mean() < 0.5
     assert detections.image_shape == (1200, 1600)
     assert (np.diff(detections.confidence) <= 0).all()
     assert detections.xyxy.min() >= 0
@@ -113,9 +113,9 @@ def test_an_object_of_several_tiles_is_the_only_detection(tiled_detector):
     assert tiled_detector(photo).summary() == "1 red ellipse"
 
 
-def test_a_small_photo_is_not_tiled(shapes):
+def test_a_small_photo_is_not_tiled(shapes_detector):
     photo = make_scene(1, (200, 256)).image
-    assert_detections_close(Detector("shapes", tile=True)(photo), shapes(photo))
+    assert_detections_close(Detector("shapes", tile=True)(photo), shapes_detector(photo))
 
 
 @pytest.mark.parametrize(
@@ -131,11 +131,11 @@ def test_a_tap_is_refused_with_tiles(tiled_detector, scene):
         tiled_detector(scene.image, tap=lambda stage, value: value)
 
 
-def test_the_grid_plot_of_a_tiled_detector_shows_the_single_pass(shapes, scene):
+def test_the_grid_plot_of_a_tiled_detector_shows_the_single_pass(shapes_detector, scene):
     def count_drawn_shapes(detector):
         return [len(axes.get_children()) for axes in plot_grid(scene.image, detector).axes]
 
-    assert count_drawn_shapes(Detector("shapes", tile=True)) == count_drawn_shapes(shapes)
+    assert count_drawn_shapes(Detector("shapes", tile=True)) == count_drawn_shapes(shapes_detector)
 
 
 def test_the_command_suggests_tiles_for_a_large_photo(cli):

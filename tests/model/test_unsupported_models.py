@@ -10,13 +10,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from exports import Export, constant_model, derive
+from exports import Export, derive_model, write_constant_model
 
 from npyolox import Detector, ModelError
 from npyolox.model.official import SHAPES_MODEL
 
-# The input of a `constant_model` is 64 x 64 by default. At the strides 8, 16 and 32, YOLOX would
-# have grids with these sides, and 84 anchors in all.
+# The input of a `write_constant_model` is 64 x 64 by default. At the strides 8, 16 and 32, YOLOX
+# would have grids with these sides, and 84 anchors in all.
 GRID_SIDES = (8, 4, 2)
 
 # For empty background, YOLOv5 outputs these logits: 4 for the box, 1 for objectness and 80 for the
@@ -39,36 +39,36 @@ YOLOV5_CELL = np.tile(YOLOV5_ANCHOR, 3).reshape(255, 1, 1)
     ],
 )
 def test_another_kind_of_model_is_identified(output_shapes, output_value, message_fragment, cli):
-    constant_model("model.onnx", output_shapes, value=output_value)
+    write_constant_model("model.onnx", output_shapes, value=output_value)
     assert cli("inspect", "model.onnx").refused("model.onnx", message_fragment)
 
 
 def test_yolov8_at_its_usual_size_is_identified(cli):
-    constant_model("model.onnx", [(1, 84, 8400)], input_shape=(1, 3, 640, 640))
+    write_constant_model("model.onnx", [(1, 84, 8400)], input_shape=(1, 3, 640, 640))
     assert cli("inspect", "model.onnx").refused("YOLOv8")
 
 
 def test_a_model_whose_input_is_not_an_image_is_refused(cli):
-    constant_model("model.onnx", [(1, 9)], input_shape=(1, 128))
+    write_constant_model("model.onnx", [(1, 9)], input_shape=(1, 128))
     assert cli("inspect", "model.onnx").refused("one image")
 
 
 def test_a_single_row_of_scores_is_called_a_classifier(cli):
-    constant_model("model.onnx", [(1, 7)])
+    write_constant_model("model.onnx", [(1, 7)])
     assert cli("inspect", "model.onnx").refused("classifier")
 
 
 @pytest.mark.parametrize("output_shape", [[300, 6], [1, 300, 6]])
 def test_a_table_with_many_rows_is_not_called_a_classifier(output_shape, cli):
-    constant_model("model.onnx", [output_shape])
+    write_constant_model("model.onnx", [output_shape])
     result = cli("inspect", "model.onnx")
     assert result.refused(str(output_shape))
     assert "classifier" not in result.err
 
 
 @pytest.mark.parametrize("options", [[], ["--layout", "megvii", "--recipe", "megvii"]])
-def test_a_keypoint_model_is_identified(data, coco_photos, cli, options):
-    model = data / "models/nano-keypoints-480.onnx"
+def test_a_keypoint_model_is_identified(real_data, coco_photos, cli, options):
+    model = real_data / "models/nano-keypoints-480.onnx"
     result = cli("detect", coco_photos[0], "-m", model, *options)
     assert result.refused("keypoint", "[1, 4725, 15]")
     assert "--layout" not in result.err  # No layout would help, so none may be suggested.
@@ -82,7 +82,7 @@ def test_a_keypoint_model_is_identified(data, coco_photos, cli, options):
     ],
 )
 def test_a_wrong_layout_option_is_refused(wrong_layout, message_fragment, tmp_path):
-    path = derive(SHAPES_MODEL, "megvii", tmp_path)
+    path = derive_model(SHAPES_MODEL, "megvii", tmp_path)
     with pytest.raises(ModelError, match=message_fragment):
         Detector(path, layout=wrong_layout, recipe="megvii")
 

@@ -38,7 +38,7 @@ def make_png_with_erased_pixels():
         ),
     ],
 )
-def test_the_error_for_a_bad_file_gives_its_name_and_the_cause(content, cause, here):
+def test_the_error_for_a_bad_file_gives_its_name_and_the_cause(content, cause, working_folder):
     Path("bad.jpg").write_bytes(content)
     with pytest.raises(ImageError, match=rf"bad\.jpg: .*{cause}"):
         load_image("bad.jpg")

@@ -60,7 +60,7 @@ def with_and_without_strips(request, monkeypatch):
 
 @pytest.mark.parametrize("file_format", ["JPEG", "PNG", "WEBP", "AVIF", "TIFF"])
 @pytest.mark.parametrize("orientation", range(1, 9))
-def test_every_exif_orientation_is_turned_upright(file_format, orientation, here):
+def test_every_exif_orientation_is_turned_upright(file_format, orientation, working_folder):
     save_options = {"exif": make_exif(orientation)}
     if file_format != "TIFF":
         save_options["quality"] = 95
@@ -177,7 +177,9 @@ def test_a_transparent_palette_entry_becomes_white(file_format):
         ("really-png.jpg", "RGB", "PNG", {}),
     ],
 )
-def test_each_format_is_recognised_by_its_content(name, mode, file_format, save_options, here):
+def test_each_format_is_recognised_by_its_content(
+    name, mode, file_format, save_options, working_folder
+):
     picture = Image.fromarray(PIXELS).convert(mode)
     Path(name).write_bytes(encode_image(picture, file_format, **save_options))
     assert_close_to_original(load_image(name))
@@ -208,12 +210,12 @@ def test_an_image_with_a_side_of_one_pixel_is_accepted(shape, recipe):
     assert detector(np.zeros((*shape, 3), np.uint8)).image_shape == shape
 
 
-def test_grey_and_rgba_arrays_give_the_same_boxes_as_rgb(shapes, scene):
+def test_grey_and_rgba_arrays_give_the_same_boxes_as_rgb(shapes_detector, scene):
     grey = scene.image[..., 1]
     opaque = np.full_like(grey, 255)
-    expected_boxes = shapes(np.dstack([grey, grey, grey])).xyxy
+    expected_boxes = shapes_detector(np.dstack([grey, grey, grey])).xyxy
     for array in [grey, grey[..., None], np.dstack([grey, grey, grey, opaque])]:
-        np.testing.assert_array_equal(shapes(array).xyxy, expected_boxes)
+        np.testing.assert_array_equal(shapes_detector(array).xyxy, expected_boxes)
 
 
 @pytest.mark.parametrize(
@@ -226,6 +228,6 @@ def test_grey_and_rgba_arrays_give_the_same_boxes_as_rgb(shapes, scene):
         (PIXELS[None], r"\[1, 48, 80, 3\]"),
     ],
 )
-def test_an_array_of_the_wrong_type_or_shape_is_refused(shapes, array, message_pattern):
+def test_an_array_of_the_wrong_type_or_shape_is_refused(shapes_detector, array, message_pattern):
     with pytest.raises(ImageError, match=message_pattern):
-        shapes(array)
+        shapes_detector(array)

@@ -41,13 +41,13 @@ class ModuleWithReadOnlyPixelLimit(types.ModuleType):
 
 
 @pytest.mark.filterwarnings("error")
-def test_a_200_megapixel_photo_is_read_without_changing_pillows_limit(shapes, scene):
+def test_a_200_megapixel_photo_is_read_without_changing_pillows_limit(shapes_detector, scene):
     limit_before = Image.MAX_IMAGE_PIXELS
     huge_picture = Image.fromarray(scene.image).resize((16320, 12240), Image.Resampling.NEAREST)
     content = encode_image(huge_picture, "JPEG")
     del huge_picture  # This frees 800 MB before the photo is decoded again.
 
-    assert sorted(shapes(content).class_id) == sorted(scene.class_id)
+    assert sorted(shapes_detector(content).class_id) == sorted(scene.class_id)
     assert limit_before == Image.MAX_IMAGE_PIXELS
 
 
@@ -75,7 +75,9 @@ def test_pillows_default_limit_is_exceeded_without_ever_being_assigned(file_form
 @pytest.mark.skipif(sys.platform != "linux", reason="the test reads /proc")
 @pytest.mark.parametrize("progressive", [False, True])
 @pytest.mark.parametrize("spare_megabytes", [200, 500])
-def test_running_out_of_memory_is_not_reported_as_damage(here, progressive, spare_megabytes):
+def test_running_out_of_memory_is_not_reported_as_damage(
+    working_folder, progressive, spare_megabytes
+):
     Image.new("RGB", (12_000, 9_000)).save("big.jpg", progressive=progressive)
     command = [sys.executable, "-c", LOAD_WITH_MEMORY_LIMIT, str(spare_megabytes * 10**6)]
     process = subprocess.run(command, capture_output=True, text=True)
@@ -97,24 +99,24 @@ def test_a_large_jpeg_has_the_same_pixels_as_in_pillow(large_jpeg):
     np.testing.assert_array_equal(load_image(large_jpeg), expected)
 
 
-def test_a_large_jpeg_gives_the_same_detections_as_its_array(shapes, large_jpeg):
-    from_array = shapes(load_image(large_jpeg))
-    assert_detections_close(shapes(large_jpeg), from_array, box_tol=0, score_tol=0)
+def test_a_large_jpeg_gives_the_same_detections_as_its_array(shapes_detector, large_jpeg):
+    from_array = shapes_detector(load_image(large_jpeg))
+    assert_detections_close(shapes_detector(large_jpeg), from_array, box_tol=0, score_tol=0)
 
 
-def test_a_stream_callback_gets_pixels_without_a_padding_byte(shapes, large_jpeg):
-    (strides,) = shapes.stream(large_jpeg, then=lambda pixels, detections: pixels.strides)
+def test_a_stream_callback_gets_pixels_without_a_padding_byte(shapes_detector, large_jpeg):
+    (strides,) = shapes_detector.stream(large_jpeg, then=lambda pixels, detections: pixels.strides)
     padded_pixel_bytes = 4
     assert padded_pixel_bytes not in np.abs(strides)
 
 
-def test_decoding_at_a_reduced_size_gives_boxes_in_the_full_photo(shapes, large_jpeg):
+def test_decoding_at_a_reduced_size_gives_boxes_in_the_full_photo(shapes_detector, large_jpeg):
     detector = Detector("shapes", recipe="megvii,decode=reduced")
     intermediate_values = {}
     detections = detector(large_jpeg, tap=intermediate_values.setdefault)
     assert intermediate_values["image"].shape[:2] == (241, 321)  # This is 1/8 of the full size.
     assert detections.image_shape == (LARGE_HEIGHT, LARGE_WIDTH)
-    assert_detections_close(detections, shapes(large_jpeg), box_tol=20, score_tol=0.1)
+    assert_detections_close(detections, shapes_detector(large_jpeg), box_tol=20, score_tol=0.1)
 
     # A stream's callback gets the full-size pixels, because the boxes refer to them.
     (callback_arguments,) = detector.stream(large_jpeg, then=lambda *arguments: arguments)

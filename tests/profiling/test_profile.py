@@ -75,10 +75,10 @@ def test_each_option_has_a_speed_an_agreement_and_a_command_that_works(cli, monk
     assert_commands_succeed(cli, options["int8, rect"]["command"])
 
 
-def test_a_rejected_int8_model_becomes_a_hint(shapes, monkeypatch):
+def test_a_rejected_int8_model_becomes_a_hint(shapes_detector, monkeypatch):
     fake_int8_speed_up(monkeypatch, 1.0)
     images = [make_scene(seed, (240, 320)).image for seed in range(8)]
-    result = profile(shapes, images, runs=1)
+    result = profile(shapes_detector, images, runs=1)
 
     (hint,) = [hint for hint in result.hints if hint.startswith("No int8 model: ")]
     assert "no faster" in hint

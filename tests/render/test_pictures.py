@@ -40,9 +40,9 @@ def png_photo(photos):
     return "a.png"
 
 
-def test_boxes_are_drawn_on_a_copy_in_the_colour_of_their_class(shapes, scene):
+def test_boxes_are_drawn_on_a_copy_in_the_colour_of_their_class(shapes_detector, scene):
     original = Image.fromarray(scene.image)
-    detections = shapes(original)
+    detections = shapes_detector(original)
     drawn = draw_boxes(original, detections)
     np.testing.assert_array_equal(original, scene.image)
     x1, _, x2, y2 = detections.xyxy[0].round()
@@ -151,7 +151,9 @@ def test_an_invalid_option_is_refused(options):
         draw_one_box((9, 9), (0, 0, 5, 5), **options)
 
 
-def test_the_command_line_flags_draw_the_same_as_the_python_options(cli, png_photo, shapes):
+def test_the_command_line_flags_draw_the_same_as_the_python_options(
+    cli, png_photo, shapes_detector
+):
     options_by_flags = {
         "--no-labels --line-width 5 --colors red,blue": {
             "labels": False,
@@ -168,7 +170,7 @@ def test_the_command_line_flags_draw_the_same_as_the_python_options(cli, png_pho
     # The runs share one output folder, so each run must replace the previous run's picture.
     for flags, options in options_by_flags.items():
         assert cli(*DETECT_COMMAND, "--overwrite", "--draw", *flags.split()).status == 0
-        expected = draw_boxes(png_photo, shapes(png_photo), **options)
+        expected = draw_boxes(png_photo, shapes_detector(png_photo), **options)
         np.testing.assert_array_equal(Image.open("out/drawn/a.png"), expected)
 
 

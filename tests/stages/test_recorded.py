@@ -32,8 +32,8 @@ def assert_rows_close(actual, expected, pixels_per_box_unit=1):
     )
 
 
-def test_the_megvii_preset_equals_megviis_pytorch_code(data, photo_id):
-    recorded = np.load(data / "recorded" / f"{photo_id}-megvii-416.npz")
+def test_the_megvii_preset_equals_megviis_pytorch_code(real_data, photo_id):
+    recorded = np.load(real_data / "recorded" / f"{photo_id}-megvii-416.npz")
     for conf, iou in [(0.25, 0.45), (0.001, 0.65)]:
         (detections,) = postprocess([recorded["output"]], 416, preset="megvii", conf=conf, iou=iou)
         class_probability = detections.confidence / detections.objectness
@@ -43,9 +43,9 @@ def test_the_megvii_preset_equals_megviis_pytorch_code(data, photo_id):
         assert_rows_close(rows, recorded[f"megvii_{conf}_{iou}"])
 
 
-def test_the_megvii_onnx_preset_equals_megviis_numpy_demo(data, photo_id):
-    recorded = np.load(data / "recorded" / f"{photo_id}-megvii-416.npz")
-    with Image.open(data / "coco" / "images" / f"{photo_id}.jpg") as photo:
+def test_the_megvii_onnx_preset_equals_megviis_numpy_demo(real_data, photo_id):
+    recorded = np.load(real_data / "recorded" / f"{photo_id}-megvii-416.npz")
+    with Image.open(real_data / "coco" / "images" / f"{photo_id}.jpg") as photo:
         letterbox = Letterbox.fit((photo.height, photo.width), (416, 416))
     (detections,) = postprocess(
         [recorded["output"]], 416, preset="megvii-onnx", letterboxes=letterbox
@@ -54,8 +54,8 @@ def test_the_megvii_onnx_preset_equals_megviis_numpy_demo(data, photo_id):
     assert_rows_close(rows, recorded["megvii-onnx_0.1_0.45"])
 
 
-def test_decode_outputs_and_non_max_suppression_equal_the_tutorial_code(data, photo_id):
-    recorded = np.load(data / "recorded" / f"{photo_id}-heads-640.npz")
+def test_decode_outputs_and_non_max_suppression_equal_the_tutorial_code(real_data, photo_id):
+    recorded = np.load(real_data / "recorded" / f"{photo_id}-heads-640.npz")
     maps = [recorded[f"output{level}"] for level in range(3)]
 
     # Both functions give boxes as fractions of the input size.

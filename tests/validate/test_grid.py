@@ -57,21 +57,23 @@ def test_a_cell_outside_the_grid_is_refused(grid_shape):
         plot_grid(make_raw_head(grid_shape), cells=[(99, 0)])
 
 
-def test_every_cell_that_contributed_to_a_detection_is_highlighted(shapes, scene):
+def test_every_cell_that_contributed_to_a_detection_is_highlighted(shapes_detector, scene):
     stage_results = {}
-    shapes(scene.image, tap=stage_results.setdefault)  # records the result of each stage
+    shapes_detector(scene.image, tap=stage_results.setdefault)  # records the result of each stage
     candidate_count = len(stage_results["leaders"])  # NMS gives each candidate one leader
-    panels = plot_grid(scene.image, shapes).axes
+    panels = plot_grid(scene.image, shapes_detector).axes
     assert sum(len(highlighted_grid_points(axes)) for axes in panels) == candidate_count
 
 
-def test_a_selected_cell_is_plotted_in_input_pixels(shapes, scene):
-    (axes,) = plot_grid(scene.image, shapes, level=1, cells=[(3, 2)]).axes
+def test_a_selected_cell_is_plotted_in_input_pixels(shapes_detector, scene):
+    (axes,) = plot_grid(scene.image, shapes_detector, level=1, cells=[(3, 2)]).axes
     stride = 16
     assert highlighted_grid_points(axes) == [[3 * stride, 2 * stride]]
 
 
-def test_detections_are_plotted_in_input_pixels_when_a_jpeg_is_decoded_at_reduced_size(here):
+def test_detections_are_plotted_in_input_pixels_when_a_jpeg_is_decoded_at_reduced_size(
+    working_folder,
+):
     Image.fromarray(make_scene(1, (960, 1280)).image).save("large.jpg")
     detector = Detector("shapes", recipe="megvii,decode=reduced")
     input_pixels_per_photo_pixel = 256 / 1280

@@ -106,7 +106,7 @@ class Job:
         self._check_options()
 
         cpus = as_count("threads", self.options.get("threads", usable_cpus()))
-        self._workers = streaming.count_workers(cpus, self.paths)
+        self._workers = streaming.choose_worker_count(cpus, self.paths)
         # Loaded for the threads that each worker will have, so that one session serves the job.
         threads = 1 if self._workers == cpus else cpus
         sample = RecipeSample(
@@ -146,7 +146,9 @@ class Job:
         self.on_error(error)
 
     def results(
-        self, sources: Iterable[str | streaming.Item], skip: streaming.Skip | None = None
+        self,
+        sources: Iterable[str | streaming.StreamItem],
+        skip: streaming.SkipPredicate | None = None,
     ) -> Generator[Result, None, None]:
         """Detect in some of this shard's files, in order."""
 
@@ -209,14 +211,14 @@ class Job:
             image, readings[source] = read_source(source)
             return image
 
-        def unread() -> Iterator[str | streaming.Item]:
+        def unread() -> Iterator[str | streaming.StreamItem]:
             for source in self.shard_paths:
                 if is_video(source):
                     if not folder.is_done(source):
                         fetch(source)
                     yield source
                 elif not folder.is_done(source):
-                    yield streaming.Item(functools.partial(fetch, source), source)
+                    yield streaming.StreamItem(functools.partial(fetch, source), source)
 
         with contextlib.closing(self.results(unread(), folder.is_done)) as results:
             # An earlier run goes only once this one has shown that it works.

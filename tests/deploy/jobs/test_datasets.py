@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import supervision as sv
 import yaml
-from outcomes import visible
+from outcomes import read_visible_files
 from PIL import Image
 from pycocotools.coco import COCO
 from videos import write_scene_video
@@ -24,7 +24,7 @@ FILES = "a/1.jpg", "b/1.jpg", "b/c/1.jpg", "b/2.jpg", "b/2.png", "1.jpg"
 
 
 @pytest.fixture(autouse=True)
-def nested(here):
+def nested(working_folder):
     for seed, name in enumerate(FILES):
         Path("p", name).parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(make_scene(seed, (200 + 20 * seed, 320)).image).save(Path("p", name))
@@ -40,16 +40,16 @@ def assert_in_place(dataset, shapes, count):
         assert theirs.class_id.tolist() == ours.class_id.tolist()
 
 
-def test_other_tools_load_them(cli, shapes):
+def test_other_tools_load_them(cli, shapes_detector):
     assert cli(*DETECT, *BOTH, "-o", "out").status == 0
     with contextlib.redirect_stdout(io.StringIO()):
         coco = COCO("out/annotations.json")
     assert len(coco.imgs) == 7
     assert all(type(key) is int for key in (*coco.imgs, *coco.anns))
-    assert_in_place(sv.DetectionDataset.from_coco("p", "out/annotations.json"), shapes, 7)
+    assert_in_place(sv.DetectionDataset.from_coco("p", "out/annotations.json"), shapes_detector, 7)
     for folder, count in {"": 1, "a": 2, "b": 3, "b/c": 1}.items():  # it reads no subfolders
         places = f"out/images/{folder}", f"out/labels/{folder}", "out/data.yaml"
-        assert_in_place(sv.DetectionDataset.from_yolo(*places), shapes, count)
+        assert_in_place(sv.DetectionDataset.from_yolo(*places), shapes_detector, count)
     assert Path("out/labels/a/empty.txt").read_text() == ""
 
 
@@ -85,7 +85,7 @@ def test_shards_and_resuming(cli):
     cli(*DETECT, *every, "-o", "whole")
     for shard in "1/2", "0/2":
         assert cli(*DETECT, *every, "-o", "parts", "--shard", shard).status == 0
-    whole, parts = visible("whole"), visible("parts")
+    whole, parts = read_visible_files("whole"), read_visible_files("parts")
     assert whole.keys() - parts.keys() == {"annotations.json", "detections.csv"}
     assert all(parts[name] == whole[name] for name in whole.keys() & parts.keys())
     ids = [
@@ -104,9 +104,9 @@ def test_shards_and_resuming(cli):
     ):
         Path("whole", name).unlink()
     assert cli(*DETECT, *every, "-o", "whole", "--resume").status == 0
-    assert visible("whole") == whole
+    assert read_visible_files("whole") == whole
     assert cli(*DETECT, "-o", "whole", "--overwrite").status == 0
-    assert list(visible("whole")) == ["detections.jsonl"]
+    assert list(read_visible_files("whole")) == ["detections.jsonl"]
 
 
 def test_several_formats_equal_their_own_runs(cli):
@@ -114,7 +114,9 @@ def test_several_formats_equal_their_own_runs(cli):
     cli(*DETECT, *(word for own in formats for word in ("--format", own)), "-o", "all")
     for own in formats:
         cli(*DETECT, "--format", own, "-o", own)
-    assert visible("all") == {k: v for own in formats for k, v in visible(own).items()}
+    assert read_visible_files("all") == {
+        k: v for own in formats for k, v in read_visible_files(own).items()
+    }
     assert cli("compare", "p", "all", "-m", "shapes").status == 0
     assert cli(*DETECT, "--format", "yolo", "--format", "yolo-dataset", "-o", "x").refused(
         "labels/"
@@ -125,21 +127,23 @@ def test_several_formats_equal_their_own_runs(cli):
     )
 
 
-def test_crops_stay_in_their_folder_and_are_no_sources(cli, shapes, here):
+def test_crops_stay_in_their_folder_and_are_no_sources(cli, shapes_detector, working_folder):
     names = ["../../up", "/root", "a/b", "..", "CON", "猫", "x" * 300, "Dog", "dog"]
     Path("n.json").write_text(json.dumps(names))
     words = *DETECT, "--names", "n.json", "--crops", "--format", "yolo-dataset", "-o", "p/out"
     assert cli(*words).status == 0
     crops = [own for own in Path("p/out/crops").rglob("*") if own.is_file()]
-    assert len(crops) == sum(len(shapes(f"p/{name}")) for name in FILES)
+    assert len(crops) == sum(len(shapes_detector(f"p/{name}")) for name in FILES)
     assert len({own.name.casefold() for own in Path("p/out/crops").iterdir()}) == 9
-    assert sorted(own.name for own in here.iterdir()) == ["n.json", "p"]
+    assert sorted(own.name for own in working_folder.iterdir()) == ["n.json", "p"]
     first = next(own for own in crops if own.name == "2.png_0.png")
-    assert (load_image(first) == shapes("p/b/2.png").crops("p/b/2.png")[0]).all()
+    assert (load_image(first) == shapes_detector("p/b/2.png").crops("p/b/2.png")[0]).all()
     assert "7 result(s)" in cli(*words, "--resume").err
 
     cli("detect", write_scene_video("v.mp4"), "-m", "shapes", "--crops", "-o", "v")
-    assert len(list(Path("v/crops").rglob("*.jpg"))) == sum(map(len, shapes.stream("v.mp4")))
+    assert len(list(Path("v/crops").rglob("*.jpg"))) == sum(
+        map(len, shapes_detector.stream("v.mp4"))
+    )
 
 
 def test_ids_are_of_one_kind_and_a_csv_is_marked_as_utf8(cli):
@@ -152,8 +156,8 @@ def test_ids_are_of_one_kind_and_a_csv_is_marked_as_utf8(cli):
         assert cli("compare", photo, "out/detections.csv", "-m", "shapes").status == 0
 
 
-def test_thresholds_by_class(cli, shapes):
-    low, name = shapes("p/1.jpg", conf=0.001), shapes("p/1.jpg").class_name[0]
+def test_thresholds_by_class(cli, shapes_detector):
+    low, name = shapes_detector("p/1.jpg", conf=0.001), shapes_detector("p/1.jpg").class_name[0]
     expected = low[np.where(low.class_name == name, low.confidence >= 1, low.confidence >= 0.001)]
     found = Detector("shapes", conf={name: 1, "*": 0.001})("p/1.jpg")
     assert 0 < len(found) < len(low)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from outcomes import visible
+from outcomes import read_visible_files
 from PIL import Image
 from videos import write_scene_video
 
@@ -41,57 +41,57 @@ def test_a_replaced_photo_is_done_again_though_its_size_and_time_are_the_same(de
     size = max(path.stat().st_size for path in Path("photos").iterdir())
     Path("photos/1.jpg").write_bytes(Path("photos/1.jpg").read_bytes().ljust(size))
     detect("photos", "-o", "out", *options)
-    before, times = visible("out"), os.stat("photos/1.jpg")
+    before, times = read_visible_files("out"), os.stat("photos/1.jpg")
     Path("photos/1.jpg").write_bytes(Path("photos/3.jpg").read_bytes().ljust(size))
     os.utime("photos/1.jpg", ns=(times.st_atime_ns, times.st_mtime_ns))
     assert detect("photos", "-o", "out", "--resume", *options).status == 0
     detect("photos", "-o", "fresh", *options)
-    assert before != visible("out") == visible("fresh")
+    assert before != read_visible_files("out") == read_visible_files("fresh")
 
 
-def test_a_moved_tree_resumes_without_doing_anything_again(detect, monkeypatch, here):
+def test_a_moved_tree_resumes_without_doing_anything_again(detect, monkeypatch, working_folder):
     detect("photos", "-o", "out", *YOLO)
     for name in "photos", "out":
         shutil.copytree(name, f"moved/{name}")
     monkeypatch.setattr(RunFolder, "append", None)
     monkeypatch.chdir("moved")
     assert detect("photos", "-o", "out", "--resume", *YOLO).status == 0
-    monkeypatch.chdir(here)
+    monkeypatch.chdir(working_folder)
     assert detect("moved/photos", "-o", "moved/out", "--resume", *YOLO).status == 0
 
 
-def test_another_days_photo_of_the_same_name(detect, monkeypatch, here):
+def test_another_days_photo_of_the_same_name(detect, monkeypatch, working_folder):
     for day, photo in ("mon", 1), ("tue", 2):
         Path(day, "p").mkdir(parents=True)
         shutil.copy(f"photos/{photo}.jpg", f"{day}/p/IMG_1.jpg")
-    monkeypatch.chdir(here / "mon")
+    monkeypatch.chdir(working_folder / "mon")
     detect("p", "-o", "../all", "--resume")
-    before = visible("../all")
-    monkeypatch.chdir(here / "tue")
+    before = read_visible_files("../all")
+    monkeypatch.chdir(working_folder / "tue")
     assert detect("p", "-o", "../all", "--resume").refused("mon/p/IMG_1.jpg", "another file")
-    assert visible("../all") == before
+    assert read_visible_files("../all") == before
 
 
 def test_a_damaged_clip_that_is_mended(detect):
     whole = Path(write_scene_video("a.mkv", times=range(0, 2000, 40))).read_bytes()
     Path("a.mkv").write_bytes(whole[: len(whole) // 3] + whole[len(whole) // 2 :])
     detect("a.mkv", "-o", "out", *YOLO, "--draw")
-    assert len(visible("out/labels")) < 50
+    assert len(read_visible_files("out/labels")) < 50
     Path("a.mkv").write_bytes(whole)
     assert detect("a.mkv", "-o", "out", *YOLO, "--draw", "--resume").status == 0
     detect("a.mkv", "-o", "fresh", *YOLO, "--draw")
-    assert visible("out") == visible("fresh")
-    assert len(visible("out/labels")) == 50
+    assert read_visible_files("out") == read_visible_files("fresh")
+    assert len(read_visible_files("out/labels")) == 50
 
 
 @pytest.mark.parametrize("gone", ["labels", "drawn"])
 def test_missing_outputs_are_written_again(detect, gone):
     command = "photos", write_scene_video("a.mp4"), "-o", "out", *YOLO, "--draw", "--resume"
     detect(*command)
-    before = visible("out")
+    before = read_visible_files("out")
     shutil.rmtree(f"out/{gone}")
     assert detect(*command).status == 0
-    assert visible("out") == before
+    assert read_visible_files("out") == before
 
 
 def test_coco_ids_keep_their_type(detect):
@@ -99,7 +99,9 @@ def test_coco_ids_keep_their_type(detect):
     detect(*command)
     shutil.copy("photos/1.jpg", "photos/002.jpg")
     assert detect(*command).refused("would change")
-    assert {row["image_id"] for row in json.loads(visible("out")["detections.json"])} == {
+    assert {
+        row["image_id"] for row in json.loads(read_visible_files("out")["detections.json"])
+    } == {
         0,
         1,
         2,
@@ -118,8 +120,8 @@ def test_a_label_written_by_hand_is_kept(detect, mode, mended):
     run = detect("photos", "-o", "out", *YOLO, mode)
     assert run.status
     assert "4.txt exists" in run.err or not mended
-    assert visible("out/labels")["4.txt"] == b"mine"
-    assert len(visible("out/labels")) == 5
+    assert read_visible_files("out/labels")["4.txt"] == b"mine"
+    assert len(read_visible_files("out/labels")) == 5
 
 
 def test_an_edited_label_outlives_resuming_and_another_format(detect):
@@ -128,9 +130,9 @@ def test_an_edited_label_outlives_resuming_and_another_format(detect):
     shutil.copy("photos/1.jpg", "photos/4.jpg")
     assert detect("photos", "-o", "out", *YOLO, "--resume").status == 0
     assert detect("photos", "-o", "out", *YOLO, "--overwrite").refused("1.txt exists")
-    assert len(visible("out/labels")) == 5
+    assert len(read_visible_files("out/labels")) == 5
     assert detect("photos", "-o", "out", "--overwrite").status == 0
-    assert visible("out/labels") == {"1.txt": b""}
+    assert read_visible_files("out/labels") == {"1.txt": b""}
 
 
 @pytest.mark.parametrize("mode", ["--resume", "--overwrite"])
@@ -147,13 +149,13 @@ def test_a_users_file_among_a_videos_labels(detect):
     detect(write_scene_video("a.mp4"), "-o", "out", *YOLO)
     Path("out/labels/a/classes.txt").write_text("mine")
     assert detect("a.mp4", "-o", "out", *YOLO, "--overwrite", "--vid-stride", 9).status == 0
-    assert sorted(visible("out/labels/a")) == ["000000.txt", "000009.txt", "classes.txt"]
+    assert sorted(read_visible_files("out/labels/a")) == ["000000.txt", "000009.txt", "classes.txt"]
 
 
 def test_overwrite_waits_until_the_new_job_works(detect, monkeypatch):
     detect("photos", "-o", "out")
-    before = visible("out")
-    monkeypatch.setattr(cluster, "_ANSWER", 1)
+    before = read_visible_files("out")
+    monkeypatch.setattr(cluster, "_SCHEDULER_TIMEOUT_SECONDS", 1)
     with socket.socket() as closed:  # bound, so that it is ours, but not listening
         closed.bind(("127.0.0.1", 0))
         address = f"tcp://127.0.0.1:{closed.getsockname()[1]}"
@@ -161,7 +163,7 @@ def test_overwrite_waits_until_the_new_job_works(detect, monkeypatch):
     for name in "a.jpg", "b.jpg":
         Path(name).write_text("hello")
     assert detect("a.jpg", "b.jpg", "-o", "out", "--overwrite").status == 2
-    assert visible("out") == before
+    assert read_visible_files("out") == before
 
 
 def test_results_are_on_disk_before_the_journal_goes(detect, monkeypatch):
@@ -174,7 +176,7 @@ def test_results_are_on_disk_before_the_journal_goes(detect, monkeypatch):
 
     monkeypatch.setattr(outputs, "_sync_path", note)
     detect("photos", "-o", "out", "--format", "csv", "--draw")
-    assert synced >= {*visible("out"), ".npyolox-journal", "drawn", "."}
+    assert synced >= {*read_visible_files("out"), ".npyolox-journal", "drawn", "."}
 
 
 def test_what_a_power_cut_blanked_is_written_again(detect, monkeypatch):
@@ -188,7 +190,7 @@ def test_what_a_power_cut_blanked_is_written_again(detect, monkeypatch):
     journal = Path("out/detections.partial.jsonl")
     journal.write_bytes(journal.read_bytes()[:-50] + bytes(49) + b"\n")
     assert detect(*command, "out").status == 0
-    assert visible("out") == visible("fresh")
+    assert read_visible_files("out") == read_visible_files("fresh")
 
 
 def test_a_resumed_video_has_each_frame_once_and_its_own_boxes(detect, monkeypatch):
@@ -204,7 +206,7 @@ def test_a_resumed_video_has_each_frame_once_and_its_own_boxes(detect, monkeypat
         stop_at(patch, 2)
         detect(*command[1:], "out")
     assert detect(*command, "out").status == 0
-    assert visible("out") == visible("fresh")
+    assert read_visible_files("out") == read_visible_files("fresh")
 
 
 def test_one_file_that_cannot_be_drawn_or_named_costs_no_other(detect):
@@ -218,7 +220,10 @@ def test_one_file_that_cannot_be_drawn_or_named_costs_no_other(detect):
         assert "more than JPEG can hold" in run.err
         assert "11.png: cannot write" in run.err
         assert "too long" in run.err
-        assert (len(visible("out/labels")), len(visible("out/drawn"))) == (5, 4)
+        assert (len(read_visible_files("out/labels")), len(read_visible_files("out/drawn"))) == (
+            5,
+            4,
+        )
 
 
 def test_a_files_name_is_no_folder(detect):

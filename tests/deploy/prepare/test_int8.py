@@ -31,7 +31,7 @@ def multiply_weights(model, name, index, factor):
     tensor.CopyFrom(onnx.numpy_helper.from_array(values, name))
 
 
-def test_the_command_writes_an_accurate_model_with_7_bit_weights(cli, shapes, monkeypatch):
+def test_the_command_writes_an_accurate_model_with_7_bit_weights(cli, shapes_detector, monkeypatch):
     fake_speed_up(monkeypatch, 2.0)
     Path("photos").mkdir()
     for index, image in enumerate(SCENES):
@@ -46,9 +46,9 @@ def test_the_command_writes_an_accurate_model_with_7_bit_weights(cli, shapes, mo
 
     quantized = Detector("int8.onnx")
     unseen_images = [make_scene(seed).image for seed in range(50, 60)]
-    sums = sum(agreement_sums(shapes(image), quantized(image)) for image in unseen_images)
+    sums = sum(agreement_sums(shapes_detector(image), quantized(image)) for image in unseen_images)
     assert 0.9 < agreement(sums) < 1
-    assert quantized.info == shapes.info
+    assert quantized.info == shapes_detector.info
 
     graph = onnx.load("int8.onnx").graph
     assert "If" in {node.op_type for node in graph.node}
@@ -64,7 +64,9 @@ def test_the_command_writes_an_accurate_model_with_7_bit_weights(cli, shapes, mo
     assert "already prepared or quantised" in second_run.err
 
 
-def test_sensitive_layers_are_kept_in_float_until_the_agreement_is_reached(here, monkeypatch):
+def test_sensitive_layers_are_kept_in_float_until_the_agreement_is_reached(
+    working_folder, monkeypatch
+):
     fake_speed_up(monkeypatch, 2.0)
     # The first layer gets one channel with huge values, which the second layer ignores. The float
     # model still works, but in int8 that channel's range leaves no precision for the others.
@@ -93,7 +95,7 @@ def test_sensitive_layers_are_kept_in_float_until_the_agreement_is_reached(here,
     [(1.0, 0.5, "no faster"), (2.0, 1.0, "both reaches an agreement of 1 and is faster")],
 )
 def test_a_slow_or_inaccurate_model_is_not_written(
-    here, monkeypatch, speed_up, min_agreement, reason
+    working_folder, monkeypatch, speed_up, min_agreement, reason
 ):
     fake_speed_up(monkeypatch, speed_up)
     with pytest.raises(ModelError, match=f"{reason}.*; nothing was written$"):
@@ -107,7 +109,7 @@ def test_too_few_photos_are_refused(cli, photos):
     assert "8 photos or more" in cli(*command, "--photos", photos).err
 
 
-def test_photos_with_too_few_objects_are_refused(here):
+def test_photos_with_too_few_objects_are_refused(working_folder):
     black_photos = [np.zeros((64, 64, 3), np.uint8)] * 9
     with pytest.raises(ModelError, match="too few"):
         prepare("shapes", "int8.onnx", int8=True, photos=black_photos)

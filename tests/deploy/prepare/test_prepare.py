@@ -35,10 +35,10 @@ EXPORTS_WITHOUT_RAW_HEADS = ("p6-heads", "p6-flat")
 
 
 @pytest.fixture(scope="module")
-def prepared_path(shapes, tmp_path_factory):
+def prepared_path(shapes_detector, tmp_path_factory):
     """The path of a prepared copy of the shapes model."""
     path = tmp_path_factory.mktemp("prepared") / "prepared.onnx"
-    prepare(shapes, path)
+    prepare(shapes_detector, path)
     return path
 
 
@@ -65,9 +65,9 @@ def save_with_metadata_version(path, version):
     return path
 
 
-@pytest.mark.parametrize("export_name", exports.LAYOUTS)
+@pytest.mark.parametrize("export_name", exports.DERIVED_MODELS)
 def test_every_layout_keeps_its_detections(export_name, scene, tmp_path):
-    original = Detector(exports.derive(SHAPES_MODEL, export_name, tmp_path), threads=1)
+    original = Detector(exports.derive_model(SHAPES_MODEL, export_name, tmp_path), threads=1)
     prepare(original, tmp_path / "prepared.onnx")
     onnx.checker.check_model(tmp_path / "prepared.onnx")
 
@@ -89,7 +89,7 @@ def test_a_class_layer_as_wide_as_the_objectness_or_box_layer_is_told_apart(
             set_values(tensor, onnx.numpy_helper.to_array(tensor)[:num_classes])
     model.graph.ClearField("value_info")
     onnx.save(model, tmp_path / "few_classes.onnx")
-    original = Detector(exports.derive(tmp_path / "few_classes.onnx", "mmdet", tmp_path))
+    original = Detector(exports.derive_model(tmp_path / "few_classes.onnx", "mmdet", tmp_path))
 
     outcomes = prepare(original, tmp_path / "prepared.onnx")
     assert outcomes["raw heads exposed"] == "done"
@@ -100,8 +100,8 @@ def test_a_class_layer_as_wide_as_the_objectness_or_box_layer_is_told_apart(
 
 
 @pytest.mark.parametrize("model_name", ["megvii-416", "legacy-416", "heads-640", "scrambled-640"])
-def test_every_step_succeeds_on_real_models(data, coco_photos, model_name, tmp_path):
-    original = Detector(data / "models" / f"nano-{model_name}.onnx", threads=1)
+def test_every_step_succeeds_on_real_models(real_data, coco_photos, model_name, tmp_path):
+    original = Detector(real_data / "models" / f"nano-{model_name}.onnx", threads=1)
     assert prepare(original, tmp_path / "prepared.onnx") == {
         "raw heads exposed": "done",
         "Focus folded into the first convolution": "done",
@@ -115,9 +115,11 @@ def test_every_step_succeeds_on_real_models(data, coco_photos, model_name, tmp_p
         assert_detections_close(prepared(photo), original(photo))
 
 
-def test_a_prepared_model_is_recognised_without_running_it(prepared_path, shapes, monkeypatch):
+def test_a_prepared_model_is_recognised_without_running_it(
+    prepared_path, shapes_detector, monkeypatch
+):
     monkeypatch.setattr(Model, "run", None)  # Any inference would raise a TypeError.
-    assert Detector(prepared_path).info == shapes.info
+    assert Detector(prepared_path).info == shapes_detector.info
     assert Detector(prepared_path, recipe="legacy").info.recipe == RECIPES["legacy"]
 
 
@@ -133,13 +135,15 @@ def test_metadata_of_a_newer_version_is_refused(tmp_path):
         Detector(path)
 
 
-def test_other_programs_get_every_value_and_no_warning(prepared_path, shapes, scene, capfd):
+def test_other_programs_get_every_value_and_no_warning(
+    prepared_path, shapes_detector, scene, capfd
+):
     session = onnxruntime.InferenceSession(prepared_path)
     assert [model_input.name for model_input in session.get_inputs()] == ["images"]
 
     tensor, _ = preprocess(scene.image, 256)
     prepared_outputs = session.run(None, {"images": tensor})
-    for actual, expected in zip(prepared_outputs, shapes.model.run(tensor), strict=True):
+    for actual, expected in zip(prepared_outputs, shapes_detector.model.run(tensor), strict=True):
         np.testing.assert_allclose(actual, expected, atol=1e-3)
     assert capfd.readouterr() == ("", "")
 
@@ -197,7 +201,9 @@ def test_rect_pads_to_the_next_multiple_of_the_stride(prepared_path, recipe):
         assert_detections_close(detections, ground_truth, box_tol=8, score_tol=1)
 
 
-def test_a_rewrite_that_changes_the_results_is_left_out(shapes, scene, tmp_path, monkeypatch):
+def test_a_rewrite_that_changes_the_results_is_left_out(
+    shapes_detector, scene, tmp_path, monkeypatch
+):
     def shift_boxes(variant, original):
         proto = onnx.ModelProto()
         proto.CopyFrom(variant.proto)
@@ -207,9 +213,11 @@ def test_a_rewrite_that_changes_the_results_is_left_out(shapes, scene, tmp_path,
         yield variant._replace(proto=proto)
 
     monkeypatch.setattr(steps, "_BASIC_REWRITES", {Step.CHAIN_POOLS: shift_boxes})
-    outcomes = prepare(shapes, tmp_path / "prepared.onnx")
+    outcomes = prepare(shapes_detector, tmp_path / "prepared.onnx")
     assert outcomes["pools chained"] == "left out: the results would change"
-    assert_detections_close(Detector(tmp_path / "prepared.onnx")(scene.image), shapes(scene.image))
+    assert_detections_close(
+        Detector(tmp_path / "prepared.onnx")(scene.image), shapes_detector(scene.image)
+    )
 
 
 def test_no_branches_is_refused_for_a_model_that_has_branches(cli, prepared_path):

@@ -8,7 +8,7 @@ import pytest
 from npyolox import InputError
 from npyolox.io.results.readers import read_results
 
-pytestmark = pytest.mark.usefixtures("here")  # Each test runs in an empty working folder.
+pytestmark = pytest.mark.usefixtures("working_folder")  # Each test runs in an empty working folder.
 
 HEADER = "x1,y1,x2,y2,confidence,class_id\n"
 FIRST_LINE = "-1.5,2,1234.5,40.25,0.875,3\n"

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from opencv_port import turned
+from opencv_port import save_with_exif_rotation
 from PIL import Image
 
 from npyolox import Detector
@@ -17,4 +17,4 @@ def busy(tmp_path_factory):
     """A picture that the model is unsure about, so that every convention matters."""
     layers = [make_scene(seed, (300, 400), 30).image for seed in (5, 6, 7)]
     picture = Image.fromarray(np.mean(layers, axis=0).astype(np.uint8))
-    return turned(picture, tmp_path_factory.mktemp("busy") / "busy.jpg")
+    return save_with_exif_rotation(picture, tmp_path_factory.mktemp("busy") / "busy.jpg")

@@ -4,17 +4,17 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from exports import derive
-from noisy import noisy_port, with_precision
-from opencv_port import FAULTS, Port, turned, write_table
-from outcomes import ids
+from exports import derive_model
+from noisy import noisy_port, simulate_low_precision
+from opencv_port import FAULTS, OpenCvPort, save_with_exif_rotation, write_detections_csv
+from outcomes import cause_ids
 from PIL import Image
 
 from npyolox import PRESETS, Detector, InputError, compare, preprocess
 from npyolox.model.official import SHAPES_MODEL
 from npyolox.scenes import make_scene
 
-PORT = Port(SHAPES_MODEL)
+PORT = OpenCvPort(SHAPES_MODEL)
 
 
 def save_port(result, folder=".", suffix=".npy"):
@@ -40,7 +40,7 @@ def test_each_fault_is_named_from_detections_alone(fault, busy, megvii):
     )
     assert (report.verdict, report.first_divergence) == ("differs", "detections")
     # On one photo, a cap is as good as a higher threshold.
-    assert ids(report)[fault == "max-detections"] == fault
+    assert cause_ids(report)[fault == "max-detections"] == fault
     assert report.stages[0].explained
 
 
@@ -67,10 +67,13 @@ def test_a_correct_port_agrees_at_every_stage(busy, cli, suffix):
 def test_one_fault_is_blamed_once(busy, megvii, fault):
     result = PORT(busy, [fault])
     report = compare(busy, result, megvii)
-    assert ([stage.match for stage in report.stages], ids(report)) == ([False, True, True], [fault])
+    assert ([stage.match for stage in report.stages], cause_ids(report)) == (
+        [False, True, True],
+        [fault],
+    )
     del result["input"]
     report = compare(busy, result, megvii)
-    assert ([stage.match for stage in report.stages], ids(report)) == ([False, True], [fault])
+    assert ([stage.match for stage in report.stages], cause_ids(report)) == ([False, True], [fault])
 
 
 @pytest.mark.parametrize(
@@ -81,13 +84,13 @@ def test_one_fault_is_blamed_once(busy, megvii, fault):
     ],
 )
 def test_faults_in_the_outputs(busy, tmp_path, ours, theirs, cause):
-    outputs = Port(derive(SHAPES_MODEL, theirs, tmp_path))(busy)["outputs"]
+    outputs = OpenCvPort(derive_model(SHAPES_MODEL, theirs, tmp_path))(busy)["outputs"]
     report = compare(
         busy,
         {"outputs": outputs},
-        derive(SHAPES_MODEL, ours, tmp_path),
+        derive_model(SHAPES_MODEL, ours, tmp_path),
     )
-    assert (report.first_divergence, ids(report)) == ("outputs", [cause])
+    assert (report.first_divergence, cause_ids(report)) == ("outputs", [cause])
 
 
 def test_faults_in_two_stages_and_a_picture(busy, cli):
@@ -206,11 +209,11 @@ def test_an_empty_photo_does_not_take_its_namesakes_rows(cli, photos):
 
 
 @pytest.mark.parametrize("name", ["detections.npy", "detections.bin"])
-def test_detections_as_a_tensor(busy, megvii, here, name):
+def test_detections_as_a_tensor(busy, megvii, working_folder, name):
     for faults in [], ["grid-swap"]:
         rows = PORT(busy, faults)["detections"].astype("f4")
         np.save(name, rows) if name.endswith("npy") else rows.tofile(name)
-        assert ids(compare(busy, ".", megvii)) == faults
+        assert cause_ids(compare(busy, ".", megvii)) == faults
 
 
 def test_a_data_set_sums_up(cli, photos):
@@ -248,7 +251,7 @@ def test_many_faults_at_once(busy, faults):
 
 def test_the_old_normalised_recipe_is_named_from_the_tensor(busy, megvii):
     tensor, _ = preprocess(busy, 256, "legacy")
-    assert ids(compare(busy, {"input": tensor}, megvii)) == ["normalization", "channel-order"]
+    assert cause_ids(compare(busy, {"input": tensor}, megvii)) == ["normalization", "channel-order"]
 
 
 @pytest.mark.parametrize("noise", ["tf32", "fp16", "decoder"])
@@ -258,17 +261,17 @@ def test_noise_agrees_at_every_stage_and_hides_no_fault(busy, megvii, noise):
     for given in result, result["detections"], {"outputs": result["outputs"]}:
         report = compare(busy, given, megvii)
         assert (report.verdict, report.causes) == ("agrees", [])
-    assert ids(compare(busy, port(busy, ["half-cell-offset"])["detections"], megvii)) == [
+    assert cause_ids(compare(busy, port(busy, ["half-cell-offset"])["detections"], megvii)) == [
         "half-cell-offset"
     ]
     assert not compare(busy, result["detections"], megvii, box_tol=1e-4, score_tol=1e-7)
 
 
 def test_low_precision_passes_only_with_an_agreement_that_it_reaches(busy, megvii):
-    port = Port(with_precision(SHAPES_MODEL, 5, True))
+    port = OpenCvPort(simulate_low_precision(SHAPES_MODEL, 5, True))
     for given in port(busy)["detections"], port(busy):
         report = compare(busy, given, megvii)
-        assert (report.verdict, report.match, ids(report)) == (
+        assert (report.verdict, report.match, cause_ids(report)) == (
             "low-precision",
             False,
             ["low-precision"],
@@ -298,16 +301,22 @@ def test_an_unknown_fault_gets_no_guess(busy, megvii, change):
     assert "No known cause" in str(report)
 
 
-def test_a_fault_of_a_few_photos_among_many(here, megvii):
+def test_a_fault_of_a_few_photos_among_many(working_folder, megvii):
     Path("many").mkdir()
     for seed in range(60):
         picture = Image.fromarray(make_scene(seed, (120, 160)).image)
-        turned(picture, f"many/{seed}.jpg") if seed in (1, 31) else picture.save(f"many/{seed}.jpg")
+        save_with_exif_rotation(picture, f"many/{seed}.jpg") if seed in (1, 31) else picture.save(
+            f"many/{seed}.jpg"
+        )
     rows = {path.name: PORT(path, ["exif"])["detections"] for path in Path("many").iterdir()}
-    write_table("all.csv", rows)
+    write_detections_csv("all.csv", rows)
     report = compare("many", "all.csv", megvii)
-    assert (ids(report), report.images_matched, report.stages[0].explained) == (["exif"], 58, True)
-    write_table(
+    assert (cause_ids(report), report.images_matched, report.stages[0].explained) == (
+        ["exif"],
+        58,
+        True,
+    )
+    write_detections_csv(
         "all.csv", {name: PORT(f"many/{name}")["detections"] for name in rows if name != "1.jpg"}
     )
     assert compare("many", "all.csv", megvii).verdict == "differs"
@@ -323,7 +332,7 @@ def test_the_picture_has_the_reference_where_it_belongs(busy, megvii):
 def test_reports_for_ci_and_colleagues_keep_names_as_text(cli, photos):
     name = '<script>&"\x01.jpg'
     (photos / "1.jpg").rename(photos / name)
-    write_table(
+    write_detections_csv(
         "all.csv", {path.name: PORT(path, ["grid-swap"])["detections"] for path in photos.iterdir()}
     )
     command = "compare", photos, "all.csv", "-m", "shapes", "--junit", "r.xml", "--html", "r.html"
@@ -337,7 +346,9 @@ def test_reports_for_ci_and_colleagues_keep_names_as_text(cli, photos):
     assert "add the column to tx" in page
     assert page.count('src="data:image/jpeg') == page.count("src=") == 8
     assert cli(*command).refused("--overwrite")
-    write_table("all.csv", {path.name: PORT(path)["detections"] for path in photos.iterdir()})
+    write_detections_csv(
+        "all.csv", {path.name: PORT(path)["detections"] for path in photos.iterdir()}
+    )
     assert cli(*command, "--overwrite").status == 0
     assert ElementTree.parse("r.xml").getroot().attrib == {
         "tests": "1",

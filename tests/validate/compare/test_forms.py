@@ -7,9 +7,9 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from exports import derive
-from opencv_port import Port
-from outcomes import ids
+from exports import derive_model
+from opencv_port import OpenCvPort
+from outcomes import cause_ids
 from PIL import Image
 
 from npyolox import InputError, compare
@@ -19,16 +19,16 @@ from npyolox.scenes import CLASS_NAMES
 
 @pytest.fixture(scope="module")
 def flat(tmp_path_factory):
-    return derive(SHAPES_MODEL, "megvii", tmp_path_factory.mktemp("flat"))
+    return derive_model(SHAPES_MODEL, "megvii", tmp_path_factory.mktemp("flat"))
 
 
 @pytest.fixture(scope="module")
 def result(flat, busy):
-    return Port(flat)(busy)
+    return OpenCvPort(flat)(busy)
 
 
 @pytest.fixture
-def port(here):
+def port(working_folder):
     Path("port").mkdir()
     return Path("port")
 
@@ -97,7 +97,7 @@ WRITTEN = {
 
 
 @pytest.mark.parametrize("file", WRITTEN)
-def test_detections_as_ports_write_them(busy, megvii, result, here, file):
+def test_detections_as_ports_write_them(busy, megvii, result, working_folder, file):
     write, form = WRITTEN[file]
     rows = result["detections"]
     Path(file).write_text(write(rows.tolist()))
@@ -106,7 +106,7 @@ def test_detections_as_ports_write_them(busy, megvii, result, here, file):
     assert compare(busy, file, megvii, form=form).verdict == "differs"
 
 
-def test_an_ambiguous_form_names_its_option(busy, megvii, result, here):
+def test_an_ambiguous_form_names_its_option(busy, megvii, result, working_folder):
     Path("a.csv").write_text(WRITTEN["xywh.csv"][0](result["detections"].tolist()))
     np.save("detections.npy", result["detections"][:, [5, 4, 1, 0, 3, 2]])
     for file, words in ("a.csv", "--form box=ltwh"), ("detections.npy", "--form columns="):
@@ -131,7 +131,7 @@ def test_tensors_as_ports_write_them(busy, flat, result, port):
         assert compare(busy, port, flat).verdict == "agrees", file
         (port / file).unlink()
     output.transpose(0, 2, 1).tofile(port / "output0.bin")
-    assert ids(compare(busy, port, flat)) == ["output-layout"]
+    assert cause_ids(compare(busy, port, flat)) == ["output-layout"]
     assert compare(busy, port, flat, form="transposed=true")
 
 
@@ -141,7 +141,7 @@ def test_quantised_outputs(busy, flat, result, port, dtype, zero_point):
     with pytest.raises(InputError, match="--form dtype=int8,scale="):
         compare(busy, port, flat)
     report = compare(busy, port, flat, form=f"dtype={dtype},scale=0.03,zero_point={zero_point}")
-    assert ids(report) == ["quantized-output"]
+    assert cause_ids(report) == ["quantized-output"]
     assert "quantised in steps of 0.03" in str(report)
 
 
@@ -156,12 +156,16 @@ def test_quantised_outputs(busy, flat, result, port, dtype, zero_point):
 )
 def test_how_outputs_differ(busy, flat, result, spoil, cause, words):
     report = compare(busy, {"outputs": spoil(result["outputs"][0])}, flat, min_agreement=0)
-    assert (report.match, ids(report), report.stages[0].min_tolerance) == (False, [cause], None)
+    assert (report.match, cause_ids(report), report.stages[0].min_tolerance) == (
+        False,
+        [cause],
+        None,
+    )
     assert words in str(report)
 
 
 def test_the_error_is_given_by_level_and_group(busy, megvii):
-    outputs = Port(SHAPES_MODEL)(busy)["outputs"]
+    outputs = OpenCvPort(SHAPES_MODEL)(busy)["outputs"]
     outputs[1][:, 4] += 3
     report = compare(busy, {"outputs": outputs}, megvii)
     errors = report.stages[0].details["errors"]
@@ -174,12 +178,12 @@ def test_the_error_is_given_by_level_and_group(busy, megvii):
 def test_a_folder_for_each_photo(flat, photos, port, lag):
     for index in range(4):
         (folder := port / str(index)).mkdir()
-        stages = Port(flat)(photos / f"{max(index - lag, 0)}.jpg")
+        stages = OpenCvPort(flat)(photos / f"{max(index - lag, 0)}.jpg")
         stages["outputs"][0].tofile(folder / "output0.raw")
         np.savetxt(folder / "detections.csv", stages["detections"], delimiter=",")
     report = compare(photos, port, flat)
     assert [stage.name for stage in report.stages] == ["outputs", "detections"]
-    assert ids(report) == ["stale-output"][:lag]
+    assert cause_ids(report) == ["stale-output"][:lag]
     assert report.stages[1].match
     assert compare(photos / "0.jpg", port, flat)
 
@@ -227,9 +231,9 @@ def test_the_first_layer_that_departs(busy, megvii, result, port, spoilt):
     )
 
 
-def test_class_names_may_differ_in_case_and_spacing(cli, shapes, scene):
+def test_class_names_may_differ_in_case_and_spacing(cli, shapes_detector, scene):
     Image.fromarray(scene.image).save("photo.png")
-    found = shapes("photo.png")
+    found = shapes_detector("photo.png")
     entries = [
         {"label": f" {name.upper()} ".replace(" ", "\xa0"), "score": score, "box": box}
         for name, score, box in zip(

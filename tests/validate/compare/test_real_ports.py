@@ -5,8 +5,8 @@ import shutil
 import numpy as np
 import pytest
 from noisy import noisy_port
-from opencv_port import write_table
-from outcomes import ids
+from opencv_port import write_detections_csv
+from outcomes import cause_ids
 
 from npyolox import Detector, compare
 
@@ -34,31 +34,31 @@ PORTS = {
 
 
 @pytest.fixture(scope="module")
-def folder(data, tmp_path_factory):
+def folder(real_data, tmp_path_factory):
     path = tmp_path_factory.mktemp("photos")
-    for name in (data / "ports/photos.txt").read_text().split():
-        shutil.copy(data / "coco/images" / name, path)
+    for name in (real_data / "ports/photos.txt").read_text().split():
+        shutil.copy(real_data / "coco/images" / name, path)
     return path
 
 
 @pytest.fixture(scope="module")
-def nano(data):
-    return data / "models/nano-megvii-416.onnx"
+def nano(real_data):
+    return real_data / "models/nano-megvii-416.onnx"
 
 
 @pytest.mark.parametrize("port", PORTS)
-def test_each_port_from_its_detections(data, folder, nano, port):
-    model = data / "models/nano-legacy-416.onnx" if port == "hpc203" else nano
+def test_each_port_from_its_detections(real_data, folder, nano, port):
+    model = real_data / "models/nano-legacy-416.onnx" if port == "hpc203" else nano
     preset, causes = PORTS[port]
-    report = compare(folder, data / "ports" / port / "detections.csv", model, preset=preset)
-    assert (report.match, ids(report)) == (not causes, causes.split())
+    report = compare(folder, real_data / "ports" / port / "detections.csv", model, preset=preset)
+    assert (report.match, cause_ids(report)) == (not causes, causes.split())
 
 
-def test_tensors_of_a_healthy_and_of_a_ruined_int8_model(data, folder, nano):
+def test_tensors_of_a_healthy_and_of_a_ruined_int8_model(real_data, folder, nano):
     healthy, ruined = (
         compare(
             folder / "000000000139.jpg",
-            data / "ports" / port,
+            real_data / "ports" / port,
             nano,
             preset="megvii-onnx,clip=edge",
             min_agreement=0.8,
@@ -66,27 +66,27 @@ def test_tensors_of_a_healthy_and_of_a_ruined_int8_model(data, folder, nano):
         for port in ("tflite-dynamic", "tflite-int8")
     )
     assert (healthy.verdict, healthy.match) == ("low-precision", True)
-    assert (ruined.match, ids(ruined)) == (False, ["quantized-output"])
+    assert (ruined.match, cause_ids(ruined)) == (False, ["quantized-output"])
     assert "clamped to 0..0.996" in str(ruined)
     assert ruined.stages[0].min_tolerance is None
 
 
-def test_what_two_ports_write_by_themselves(data, folder, nano):
-    photo, ports = folder / "000000000139.jpg", data / "ports"
+def test_what_two_ports_write_by_themselves(real_data, folder, nano):
+    photo, ports = folder / "000000000139.jpg", real_data / "ports"
     for file, form in (
         ("libreyolo-web/000000000139.json", None),
         ("frigate/000000000139.npy", "columns=class:score:y1:x1:y2:x2"),
     ):
         own = compare(photo, ports / file, nano, form=form, preset=PORTS[file.split("/")[0]][0])
         retyped = compare(photo, (ports / file).parent, nano, preset=PORTS[file.split("/")[0]][0])
-        assert (own.verdict, ids(own)) == (retyped.verdict, ids(retyped))
+        assert (own.verdict, cause_ids(own)) == (retyped.verdict, cause_ids(retyped))
         assert own.stages[0].explained
         assert own.agreement == pytest.approx(retyped.agreement, abs=1e-4)
 
 
 @pytest.mark.parametrize("port", ["gpu-tf32", "stb-image"])
-def test_one_photo_seldom_alarms(data, folder, nano, port):
-    detector, file = Detector(nano, preset="megvii"), data / "ports" / port / "detections.csv"
+def test_one_photo_seldom_alarms(real_data, folder, nano, port):
+    detector, file = Detector(nano, preset="megvii"), real_data / "ports" / port / "detections.csv"
     busy = [photo for photo in folder.iterdir() if len(detector(photo)) >= 5]
     assert np.mean([bool(compare(photo, file, detector)) for photo in busy]) >= 0.9
 
@@ -102,7 +102,7 @@ def test_one_photo_seldom_alarms(data, folder, nano, port):
 )
 def test_faults_are_named_through_noise(folder, nano, noise, faults, tmp_path):
     port = noisy_port(nano, noise)
-    write_table(
+    write_detections_csv(
         tmp_path / "a.csv", {own.name: port(own, faults)["detections"] for own in folder.iterdir()}
     )
-    assert ids(compare(folder, tmp_path / "a.csv", nano, preset="megvii")) == faults
+    assert cause_ids(compare(folder, tmp_path / "a.csv", nano, preset="megvii")) == faults

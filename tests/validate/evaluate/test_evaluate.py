@@ -133,16 +133,24 @@ def test_no_detections_score_zero_and_mismatches_are_refused(cli):
         ("scrambled-640", 34.20, 34.41),
     ],
 )
-def test_real_models_reach_their_recorded_ap(data, cli, name, hard, weighted):
-    command = "eval", data / "coco/images", data / "coco/instances.json", "--json"
+def test_real_models_reach_their_recorded_ap(real_data, cli, name, hard, weighted):
+    command = "eval", real_data / "coco/images", real_data / "coco/instances.json", "--json"
     for preset, expected in ("megvii", hard), ("default,clip=none", weighted):
-        run = cli(*command, "-m", data / "models" / f"nano-{name}.onnx", "--preset", preset)
+        run = cli(*command, "-m", real_data / "models" / f"nano-{name}.onnx", "--preset", preset)
         assert json.loads(run.out)["AP"] == pytest.approx(expected, abs=0.05)
 
 
-def test_coco_results_carry_cocos_own_ids(data, cli):
+def test_coco_results_carry_cocos_own_ids(real_data, cli):
     options = "--preset", "megvii", "--conf", 0.001, "--iou", 0.65, "--format", "coco"
-    run = cli("detect", data / "coco/images", "-m", data / "models/nano-megvii-416.onnx", *options)
+    run = cli(
+        "detect",
+        real_data / "coco/images",
+        "-m",
+        real_data / "models/nano-megvii-416.onnx",
+        *options,
+    )
     Path("r.json").write_text(run.out)
-    run = cli("eval", data / "coco/images", data / "coco/instances.json", "--results", "r.json")
+    run = cli(
+        "eval", real_data / "coco/images", real_data / "coco/instances.json", "--results", "r.json"
+    )
     assert "\nAP         31.30\n" in run.out

@@ -43,8 +43,8 @@ def stock(tmp_path_factory):
 
 
 @pytest.fixture
-def clean(stock, here):
-    shutil.copytree(stock[0], here, dirs_exist_ok=True)
+def clean(stock, working_folder):
+    shutil.copytree(stock[0], working_folder, dirs_exist_ok=True)
     shutil.copytree("run", "bare", ignore=shutil.ignore_patterns(".*"))
     return stock[1]
 
@@ -283,20 +283,22 @@ def test_the_figures_are_pycocotools(cli, clean):
     assert list(ours.values()) == pytest.approx(100 * theirs.stats[:6], abs=0.001)
 
 
-def test_a_coco_model_on_a_roboflow_file(cli, data):
-    truth = json.loads((data / "coco/instances.json").read_text())
+def test_a_coco_model_on_a_roboflow_file(cli, real_data):
+    truth = json.loads((real_data / "coco/instances.json").read_text())
     new_ids = {1: 3, 3: 1, 18: 2}  # person, car and dog, as Roboflow sorts them
     names = ["things", "car", "dog", "person"]
     truth["categories"] = [{"id": i, "name": name} for i, name in enumerate(names)]
     kept = (box for box in truth["annotations"] if box["category_id"] in new_ids)
     truth["annotations"] = [{**box, "category_id": new_ids[box["category_id"]]} for box in kept]
     Path("t.json").write_text(json.dumps(truth))
-    photos, model = data / "coco/images", ("-m", data / "models/nano-megvii-416.onnx")
+    photos, model = real_data / "coco/images", ("-m", real_data / "models/nano-megvii-416.onnx")
     cli("detect", photos, *model, *LOW, "--format", "yolo", "--format", "coco", "-o", "run")
     shutil.copytree("run", "bare", ignore=shutil.ignore_patterns(".*"))
     for scored in model, ("--results", "bare/labels"), ("--results", "bare/detections.json"):
         result = json.loads(cli("eval", photos, "t.json", "--json", *scored).out)
         assert result["per_class"]["person"] == pytest.approx(41.08, abs=0.02)
         assert list(result["classes"]) == names[1:]
-    run = cli("eval", photos, data / "coco/instances.json", *model, "--classes", "person", "--json")
+    run = cli(
+        "eval", photos, real_data / "coco/instances.json", *model, "--classes", "person", "--json"
+    )
     assert ap(run) == 41.08

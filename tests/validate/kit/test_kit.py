@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import pytest
-from exports import derive
+from exports import derive_model
 
 import npyolox
 from npyolox.model.official import SHAPES_MODEL
@@ -34,7 +34,7 @@ def read_only_kit(tmp_path_factory):
 
 
 @pytest.fixture
-def kit(read_only_kit, here):
+def kit(read_only_kit, working_folder):
     """A copy of the standard kit, into which a test may write answers."""
     return Path(shutil.copytree(read_only_kit, "kit"))
 
@@ -239,13 +239,15 @@ def test_a_mistyped_recipe_is_refused(read_only_kit, cli):
     assert cli("vectors", "--check", read_only_kit, "--recipe", "megvi").refused("unknown recipe")
 
 
-def test_the_kit_of_a_model_and_photo_holds_its_candidates_and_detections(cli, photos, shapes):
+def test_the_kit_of_a_model_and_photo_holds_its_candidates_and_detections(
+    cli, photos, shapes_detector
+):
     photo = photos / "1.jpg"
     assert cli("vectors", "-o", "kit", "-m", "shapes", photo).status == 0
     detection_rows = np.load("kit/postprocess-model/expected/detections.npy")
     candidate_rows = np.load("kit/candidates-model/expected/detections.npy")
     boxes = detection_rows[:, :4]
-    np.testing.assert_allclose(boxes, shapes(photo).xyxy, atol=1e-3)
+    np.testing.assert_allclose(boxes, shapes_detector(photo).xyxy, atol=1e-3)
     assert len(candidate_rows) > len(detection_rows)
 
 
@@ -278,8 +280,10 @@ def assert_kit_expects_the_detectors_results(cli, model, photo, extra_flags=(), 
 
 
 @pytest.mark.parametrize("layout", ["decoded", "hailo", "mmdeploy", "scrambled"])
-def test_the_kit_agrees_with_the_detector_for_other_output_layouts(cli, photos, here, layout):
-    model = derive(SHAPES_MODEL, layout, here)
+def test_the_kit_agrees_with_the_detector_for_other_output_layouts(
+    cli, photos, working_folder, layout
+):
+    model = derive_model(SHAPES_MODEL, layout, working_folder)
     assert_kit_expects_the_detectors_results(cli, model, photos / "1.jpg")
 
 
