@@ -406,7 +406,7 @@ class DerivedModel(NamedTuple):
 
 # The test models, by name. Several of them can have the same layout.
 DERIVED_MODELS = {
-    "heads": DerivedModel("heads", Export.maps),
+    "heads": DerivedModel("heads", Export.head_maps),
     "coarsest-first": DerivedModel("heads", lambda export: export.head_maps()[::-1]),
     "megvii": DerivedModel("megvii", lambda export: [export.flat_rows()]),
     "decoded": DerivedModel(

@@ -13,7 +13,7 @@ from npyolox.cli.options import add_model_options, make_detector
 from npyolox.cli.printing import escape_unprintable
 from npyolox.conventions.layouts import LAYOUTS
 from npyolox.conventions.recipes import RECIPES
-from npyolox.model.facts import COMPARABLE_RECIPE_PARTS
+from npyolox.model.facts import PARTS_CHECKED_ON_PHOTOS
 
 if TYPE_CHECKING:
     from npyolox.deploy.detector import Detector
@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
     detector = make_detector(arguments, photos=arguments.photos)
     info = detector.info
     evidence = info.evidence
-    if not arguments.photos and info.assumed.intersection(COMPARABLE_RECIPE_PARTS):
+    if not arguments.photos and info.assumed.intersection(PARTS_CHECKED_ON_PHOTOS):
         evidence["recipe"] += " Give photos after MODEL to check all of this except the padding."
     report = {
         "model": detector.model.file.name,

@@ -69,6 +69,11 @@ class Layout:
         as_count("finest_stride", self.finest_stride)
 
     @property
+    def has_one_row_per_anchor(self) -> bool:
+        """Whether a single output lists the anchors of all levels, each with its own values."""
+        return self.arrangement == "flat"
+
+    @property
     def is_raw_heads(self) -> bool:
         """Whether the outputs are the unprocessed maps of the network's last convolutions."""
         return self == Layout(root=self.root)

@@ -19,7 +19,7 @@ RECIPE_PARTS = {"channels": "channel order", "normalization": "normalisation", "
 
 # These parts can be found out by comparing recipes on photos, which is done in this order. The
 # padding changes the detections too little for that.
-COMPARABLE_RECIPE_PARTS = ("normalization", "channels")
+PARTS_CHECKED_ON_PHOTOS = ("normalization", "channels")
 
 
 class Origin(enum.Enum):

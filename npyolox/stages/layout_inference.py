@@ -137,7 +137,7 @@ def best_layout_candidate(outputs: list[Array], input_shape: Shape) -> LayoutCan
     most_common = candidates[0]
     # In any other layout of this shape, box values would be among the columns read as scores,
     # and those columns would not all lie between 0 and 1.
-    if most_common.heads.layout.arrangement == "flat" and most_common.heads.layout.activated:
+    if most_common.heads.layout.has_one_row_per_anchor and most_common.heads.layout.activated:
         return most_common
 
     plausible = [candidate for candidate in candidates if candidate.is_plausible]
@@ -181,7 +181,7 @@ def matching_structures(shapes: OutputShapes, input_shape: Shape) -> list[Output
         return per_anchor
     # Only tables of final detections are left. An output with one row per anchor can match such a
     # table by accident, if it lacks its batch axis or was made for another input size.
-    if structures and not _has_one_row_per_anchor(shapes):
+    if structures and not _row_count_suggests_anchors(shapes):
         return structures
 
     if unsupported := identify_by_output_shapes(shapes, input_shape):
@@ -195,7 +195,7 @@ def matching_structures(shapes: OutputShapes, input_shape: Shape) -> list[Output
     )
 
 
-def _has_one_row_per_anchor(shapes: OutputShapes) -> bool:
+def _row_count_suggests_anchors(shapes: OutputShapes) -> bool:
     """Return whether there is a single output, with a row count that suggests anchors."""
     if len(shapes) != 1:
         return False

@@ -106,7 +106,7 @@ def refuse_wrong_layout(heads: Heads) -> None:
 
 def may_lack_objectness(heads: Heads) -> bool:
     """Return whether each row may be a box followed by final scores, with no objectness column."""
-    if heads.layout.arrangement != "flat" or not heads.layout.activated:
+    if not heads.layout.has_one_row_per_anchor or not heads.layout.activated:
         return False
     _, class_scores = anchor_probabilities(heads)
     return bool(np.median(class_scores.max(axis=1)) < _MIN_BEST_CLASS_PROBABILITY)

@@ -20,7 +20,7 @@ from npyolox.conventions.recipes import Recipe
 from npyolox.detections import Detections
 from npyolox.errors import ImageError
 from npyolox.io.sampling import shuffled_sample
-from npyolox.model.facts import COMPARABLE_RECIPE_PARTS, RecipeComparison
+from npyolox.model.facts import PARTS_CHECKED_ON_PHOTOS, RecipeComparison
 from npyolox.model.file import ModelFile
 from npyolox.model.info import ModelInfo
 from npyolox.model.pipeline import Pipeline
@@ -92,7 +92,7 @@ def resolve_assumed_recipe(pipeline: Pipeline, sample: RecipeSample) -> ModelInf
     Nothing is run if no part is assumed, or if the channel order has been compared before.
     """
     info = pipeline.info
-    assumed_parts = [part for part in COMPARABLE_RECIPE_PARTS if part in info.assumed]
+    assumed_parts = [part for part in PARTS_CHECKED_ON_PHOTOS if part in info.assumed]
     was_compared = any(comparison.part == "channels" for comparison in info.recipe_comparisons)
     if not assumed_parts or was_compared:
         return info

@@ -96,7 +96,7 @@ VERSION_1_INDENTED_LIST = json.dumps([json.loads(VERSION_1_LINE)], indent=2)
 def test_a_version_1_record_gives_its_rows_class_names_and_image_shape(text):
     assert write_and_read("a.jsonl", text) == {"a.jpg": [SECOND_ROW]}
     results = read_results("a.jsonl")
-    assert results.names == {0: "person"}
+    assert results.class_names == {0: "person"}
     assert results.shapes == {"a.jpg": (9, 9)}
 
 
