@@ -23,11 +23,15 @@ from npyolox.photos.headers import read_header
 _MAX_12_BIT_VALUE = 4095
 # Pillow loads 16-bit grey with alpha as RGBA, so that raw mode counts as colour here.
 _GREY_ALPHA_RAW_MODE = "LA;16B"
+# A raw mode with 16 bits per channel ends with a byte order: big-endian, little-endian or native.
+# A raw mode without a byte order, such as "BGR;16" in a BMP, has 16 bits for the entire pixel.
+_16_BIT_CHANNEL_SUFFIXES = (";16B", ";16L", ";16N")
 
 
 def is_16_bit_colour(picture: ImageFile.ImageFile) -> bool:
-    """Return whether an image, which must not be loaded yet, is stored as 16-bit colour."""
-    return picture.mode.startswith("RGB") and ";16" in _read_raw_mode(picture)
+    """Return whether an image, which must not be loaded yet, has 16-bit colour channels."""
+    is_colour = picture.mode.startswith("RGB")
+    return is_colour and _read_raw_mode(picture).endswith(_16_BIT_CHANNEL_SUFFIXES)
 
 
 def rescale_16_bit_colour(picture: ImageFile.ImageFile, file: IO[bytes]) -> None:

@@ -225,7 +225,7 @@ def _convert_to_photo(decoded: DecodedImage, upright: bool) -> Photo:
         return Photo(pixels, decoded.page_count)
 
     full_width, full_height = decoded.full_size
-    axes_were_swapped = pixels.shape[:2] != (picture.height, picture.width)
+    axes_were_swapped = exif_code in EXIF_CODES_THAT_SWAP_AXES
     full_shape = (full_width, full_height) if axes_were_swapped else (full_height, full_width)
     return Photo(pixels, decoded.page_count, full_shape)
 

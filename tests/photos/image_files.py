@@ -33,6 +33,22 @@ def make_exif(orientation):
     return exif
 
 
+def build_rgb565_bmp(values):
+    """Return the bytes of a BMP with ``[H, W]`` 16-bit pixels. The width must be even."""
+    height, width = values.shape
+    pixel_data = values[::-1].astype("<u2").tobytes()  # The bottom row is stored first.
+    colour_masks = struct.pack("<III", 0xF800, 0x07E0, 0x001F)
+    # The fields are the header's size, the image's size, 1 plane, 16 bits per pixel, and the code
+    # for "colour masks follow". The remaining 20 bytes may be zero.
+    image_header = struct.pack("<IiiHHI20x", 40, width, height, 1, 16, 3)
+    file_header = struct.Struct("<2sI4xI")
+    pixel_offset = file_header.size + len(image_header) + len(colour_masks)
+    file_size = pixel_offset + len(pixel_data)
+    return (
+        file_header.pack(b"BM", file_size, pixel_offset) + image_header + colour_masks + pixel_data
+    )
+
+
 def build_png(width, height, bit_depth=8, colour_type=PNG_COLOUR_TYPE_RGB, scanlines=None):
     """Return the bytes of a PNG that Pillow cannot write. Without scanlines, it has no pixels."""
     # The last three fields select the default compression, filtering and interlacing.

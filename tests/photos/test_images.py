@@ -13,6 +13,7 @@ from image_files import (
     PIXELS,
     PNG_COLOUR_TYPE_GREY_ALPHA,
     build_png,
+    build_rgb565_bmp,
     encode_image,
     make_exif,
 )
@@ -231,3 +232,13 @@ def test_grey_and_rgba_arrays_give_the_same_boxes_as_rgb(shapes_detector, scene)
 def test_an_array_of_the_wrong_type_or_shape_is_refused(shapes_detector, array, message_pattern):
     with pytest.raises(ImageError, match=message_pattern):
         shapes_detector(array)
+
+
+@pytest.mark.parametrize(
+    ("stored_value", "expected_rgb"),
+    [(0x0000, (0, 0, 0)), (0x0001, (0, 0, 8)), (0xF800, (255, 0, 0))],
+    ids=["black", "nearly black", "red"],
+)
+def test_a_bmp_with_16_bits_per_pixel_is_read_however_dark_it_is(stored_value, expected_rgb):
+    content = build_rgb565_bmp(np.full((4, 6), stored_value))
+    np.testing.assert_array_equal(load_image(content), np.full((4, 6, 3), expected_rgb))

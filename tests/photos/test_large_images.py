@@ -12,6 +12,7 @@ from PIL import Image, ImageOps
 
 from npyolox import Detector, ImageError, load_image
 from npyolox.photos import headers
+from npyolox.photos.images import read_photo
 from npyolox.testing import assert_detections_close
 
 LARGE_HEIGHT = 1921
@@ -123,3 +124,12 @@ def test_decoding_at_a_reduced_size_gives_boxes_in_the_full_photo(shapes_detecto
     callback_pixels, callback_detections = callback_arguments
     assert callback_pixels.shape == (LARGE_HEIGHT, LARGE_WIDTH, 3)
     assert_detections_close(callback_detections, detections)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_jpeg_that_is_square_only_when_reduced_keeps_its_upright_full_shape(orientation):
+    # At 1/8 of the size, both sides are rounded up to 321 pixels.
+    content = encode_image(Image.new("RGB", (2563, 2561)), "JPEG", exif=make_exif(orientation))
+    photo = read_photo(content, min_long_side=256)
+    assert photo.pixels.shape[:2] == (321, 321)
+    assert photo.full_shape == load_image(content).shape[:2]
