@@ -225,10 +225,16 @@ def detect_in_order(
     pending: deque[Future[list[Any]]] = deque()  # The oldest batch comes first.
     try:
         while True:
+            batch = []
             try:
-                batch = list(itertools.islice(remaining_items, batch_size))
+                # Appending one item at a time keeps the items that were read before an error.
+                for item in itertools.islice(remaining_items, batch_size):
+                    batch.append(item)
             except Exception:
-                # The caller's iterable raised an error. Yield the earlier batches' results first.
+                # The caller's iterable raised an error. Yield the results of all earlier items
+                # first, including the items of the incomplete batch.
+                if batch:
+                    pending.append(workers.executor.submit(task, batch))
                 yield from _yield_all_pending(workers, pending)
                 raise
             if not batch:

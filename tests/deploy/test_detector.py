@@ -178,6 +178,22 @@ def test_a_stream_yields_its_earlier_results_before_the_error_of_a_failing_sourc
     assert len(results) == 3
 
 
+@pytest.mark.parametrize("num_images", [0, 2, 3, 4])
+def test_a_stream_processes_the_incomplete_batch_of_a_failing_source(
+    shapes_detector, tmp_path, num_images
+):
+    def failing_camera():
+        yield from IMAGES[:num_images]
+        raise OSError("unplugged")
+
+    detector = Detector(derive_model(SHAPES_MODEL, "batch-of-3", tmp_path))
+    results = []
+    with pytest.raises(OSError, match="unplugged"):
+        for detections in detector.stream(failing_camera()):
+            results.append(detections)
+    assert_each_result_close(results, [shapes_detector(image) for image in IMAGES[:num_images]])
+
+
 def test_a_pickled_detector_works_without_its_model_file(shapes_detector, scene, tmp_path):
     model_path = derive_model(SHAPES_MODEL, "heads", tmp_path)
     pickled_detector = pickle.dumps(Detector(model_path))
