@@ -253,10 +253,14 @@ def _convert_final_detections(outputs: list[Array], columns: str) -> BlockPredic
     Each detection becomes one anchor. The detection's score becomes the objectness, and the class
     probabilities are 1 for the detection's class and 0 for all others. Objectness x class
     probability then equals the original score, so post-processing needs no special case.
+
+    A detection whose class id is NaN or infinite gets NaN class probabilities. Post-processing then
+    drops that detection with a warning, like any other anchor that holds a non-finite value.
     """
     table = read_columns(outputs, columns)
     scores = table["score"]
-    class_ids = table["class"]
+    has_finite_id = np.isfinite(table["class"])
+    class_ids = np.where(has_finite_id, table["class"], 0)
     if not _are_valid_scores_and_class_ids(scores, class_ids):
         raise InputError(
             f"the model's detections do not have the columns {columns}: a score is above 1, or a "
@@ -268,13 +272,15 @@ def _convert_final_detections(outputs: list[Array], columns: str) -> BlockPredic
     is_padding = (scores == 0) | (class_ids < 0)
     objectness = np.where(is_padding, _PADDING_SCORE, scores)
     num_classes = int(class_ids.max(initial=0)) + 1
-    one_hot_classes = class_ids[..., None] == np.arange(num_classes)
-    return BlockPredictions(xyxy, objectness, one_hot_classes.astype(np.float32))
+    class_probabilities = (class_ids[..., None] == np.arange(num_classes)).astype(np.float32)
+    class_probabilities[~has_finite_id] = np.nan
+    return BlockPredictions(xyxy, objectness, class_probabilities)
 
 
 def _are_valid_scores_and_class_ids(scores: Array, class_ids: Array) -> bool:
     """Return False if the values show that the columns of a table were assigned wrongly."""
-    has_score_above_one = (scores > 1 + MAX_SIGMOID_OVERSHOOT).any()
+    # An infinite score shows a numerical failure in the model, and says nothing about the columns.
+    has_score_above_one = ((scores > 1 + MAX_SIGMOID_OVERSHOOT) & np.isfinite(scores)).any()
     has_fractional_id = (class_ids % 1 > 0).any()
     # The limit is a float32, because NumPy would convert a Python int to the dtype of the ids, and
     # the limit overflows float16.

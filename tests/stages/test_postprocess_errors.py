@@ -12,6 +12,7 @@ from npyolox import (
     non_max_suppression,
     postprocess,
 )
+from npyolox.stages.final_tables import FINAL_COLUMNS
 
 
 @in_both_layouts
@@ -59,6 +60,45 @@ def test_a_non_finite_anchor_is_dropped_with_a_warning(to_layout, bad_value, cha
     with pytest.warns(RuntimeWarning, match="left out 1 box"):
         (detections,) = postprocess(outputs, 64)
     assert detections.xyxy.tolist() == [[8, 8, 16, 16]]
+
+
+def make_nms_table():
+    """Return the output of a model with built-in NMS, in the layout ``ti``, for two objects."""
+    return np.array([[[8, 8, 16, 16, 0.9, 1], [30, 30, 40, 40, 0.8, 2]]], np.float32)
+
+
+@pytest.mark.parametrize(
+    ("column", "bad_value"),
+    [
+        ("x1", np.nan),
+        ("score", np.nan),
+        ("score", np.inf),
+        ("class", np.nan),
+        ("class", np.inf),
+        ("class", -np.inf),
+    ],
+)
+def test_a_non_finite_row_of_built_in_nms_is_dropped_with_one_warning(column, bad_value):
+    table = make_nms_table()
+    table[0, 1, FINAL_COLUMNS.index(column)] = bad_value
+    with pytest.warns(RuntimeWarning, match="left out 1 box") as recorded_warnings:
+        (detections,) = postprocess(table, 64, layout="ti")
+    assert len(recorded_warnings) == 1
+    assert detections.xyxy.tolist() == [[8, 8, 16, 16]]
+    assert detections.class_id.tolist() == [1]
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_nan_class_id_in_a_padding_row_of_built_in_nms_is_ignored():
+    table = make_nms_table()
+    table[0, 1] = [0, 0, 0, 0, 0, np.nan]
+    (detections,) = postprocess(table, 64, layout="ti")
+    assert detections.class_id.tolist() == [1]
+
+
+def test_a_table_of_built_in_nms_that_holds_only_nan_is_an_error():
+    with pytest.raises(ModelError, match="only NaN"):
+        postprocess(make_nms_table() * np.nan, 64, layout="ti")
 
 
 @pytest.mark.parametrize("threshold", [45, -1, np.nan])
