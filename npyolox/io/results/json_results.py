@@ -119,6 +119,9 @@ def _parse_jsonl_record(record: JsonObject, path: Path) -> ResultEntry:
         )
     if record.get("frame") is not None:
         raise InputError(f"{path}: the file holds video frames; give the results of still images")
+    source = record.get("source")
+    if source is not None and not isinstance(source, str):
+        raise TypeError(f"the source must be a string or null, got {source!r}")
 
     flat_rows = array("d")
     class_names = {}
@@ -130,7 +133,7 @@ def _parse_jsonl_record(record: JsonObject, path: Path) -> ResultEntry:
     image_shape = None
     if record.get("height") and record.get("width"):
         image_shape = (int(record["height"]), int(record["width"]))
-    return ResultEntry(record.get("source"), flat_rows, class_names, image_shape)
+    return ResultEntry(source, flat_rows, class_names, image_shape)
 
 
 def _parse_coco_result(result: JsonObject) -> ResultEntry:

@@ -28,6 +28,7 @@ from npyolox.io.results.rows import (
     ResultEntry,
 )
 from npyolox.io.results.table_columns import TableColumns, is_header, map_columns
+from npyolox.io.results.table_decimals import DecimalMarkFinder
 from npyolox.io.results.table_lines import TableLine, lines_from_items, lines_from_text
 from npyolox.io.results.table_numbers import parse_number
 from npyolox.io.results.writers import unescape_formula
@@ -117,6 +118,7 @@ class _TableRowParser:
     ) -> None:
         self._columns = columns
         self._location_prefix = location_prefix
+        self._decimal_mark_finder = DecimalMarkFinder(columns.number_indices, location_prefix)
         self._min_cell_count = max(columns.number_indices.values()) + 1
         # If two classes have the same name, the name refers to the first of them.
         self._class_id_by_name: dict[str, int] = {}
@@ -125,23 +127,13 @@ class _TableRowParser:
 
     def parse_lines(self, lines: list[TableLine]) -> list[list[float]]:
         """Return x1, y1, x2, y2, confidence and class id for each line."""
-        decimal_comma = self._uses_decimal_comma(lines)
+        decimal_comma = self._decimal_mark_finder.uses_decimal_comma(lines)
         rows = [self._parse_line(line, decimal_comma) for line in lines]
         if self._columns.box_form != "xyxy":
             table = np.array(rows)
             table[:, BOX_COLUMNS] = to_corners(table[:, BOX_COLUMNS], self._columns.box_form)
             rows = table.round(COMPUTED_CORNER_DECIMALS).tolist()
         return rows
-
-    def _uses_decimal_comma(self, lines: list[TableLine]) -> bool:
-        """Return whether the lines write one half as ``0,5``.
-
-        A coordinate such as ``1,234`` is ambiguous. A confidence never reaches a thousand, so a
-        comma in a confidence must be a decimal comma.
-        """
-        confidence_index = self._columns.number_indices["confidence"]
-        confidences = (_cell_text(line, confidence_index) or "" for line in lines)
-        return any("," in confidence for confidence in confidences)
 
     def _parse_line(self, line: TableLine, decimal_comma: bool) -> list[float]:
         """Return the six numbers of a line, with the box still in the table's format."""

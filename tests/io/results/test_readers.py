@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from npyolox import InputError
+from npyolox.io.results import table
 from npyolox.io.results.readers import read_results
 
 pytestmark = pytest.mark.usefixtures("working_folder")  # Each test runs in an empty working folder.
@@ -85,6 +86,64 @@ def test_the_error_for_an_unreadable_file_names_the_problem(file_name, text, exp
         write_and_read(file_name, text)
 
 
+# The commas in this line can be decimal commas or thousands separators.
+AMBIGUOUS_LINE = "1,250;2,500;30,125;40,000;1;0\n"
+BOX_WITH_DECIMAL_COMMAS = [1.25, 2.5, 30.125, 40]
+BOX_WITH_THOUSANDS_COMMAS = [1250, 2500, 30125, 40000]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected_start"),
+    [
+        (AMBIGUOUS_LINE, "line 1: x1 is '1,250', which can mean 1.250 or 1250"),
+        ("1;2;3;4;1;0\n1;-2,500;3;4;1;0\n", "line 2: y1 is '-2,500'"),
+        (HEADER + '1,2,"1,250",4,90%,0\n', "line 2: x2 is '1,250'"),
+        ("1.250;2;3;4,000;1;0\n", "line 1: y2 is '4,000'"),
+    ],
+)
+def test_a_comma_that_has_two_possible_meanings_is_refused(text, expected_start):
+    with pytest.raises(InputError, match=f"{expected_start}.*; write .* with a decimal point"):
+        write_and_read("a.csv", text)
+
+
+@pytest.mark.parametrize(
+    ("other_line", "expected_box"),
+    [
+        ("1;2;3;4;0,9;0", BOX_WITH_DECIMAL_COMMAS),
+        ("1;2;3;4;1,000;0", BOX_WITH_DECIMAL_COMMAS),
+        ("1,5;2;3;4;1;0", BOX_WITH_DECIMAL_COMMAS),
+        ("0,250;2;3;4;1;0", BOX_WITH_DECIMAL_COMMAS),
+        ("1;2;1234,500;4;1;0", BOX_WITH_DECIMAL_COMMAS),
+        ("1;2;1.234,500;4;1;0", BOX_WITH_DECIMAL_COMMAS),
+        ("1;2;3;4;0.9;0", BOX_WITH_THOUSANDS_COMMAS),
+        ("1;2;3;4;1.000;0", BOX_WITH_THOUSANDS_COMMAS),
+        ("1.5;2;3;4;1;0", BOX_WITH_THOUSANDS_COMMAS),
+        ("1;2;1,234.500;4;1;0", BOX_WITH_THOUSANDS_COMMAS),
+        ("1;2;1,234,567;4;1;0", BOX_WITH_THOUSANDS_COMMAS),
+    ],
+)
+def test_any_unambiguous_number_decides_what_the_commas_of_a_table_mean(other_line, expected_box):
+    first_row, _ = write_and_read("a.csv", AMBIGUOUS_LINE + other_line)[None]
+    assert first_row == [*expected_box, 1, 0]
+
+
+def test_a_point_before_three_digits_is_a_decimal_point_in_a_table_without_commas():
+    rows = write_and_read("a.csv", AMBIGUOUS_LINE.replace(",", "."))[None]
+    assert rows == [[1.25, 2.5, 30.125, 40, 1, 0]]
+
+
+def test_the_decimal_comma_of_one_batch_of_lines_applies_to_the_next_batch(monkeypatch):
+    monkeypatch.setattr(table, "_LINES_PER_BATCH", 1)
+    _, second_row = write_and_read("a.csv", "1;2;3;4;0,9;0\n" + AMBIGUOUS_LINE)[None]
+    assert second_row == [*BOX_WITH_DECIMAL_COMMAS, 1, 0]
+
+
+@pytest.mark.parametrize("source", [5, 0, 1.5, True, ["a.jpg"], {"name": "a.jpg"}])
+def test_a_record_whose_source_is_not_a_string_is_refused(source):
+    with pytest.raises(InputError, match=r"entry 1: .*the source must be a string"):
+        write_and_read("a.jsonl", json.dumps({"source": source, "detections": []}))
+
+
 VERSION_1_LINE = (
     '{"version": 1, "source": "a.jpg", "width": 9, "height": 9, "detections": [{"box": '
     '[5.0, 6.0, 7.0, 8.0], "confidence": 0.5, "class_id": 0, "class_name": "person"}]}\n'
@@ -97,7 +156,7 @@ def test_a_version_1_record_gives_its_rows_class_names_and_image_shape(text):
     assert write_and_read("a.jsonl", text) == {"a.jpg": [SECOND_ROW]}
     results = read_results("a.jsonl")
     assert results.class_names == {0: "person"}
-    assert results.shapes == {"a.jpg": (9, 9)}
+    assert results.image_shapes == {"a.jpg": (9, 9)}
 
 
 COCO_RESULTS = [
