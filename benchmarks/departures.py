@@ -43,6 +43,6 @@ def run_suite() -> list[Table]:
 
 
 def shorten_problem(problem: str) -> str:
-    """Turn a sentence such as "it raised RuntimeError: details" into "raised RuntimeError"."""
+    """Turn "the function raised RuntimeError: details" into "raised RuntimeError"."""
     summary, _, _ = problem.partition(":")
-    return summary.removeprefix("it ")
+    return summary.removeprefix("the function ")

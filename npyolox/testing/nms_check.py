@@ -174,10 +174,7 @@ def _remove_box(nms_input: NmsInput, index: int) -> NmsInput:
 
 
 def _find_problem(function: Nms, batched: bool, nms_input: NmsInput) -> str | None:
-    """Run the function on one input. Describe the first problem, or return ``None`` if it passes.
-
-    In the descriptions, "it" is the function under test.
-    """
+    """Run the function on one input, and describe the first problem. ``None`` means no problem."""
     boxes, scores, iou_threshold, _ = nms_input
     original_arrays = [boxes, scores]
     if batched:
@@ -194,13 +191,13 @@ def _find_problem(function: Nms, batched: bool, nms_input: NmsInput) -> str | No
             # An error is required for an invalid threshold, and acceptable for non-finite values.
             if expected_indices is None or not _is_finite(nms_input):
                 return None
-            return f"it raised {type(error).__name__}: {str(error)[:150]}"
+            return f"the function raised {type(error).__name__}: {str(error)[:150]}"
 
     if expected_indices is None:
-        return "it accepted the threshold"
+        return "the function accepted an invalid threshold"
     for passed, original in zip(passed_arrays, original_arrays, strict=True):
         if passed.tobytes() != original.tobytes():
-            return "it wrote into its input"
+            return "the function modified an input array"
     if kept_indices == expected_indices:
         return None
     summary = _describe_wrong_indices(nms_input, kept_indices, expected_indices)
@@ -226,26 +223,26 @@ def _describe_wrong_indices(
     all_indices = set(range(len(boxes)))
     has_duplicates = len(set(kept_indices)) < len(kept_indices)
     if has_duplicates or not all_indices.issuperset(kept_indices):
-        return "its indices are repeated or out of range"
+        return "the function returned indices that are repeated or out of range"
     if sorted(kept_indices) == sorted(expected_indices):
-        return "its indices are not best first"
+        return "the function returned the right indices in the wrong order"
     if not _is_finite(nms_input):
         if set(expected_indices) - set(kept_indices):
-            return "it lost a good box"
-        return "it kept a non-finite box"
+            return "the function dropped a finite box that the reference keeps"
+        return "the function kept a non-finite box"
 
     class_ids = _get_class_ids(nms_input)
     is_same_class = class_ids[:, None] == class_ids
     is_overlapping = (box_iou(boxes, boxes) > iou_threshold) & is_same_class
     overlaps_among_kept = is_overlapping[np.ix_(kept_indices, kept_indices)]
     if np.triu(overlaps_among_kept, k=1).any():
-        return "two kept boxes overlap above the threshold"
+        return "the function kept two boxes that overlap above the threshold"
     for dropped_index in all_indices - set(kept_indices):
         if not is_overlapping[kept_indices, dropped_index].any():
-            return "it dropped a box that no kept box overlaps above the threshold"
+            return "the function dropped a box that no kept box overlaps above the threshold"
     # The overlaps are consistent, so the function did not visit the boxes in order of highest score
     # and then lowest index.
-    return "it kept another box than the first of the best"
+    return "the function did not prefer the highest score and then the lowest index"
 
 
 def _get_class_ids(nms_input: NmsInput) -> Array:

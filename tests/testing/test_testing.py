@@ -30,7 +30,9 @@ def test_a_non_greedy_nms_is_reported_with_an_example_of_three_boxes():
     first_departure = nms_departures(non_greedy_nms)[0]
     assert first_departure.name == "greedy"
     assert len(first_departure.example.boxes) == 3
-    with pytest.raises(AssertionError, match="dropped a box that no kept box overlaps"):
+    with pytest.raises(
+        AssertionError, match="the function dropped a box that no kept box overlaps"
+    ):
         check_nms(non_greedy_nms, examples=5)
 
 
@@ -42,6 +44,7 @@ def test_an_nms_whose_only_mistake_is_tie_breaking_gets_exactly_one_departure():
     (departure,) = nms_departures(nms_preferring_higher_indices, examples=30)
     assert departure.name == "ties"
     assert len(departure.example.boxes) == 2
+    assert departure.problem.startswith("the function did not prefer the highest score")
 
 
 def test_the_check_finds_that_opencv_suppresses_across_classes():
@@ -59,6 +62,8 @@ def test_the_check_finds_that_opencv_suppresses_across_classes():
 
     departures = nms_departures(opencv_nms, batched=True, examples=10)
     assert "classes" in [departure.name for departure in departures]
+    for departure in departures:
+        assert departure.problem.startswith("the function ")
 
 
 def test_assert_detections_close_accepts_any_order_and_empty_results():
