@@ -13,8 +13,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from npyolox._base.arrays import Shape
 from npyolox.conventions.class_names import OTHER_CLASSES
 from npyolox.conventions.recipes import RECIPES
@@ -26,7 +24,7 @@ from npyolox.model.file import name_model_in_errors
 from npyolox.model.tiling import Tiling
 from npyolox.ops.grid import round_up_to_stride
 from npyolox.photos.images import ImageLike, read_photo
-from npyolox.stages.agreement import agreement, agreement_sums
+from npyolox.stages.agreement import agreement_over_photos
 
 # All the numbers in this module are chosen, not measured.
 
@@ -284,16 +282,12 @@ def _measure_options(options: list[_UntimedOption], photos: list[ImageLike]) -> 
     baseline_results = results[0]
     measured_options = []
     for option, ms, option_results in zip(options, best_ms, results, strict=True):
-        sums_per_photo = [
-            agreement_sums(expected, actual)
-            for expected, actual in zip(baseline_results, option_results, strict=True)
-        ]
         measured_options.append(
             Option(
                 name=option.name,
                 ms=ms,
                 speed_up=baseline_ms / ms,
-                agreement=agreement(np.sum(sums_per_photo, axis=0)),
+                agreement=agreement_over_photos(baseline_results, option_results),
                 command=option.command,
             )
         )

@@ -2,10 +2,13 @@
 
 The score needs no ground-truth labels. npyolox uses it to compare a quantised model with the float
 model, faster settings with the original settings, and a user's implementation with the reference.
-Call `agreement_sums` for each photo, add up the results, and pass the total to `agreement`.
+`agreement_over_photos` compares two lists of results. To work on one photo at a time instead, call
+`agreement_sums` for each photo, add up the results, and pass the total to `agreement`.
 """
 
 from __future__ import annotations
+
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -18,6 +21,17 @@ from npyolox.ops.boxes import box_iou
 _MAX_BOXES_PER_PHOTO = 100
 _NO_CREDIT_IOU = 0.5
 _IOU_RANGE_TO_FULL_CREDIT = 0.45
+
+
+def agreement_over_photos(
+    first_results: Iterable[Detections], second_results: Iterable[Detections]
+) -> float:
+    """Return the agreement, from 0 to 1, of two lists that each hold one result per photo."""
+    sums_per_photo = [
+        agreement_sums(first, second)
+        for first, second in zip(first_results, second_results, strict=True)
+    ]
+    return agreement(np.sum(sums_per_photo, axis=0))
 
 
 def agreement_sums(first: Detections, second: Detections) -> Array:

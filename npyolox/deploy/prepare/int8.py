@@ -30,7 +30,7 @@ from npyolox.io.sampling import sample_evenly
 from npyolox.model.pipeline import Pipeline
 from npyolox.ops.letterbox import Letterbox
 from npyolox.photos.images import ImageLike, load_image
-from npyolox.stages.agreement import agreement, agreement_sums
+from npyolox.stages.agreement import agreement_over_photos
 
 # This agreement corresponds to a loss of about one point of AP. That was measured on 63 COCO
 # photos, and docs/deploying.md has the table.
@@ -108,15 +108,12 @@ class _Int8Evaluator:
     def evaluate(self, quantized: ModelVariant, num_float_layers: int) -> Int8Attempt:
         """Measure the agreement and the speed of a quantised model."""
         int8_pipeline = load_pipeline(quantized, self._float_pipeline)
-        sums_per_photo = [
-            agreement_sums(float_result, _detect(int8_pipeline, photo))
-            for photo, float_result in zip(self._test_photos, self._float_results, strict=True)
-        ]
+        int8_results = [_detect(int8_pipeline, photo) for photo in self._test_photos]
         timing_tensors = [photo.tensor for photo in self._test_photos[:_MAX_TIMING_PHOTOS]]
         return Int8Attempt(
             variant=quantized,
             num_float_layers=num_float_layers,
-            agreement=agreement(np.sum(sums_per_photo, axis=0)),
+            agreement=agreement_over_photos(self._float_results, int8_results),
             speed_up=_measure_speed_up(self._float_pipeline, int8_pipeline, timing_tensors),
             num_test_photos=len(self._test_photos),
         )
