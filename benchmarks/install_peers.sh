@@ -4,6 +4,10 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 venv=${1:-.venv-peers}
+# Turn off OpenVINO's telemetry for this user, by writing 0 to the consent file that OpenVINO reads.
+# OpenVINO's `opt_in_out --opt_out` writes the same file, but also sends a telemetry event.
+mkdir -p "$HOME/intel"
+printf 0 > "$HOME/intel/openvino_telemetry"
 python3 -m venv "$venv"
 "$venv/bin/pip" install -e ".[test]" torch torchvision powerboxes openvino \
     loguru ninja psutil setuptools tabulate thop wheel
@@ -12,5 +16,3 @@ python3 -m venv "$venv"
 "$venv/bin/pip" install --no-deps --no-build-isolation yolox==0.3.0
 # sahi's requirements would add a second OpenCV package, so its dependencies are listed by hand.
 "$venv/bin/pip" install --no-deps sahi shapely pybboxes fire terminaltables click
-# Turn off OpenVINO's telemetry.
-"$venv/bin/opt_in_out" --opt_out
