@@ -12,6 +12,13 @@ import re
 from npyolox.conventions.class_names import OTHER_CLASSES
 
 
+def parse_path(text: str) -> str:
+    """Return a path unchanged, unless it is empty, as it is when a shell variable is not set."""
+    if not text:
+        raise argparse.ArgumentTypeError("the path is empty; give the name of a file or folder")
+    return text
+
+
 def parse_comma_list(text: str) -> list[str]:
     """Split ``a,b,c`` into its items, and remove the spaces around each item."""
     return [item.strip() for item in text.split(",")]

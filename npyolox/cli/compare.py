@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from npyolox._base.files import PathLike
 from npyolox._base.outputs import OutputFile
+from npyolox.cli.argument_types import parse_path
 from npyolox.cli.options import (
     add_model_options,
     add_postprocess_options,
@@ -84,9 +85,15 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _add_port_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("image", metavar="IMAGE", help="the photo, or the folder of photos, that the port ran on")
+    add(
+        "image",
+        type=parse_path,
+        metavar="IMAGE",
+        help="the photo, or the folder of photos, that the port ran on",
+    )
     add(
         "port_results",
+        type=parse_path,
         metavar="PORT_RESULTS",
         help="a folder with any of detections.csv, input.npy, output0.npy, output1.npy and so on, "
         "and layers/; or a folder with one such subfolder per photo; or just one of these files. "
@@ -102,6 +109,7 @@ def _add_port_options(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--annotations",
+        type=parse_path,
         metavar="FILE",
         help="the COCO annotations that define the image and category ids in the port's results",
     )
@@ -110,9 +118,10 @@ def _add_port_options(parser: argparse.ArgumentParser) -> None:
 def _add_report_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--json", action="store_true", help="print the report as JSON")
-    add("--junit", metavar="FILE", help="also write the report as JUnit XML")
+    add("--junit", type=parse_path, metavar="FILE", help="also write the report as JUnit XML")
     add(
         "--html",
+        type=parse_path,
         metavar="FILE",
         help="also write the report as an HTML page, with the photos that differ most",
     )

@@ -14,6 +14,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
+from npyolox.cli.argument_types import parse_path
 from npyolox.cli.drawing_options import add_drawing_options, drawing_style
 from npyolox.cli.options import (
     add_model_options,
@@ -36,6 +37,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "sources",
         nargs="+",
+        type=parse_path,
         metavar="SOURCE",
         help="a photo, a video, a folder (with its subfolders) or a glob; or one live source: "
         "rtsp://..., http, tcp, udp, srt, camera:0 or a FIFO; - reads paths or a video from stdin",
@@ -89,7 +91,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _add_output_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("output").add_argument
-    add("-o", "--output", metavar="DIR", help="write here, not to standard output")
+    add("-o", "--output", type=parse_path, metavar="DIR", help="write here, not to standard output")
     add(
         "--format",
         choices=("jsonl", "coco", "yolo", "csv", "coco-dataset", "yolo-dataset"),
@@ -102,7 +104,10 @@ def _add_output_options(parser: argparse.ArgumentParser) -> None:
         "--draw", action="store_true", help="also save pictures and videos with boxes, in DIR/drawn"
     )
     add(
-        "--annotations", metavar="FILE", help="COCO annotations to take image and category ids from"
+        "--annotations",
+        type=parse_path,
+        metavar="FILE",
+        help="COCO annotations to take image and category ids from",
     )
     add("--resume", action="store_true", help="finish the run in DIR")
     add("--overwrite", action="store_true", help="replace the run in DIR")

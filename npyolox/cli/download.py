@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 
+from npyolox.cli.argument_types import parse_path
 from npyolox.model import official
 
 
@@ -19,6 +20,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-o",
         "--output",
+        type=parse_path,
         metavar="DIR",
         help="the folder to save the model in (default: the cache folder)",
     )

@@ -9,7 +9,7 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
-from npyolox.cli.argument_types import parse_colors
+from npyolox.cli.argument_types import parse_colors, parse_path
 
 # These are the keyword arguments of `draw_boxes` that have a command-line option.
 _STYLE_KEYWORDS = ("font", "labels", "scores", "colors", "line_width", "label_size")
@@ -60,6 +60,7 @@ def add_drawing_options(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--font",
+        type=parse_path,
         metavar="FILE",
         help="the font for the labels (default: a built-in font that has only Latin letters)",
     )

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from npyolox._base.outputs import OutputFile
+from npyolox.cli.argument_types import parse_path
 from npyolox.cli.options import (
     add_model_options,
     add_postprocess_options,
@@ -44,14 +45,16 @@ _OPTIONS_ALLOWED_WITH_RESULTS = {"model", "names", "classes"}
 def configure(parser: argparse.ArgumentParser) -> None:
     """Add the command's arguments to its parser."""
     add = parser.add_argument
-    add("images", metavar="IMAGES", help="a folder of photos")
+    add("images", type=parse_path, metavar="IMAGES", help="a folder of photos")
     add(
         "annotations",
+        type=parse_path,
         metavar="ANNOTATIONS",
         help="the ground truth: a COCO JSON file, or the data.yaml or folder of a YOLO data set",
     )
     add(
         "--results",
+        type=parse_path,
         metavar="FILE",
         help="score these saved detections instead of running a model; --model then supplies only "
         "the class names",
@@ -66,6 +69,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--draw",
+        type=parse_path,
         metavar="DIR",
         help="save the photos that --worst lists in DIR, with missed objects and false alarms "
         "marked",

@@ -10,13 +10,16 @@ import argparse
 import re
 
 from npyolox._base.outputs import OutputFile
+from npyolox.cli.argument_types import parse_path
 from npyolox.cli.options import add_model_options, add_postprocess_options, make_detector
 from npyolox.cli.output_file_options import add_output_file_options
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     """Add the command's arguments to its parser."""
-    parser.add_argument("image", metavar="IMAGE", help="the photo to run the model on")
+    parser.add_argument(
+        "image", type=parse_path, metavar="IMAGE", help="the photo to run the model on"
+    )
     add_output_file_options(
         parser,
         "-o",

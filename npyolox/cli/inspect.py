@@ -9,6 +9,7 @@ import argparse
 import json
 from typing import TYPE_CHECKING, Any
 
+from npyolox.cli.argument_types import parse_path
 from npyolox.cli.options import add_model_options, make_detector
 from npyolox.cli.printing import escape_unprintable
 from npyolox.conventions.layouts import LAYOUTS
@@ -27,6 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "photos",
         nargs="*",
+        type=parse_path,
         metavar="PHOTOS",
         help="photos, folders or videos to test the recipe on",
     )

@@ -7,16 +7,18 @@ input or a full disk, as one line on standard error instead of a traceback.
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib
 import io
 import os
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn, TextIO
 
 from npyolox import __version__
-from npyolox.cli.printing import print_message
+from npyolox._base.outputs import name_file_in_errors
+from npyolox.cli.printing import STDERR_NAME, STDOUT_NAME, print_message
 from npyolox.errors import InputError
 
 # Each key is the name of a command and of its module in this package. Each value is the summary
@@ -47,6 +49,27 @@ class _RaisingArgumentParser(argparse.ArgumentParser):
         raise InputError(f"{message}; see `{self.prog} --help`")
 
 
+class _NamedStdout:
+    """A wrapper for standard output that puts `STDOUT_NAME` in each `OSError` from writing.
+
+    Such an error has no file name otherwise, and could not be told apart from unrelated errors.
+    """
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        with name_file_in_errors(STDOUT_NAME):
+            return self._stream.write(text)
+
+    def flush(self) -> None:
+        with name_file_in_errors(STDOUT_NAME):
+            self._stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status.
 
@@ -60,25 +83,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         argv = sys.argv[1:]
     _use_utf8_for_stdout()
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), contextlib.redirect_stdout(_NamedStdout(sys.stdout)):
             warnings.showwarning = _print_warning
             status = _dispatch(list(argv))
-        # Flush inside the try block, so that a failure to write is handled below.
-        sys.stdout.flush()
+            # Flush inside the try block, so that a failure to write is handled below.
+            sys.stdout.flush()
         return status
     except InputError as error:
         print_message(f"npyolox: error: {error}")
         return _ERROR_STATUS
-    except BrokenPipeError:
-        # The program that reads the output has exited, as in `npyolox detect photos | head`.
-        _flush_or_discard_stdout()
-        return _BROKEN_PIPE_STATUS
     except OSError as error:
-        # An error from print() has no file name. The library adds the name for its output files.
-        file_name = error.filename or "standard output"
-        print_message(f"npyolox: error: {file_name}: {error.strerror or error}")
-        _flush_or_discard_stdout()
-        return _ERROR_STATUS
+        return _report_os_error(error)
     except MemoryError:
         print_message(
             "npyolox: error: out of memory; use fewer --threads, a smaller --imgsz or a smaller "
@@ -89,6 +104,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         # A command may put advice in the exception's arguments, such as how to resume.
         print_message("; ".join(["npyolox: interrupted", *interrupt.args]))
         return _INTERRUPTED_STATUS
+
+
+def _report_os_error(error: OSError) -> int:
+    """Print an error of the operating system, with its file if known, and return the status."""
+    _flush_or_discard_stdout()
+    if isinstance(error, BrokenPipeError) and error.filename in (STDOUT_NAME, STDERR_NAME):
+        # The program that reads the output has exited, as in `npyolox detect photos | head`.
+        return _BROKEN_PIPE_STATUS
+    message = error.strerror or str(error)
+    if error.filename:
+        message = f"{error.filename}: {message}"
+    print_message(f"npyolox: error: {message}")
+    return _ERROR_STATUS
 
 
 def _dispatch(argv: list[str]) -> int:

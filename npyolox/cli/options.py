@@ -14,7 +14,12 @@ from __future__ import annotations
 import argparse
 from typing import TYPE_CHECKING, Any
 
-from npyolox.cli.argument_types import parse_comma_list, parse_conf_per_class, parse_input_size
+from npyolox.cli.argument_types import (
+    parse_comma_list,
+    parse_conf_per_class,
+    parse_input_size,
+    parse_path,
+)
 from npyolox.cli.printing import print_message
 from npyolox.conventions.layouts import LAYOUTS
 from npyolox.conventions.presets import PRESETS
@@ -65,9 +70,14 @@ def add_model_options(
         "or 'shapes' for the embedded demo model"
     )
     if model_is_positional:
-        add("model", metavar="MODEL", help=model_help)
+        add("model", type=parse_path, metavar="MODEL", help=model_help)
     else:
-        add("-m", "--model", help=f"{model_help} (default: {official.DEFAULT_MODEL})")
+        add(
+            "-m",
+            "--model",
+            type=parse_path,
+            help=f"{model_help} (default: {official.DEFAULT_MODEL})",
+        )
     add(
         "--recipe",
         help=f"how a photo becomes the input tensor: auto (default), {', '.join(RECIPES)}; "
@@ -87,6 +97,7 @@ def add_model_options(
     )
     add(
         "--names",
+        type=parse_path,
         metavar="FILE|A,B",
         help="the class names: a comma-separated list, 'coco', or a file such as a text file, "
         "data.yaml, COCO annotations or a label map (default: the names stored in the model)",

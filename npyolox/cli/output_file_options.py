@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from npyolox._base.files import PathLike
 from npyolox._base.outputs import OutputFile
+from npyolox.cli.argument_types import parse_path
 
 
 def add_output_file_options(
@@ -21,7 +22,9 @@ def add_output_file_options(
         help: The option's help text.
         required: Whether the user must name an output file.
     """
-    parser.add_argument(*flags, dest="output", required=required, metavar="FILE", help=help)
+    parser.add_argument(
+        *flags, dest="output", required=required, type=parse_path, metavar="FILE", help=help
+    )
     parser.add_argument("--overwrite", action="store_true", help="replace existing output files")
 
 

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import argparse
 
+from npyolox.cli.argument_types import parse_path
 from npyolox.cli.options import add_model_options, make_detector
 from npyolox.cli.output_file_options import add_output_file_options
 from npyolox.cli.printing import escape_unprintable, print_message, print_table
@@ -27,6 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--check-image",
         action="append",
         default=[],
+        type=parse_path,
         metavar="IMAGE",
         help="check on this photo, in addition to two generated pictures, that the detections "
         "stay the same; may be given several times",
@@ -40,6 +42,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--photos",
         action="append",
         default=[],
+        type=parse_path,
         metavar="DIR",
         help="typical photos, without annotations; they are used to infer the model's channel "
         "order and normalisation, and to calibrate and check --int8",

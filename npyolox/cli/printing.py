@@ -10,11 +10,16 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
+from npyolox._base.outputs import name_file_in_errors
 from npyolox.errors import sanitize_message
 
 if TYPE_CHECKING:
     from npyolox.detections import Detections
     from npyolox.io.results.writers import Record
+
+# An `OSError` from writing to one of the two streams gets this text as its file name.
+STDOUT_NAME = "standard output"
+STDERR_NAME = "standard error"
 
 # This wide space is common in Chinese and Japanese names. It is harmless in a terminal, although
 # str.isprintable rejects it.
@@ -38,7 +43,8 @@ def _escape_character(character: str) -> str:
 
 def print_message(message: str) -> None:
     """Print one line to standard error, with passwords removed and its length limited."""
-    print(sanitize_message(escape_unprintable(message)), file=sys.stderr)
+    with name_file_in_errors(STDERR_NAME):
+        print(sanitize_message(escape_unprintable(message)), file=sys.stderr)
 
 
 def print_results(

@@ -13,7 +13,13 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from npyolox._base.outputs import OutputFile
-from npyolox.cli.options import add_model_options, add_postprocess_options, make_detector
+from npyolox.cli.argument_types import parse_path
+from npyolox.cli.options import (
+    add_model_options,
+    add_postprocess_options,
+    add_tile_options,
+    make_detector,
+)
 from npyolox.cli.output_file_options import add_output_file_options, get_output_file
 from npyolox.cli.printing import escape_unprintable, print_message, print_table
 
@@ -27,6 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add(
         "images",
         nargs="*",
+        type=parse_path,
         metavar="IMAGE",
         help="photos, folders or videos to run the model on (default: a generated picture)",
     )
@@ -36,6 +43,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_output_file_options(parser, "--plot", help="also save a plot of the timings")
     add_model_options(parser)
     add_postprocess_options(parser)
+    add_tile_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -60,7 +68,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(json.dumps(asdict(report), indent=2))
     else:
-        _print_report(report)
+        _print_report(report, uses_tiles=detector.tiling is not None)
     return 0
 
 
@@ -76,7 +84,7 @@ def _save_plot(report: Profile, plot_file: OutputFile) -> None:
     save_figure(plot_profile(report), plot_file)
 
 
-def _print_report(report: Profile) -> None:
+def _print_report(report: Profile, uses_tiles: bool) -> None:
     _print_overview(report)
     print()
     _print_stage_times(report)
@@ -84,6 +92,10 @@ def _print_report(report: Profile) -> None:
     _print_operator_times(report)
     print()
     _print_times_by_thread_count(report)
+    # A detector with tiles runs a tile on each thread, so the time of a single inference does not
+    # show how many threads that detector should use.
+    if not uses_tiles:
+        print(f"Recommended for one image at a time: --threads {report.recommended_threads}")
     if report.options:
         print()
         _print_faster_settings(report)
@@ -125,7 +137,6 @@ def _print_times_by_thread_count(report: Profile) -> None:
     for num_threads, inference_ms in report.sweep.items():
         rows.append((str(num_threads), f"{inference_ms:.3f}"))
     print_table(rows)
-    print(f"Recommended for one image at a time: --threads {report.recommended_threads}")
 
 
 def _print_faster_settings(report: Profile) -> None:

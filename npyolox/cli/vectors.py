@@ -16,7 +16,7 @@ import json
 from collections import Counter
 from typing import TYPE_CHECKING
 
-from npyolox.cli.argument_types import parse_comma_list
+from npyolox.cli.argument_types import parse_comma_list, parse_path
 from npyolox.cli.options import (
     add_model_options,
     add_postprocess_options,
@@ -39,15 +39,24 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "image",
         nargs="?",
+        type=parse_path,
         metavar="IMAGE",
         help="make the cases by running --model on this photo (default: use the standard cases)",
     )
     write_or_check = parser.add_mutually_exclusive_group(required=True)
     write_or_check.add_argument(
-        "-o", "--output", metavar="DIR", help="write a kit to this new or empty folder"
+        "-o",
+        "--output",
+        type=parse_path,
+        metavar="DIR",
+        help="write a kit to this new or empty folder",
     )
-    write_or_check.add_argument("--check", metavar="DIR", help="grade the answers in this kit")
-    parser.add_argument("--json", action="store_true", help="print the grades as JSON")
+    write_or_check.add_argument(
+        "--check", type=parse_path, metavar="DIR", help="grade the answers in this kit"
+    )
+    parser.add_argument(
+        "--json", action="store_true", help="with --check, print the grades as JSON"
+    )
     parser.add_argument(
         "--stage",
         type=parse_comma_list,
@@ -72,6 +81,8 @@ def _write_kit(arguments: argparse.Namespace) -> None:
     from npyolox.validate.kit.folder import write_kit
     from npyolox.validate.kit.model_cases import model_cases
 
+    if arguments.json:
+        raise InputError("--json applies only to the grades of --check; with -o, leave out --json")
     if arguments.image:
         detector = make_detector(arguments)
         cases = model_cases(detector.pipeline, arguments.image, name="model")

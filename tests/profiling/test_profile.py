@@ -131,6 +131,17 @@ def test_the_stage_times_of_tiles_are_added_up_and_their_merge_counts_as_nms(mon
     }
 
 
+@pytest.mark.parametrize("tile_flags", [[], ["--tile"], ["--tile-size", 200, "--tile-overlap", 40]])
+def test_the_command_accepts_tiles_and_recommends_threads_only_without_them(
+    cli, photos, tile_flags
+):
+    run = cli("profile", photos, "-m", "shapes", "--runs", 1, "--no-options", *tile_flags)
+    uses_tiles = bool(tile_flags)
+    assert run.status == 0
+    assert ("tiles run one after another" in run.out) == uses_tiles
+    assert ("--threads" in run.out) != uses_tiles
+
+
 def test_a_hint_says_if_the_images_are_too_small_to_be_tiled():
     small_image = make_scene(1, (200, 200)).image
     result = profile(Detector("shapes", tile=True, threads=1), [small_image], runs=1, options=False)
