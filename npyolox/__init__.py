@@ -15,8 +15,8 @@ The package has these folders. Each folder imports only from the folders listed 
     render/       drawing boxes on a photo
     model/        loading and running an ONNX model, and recognising its recipe and layout
     deploy/       `Detector`, streaming, batch jobs, and optimising a model with `prepare`
-    validate/     checking another implementation (`compare` and the conformance kit), and
-                  measuring accuracy (`evaluate`)
+    validate/     checking another implementation (`compare`, and test cases with expected
+                  results), and measuring accuracy (`evaluate`)
     profiling/    timing each step of a detection
     testing/      helpers for testing another implementation from Python
     cli/          the command line, with one file for each command

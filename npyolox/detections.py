@@ -30,7 +30,7 @@ RECORD_VERSION = 1
 # The fields of `Detections` that are arrays with one entry for each object.
 PER_OBJECT_FIELDS = ("xyxy", "confidence", "class_id", "objectness", "anchor_index")
 
-# A record rounds its numbers to these numbers of decimal places.
+# The decimal places that a record keeps for each kind of value.
 _BOX_DECIMALS = 3
 _CONFIDENCE_DECIMALS = 7
 _TIMESTAMP_DECIMALS = 6
@@ -67,7 +67,8 @@ class Detections:
         class_id: ``[N]`` class ids, counted from 0.
         objectness: ``[N]`` probabilities that the anchor contains an object of any class.
         anchor_index: ``[N]`` indices of the anchors whose boxes survived NMS. Anchors are numbered
-            from the finest level to the coarsest, and row by row within a level.
+            from the output map with the smallest stride to the map with the largest, and row by row
+            within a map.
         names: The model's class names, if it has any.
         image_shape: The (height, width) of the upright photo, or None if the boxes are in the
             pixels of the input tensor.
@@ -160,7 +161,8 @@ class Detections:
     def from_dict(cls, record: Mapping[str, Any]) -> Detections:
         """Create detections from a record that `to_dict` returned.
 
-        A record does not store objectness or anchor indices, so they are set to NaN and -1.
+        A record does not store objectness or anchor indices, so the objectness is set to NaN and
+        the anchor indices to -1.
         """
         try:
             return cls._parse_record(record)
@@ -194,7 +196,8 @@ class Detections:
     def from_table(cls, table: Array) -> Detections:
         """Create detections from ``[N, 6]`` rows of x1, y1, x2, y2, confidence and class id.
 
-        The table has no objectness or anchor indices, so they are set to NaN and -1.
+        The table has no objectness or anchor indices, so the objectness is set to NaN and the
+        anchor indices to -1.
         """
         return cls(
             xyxy=table[:, _TABLE_BOX],
@@ -250,7 +253,7 @@ class Detections:
             image: The photo in which the objects were detected.
             channels: The channel order of ``image``, if it is an array: ``rgb`` or ``bgr``.
         """
-        # This import loads Pillow, which the rest of the class does not need.
+        # Imported here because it loads Pillow, which the rest of the class does not need.
         from npyolox.photos.images import load_image
 
         pixels = load_image(image, channels)

@@ -1,8 +1,8 @@
 """The exceptions that npyolox raises for bad input, and the clean-up of their messages.
 
 A message states the cause of the error and then the remedy. Messages often quote the user's input,
-which may be very long or may be the address of a camera with a password in it. Every message
-therefore passes through `sanitize_message`.
+which may be very long or may be a camera address that contains a password. Every message therefore
+passes through `sanitize_message`.
 """
 
 import re
@@ -29,7 +29,7 @@ _SCHEME = re.compile(r"\w+:/+")
 # login. An "@" later in such an address belongs to the path or the query.
 _STARTS_WITH_HOST = re.compile(
     r"""
-    [^:@/?\#]* (?:[/?\#]|$)                  # a host without a port:          camera/a@2x.jpg
+    [^:@/?\#]* (?:[/?\#]|$)                  # a host with no port number:     camera/a@2x.jpg
     | [^@/?\#]*:\d+ (?:/[^@?]*)? (?:\?|$)    # a host, a port, and no "@" before the query:
                                              #                                 camera:80/a?b=c@d
     """,
@@ -40,7 +40,7 @@ _STARTS_WITH_HOST = re.compile(
 _PARAMETER = re.compile(r"(?P<name>[^?&/;=]*)=[^&]*")
 
 # Cameras use many different names for a password parameter, so every value is hidden unless the
-# parameter has one of these names and its value consists only of letters and digits.
+# parameter has one of the names in this pattern and its value consists only of letters and digits.
 _HARMLESS_PARAMETER = re.compile(r"(channel|subtype|stream|action|mode)=[^\W_]+")
 
 
@@ -86,7 +86,7 @@ def sanitize_message(message: str) -> str:
 
 
 class InputError(ValueError):
-    """An argument, option or file cannot be used. The other npyolox errors derive from this one."""
+    """An argument, option or file cannot be used. This is the base class of npyolox's errors."""
 
     def __init__(self, message: str) -> None:
         super().__init__(sanitize_message(message))

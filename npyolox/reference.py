@@ -1,4 +1,4 @@
-"""YOLOX pre- and post-processing as plain code, to read and to port from top to bottom.
+"""YOLOX pre- and post-processing as plain code, to read and to reimplement step by step.
 
     tensor, letterbox = preprocess(rgb, input_shape, recipe)
     rows = flatten(network(tensor))  # A model exported by Megvii's code returns the rows directly.
@@ -6,8 +6,9 @@
 
 A recipe holds the pre-processing settings, and a preset holds the post-processing settings.
 `npyolox.conventions` describes their fields. An anchor is one cell of an output map, and predicts
-one box. Shapes are (height, width), boxes are x1, y1, x2, y2, tensors are float32, and / is always
-floating-point division. The rest of npyolox is faster, and is tested against this file.
+one box as tx, ty (the centre's offset from the cell) and tw, th (the logarithm of the size). Shapes
+are (height, width), boxes are x1, y1, x2, y2, tensors are float32, and / is always floating-point
+division. The rest of npyolox is faster, and is tested against this file.
 """
 
 from collections.abc import Callable, Sequence
@@ -35,12 +36,13 @@ class Letterbox(NamedTuple):
 
 
 def linear_taps(d: int, source: int, target: int, horizontal: bool) -> tuple[int, int, int, int]:
-    """Return the indices of the two source pixels around output pixel `d`, and their weights.
+    """Return the taps of output pixel `d`: the indices and weights of its two source pixels.
 
     `source` and `target` are the lengths of the axis before and after resizing. A weight of 2048
     stands for 1.0.
     """
-    position = np.float32((d + 0.5) * (1 / (target / source)) - 0.5)  # Compute this in float64.
+    # To match OpenCV, evaluate the whole expression in float64 and only then round it to float32.
+    position = np.float32((d + 0.5) * (1 / (target / source)) - 0.5)
     index = int(np.floor(position))
     fraction = position - np.float32(index)
     if horizontal and (index < 0 or index >= source - 1):
@@ -104,7 +106,7 @@ def preprocess(
     left, top = letterbox.offset
     canvas = np.full((*input_shape, 3), recipe.pad_value, np.float32)
     canvas[top : top + height, left : left + width] = resize(rgb, (height, width))
-    mean, std = np.array(NORMALIZATIONS[recipe.normalization], np.float32)  # Both are in 0..255.
+    mean, std = np.array(NORMALIZATIONS[recipe.normalization], np.float32)  # For pixels in 0..255.
     planes = ((canvas - mean) / std).transpose(2, 0, 1)
     if recipe.channels == "bgr":
         planes = planes[::-1]
@@ -124,7 +126,7 @@ def flatten(heads: Sequence[Array]) -> Array:
     """
     rows = np.concatenate([head[0].reshape(head.shape[1], -1).T for head in heads])
     logits = rows[:, 4:]
-    # A logit of +infinity is invalid. It becomes NaN, because the sigmoid would hide it as 1.
+    # A logit of +infinity is invalid. Mark it as NaN, or the sigmoid would turn it into 1.
     rows[:, 4:] = np.where(logits == np.inf, np.nan, sigmoid(logits))
     return rows
 
@@ -144,7 +146,7 @@ def decode(rows: Array, input_shape: Shape, strides: Sequence[int] = (8, 16, 32)
         raise ValueError(f"{len(rows)} anchors do not fit an input of {input_shape}")
     cell_positions, cell_strides = grid[:, :2], grid[:, 2:]
     offsets, log_sizes, probabilities = rows[:, :2], rows[:, 2:4], rows[:, 4:]
-    centres = (offsets + cell_positions) * cell_strides  # There is no sigmoid and no +0.5 here.
+    centres = (offsets + cell_positions) * cell_strides  # YOLOX uses no sigmoid and no +0.5.
     sizes = np.exp(np.minimum(log_sizes, MAX_LOG_SIZE)) * cell_strides
     sizes[~np.isfinite(log_sizes)] = np.nan  # An infinite tw or th must not become a valid size.
     return np.hstack([centres, sizes, probabilities])
@@ -157,7 +159,8 @@ def select(decoded: Array, preset: Preset) -> Array:
     non_finite_count = 0
     for row in decoded:
         centre, size, objectness, class_probabilities = row[:2], row[2:4], row[4], row[5:]
-        if objectness < conf:  # No score exceeds the objectness. This test is false for NaN.
+        # No score exceeds the objectness, so an anchor with a low objectness cannot pass.
+        if objectness < conf:  # A NaN objectness is not skipped here, so that it is counted below.
             continue
         if not np.isfinite(row).all():
             non_finite_count += 1
@@ -176,7 +179,7 @@ def select(decoded: Array, preset: Preset) -> Array:
 
 
 def iou(a: Array, b: Array) -> Any:
-    """Return the intersection over union of boxes `a` and `b`, computed in their precision."""
+    """Return the intersection over union of boxes `a` and `b`, in the boxes' float type."""
     a_x1, a_y1, a_x2, a_y2 = a[:4]
     b_x1, b_y1, b_x2, b_y2 = b[:4]
     overlap_width = min(a_x2, b_x2) - max(a_x1, b_x1)
@@ -222,7 +225,7 @@ def nms(
 
 
 def merge(boxes: Array, weights: Array) -> Array:
-    """Return the weighted mean of a group's [N, 4] boxes, or its leader if every weight is 0."""
+    """Return the weighted mean of a group's [N, 4] boxes, or the first box if all weights are 0."""
     total_weight = weights.sum(dtype=np.float64)
     if total_weight > 0:
         return np.asarray(weights.astype(np.float64) @ boxes / total_weight)

@@ -1,6 +1,6 @@
 """Conversions of `Detections` to other forms, and several ways to call a `Detector`.
 
-``shapes`` is the small model that is embedded in the package. The fixture of the same name is a
+``shapes`` is the small model that is embedded in the package. The fixture ``shapes_detector`` is a
 `Detector` for that model, and ``scene`` is a generated picture in which the model finds objects.
 """
 
@@ -31,7 +31,7 @@ def test_to_dict_equals_the_jsonl_output_and_from_dict_reverses_it(shapes_detect
 @pytest.mark.parametrize(
     "record", [{}, {"detections": [{"box": [1]}]}, {"version": 9, "detections": []}]
 )
-def test_from_dict_rejects_an_invalid_record(record):
+def test_from_dict_rejects_a_malformed_dict_or_a_newer_format_version(record):
     with pytest.raises(InputError, match="not a record"):
         Detections.from_dict(record)
 
@@ -84,8 +84,9 @@ def test_crops_rejects_a_photo_of_another_shape(shapes_detector, scene):
 
 
 def test_options_passed_to_a_call_apply_to_that_call_only(shapes_detector, scene, tmp_path):
-    # A prepared model skips the class scores of anchors whose objectness is below the threshold,
-    # so the threshold of a call must reach the model too.
+    # `prepare` writes a faster copy of the model, which skips the class scores of anchors whose
+    # objectness is below the threshold. The threshold of a call must therefore reach that model
+    # too.
     prepare(shapes_detector, tmp_path / "prepared.onnx")
     for detector in (shapes_detector, Detector(tmp_path / "prepared.onnx")):
         default_count = len(detector(scene.image))
@@ -121,8 +122,7 @@ def test_unpickling_a_detector_a_second_time_reuses_the_loaded_model(scene, monk
     first_detector = pickle.loads(pickled_detector)
     expected = first_detector(scene.image)
 
-    monkeypatch.setattr(
-        Model, "_open_session", None
-    )  # Any attempt to open a session raises TypeError.
+    # From here on, loading the model into onnxruntime again would raise TypeError.
+    monkeypatch.setattr(Model, "_open_session", None)
     second_detector = pickle.loads(pickled_detector)
     assert_detections_close(second_detector(scene.image), expected)

@@ -1,8 +1,8 @@
 """Tests that the fast pre- and post-processing give the same results as `npyolox.reference`.
 
 A recipe holds the pre-processing settings, and a preset holds the post-processing settings. The
-property tests draw random combinations of both. The tests in tests/ops compare NMS and IoU with the
-reference in more detail.
+property tests draw random recipes and presets. The Hypothesis strategy `heads` generates random
+output maps. The tests in tests/ops compare NMS and IoU with the reference in more detail.
 """
 
 import warnings
@@ -20,8 +20,8 @@ from npyolox.testing import assert_detections_close, heads, nms_inputs
 
 MAX_REFERENCE_LINES = 270
 NON_FINITE_VALUES = [np.nan, np.inf, -np.inf]
-# In float32, the sigmoid of 0 is exactly the threshold 0.5, the sigmoids of 17 and 20 both round to
-# 1, exp(89) overflows, and the sigmoid of -1000 is 0.
+# Each of these logits is a special case in float32: the sigmoid of 0 is exactly the threshold 0.5,
+# the sigmoids of 17 and 20 both round to 1, exp(89) overflows, and the sigmoid of -1000 is 0.
 EDGE_LOGITS = [0, 17, 20, 89, -1000]
 
 ANY_SHAPE = st.tuples(st.integers(1, 90), st.integers(1, 90))
@@ -53,8 +53,8 @@ OUTPUT_EDITS = st.lists(
         st.integers(0, 5), st.integers(0, 15), st.sampled_from(NON_FINITE_VALUES + EDGE_LOGITS)
     )
 )
-# Each edit is (flat index, value), and overwrites one value in a table of up to 12 boxes with 6
-# values each: the four corners, the score and the weight.
+# Each edit is (flat index, value), and overwrites one value in a table of up to 12 boxes. Each box
+# has 6 values: x1, y1, x2, y2, the score and the weight.
 BOX_TABLE_EDITS = st.lists(
     st.tuples(st.integers(0, 12 * 6 - 1), st.sampled_from(NON_FINITE_VALUES))
 )

@@ -64,8 +64,9 @@ def check_one_per_box(name: str, values: Array, num_boxes: int) -> Array:
 def as_fraction(name: str, value: float) -> float:
     """Return a number from 0 to 1, such as a threshold, as a Python float.
 
-    The type matters. NumPy rounds a Python float to the precision of the array that it is compared
-    with, so a float32 score of 0.3 equals a threshold of 0.3. A NumPy float64 may not be rounded.
+    The conversion matters for comparisons. NumPy rounds a Python float to the precision of the
+    array that it is compared with, so a float32 score of 0.3 equals a threshold of 0.3. NumPy does
+    not always round a ``np.float64`` threshold, which would then differ from that score.
     """
     try:
         if 0 <= value <= 1:

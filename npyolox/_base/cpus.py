@@ -1,4 +1,4 @@
-"""Count the CPUs that this process may use, which sets the default number of threads.
+"""Count the CPUs that this process may use. The count sets the default number of threads.
 
 ``os.cpu_count`` counts all the CPUs of the machine. A process may be limited to fewer by its CPU
 affinity or, in a Linux container, by the CPU quota of a control group (cgroup).
@@ -18,7 +18,7 @@ _PROCESS_CGROUPS_FILE = Path("/proc/self/cgroup")
 
 
 def usable_cpus() -> int:
-    """Return the number of CPUs in the affinity mask, or the cgroup quota if that is lower."""
+    """Return the number of CPUs in the affinity mask, or the cgroup quota if it is lower."""
     if hasattr(os, "sched_getaffinity"):
         cpu_count: int | None = len(os.sched_getaffinity(0))
     else:
@@ -33,7 +33,7 @@ def _find_cgroup_quotas() -> Iterator[int]:
     for line in _PROCESS_CGROUPS_FILE.read_text().splitlines():
         _, controllers, cgroup_path = line.split(":", maxsplit=2)
         # Version 1 of cgroups has a line for each set of controllers, such as "cpu,cpuacct" or
-        # "memory". Version 2 has a single line, in which the controllers are empty.
+        # "memory". Version 2 has a single line, whose list of controllers is empty.
         is_version_1 = controllers != ""
         if is_version_1 and "cpu" not in controllers.split(","):
             continue
@@ -44,7 +44,7 @@ def _find_cgroup_quotas() -> Iterator[int]:
 
 
 def _list_cgroup_folders(controllers: str, cgroup_path: str) -> list[Path]:
-    """Return the possible folders of a cgroup and of its ancestors, whose quotas also apply."""
+    """Return the possible folders of a cgroup and its ancestors. Their quotas all apply."""
     # In version 1 the top folder is named after the controllers, but not always in the listed
     # order: "cpuacct,cpu" may be mounted as "cpu,cpuacct".
     sorted_controllers = ",".join(sorted(controllers.split(",")))

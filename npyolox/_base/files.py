@@ -1,4 +1,4 @@
-"""Small helpers for reading the user's files. `npyolox._base.outputs` has those for writing."""
+"""Small helpers for reading the user's files. For writing, see `npyolox._base.outputs`."""
 
 from __future__ import annotations
 

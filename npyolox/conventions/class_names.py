@@ -130,7 +130,7 @@ def _suggest_valid_class(unknown_class: str, names: list[str], num_classes: int 
 
 
 def default_threshold(conf: Conf | None) -> float | None:
-    """Return the threshold that ``conf`` sets for all classes that it does not list, if any."""
+    """Return the threshold for the classes that ``conf`` does not list, or None if it is unset."""
     if isinstance(conf, Mapping):
         return conf.get(OTHER_CLASSES)
     return conf

@@ -1,9 +1,9 @@
 """Layouts: descriptions of how an exported model arranges its predictions.
 
 Every YOLOX network predicts a box, an objectness and class scores for each anchor, but export tools
-order, split and decode those values differently. `LAYOUTS` names the known layouts, mostly after
-the tool that produces them; docs/models.md lists their output shapes. `npyolox.stages.heads` uses a
-layout to read a model's outputs.
+order, split and decode those values differently. `LAYOUTS` holds the known layouts, most of them
+named after the tool that produces them; docs/models.md lists their output shapes.
+`npyolox.stages.heads` uses a layout to read a model's outputs.
 """
 
 from __future__ import annotations
@@ -31,7 +31,8 @@ class Layout:
     """One way to arrange and encode the outputs of a model.
 
     In the shapes below, ``B`` is the batch size, ``A`` the number of anchors, ``K`` the number of
-    channels, and ``h`` and ``w`` are the size of one level's grid.
+    channels, and ``h`` and ``w`` are the size of one level's grid. A level is the set of anchors
+    that have the same stride.
 
     Attributes:
         arrangement: The form of the outputs. ``nchw`` means ``[B, K, h, w]`` maps and ``nhwc``
@@ -39,8 +40,8 @@ class Layout:
             ``[B, A, K]`` array with one row for each anchor. ``scrambled`` has the same shape as
             ``flat``, but its memory holds the ``[K, h, w]`` maps one after another. ``final``
             means tables of detections from a model with built-in NMS.
-        order: The order of box, objectness and class among the channels or, if ``split`` is true,
-            among the three maps of a level.
+        order: The order of box, objectness and class among the channels. If ``split`` is true, it
+            is the order of the three maps of a level.
         split: Whether each level has separate maps for box, objectness and class.
         activated: Whether the model has already applied the sigmoid to objectness and class.
         boxes: How boxes are encoded. ``offsets`` are the raw predictions, relative to the anchor's
@@ -70,7 +71,7 @@ class Layout:
 
     @property
     def has_one_row_per_anchor(self) -> bool:
-        """Whether a single output lists the anchors of all levels, each with its own values."""
+        """Whether a single output holds all anchors, with the values of one anchor in each row."""
         return self.arrangement == "flat"
 
     @property
@@ -79,7 +80,7 @@ class Layout:
         return self == Layout(root=self.root)
 
     def product(self, score: float) -> float:
-        """Convert a score to the product objectness x class probability that gives that score."""
+        """Return the objectness x class probability at which a detection gets this score."""
         return score**2 if self.root else score
 
 

@@ -1,8 +1,9 @@
 """Look up a recipe, preset or layout by name, and convert it to and from text.
 
-Each of those conventions is a frozen dataclass. Its text form is the name of a predefined instance,
-optionally followed by the fields that differ, such as ``megvii,channels=rgb``. The command line and
-the metadata of a model both use the text form.
+A recipe describes pre-processing, a preset post-processing, and a layout the arrangement of a
+model's outputs. Each of these *conventions* is a frozen dataclass. The text form of a convention is
+the name of a predefined instance, optionally followed by the fields that differ, such as
+``megvii,channels=rgb``. The command line and the metadata of a model both use the text form.
 """
 
 from __future__ import annotations
@@ -57,7 +58,8 @@ class NamedConventions(dict[str, Convention]):
     def to_text(self, convention: Convention) -> str:
         """Return text that `resolve` turns back into ``convention``.
 
-        The text starts with the name of the predefined instance that differs in the fewest fields.
+        The text starts with the name of the predefined instance that differs from ``convention`` in
+        the fewest fields.
         """
         overrides_by_name = {
             name: _list_overrides(predefined, convention) for name, predefined in self.items()
@@ -102,6 +104,6 @@ def check_choices(instance: object) -> None:
             as_flag(field, getattr(instance, field))
 
 
-@functools.cache  # get_type_hints would evaluate the annotations again for every new instance.
+@functools.cache  # Without the cache, every new instance would evaluate the annotations again.
 def _get_field_annotations(dataclass_type: type) -> dict[str, Any]:
     return get_type_hints(dataclass_type)

@@ -21,10 +21,10 @@ class Preset:
 
     Attributes:
         conf: The confidence threshold.
-        iou: The NMS threshold. A box suppresses a lower-scoring box if their IoU is above it.
+        iou: The NMS threshold. A box suppresses a lower-scoring box at an IoU above this value.
         filter: The value that is compared with ``conf``: the ``score`` (objectness x class
             probability), or the ``objectness`` alone.
-        strict: Whether a value must be above ``conf``. If false, an equal value passes too.
+        strict: Whether the compared value must be above ``conf``. If false, equality passes too.
         labels: Whether an anchor gives a candidate only for its ``best`` class, or for ``all``
             classes that pass the threshold.
         agnostic: Whether boxes of different classes suppress each other.
@@ -49,7 +49,8 @@ class Preset:
 
     def __post_init__(self) -> None:
         check_choices(self)
-        # Store the thresholds as Python floats. A frozen dataclass forbids plain assignment.
+        # Store the thresholds as Python floats. The dataclass is frozen, so this takes
+        # object.__setattr__ instead of a plain assignment.
         object.__setattr__(self, "conf", as_fraction("conf", self.conf))
         object.__setattr__(self, "iou", as_fraction("iou", self.iou))
 
@@ -85,13 +86,14 @@ def get_preset(
     agnostic: bool | None = None,
     default: Preset = PRESETS["default"],
 ) -> Preset:
-    """Return ``preset``, or ``default`` if that is None, with the user's overrides applied.
+    """Return ``preset`` with the user's overrides. A ``preset`` of None stands for ``default``.
 
-    ``conf``, ``iou`` and ``agnostic`` each replace the preset's value unless they are None.
+    Each of ``conf``, ``iou`` and ``agnostic`` that is not None replaces the preset's value.
     """
     is_nms_disabled = preset is None and default.iou == 1
     if is_nms_disabled and agnostic and iou is None:
-        # Class-agnostic NMS would have no effect at an IoU threshold of 1, so use the usual one.
+        # The user asked for class-agnostic NMS, which would have no effect at an IoU threshold of
+        # 1. Use the default threshold of the `Preset` class instead.
         iou = Preset.iou
 
     base_preset = default if preset is None else PRESETS.resolve(preset)

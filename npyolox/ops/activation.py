@@ -13,11 +13,12 @@ from numpy.typing import ArrayLike
 
 from npyolox._base.arrays import Array, as_floats
 
-# `logit_floor` lowers its threshold by this fraction. The value is chosen, not measured: it is far
-# above the relative rounding error of float32, which is about 1e-7.
+# `logit_floor` lowers the given probability by this fraction. The fraction is chosen, not measured:
+# it is far above the relative rounding error of float32, which is about 1e-7.
 _ROUNDING_MARGIN = 1e-4
-# A threshold this small is treated as 0, which every logit reaches. The value is chosen to stay
-# clear of the smallest normal float32 (about 1e-38), below which the sigmoid loses precision.
+# A probability threshold this small is treated as 0, so that every logit passes. The value is
+# chosen to stay clear of the smallest normal float32 (about 1e-38), below which the sigmoid loses
+# precision.
 _NEGLIGIBLE_PROBABILITY = 1e-30
 
 

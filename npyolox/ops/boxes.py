@@ -4,8 +4,8 @@ Unless a function says otherwise, a box is given by its corners x1, y1, x2, y2.
 
 IoU is computed from a *box table*: a ``[5, N]`` array with one column per box, whose rows are x1,
 y1, x2, y2 and the area. Each area is thus computed only once, and NumPy works on long contiguous
-rows. The public `box_iou` and the NMS in `npyolox.ops.nms` both use `table_iou`, so they always
-agree.
+rows. The public `box_iou` and the NMS in `npyolox.ops.nms` both use `table_iou`, so they always get
+the same IoU for the same boxes.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from numpy.typing import ArrayLike
 
 from npyolox._base.arrays import Array, as_boxes
 
-# These select rows of a box table.
+# These slices and this index select rows of a box table.
 CORNER_ROWS = slice(0, 4)
 _TOP_LEFT_ROWS = slice(0, 2)
 _BOTTOM_RIGHT_ROWS = slice(2, 4)
@@ -27,11 +27,12 @@ _AREA_ROW = 4
 # `box_iou` computes about this many IoUs at a time, so that its temporary arrays stay in the CPU
 # cache. The value is chosen, not measured, and affects only speed.
 _IOUS_PER_BLOCK = 32_768
-# With no coordinate beyond this, the sum of two areas is at most 8e36, which fits in float32.
+# With no coordinate beyond this limit, the sum of two areas is at most 8e36, which fits in float32.
 _MAX_FLOAT32_COORDINATE = 1e18
 # With no coordinate beyond 2**500, the sum of two areas is at most 2**1003, which fits in float64.
 _MAX_FLOAT64_EXPONENT = 500
-# The smallest normal positive number of each float type, by the size of the type in bytes.
+# The area that `make_box_table` gives to an empty box: the smallest normal positive number of the
+# float type. The key is the size of that type in bytes.
 _MIN_AREA_BY_ITEMSIZE: dict[int, np.floating[Any]] = {
     2: np.finfo(np.float16).tiny,
     4: np.finfo(np.float32).tiny,
@@ -58,12 +59,12 @@ def clip_boxes(boxes: Array, shapes: ArrayLike) -> Array:
 
 
 def rescale_to_avoid_overflow(boxes: Array) -> Array:
-    """Return boxes that have the same IoUs as the finite ``boxes``, and whose areas stay finite.
+    """Rescale finite ``boxes`` so that their areas do not overflow and their IoUs do not change.
 
     Ordinary boxes are returned unchanged. If any coordinate is huge, all boxes are converted to
     float64, and scaled down if their areas would overflow float64 too.
     """
-    # The sum of squares takes a single fast call. If it is small, so is every coordinate.
+    # The sum of squares takes a single fast call. If the sum is small, so is every coordinate.
     if np.vdot(boxes, boxes) < _MAX_FLOAT32_COORDINATE**2:
         return boxes
     max_coordinate = float(np.abs(boxes).max())

@@ -10,8 +10,8 @@ import numpy as np
 
 from npyolox._base.arrays import Array
 
-# tw and th are capped at this value before exp. A side of exp(30) cells is far larger than any
-# image, and the area of such a box still fits in float32.
+# tw and th, the logarithms of a box's width and height in cells, are capped at this value. A side
+# of exp(30) cells is far larger than any image, and the area of such a box still fits in float32.
 _MAX_LOG_SIZE = 30
 
 

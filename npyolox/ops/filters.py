@@ -1,8 +1,8 @@
 """Image resizing with any separable filter, and the filters of OpenCV's cubic and area modes.
 
-The results are within one grey level of OpenCV's. The built-in pre-processing recipes use neither
-filter, but users' own implementations do, and npyolox must be able to reproduce those. The exact
-linear and nearest-neighbour modes are in `npyolox.ops.resize`.
+The results are within one grey level of OpenCV's. By default npyolox uses neither filter, but some
+users' pre-processing code does, and npyolox must be able to reproduce that code's results. The
+linear and nearest-neighbour modes, which match OpenCV exactly, are in `npyolox.ops.resize`.
 
 A filter is described by its *taps*, in the signal-processing sense: the source pixels that
 contribute to an output pixel, and the weight of each.

@@ -1,8 +1,8 @@
 """Fast array helpers for picking a few candidate anchors out of a batch of model outputs.
 
-`npyolox.stages.postprocess` calls these functions for every image. Each one is a faster form of a
-simple NumPy expression, and contains no detection logic. In shapes, B is the number of images in
-the batch and A is the number of anchors per image.
+Post-processing calls these functions for every image. Each function is a faster form of a simple
+NumPy expression, and contains no detection logic. In shapes, B is the number of images in the batch
+and A is the number of anchors per image.
 """
 
 from __future__ import annotations
@@ -16,9 +16,10 @@ import numpy as np
 
 from npyolox._base.arrays import Array
 
-# Below this confidence threshold, which is typical of evaluation, each image has so many candidates
-# that only a few images fit in the CPU cache together. All three values are chosen, not measured,
-# and affect only speed.
+# A chunk is the part of a batch that is post-processed together. At a confidence threshold below
+# _LOW_CONF, as is typical when measuring accuracy, each image has so many candidates that only a
+# few images fit in the CPU cache together. All three values are chosen, not measured, and affect
+# only speed.
 _LOW_CONF = 0.01
 _IMAGES_PER_CHUNK_AT_LOW_CONF = 4
 _IMAGES_PER_CHUNK = 64
@@ -72,7 +73,7 @@ def split_by_image(
         columns: Arrays with one row per detection, such as the boxes and the scores.
         image_indices: ``[N]`` index of the image of each detection, in ascending order.
         batch_size: The number of images, including any that have no detections.
-        max_rows: Keep only this many of the first rows of each image. ``None`` keeps all rows.
+        max_rows: Keep only the first ``max_rows`` rows of each image. ``None`` keeps all rows.
 
     Returns:
         For each image, its slice of every array in ``columns``.
@@ -99,7 +100,7 @@ def concatenate_if_several(arrays: list[Array], axis: int = 0) -> Array:
 def is_surely_finite(values: Array) -> bool:
     """Check quickly that no value is NaN or infinite, by testing the sum of squares.
 
-    True is always reliable. False can also mean that huge finite values made the sum overflow, so
-    after False the caller must check each value.
+    A result of True is always reliable. A result of False can also mean that huge finite values
+    made the sum overflow, so the caller must then check each value.
     """
     return math.isfinite(np.vdot(values, values))

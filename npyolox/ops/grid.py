@@ -32,7 +32,7 @@ class InputSizeError(InputError):
 
 
 def grid_shape(input_shape: Shape, stride: int) -> Shape:
-    """Return the (rows, columns) of cells at this stride. A partial cell at the edge counts."""
+    """Return the (rows, columns) of cells at this stride. A partial cell counts as a cell."""
     height, width = input_shape
     return math.ceil(height / stride), math.ceil(width / stride)
 
@@ -76,14 +76,15 @@ def check_input_shape(input_shape: Shape, largest_stride: int = 32) -> None:
 def infer_strides_from_maps(input_shape: Shape, map_shapes: list[Shape]) -> tuple[int, ...]:
     """Infer the strides of a model that outputs one map per level.
 
-    ``map_shapes`` holds the (rows, columns) of each map. `InputSizeError` is raised if no stride
-    divides the input into the cells of some map.
+    ``map_shapes`` holds the (rows, columns) of each map. `InputSizeError` is raised if a map's
+    shape cannot result from any stride.
     """
     strides = []
     for map_shape in map_shapes:
         stride = _find_stride(input_shape, map_shape)
         if stride is None:
-            check_input_shape(input_shape)  # If this check fails, its message is more specific.
+            # If this check fails, its message is more specific than the one below.
+            check_input_shape(input_shape)
             rows, columns = max(map_shapes)
             suggested_shape = (rows * _STANDARD_FINEST_STRIDE, columns * _STANDARD_FINEST_STRIDE)
             raise InputSizeError(
@@ -100,8 +101,8 @@ def _find_stride(input_shape: Shape, map_shape: Shape) -> int | None:
     input_height, _ = input_shape
     rows, columns = map_shape
     pixels_per_row = max(input_height / max(rows, 1), 1)
-    # A partial last row of cells makes this ratio smaller than the true stride, so try the next
-    # power of two first. The ratio itself covers strides that are not powers of two.
+    # A partial last row of cells makes `pixels_per_row` smaller than the true stride, so try the
+    # next power of two first. Then try `pixels_per_row` itself, which finds any other stride.
     next_power_of_two: int = 2 ** math.ceil(math.log2(pixels_per_row))
     for stride in (next_power_of_two, int(pixels_per_row)):
         if grid_shape(input_shape, stride) == (rows, columns):

@@ -1,7 +1,7 @@
 """The geometry of letterboxing: how a photo is scaled and padded to fit a model's input.
 
-Pre-processing creates a `Letterbox` for each photo. Post-processing uses it to map boxes from input
-pixels back to photo pixels. The pixels themselves are resized in `npyolox.ops.resize`.
+Pre-processing creates a `Letterbox` for each photo. Post-processing uses the letterbox to map boxes
+from input pixels back to photo pixels. The pixels themselves are resized in `npyolox.ops.resize`.
 """
 
 from __future__ import annotations
@@ -53,8 +53,8 @@ class Letterbox:
             input_shape: The model input's (height, width).
             placement: ``top-left`` and ``center`` keep the photo's aspect ratio and pad the rest
                 of the input. ``stretch`` fills the input, with a separate scale for each axis.
-            pad_to: If given, the photo is still scaled to fit ``input_shape``, but it is placed
-                in an input of this (height, width).
+            pad_to: If given, the photo is still scaled to fit ``input_shape``, but is then padded
+                to the (height, width) in ``pad_to``.
             rounding: Whether the resized height and width are rounded ``down`` or to the
                 ``nearest`` pixel. Megvii's YOLOX rounds down, so its resized photo can be one
                 pixel short of filling the input.

@@ -14,13 +14,14 @@ import numpy as np
 from npyolox._base.arrays import Array
 from npyolox.errors import ImageError, InputError
 
-# These are the largest values of 8-, 10-, 12- and 16-bit data.
+# A white level is the pixel value that represents white. These are the white levels of 8-, 10-, 12-
+# and 16-bit data.
 _STANDARD_WHITE_LEVELS = (255, 1023, 4095, 65535)
-# `find_white_level` ignores this fraction of the pixels, the brightest, because they may be hot
-# pixels (sensor defects that always read bright). The value is chosen, not measured.
+# `find_white_level` ignores the brightest pixels, up to this fraction of the image, because they
+# may be hot pixels (sensor defects that always read bright). The value is chosen, not measured.
 _HOT_PIXEL_FRACTION = 1e-4
-# Float pixels below this value are taken to be on a scale of 0..1. The limit is above 1 because
-# resizing and sharpening filters overshoot. The value is chosen, not measured.
+# A float image whose pixels are below this limit is taken to have a white level of 1. The limit is
+# above 1 because resizing and sharpening filters overshoot. The value is chosen, not measured.
 _UNIT_SCALE_LIMIT = 2
 
 
@@ -106,8 +107,8 @@ def _blend_onto_white(pixels: Array) -> Array:
 def find_white_level(values: Array) -> float:
     """Return the value that represents white in an image with more than 8 bits per channel.
 
-    The data type does not determine this value, because sensors often fill only 10 or 12 of 16
-    bits. The result is the lowest standard white level that no pixel exceeds, or the brightest
+    The data type does not determine this *white level*, because sensors often fill only 10 or 12 of
+    16 bits. The result is the lowest standard white level that no pixel exceeds, or the brightest
     value if the image exceeds all standard levels. A few hot pixels are ignored in both cases.
 
     Args:
@@ -122,10 +123,10 @@ def find_white_level(values: Array) -> float:
     finite_values = values[np.isfinite(values)] if is_float else values.ravel()
     if is_float and np.count_nonzero(finite_values >= _UNIT_SCALE_LIMIT) <= max_hot_values:
         return 1
-    for level in _STANDARD_WHITE_LEVELS:
-        if np.count_nonzero(finite_values > level) <= max_hot_values:
-            return level
-    # In ascending order, the brightest value that is not a hot pixel has this index from the end.
+    for white_level in _STANDARD_WHITE_LEVELS:
+        if np.count_nonzero(finite_values > white_level) <= max_hot_values:
+            return white_level
+    # In ascending order the hot pixels come last, so take the value just before them.
     brightest_index = -max_hot_values - 1
     return float(np.partition(finite_values, brightest_index)[brightest_index])
 

@@ -9,8 +9,9 @@ is computed in two passes:
     horizontal:  value  = (left * left_weight + right * right_weight) >> 4
     vertical:    output = ((upper * upper_weight >> 16) + (lower * lower_weight >> 16) + 2) >> 2
 
-The shifts total 22 bits, which divides by 2048 once for each pass. `npyolox.reference` has this
-arithmetic as plain loops. This module computes the same numbers faster, in three ways:
+Together the shifts drop 22 bits, which is one division by 2048 for each of the two passes.
+`npyolox.reference` has this arithmetic as plain loops. This module computes the same numbers
+faster, in three ways:
 
 - The source indices and weights depend only on the two shapes, so they are cached (`_make_plan`).
 - The output is produced in *bands* of consecutive rows, which are small enough for the CPU cache.
@@ -51,7 +52,7 @@ class _RowBand(NamedTuple):
         output_rows: The output rows in the band.
         source_rows: The indices of the source rows that the band needs, without duplicates.
         neighbour_indices: ``[2, rows]`` positions in ``source_rows`` of the upper and the lower
-            neighbour of each output row. The shape is ``[1, rows]`` if only one is needed.
+            neighbour of each output row, or ``[1, rows]`` if one neighbour is enough.
         neighbour_weights: The weights of those neighbours, with an added last axis of length 1.
     """
 
@@ -98,8 +99,8 @@ def _resize_horizontally(image: Array, source_rows: Array, plan: _ResizePlan) ->
 
         left + (right << 24)
 
-    Multiplying that by ``right_weight + (left_weight << 24)`` gives three terms, which lie too far
-    apart to carry into each other:
+    Multiplying the masked word by ``right_weight + (left_weight << 24)`` gives three terms, which
+    lie too far apart to carry into each other:
 
         left * right_weight
         + ((left * left_weight + right * right_weight) << 24)
@@ -127,7 +128,8 @@ def _read_rows_as_words(image: Array, source_rows: Array) -> Array:
     buffer = np.empty((len(source_rows) + 2, width, 3), np.uint8)
     copied_rows = buffer[:-2]
     if image.flags.c_contiguous:
-        # The indices are all valid. In its default mode, `take` would make an extra copy.
+        # No index needs clipping. mode="clip" only avoids the extra copy that `take` makes in its
+        # default mode.
         image.take(source_rows, axis=0, out=copied_rows, mode="clip")
     elif image.strides[2] == 1:
         # The image is a rotated, flipped or cropped view, but the 3 bytes of each pixel are still
@@ -201,8 +203,8 @@ def _find_neighbours(
     first_indices = np.floor(positions)
     fractions = positions - first_indices
     if horizontal:
-        # Where a neighbour lies outside the image, OpenCV gives all weight to the edge column. It
-        # does not do the same for rows, and the difference affects rounding.
+        # Where a neighbour lies outside the image, OpenCV gives all weight to the edge column.
+        # OpenCV has no such rule for rows, and applying the rule to rows would change the rounding.
         is_at_edge = (first_indices < 0) | (first_indices >= source_length - 1)
         fractions[is_at_edge] = 0
     indices = np.clip([first_indices, first_indices + 1], 0, source_length - 1).astype(np.intp)

@@ -7,8 +7,10 @@ in `npyolox.reference`, which decodes every anchor first. `npyolox.stages.postpr
 on the candidates.
 
 A *preset* is a set of post-processing rules, and a *layout* says how the model encodes its
-predictions; see `npyolox.conventions`. In array shapes, ``C`` is the number of classes. This module
-calls ``array.take(indices, axis)`` in places, because it is faster than indexing with an array.
+predictions; see `npyolox.conventions`. ``heads`` holds the predictions for every anchor, in a form
+that is the same for all layouts (see `npyolox.stages.heads`). In array shapes, ``C`` is the number
+of classes. This module calls ``array.take(indices, axis)`` in places, because it is faster than
+indexing with an array.
 """
 
 from __future__ import annotations
@@ -78,7 +80,8 @@ def select_candidates(
     """
     layout = heads.layout
     anchors = _gather_anchors(heads, _min_raw_objectness(layout, preset, conf_by_class_id))
-    # The sigmoid is applied to whole rows in one call. Its results for the box channels are unused.
+    # Applying the sigmoid to whole rows takes only one call. The box channels of `probabilities`
+    # are meaningless and are never read.
     probabilities = anchors.values if layout.activated else sigmoid(anchors.values)
     objectness = probabilities[:, heads.channels.objectness].copy()
     class_probabilities = probabilities[:, heads.channels.classes]
@@ -103,7 +106,7 @@ def select_candidates(
         objectness = objectness[proposal_rows]
     scores = _compute_scores(class_probabilities[proposal_rows, class_ids], objectness, layout)
 
-    # `kept` holds the indices of the proposals that become candidates, in their final order.
+    # `kept` holds the indices of the proposals that become candidates. It is filtered, then sorted.
     thresholds = None if class_thresholds is None else class_thresholds[class_ids]
     (kept,) = _passes_threshold(scores, objectness, preset, thresholds).nonzero()
     if allowed_class_ids is not None:
@@ -143,20 +146,21 @@ def _min_raw_objectness(
 
 
 def _gather_anchors(heads: Heads, min_raw_objectness: float) -> _GatheredAnchors:
-    """Copy out the anchors whose objectness, as the model returned it, reaches a minimum."""
+    """Copy out the anchors whose objectness, as the model returned it, is not below the minimum."""
     batch_indices = []
     anchor_indices = []
     values = []
-    num_anchors = 0  # of one image, in the blocks so far
+    anchors_per_image = 0  # counted over the blocks so far
+    # A block is a group of anchors that the model stores together, such as one output map.
     for block in heads.blocks:
         objectness = heads.view_objectness(block)
         batch_index, index_in_block = indices_not_below(objectness, min_raw_objectness)
         batch_indices.append(batch_index)
-        anchor_indices.append(num_anchors + index_in_block)
+        anchor_indices.append(anchors_per_image + index_in_block)
         # A block has several arrays if the model returns box, objectness and classes separately.
         rows_per_array = [take_rows(array, batch_index, index_in_block) for array in block]
         values.append(concatenate_if_several(rows_per_array, axis=1))
-        num_anchors += objectness.shape[1]
+        anchors_per_image += objectness.shape[1]
 
     anchors = _GatheredAnchors(
         concatenate_if_several(batch_indices),
@@ -165,7 +169,7 @@ def _gather_anchors(heads: Heads, min_raw_objectness: float) -> _GatheredAnchors
     )
     if is_surely_finite(anchors.values):
         return anchors
-    return _drop_non_finite_anchors(anchors, heads, num_anchors)
+    return _drop_non_finite_anchors(anchors, heads, anchors_per_image)
 
 
 def _drop_non_finite_anchors(
@@ -225,7 +229,7 @@ def _compute_scores(class_probabilities: Array, objectness: Array, layout: Layou
 def _passes_threshold(
     scores: Array, objectness: Array, preset: Preset, thresholds: Array | None
 ) -> Array:
-    """Return a mask of the entries that pass ``thresholds``, or ``preset.conf`` if that is None."""
+    """Return a mask of the entries that pass. ``thresholds=None`` stands for ``preset.conf``."""
     threshold = preset.conf if thresholds is None else thresholds
     tested_values = scores if preset.filter == "score" else objectness
     return tested_values > threshold if preset.strict else tested_values >= threshold

@@ -1,8 +1,9 @@
 """Drop-in versions of `decode_outputs` and `non_max_suppression` from a popular YOLOX tutorial.
 
-The tutorial is ``bubbliiiing/yolox-pytorch`` on GitHub. The two functions keep its names and its
-unit for boxes, which is a fraction of the input's width and height. They are called "dense" because
-they decode every anchor, whereas `postprocess` decodes only the anchors that pass the threshold.
+The tutorial is ``bubbliiiing/yolox-pytorch`` on GitHub. The two functions have the same names as in
+the tutorial, and also give boxes as fractions of the input's width and height. This module is
+called "dense" because it decodes every anchor, whereas `postprocess` decodes only the anchors that
+pass the threshold.
 
 In array shapes, ``B`` is the batch size, ``A`` the number of anchors and ``C`` the number of
 classes.
@@ -32,12 +33,12 @@ def decode_outputs(outputs: Outputs, input_shape: ShapeLike) -> Array:
     confidence threshold before it decodes.
 
     Args:
-        outputs: One map of raw logits for each level, ``[B, 5+C, h, w]``. The stride of a level is
+        outputs: One map of raw logits for each stride, ``[B, 5+C, h, w]``. The stride of a map is
             the input's height divided by ``h``.
         input_shape: The (height, width) of the input tensor.
 
     Returns:
-        ``[B, A, 5+C]``, one row for each anchor, starting with the finest level. A row holds cx,
+        ``[B, A, 5+C]``, one row for each anchor, starting with the smallest stride. A row holds cx,
         cy, w and h as fractions of the input's width and height, then the objectness, then the
         class probabilities. The array is a transposed view of ``[B, 5+C, A]``; call
         ``np.ascontiguousarray`` if each row must be contiguous in memory.
@@ -69,7 +70,9 @@ def decode_outputs(outputs: Outputs, input_shape: ShapeLike) -> Array:
 def non_max_suppression(
     prediction: ArrayLike, conf_thres: float = 0.5, nms_thres: float = 0.4
 ) -> list[Array]:
-    """Apply the ``classic`` preset: filter anchors by objectness, then run weighted NMS per class.
+    """Filter the anchors by objectness, then run weighted NMS for each class.
+
+    `postprocess` applies the same rules when it is called with ``preset="classic"``.
 
     Args:
         prediction: The ``[B, A, 5+C]`` array that `decode_outputs` returned.
@@ -90,7 +93,8 @@ def non_max_suppression(
         iou=as_fraction("nms_thres", nms_thres),
     )
 
-    # The boxes are already decoded, so the input shape, the strides and the grid are never read.
+    # `select_candidates` needs the input shape, the strides and the grid only to decode boxes.
+    # These boxes are already decoded, so placeholders are enough.
     layout = LAYOUTS["decoded"]
     channels = find_channels(layout.order, num_channels)
     heads = Heads([[rows]], channels, layout, input_shape=(1, 1), strides=(), grid=EMPTY_GRID)

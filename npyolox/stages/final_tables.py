@@ -1,10 +1,11 @@
 """Read the outputs of a model that has NMS built in.
 
 Such a model returns tables of final detections, with one row for each detection. Exporters spread
-the columns over the outputs in different ways, which the text in `Layout.columns` describes: ``/``
-separates the outputs, ``:`` separates the columns of one output, and ``-`` marks a column or an
-output that is ignored. For example, ``x1:y1:x2:y2:score/class`` describes two outputs of shapes
-``[B, K, 5]`` and ``[B, K]``, where ``B`` is the batch size and ``K`` the number of rows.
+the columns over the outputs in different ways. The ``columns`` text (see `Layout.columns`)
+describes one such way: ``/`` separates the outputs, ``:`` separates the columns of one output, and
+``-`` marks a column or an output that is ignored. For example, ``x1:y1:x2:y2:score/class``
+describes two outputs of shapes ``[B, K, 5]`` and ``[B, K]``, where ``B`` is the batch size and
+``K`` the number of rows.
 
 `npyolox.stages.output_structure` uses this module to check the shapes of the outputs, and
 `npyolox.stages.heads` uses it to read their values.

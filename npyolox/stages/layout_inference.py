@@ -1,14 +1,17 @@
-"""Work out a model's layout, which is the arrangement of its output tensors, from those tensors.
+"""Infer from a model's outputs how they arrange the predictions, which is the model's *layout*.
 
-`postprocess` calls this when the caller names no layout, and model recognition calls it on the
-outputs for a blank image. There are two steps:
+`postprocess` uses this module when the caller names no layout. `npyolox.model.recognition` uses it
+when a model is loaded, on the outputs for a blank image. There are two steps:
 
 1. Keep the layouts whose shapes match the outputs.
-2. Choose among them by the values. In any trained YOLOX most cells contain no object, so the
-   median objectness is very low, while the predicted boxes are still near their cells. Only the
-   right order of channels shows both.
+2. Choose among those layouts by the values of the outputs. In any trained YOLOX most cells contain
+   no object, so the median objectness is very low, while the predicted boxes are still near their
+   cells. Both statements hold only if the channels are read in the right order.
 
 The values also show whether the sigmoid has been applied and whether the boxes are decoded.
+
+The *finest level* is the grid of cells with the smallest stride. tx, ty, tw and th are the four box
+values of a cell before decoding. `Heads` is a view of the outputs in one particular layout.
 """
 
 from __future__ import annotations
@@ -33,25 +36,28 @@ from npyolox.stages.output_structure import (
 )
 from npyolox.stages.unsupported import identify_by_output_shapes
 
-# The next four limits separate a trained head from one that is read in the wrong channel order.
-# They were chosen with a wide margin, and the tests check them on every layout of six networks.
-# The median objectness logit of a trained head is below this value, which is a probability of 0.12.
-_MAX_MEDIAN_OBJECTNESS = -2.0
+# The next four limits tell the right channel order of a trained model from a wrong order. They were
+# chosen with a wide margin, and the tests check them on every layout of six networks.
+#
+# The median objectness logit is below this value, which corresponds to a probability of 0.12.
+_MAX_MEDIAN_OBJECTNESS_LOGIT = -2.0
 # The medians of tx, ty, tw and th are each inside this range.
 _MEDIAN_OFFSET_RANGE = (-4.0, 6.0)
-# The median objectness logit is lower than each of those four medians by more than this.
+# The separation is how far the median objectness logit lies below the lowest of the medians of tx,
+# ty, tw and th. In the right channel order, the separation is above this value.
 _MIN_SEPARATION = 2.0
-# Two layouts are ambiguous if their separations differ by less than this.
+# Two layouts are ambiguous if their separations differ by less than this margin.
 _AMBIGUITY_MARGIN = 1.0
 
 # The medians are taken over this many evenly spaced cells, to save time.
 _NUM_SAMPLED_CELLS = 256
-# A decoded box centre is near its cell. This is the largest median distance between the two, as a
-# fraction of the input's side. Points that ignore the grid are at least twice as far away.
+# A decoded box centre is near its cell. This is the limit for the median distance from centre to
+# cell, as a fraction of the input's side. Values that are unrelated to the grid give at least twice
+# this distance.
 _MAX_CENTRE_DISTANCE = 0.125
 # Each cell at stride 32 covers 4 cells at stride 16 and 16 cells at stride 8, so the number of
 # anchors is a multiple of 21.
-_ANCHORS_PER_COARSE_CELL = 1 + 4 + 16
+_ANCHORS_PER_STRIDE_32_CELL = 1 + 4 + 16
 # Exporters usually limit the output of their NMS to 100 or 300 rows.
 _MAX_USUAL_NMS_ROWS = 300
 
@@ -71,7 +77,7 @@ def _list_layouts_to_try() -> list[Layout]:
     ]
     unnamed_variants = [
         replace(LAYOUTS["mmyolo"], arrangement="nhwc"),
-        final_layout("class/x1:y1:x2:y2:score"),  # This is mmdeploy with its outputs swapped.
+        final_layout("class/x1:y1:x2:y2:score"),  # The mmdeploy layout with swapped outputs.
     ]
     distinct_layouts: dict[Layout, Layout] = {}
     for layout in [*_COMMON_LAYOUTS, *split_layouts, *LAYOUTS.values(), *unnamed_variants]:
@@ -106,7 +112,7 @@ class LayoutCandidate(NamedTuple):
         low, high = _MEDIAN_OFFSET_RANGE
         return (
             all(low < offset < high for offset in self.median_offsets)
-            and self.median_objectness < _MAX_MEDIAN_OBJECTNESS
+            and self.median_objectness < _MAX_MEDIAN_OBJECTNESS_LOGIT
             and self.separation > _MIN_SEPARATION
         )
 
@@ -114,8 +120,8 @@ class LayoutCandidate(NamedTuple):
 def infer_layout(outputs: list[Array], input_shape: Shape) -> Heads:
     """Work out the layout of the outputs, and return them viewed in that layout.
 
-    If no layout is plausible, as with the synthetic tensors of a test, the most common layout of
-    these shapes is used.
+    If no layout is plausible, as with the synthetic tensors of a test, the most common layout that
+    matches the shapes of the outputs is used.
     """
     shapes = tuple([output.shape for output in outputs])
     heads = view_as_heads(matching_structures(shapes, input_shape)[0], outputs)
@@ -127,16 +133,17 @@ def infer_layout(outputs: list[Array], input_shape: Shape) -> Heads:
 
 
 def best_layout_candidate(outputs: list[Array], input_shape: Shape) -> LayoutCandidate:
-    """Return the plausible layout, or the most common one if none is plausible.
+    """Return the most plausible layout, or the most common layout if none is plausible.
 
     Raises:
-        ModelError: If two layouts are about equally plausible and neither is plain ``heads``.
+        ModelError: If two layouts are about equally plausible, and neither is the layout named
+            ``heads``, which wins such a tie.
     """
     structures = matching_structures(tuple(output.shape for output in outputs), input_shape)
     candidates = [_measure_candidate(view_as_heads(structure, outputs)) for structure in structures]
     most_common = candidates[0]
-    # In any other layout of this shape, box values would be among the columns read as scores,
-    # and those columns would not all lie between 0 and 1.
+    # Rows whose score columns all lie between 0 and 1 need no further test. If the true layout were
+    # a different one, those columns would contain box values outside that range.
     if most_common.heads.layout.has_one_row_per_anchor and most_common.heads.layout.activated:
         return most_common
 
@@ -164,7 +171,7 @@ def matching_structures(shapes: OutputShapes, input_shape: Shape) -> list[Output
     """Return a structure for each layout that these shapes match, with the most common first.
 
     Raises:
-        InputError: If they match none. The message names the likely cause.
+        InputError: If the shapes match no layout. The message names the likely cause.
     """
     structures = []
     size_errors = []
@@ -176,9 +183,11 @@ def matching_structures(shapes: OutputShapes, input_shape: Shape) -> list[Output
         except InputError:
             continue
 
-    per_anchor = [structure for structure in structures if structure.layout.arrangement != "final"]
-    if per_anchor:
-        return per_anchor
+    per_anchor_structures = [
+        structure for structure in structures if structure.layout.arrangement != "final"
+    ]
+    if per_anchor_structures:
+        return per_anchor_structures
     # Only tables of final detections are left. An output with one row per anchor can match such a
     # table by accident, if it lacks its batch axis or was made for another input size.
     if structures and not _row_count_suggests_anchors(shapes):
@@ -186,7 +195,8 @@ def matching_structures(shapes: OutputShapes, input_shape: Shape) -> list[Output
 
     if unsupported := identify_by_output_shapes(shapes, input_shape):
         raise unsupported.error(f"the outputs have the shape {format_shapes(shapes)}")
-    # Any single image-like output could be one level of another size, so the size is not blamed.
+    # Blame the input size, unless the only output is a 4-D map. Almost any such map would fit some
+    # other input size, so a size error would say little about the real cause.
     if size_errors and (len(shapes) > 1 or len(shapes[0]) == 3):
         raise size_errors[0]
     raise ModelError(
@@ -200,15 +210,15 @@ def _row_count_suggests_anchors(shapes: OutputShapes) -> bool:
     if len(shapes) != 1:
         return False
     num_rows = shapes[0][-2]
-    return num_rows > _MAX_USUAL_NMS_ROWS and num_rows % _ANCHORS_PER_COARSE_CELL == 0
+    return num_rows > _MAX_USUAL_NMS_ROWS and num_rows % _ANCHORS_PER_STRIDE_32_CELL == 0
 
 
 def _passes_quick_check(heads: Heads) -> bool:
     """Confirm one of the two most common layouts in a few microseconds.
 
-    This looks only at the first and the last cell of the finest level, which are corners of the
-    image and usually background. Its limits are chosen to be stricter than those of the full
-    test. A result of false only means that the full test must run.
+    The check looks only at the first and the last cell of the finest level, which are corners of
+    the image and usually background. Its limits are chosen to be stricter than the limits of
+    `best_layout_candidate`. A result of False only means that `best_layout_candidate` must decide.
     """
     if heads.layout not in _COMMON_LAYOUTS:
         return False
@@ -220,11 +230,12 @@ def _passes_quick_check(heads: Heads) -> bool:
         last_class_score = values.item(-1)
         if heads.layout.activated:
             is_background = 0 <= objectness < 0.1 and 0 <= last_class_score <= 1
-            # If boxes are decoded to fractions of the input, the last one is small and near (1, 1).
+            # Boxes that are decoded to fractions of the input would pass `is_near_cell` below.
+            # Recognise them by the last cell, whose box is then small and near (1, 1).
             if cell != 0 and min(tx, ty) > 0.7 and tw < 0.7:
                 return False
         else:
-            is_background = objectness < min(_MAX_MEDIAN_OBJECTNESS, last_class_score)
+            is_background = objectness < min(_MAX_MEDIAN_OBJECTNESS_LOGIT, last_class_score)
         is_near_cell = -3 < tx < 4 and -3 < ty < 4 and -1 < tw < 5 and -1 < th < 5
         if not (is_background and is_near_cell):
             return False
@@ -232,7 +243,7 @@ def _passes_quick_check(heads: Heads) -> bool:
 
 
 def _measure_candidate(heads: Heads) -> LayoutCandidate:
-    """Measure the finest level of the first image.
+    """Compute the statistics of a `LayoutCandidate` from the finest level of the first image.
 
     The result's layout has its ``activated`` and ``boxes`` fields set to what the values show.
     """
@@ -263,7 +274,9 @@ def _may_be_probabilities(scores: Array) -> bool:
 
 
 def _infer_box_coding(boxes: Array, grid: Array, input_shape: Shape) -> BoxCoding:
-    """Return how ``[N, 4]`` boxes are coded. ``grid`` is their ``[3, N]`` column, row and stride.
+    """Return how ``[N, 4]`` boxes are coded.
+
+    ``grid`` is ``[3, N]``: the column, the row and the stride of each box's cell.
 
     The centres of decoded boxes move across the image with their cells, and raw offsets do not.
     Each decoded form is therefore tried in turn, to see whether it puts centres near their cells.

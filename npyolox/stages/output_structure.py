@@ -1,10 +1,11 @@
 """Check the shapes of a model's outputs against a layout, and work out what each output holds.
 
 A *layout* (see `npyolox.conventions.layouts`) describes how an exported model arranges its
-predictions. `match_structure` combines a layout with the actual shapes to find the strides, the
+predictions. A *level* is the set of anchors that have the same stride, and the finest level has the
+smallest stride. `match_structure` combines a layout with the actual shapes to find the strides, the
 outputs that belong to each level, and the positions of box, objectness and classes among the
-channels. It reads no values, so its result is cached. `npyolox.stages.heads` then uses the result
-to read the values.
+channels. `match_structure` depends only on shapes, not on values, so its result can be cached.
+`npyolox.stages.heads` then uses the result to read the values.
 
 In array shapes, ``B`` is the batch size, ``A`` the number of anchors and ``C`` the number of
 classes.
@@ -120,7 +121,7 @@ def _match_rows(shapes: OutputShapes, input_shape: Shape, layout: Layout) -> Out
 
 
 def _match_maps(shapes: OutputShapes, input_shape: Shape, layout: Layout) -> OutputStructure:
-    """Match 4-D maps: one for each level, or three for each level if the layout is split."""
+    """Match 4-D maps: one per level, or separate box, objectness and class maps per level."""
     if any(len(shape) != 4 for shape in shapes):
         raise _layout_mismatch_error(shapes, layout)
     batch_sizes = {shape[0] for shape in shapes}

@@ -6,9 +6,10 @@
 2. Apply the confidence threshold, and decode the boxes that pass (`npyolox.stages.candidates`).
 3. Run NMS, map the remaining boxes back to the photo, and clip them (this module).
 
-A *preset* holds the rules for steps 2 and 3 (see `npyolox.conventions.presets`). In NMS, a *leader*
-is a box that survives: it suppresses the lower-scoring boxes that overlap it, and gives one
-detection. A *tap* is a callback that sees the result of each step.
+A *layout* says how the model arranges its outputs, for step 1. A *preset* holds the rules for steps
+2 and 3 (see `npyolox.conventions.presets`). In NMS, a *leader* is a box that survives: it
+suppresses the lower-scoring boxes that overlap it, and gives one detection. A *tap* is a callback
+that sees the result of each step.
 
 The results equal those of `npyolox.reference`, which states the same rules as plain, slow code.
 """
@@ -62,8 +63,9 @@ def postprocess(
     Args:
         outputs: The list that ``InferenceSession.run`` returned. The arrays are not modified.
         input_shape: The (height, width) of the input tensor.
-        preset: The post-processing rules, as a `Preset` or its name. Without this argument the
-            preset ``default`` applies, except that NMS is skipped if the model has NMS built in.
+        preset: The post-processing rules, as a `Preset` or its name. If no preset is given, the
+            preset named ``default`` applies, except that NMS is skipped if the model has NMS built
+            in.
         conf: Overrides the preset's confidence threshold. Pass a number, or a dict that maps class
             names or ids to thresholds, with the key ``"*"`` for all other classes.
         iou: Overrides the preset's IoU threshold for NMS.
@@ -77,9 +79,9 @@ def postprocess(
         layout: How the outputs are arranged, as a `Layout` or its name. ``auto`` infers the layout
             from the shapes and values of the outputs.
         tap: A function ``tap(stage, value)`` that sees each intermediate result, and returns the
-            value to continue with. It is called once with the stage ``heads``, and then for each
-            image with ``candidates``, ``nms-boxes``, ``leaders`` and ``detections``. With a tap,
-            the images of a batch are processed one at a time instead of together.
+            value to continue with. The function is called once with the stage ``heads``, and then
+            for each image with ``candidates``, ``nms-boxes``, ``leaders`` and ``detections``. With
+            a tap, the images of a batch are processed one at a time instead of together.
     """
     heads = _view_outputs(outputs, input_shape, layout)
     has_built_in_nms = heads.layout.arrangement == "final"
@@ -141,7 +143,7 @@ def suppress_and_map_to_photos(
         clip_limits = photo_shapes - clip_inset(preset)
         kept_xyxy = clip_boxes(kept_xyxy, clip_limits.take(kept_batch_index, axis=0))
 
-    # The columns are in the order of the fields of `Detections`.
+    # The columns are passed to `Detections` by position, so they follow the order of its fields.
     columns = (
         kept_xyxy,
         candidates.confidence[kept],
@@ -160,7 +162,7 @@ def suppress_and_map_to_photos(
 def _run_nms(
     xyxy: Array, candidates: Candidates, batch_size: int, preset: Preset, tap: Tap
 ) -> tuple[Array, Array]:
-    """Run NMS on the candidates, whose ``[N, 4]`` corners are given as ``xyxy``.
+    """Run NMS on the candidates, using the ``[N, 4]`` corners ``xyxy``, in input or photo pixels.
 
     Returns:
         The ``[K]`` indices of the leaders, and the ``[K, 4]`` resulting boxes. Hard NMS returns
@@ -198,7 +200,7 @@ def _make_group_ids(candidates: Candidates, batch_size: int, agnostic: bool) -> 
 
 
 def _view_outputs(outputs: Outputs, input_shape: ShapeLike, layout: str | Layout) -> Heads:
-    """View a model's outputs in the given layout, or in the inferred layout if that is ``auto``."""
+    """View a model's outputs in the given layout. If ``layout`` is ``auto``, infer it first."""
     height_and_width = as_shape("input_shape", input_shape)
     arrays = as_arrays(outputs)
     if layout == "auto":

@@ -49,7 +49,7 @@ def preprocess(
         channels: The channel order of ``image``, if it is an array: ``rgb``, or ``bgr`` for an
             array from OpenCV.
         pad_to: The (height, width) of the tensor, if it should differ from ``input_shape``. The
-            photo is still scaled to fit ``input_shape``, so this only changes the padding.
+            photo is still scaled to fit ``input_shape``, so ``pad_to`` only changes the padding.
 
     Returns:
         A float32 ``[1, 3, H, W]`` tensor, and the `Letterbox` that maps boxes from the tensor back
@@ -58,7 +58,7 @@ def preprocess(
     if isinstance(image, np.ndarray):
         pixels = as_rgb(image, channels)
     else:
-        # This import loads Pillow, which callers who pass arrays do not need.
+        # Imported here because it loads Pillow, which callers who pass arrays do not need.
         from npyolox.photos.images import load_image
 
         pixels = load_image(image)
@@ -99,7 +99,7 @@ def fit_letterbox(
 
 
 def resize_into(pixels: Array, out: Array, method: str) -> None:
-    """Resize an ``[H, W, 3]`` photo, and write the result into the ``[3, height, width]`` array.
+    """Resize an ``[H, W, 3]`` photo, and write the result into ``out``, ``[3, height, width]``.
 
     ``method`` is a value of `Recipe.resize`, such as ``opencv-linear`` or ``pillow-bicubic``.
     """
@@ -109,7 +109,7 @@ def resize_into(pixels: Array, out: Array, method: str) -> None:
     elif method in _OPENCV_RESIZE_FUNCTIONS:
         _OPENCV_RESIZE_FUNCTIONS[method](pixels, out)
     else:
-        # This import loads Pillow, which the OpenCV filters do not need.
+        # Imported here because it loads Pillow, which the OpenCV filters do not need.
         from npyolox.photos.images import resize_with_pillow
 
         filter_name = method.removeprefix("pillow-")

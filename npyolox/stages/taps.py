@@ -1,7 +1,8 @@
 """Taps: callbacks that see, and may replace, the intermediate results of a detection.
 
-The pipeline calls the tap after every stage. Profiling, the picture of the anchor grid and the
-diagnosis in `compare` all use taps, so none of them needs a separate copy of the pipeline.
+The pipeline, which leads from a photo to its detections, calls the tap after every stage.
+`profile`, `plot_grid` and `compare` all use taps, so none of them needs a separate copy of the
+pipeline.
 """
 
 from __future__ import annotations

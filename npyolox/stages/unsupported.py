@@ -1,9 +1,9 @@
 """The table of files and networks that people mistake for a usable YOLOX export.
 
-Each entry says what the model is and what the user should do about it. There are three ways to
-identify one: by the first bytes of the file, by the shapes of its outputs, and by the values of
-its outputs. The first two are in this module. The third needs a running model, so it is in
-`npyolox.model.recognition.output_checks`.
+Each entry says what the model is and what the user should do about it. Such a model is identified
+by the first bytes of its file, by the shapes of its outputs, or by the values of its outputs. This
+module checks the bytes and the shapes. Checking the values needs a running model, so that code is
+in `npyolox.model.recognition.output_checks`.
 """
 
 from __future__ import annotations
@@ -94,7 +94,7 @@ class UnsupportedModel(enum.Enum):
 
 
 def identify_by_file_signature(data: bytes) -> UnsupportedModel | None:
-    """Return the kind of file that starts with these bytes, if it is in the table."""
+    """Return the kind of file that starts with these bytes, or None if no entry matches."""
     for model in UnsupportedModel:
         if model.file_signature and re.match(model.file_signature, data, re.DOTALL):
             return model
@@ -102,7 +102,7 @@ def identify_by_file_signature(data: bytes) -> UnsupportedModel | None:
 
 
 def identify_by_output_shapes(shapes: OutputShapes, input_shape: Shape) -> UnsupportedModel | None:
-    """Return the kind of network that has outputs of these shapes, if it is in the table."""
+    """Return the kind of network that has outputs of these shapes, or None if no entry matches."""
     num_anchors = sum(anchors_per_level(input_shape, _USUAL_STRIDES))
     shape = shapes[0]
     rank = len(shape)

@@ -8,6 +8,8 @@ CPUS_IN_AFFINITY_MASK = 16
 
 
 # A quota is the microseconds of CPU time that may be used in each period of 100000 microseconds.
+# Versions 1 and 2 of cgroups store it in different files. `process_cgroups` is the text of
+# /proc/self/cgroup, and `cgroup_files` holds the files under /sys/fs/cgroup.
 @pytest.mark.parametrize(
     ("process_cgroups", "cgroup_files", "expected_cpus"),
     [

@@ -1,7 +1,7 @@
 """A mistyped option raises an error that names the option, instead of being ignored.
 
-``shapes`` is the small model that is embedded in the package. The fixture of the same name is a
-`Detector` for that model.
+``shapes`` is the small model that is embedded in the package. The fixture ``shapes_detector`` is a
+`Detector` for that model. A preset is a set of post-processing rules.
 """
 
 import numpy as np
@@ -42,7 +42,7 @@ def test_the_error_for_an_invalid_option_names_the_option_and_not_the_model(opti
     assert "shapes" not in str(raised.value)
 
 
-def test_a_boolean_field_rejects_a_string():
+def test_a_boolean_field_of_a_preset_rejects_a_string():
     with pytest.raises(InputError, match="strict must be True or False"):
         Preset(strict="false")
 

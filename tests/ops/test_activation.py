@@ -1,4 +1,4 @@
-"""Tests of the sigmoid, and of the logit threshold that post-processing applies before it."""
+"""Tests of the sigmoid, and of the logit threshold that lets post-processing skip most sigmoids."""
 
 import numpy as np
 from hypothesis import given
@@ -33,6 +33,6 @@ def test_sigmoid_accepts_scalars_integers_and_float16():
 
 
 @given(st.floats(-80, 30, width=32).map(np.float32))
-def test_logit_floor_never_excludes_a_logit_that_reaches_the_probability(logit):
+def test_logit_floor_never_excludes_a_logit_whose_sigmoid_reaches_the_threshold(logit):
     probability = float(sigmoid(logit))
     assert logit >= logit_floor(probability)

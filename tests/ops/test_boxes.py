@@ -1,4 +1,4 @@
-"""Tests of `box_iou`: its agreement with the reference, and its handling of unusual boxes."""
+"""Tests of `box_iou`: its agreement with `npyolox.reference`, and its handling of unusual boxes."""
 
 import numpy as np
 import pytest
@@ -29,7 +29,7 @@ def test_iou_is_unchanged_when_all_boxes_are_shifted_and_scaled(boxes, shift, sc
     np.testing.assert_allclose(box_iou(moved_boxes, moved_boxes), box_iou(boxes, boxes), atol=1e-6)
 
 
-def test_a_matrix_computed_in_several_blocks_equals_one_computed_row_by_row():
+def test_a_large_iou_matrix_computed_in_blocks_equals_the_matrix_computed_row_by_row():
     top_lefts = np.random.default_rng(0).uniform(0, 50, (400, 2))
     boxes = np.hstack([top_lefts, top_lefts + 20])
     expected = [box_iou([box], boxes)[0] for box in boxes]

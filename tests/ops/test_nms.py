@@ -1,7 +1,11 @@
 """Tests of `nms`, `batched_nms` and `weighted_nms`.
 
 The results are compared with `npyolox.reference` on small random inputs, with onnxruntime on large
-inputs, and with known answers on edge cases.
+inputs, and with known results on edge cases.
+
+NMS has several code paths. With few boxes it tests all pairs. With many boxes it uses a *sweep*, a
+search for nearby boxes, which may divide the image into horizontal *strips*. A *crowded* sweep, one
+that finds very many pairs, is processed in rounds.
 """
 
 import numpy as np
@@ -36,7 +40,8 @@ def each_code_path(request, monkeypatch):
 
 @pytest.mark.usefixtures("each_code_path")
 def test_every_code_path_matches_the_reference_and_does_not_modify_its_input():
-    # Hypothesis rejects a test that uses a function-scoped fixture, so the property is nested.
+    # Hypothesis rejects a test that uses a function-scoped fixture, so the @given function is
+    # nested inside the test.
     @given(nms_inputs())
     def check_against_reference(nms_input):
         boxes, scores, threshold, class_ids = nms_input
@@ -69,8 +74,8 @@ def test_kept_boxes_do_not_overlap_and_each_dropped_box_overlaps_a_better_kept_b
     overlaps_among_kept = is_overlapping[np.ix_(kept_indices, kept_indices)]
     assert not np.triu(overlaps_among_kept, k=1).any()
     for dropped_index in set(range(len(boxes))) - set(kept_indices):
-        scores_at_least_as_high = scores[kept_indices] >= scores[dropped_index]
-        assert (is_overlapping[kept_indices, dropped_index] & scores_at_least_as_high).any()
+        has_equal_or_higher_score = scores[kept_indices] >= scores[dropped_index]
+        assert (is_overlapping[kept_indices, dropped_index] & has_equal_or_higher_score).any()
 
 
 @given(nms_inputs())
@@ -196,7 +201,7 @@ def test_the_sweep_finds_every_pair_that_is_just_above_the_threshold(threshold, 
     else:
         partners[:, start_column] += sizes[:, axis] * (1 - target_iou)
 
-    # Each pair has a separate class, so exactly one box of each pair must be kept.
+    # Each pair has a class of its own, so exactly one box of each pair must be kept.
     class_ids = np.tile(np.arange(pair_count), 2)
     scores = rng.random(2 * pair_count)
     kept_indices = batched_nms(np.vstack([boxes, partners]), scores, class_ids, threshold)
@@ -209,7 +214,7 @@ def test_separate_boxes_with_coordinates_from_0_to_1_are_both_kept():
     assert nms(boxes, [0.9, 0.8], 0.45).tolist() == [0, 1]
 
 
-# The counts 199 and 200 lie on either side of the switch between the two sorting methods.
+# `argsort_by_score` switches to another sorting method at 200 scores, so test both 199 and 200.
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("box_count", [2, 17, 199, 200, 5000])
 def test_equal_scores_are_ranked_by_index(box_count, dtype):
@@ -221,7 +226,7 @@ def test_equal_scores_are_ranked_by_index(box_count, dtype):
 
 
 def test_a_long_chain_of_overlapping_boxes_keeps_every_second_box():
-    # Each box overlaps only its direct neighbours above the threshold. Scores fall left to right.
+    # Only direct neighbours have an IoU above the threshold. The scores fall from left to right.
     left_edges = 3 * np.arange(5000)
     boxes = np.array([[left, 0, left + 10, 10] for left in left_edges])
     scores = -left_edges
@@ -236,7 +241,7 @@ def test_a_long_chain_of_overlapping_boxes_keeps_every_second_box():
     "boxes",
     [
         pytest.param([SQUARE, SQUARE], id="identical boxes"),
-        # These two would overlap if classes were separated by adding an offset to the coordinates.
+        # These boxes would overlap if NMS kept classes apart by shifting each class's coordinates.
         pytest.param([[380, 380, 415, 415], [-36, -36, 2, 2]], id="negative coordinates"),
     ],
 )
@@ -264,7 +269,9 @@ def test_weighted_nms_rejects_negative_scores_as_weights():
 
 @pytest.mark.parametrize("non_finite_value", [np.nan, np.inf, -np.inf])
 @pytest.mark.parametrize("field", ["y2", "score", "weight"])
-def test_a_non_finite_box_is_left_out_with_a_warning_and_affects_no_other(field, non_finite_value):
+def test_a_non_finite_box_is_left_out_with_a_warning_and_affects_no_other_box(
+    field, non_finite_value
+):
     first_box = {"y2": 10, "score": 1, "weight": 1}
     first_box[field] = non_finite_value
     boxes = [[0, 0, 10, first_box["y2"]], SQUARE]

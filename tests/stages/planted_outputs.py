@@ -1,7 +1,9 @@
 """Made-up model outputs with known content, for the tests of post-processing.
 
 The outputs have three classes. Every anchor is background, except for those that a test *plants*
-by giving their eight raw values.
+by giving their eight raw values: tx, ty, tw, th, the objectness logit and three class logits. A
+*layout* is an arrangement of those values in output tensors. The ``heads`` layout has one map per
+stride, and the ``megvii`` layout has one row per anchor.
 """
 
 import numpy as np
@@ -57,5 +59,5 @@ def to_megvii_layout(maps):
     return [rows]
 
 
-# This decorator runs a test once for each of the two conversions, passed as `to_layout`.
+# This decorator runs a test once for each layout. The test gets the conversion as `to_layout`.
 in_both_layouts = pytest.mark.parametrize("to_layout", [to_heads_layout, to_megvii_layout])

@@ -1,4 +1,8 @@
-"""`postprocess` equals the reference, treats each image of a batch alike, and obeys its options."""
+"""`postprocess` equals `npyolox.reference`, treats all images of a batch alike, and obeys options.
+
+A preset is a named set of post-processing rules. A layout is an arrangement of a model's outputs.
+The Hypothesis strategy `heads` generates random output maps, together with their input shape.
+"""
 
 import subprocess
 import sys
@@ -39,7 +43,7 @@ def select_image(outputs, batch_index):
 
 @pytest.mark.parametrize("preset", PRESETS)
 @given(heads())
-def test_each_image_equals_the_reference_and_the_outputs_are_not_modified(preset, random_heads):
+def test_the_detections_equal_the_reference_and_the_outputs_are_not_modified(preset, random_heads):
     maps, input_shape = random_heads
     height, width = input_shape
     photo_shape = (height * 3 - 20, width * 3)
@@ -84,14 +88,15 @@ def test_a_batch_gives_exactly_the_same_results_as_single_images(random_heads, p
     letterboxes = [Letterbox.fit(shape, input_shape, "center") for shape in photo_shapes]
     options = {"preset": preset, "max_det": max_det}
 
-    def do_nothing(stage, value):
+    def pass_through_tap(stage, value):
         return value
 
     for outputs in (maps, to_megvii_layout(maps)):
         without_tap = postprocess(outputs, input_shape, letterboxes=letterboxes, **options)
-        # With a tap, postprocess splits the batch into single images.
+        # A tap is a callback that sees each intermediate result. Passing one makes postprocess
+        # handle the images of the batch one at a time.
         with_tap = postprocess(
-            outputs, input_shape, letterboxes=letterboxes, tap=do_nothing, **options
+            outputs, input_shape, letterboxes=letterboxes, tap=pass_through_tap, **options
         )
         for batch_index, letterbox in enumerate(letterboxes):
             image_outputs = select_image(outputs, batch_index)
@@ -117,7 +122,7 @@ def test_a_score_equal_to_the_threshold_passes_unless_the_preset_is_strict(to_la
 
 def test_the_options_classes_max_det_and_agnostic_select_detections():
     cat = make_anchor()
-    # This box belongs to the next cell, but is shifted left so that it coincides with the cat.
+    # This box belongs to the next cell, but is shifted left so that it covers the cat's box.
     less_confident_dog = make_anchor(tx=-0.5, classes=(-9, 3, -9))
     maps = make_maps((64, 64), {9: cat, 10: less_confident_dog})
 

@@ -1,4 +1,8 @@
-"""`postprocess` and `decode_outputs` turn known raw values into the right boxes and classes."""
+"""`postprocess` and `decode_outputs` turn known raw values into the right boxes and classes.
+
+A level is the grid of anchors at one stride, and the finest level has stride 8. A layout is an
+arrangement of a model's outputs, such as one map per level or one row per anchor.
+"""
 
 import numpy as np
 import pytest
@@ -91,6 +95,7 @@ def test_decoded_boxes_are_not_decoded_again(encoding):
 
 
 def test_rows_with_an_object_at_every_anchor_are_not_mistaken_for_the_scrambled_layout():
+    # The scrambled layout has the same shape as rows, but stores the values channel by channel.
     num_anchors = 84  # at an input size of 64
     car_channel = 7  # COCO's class 2 comes after the box, the objectness and two other classes.
     rows = np.zeros((1, num_anchors, 85), np.float32)
@@ -119,7 +124,7 @@ def test_the_number_of_classes_is_read_from_the_output_shape():
 
 @in_both_layouts
 def test_extreme_logits_give_finite_boxes(to_layout):
-    # exp(89) overflows float32.
+    # A box side is exp(tw) or exp(th) cells long, and exp(89) already overflows float32.
     huge_box = make_anchor(tx=0, ty=0, tw=89, th=1000, objectness=1000, classes=(1000, -1000, 0))
     box_without_height = make_anchor(tx=0, ty=0, tw=89, th=-1000)
     maps = make_maps((64, 64), {0: huge_box, 1: box_without_height})

@@ -93,7 +93,9 @@ def test_the_imagenet_recipes_normalise_both_photo_and_padding(recipe):
 
 
 @given(IMAGE_SHAPES, IMAGE_SHAPES, st.sampled_from(["top-left", "center", "stretch"]))
-def test_the_photos_outline_maps_into_the_input_and_back(photo_shape, input_shape, placement):
+def test_a_box_around_the_whole_photo_maps_into_the_input_and_back(
+    photo_shape, input_shape, placement
+):
     photo_height, photo_width = photo_shape
     input_height, input_width = input_shape
     letterbox = Letterbox.fit(photo_shape, input_shape, placement)
@@ -117,7 +119,7 @@ def test_a_white_rectangle_in_the_tensor_maps_back_to_its_place_in_the_photo(
     image[y1:y2, x1:x2] = 255
     tensor, letterbox = preprocess(image, input_shape, recipe)
 
-    # The threshold is 60% of the way from black to white, which is brighter than the grey padding.
+    # The threshold lies 60% of the way from black to white, so that the grey padding is below it.
     green = tensor[0, 1]
     rows, columns = np.nonzero(green > 0.4 * green.min() + 0.6 * green.max())
     box_in_tensor = [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]
@@ -128,7 +130,7 @@ def test_a_white_rectangle_in_the_tensor_maps_back_to_its_place_in_the_photo(
 
 
 @pytest.mark.parametrize("recipe", ALL_RECIPES)
-def test_the_tensor_does_not_depend_on_how_the_photo_is_stored(recipe):
+def test_non_contiguous_arrays_bgr_arrays_and_pillow_images_give_the_same_tensor(recipe):
     image = make_random_image((50, 70))
     image.flags.writeable = False
     expected, _ = preprocess(image, 64, recipe)

@@ -1,8 +1,9 @@
 """Post-processing gives the same results as other YOLOX implementations on real model outputs.
 
 The folder ``recorded`` of the test data holds the model outputs for four COCO photos, together with
-the detections that Megvii's code and bubbliiiing's tutorial code computed from those outputs. The
-key of a recorded result has the form ``<preset>_<conf>_<iou>``.
+the detections that Megvii's code and the tutorial ``bubbliiiing/yolox-pytorch`` computed from those
+outputs. In each .npz file, the detections have a key of the form ``<preset>_<conf>_<iou>``. The
+preset is npyolox's name for the post-processing rules of that implementation.
 """
 
 import numpy as np

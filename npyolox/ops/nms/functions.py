@@ -1,6 +1,6 @@
 """The public functions for non-maximum suppression (NMS).
 
-They check their arguments, leave out non-finite boxes and sort the rest by score.
+These functions check their arguments, leave out non-finite boxes and sort the rest by score.
 `npyolox.ops.nms.greedy` then divides the sorted boxes into groups. A group consists of one kept
 box, called its *leader*, and the boxes that the leader suppresses.
 """
@@ -17,13 +17,15 @@ from npyolox._base.arrays import Array, as_boxes, as_floats, as_fraction, check_
 from npyolox.errors import InputError
 from npyolox.ops.nms.greedy import find_leaders, merge_groups
 
-# With fewer scores than this, `argsort_by_score` uses NumPy's stable sort, because building integer
-# keys has a fixed cost. The value is chosen, not measured, and affects only speed.
+# With fewer scores than this, `argsort_by_score` uses NumPy's stable sort, because its faster
+# method, which sorts integer keys, has a fixed set-up cost. The value is chosen, not measured, and
+# affects only speed.
 _MIN_SCORES_FOR_KEY_SORT = 200
 _FLOAT32_MAGNITUDE_MASK = 0x7FFF_FFFF  # This selects every bit except the sign.
 _LOW_32_BITS_MASK = 0xFFFF_FFFF
-# Larger class ids are renumbered from 0, because `npyolox.ops.nms.sweep` packs the class id and a
-# coordinate into one float64. The value is chosen to leave enough precision for the coordinate.
+# If any class id is above this limit, all ids are renumbered from 0, because
+# `npyolox.ops.nms.sweep` packs the class id and a coordinate into one float64. The value is chosen
+# to leave enough precision for the coordinate.
 _MAX_CLASS_ID = 65_535
 
 
@@ -32,7 +34,7 @@ class _GroupedBoxes(NamedTuple):
 
     Attributes:
         input_indices: ``[N]`` indices of the boxes in the caller's input, highest score first.
-        sorted_boxes: ``[N, 4]`` corners in that order.
+        sorted_boxes: ``[N, 4]`` corners of the boxes, highest score first.
         leaders: ``[N]`` index in ``sorted_boxes`` of the leader of each box.
         kept_indices: ``[K]`` indices in ``sorted_boxes`` of the kept boxes.
     """
@@ -127,7 +129,8 @@ def argsort_by_score(scores: Array) -> Array:
     # index in the low half. Sorting the keys orders them by score first and by index second.
     #
     # Read as signed integers, the bits of positive floats are already in numeric order, but those
-    # of negative floats are in reverse order. Inverting their magnitude bits corrects that.
+    # of negative floats are in reverse order. Inverting the magnitude bits of the negative floats
+    # corrects their order.
     float_bits = negated_scores.view(np.int32).astype(np.int64)
     ordered_bits = np.where(float_bits < 0, float_bits ^ _FLOAT32_MAGNITUDE_MASK, float_bits)
     keys: Array = (ordered_bits << 32) | np.arange(len(scores))
@@ -138,7 +141,8 @@ def argsort_by_score(scores: Array) -> Array:
 def warn_non_finite(box_count: int) -> None:
     """Warn that boxes were left out because they contain NaN or infinite values."""
     message = f"left out {box_count} box(es) with NaN or infinite values"
-    # Level 4 skips this function, `_group_boxes` and the public function, to name the user's line.
+    # In a call from `nms`, stacklevel=4 skips this function, `_group_boxes` and `nms`, so that the
+    # warning points to the user's line.
     warnings.warn(message, RuntimeWarning, stacklevel=4)
 
 
@@ -159,7 +163,8 @@ def _group_boxes(
     if weights is not None:
         check_one_per_box("weights", weights, box_count)
         is_finite &= np.isfinite(weights)
-    # Checking the array as a whole is faster than checking each box, and it nearly always passes.
+    # Nearly always all boxes are finite, and one check of the whole array shows that faster than a
+    # check of each box.
     if not np.isfinite(boxes).all():
         is_finite &= np.isfinite(boxes).all(axis=1)
 

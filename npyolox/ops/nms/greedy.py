@@ -1,14 +1,16 @@
 """The greedy algorithm that both hard and weighted non-maximum suppression (NMS) use.
 
 The algorithm visits the boxes from the highest score to the lowest. A box that has not been
-suppressed becomes a *leader*, and suppresses every remaining box of its class whose IoU with the
-leader is above the threshold. Hard NMS returns the leaders. Weighted NMS averages each leader with
-the boxes that it suppressed.
+suppressed becomes a *leader*, and suppresses every remaining box that has the same class and an IoU
+with the leader above the threshold. Hard NMS returns the leaders. Weighted NMS averages each leader
+with the boxes that it suppressed.
 
 `npyolox.reference.nms` is that loop in plain Python. This module gets the same result from a few
 large NumPy operations: it first lists the pairs of boxes that overlap above the threshold, and then
 works out the leaders from those pairs. With few boxes, it computes the IoU of every pair. With many
-boxes, `npyolox.ops.nms.sweep` supplies the pairs that are worth testing.
+boxes, it tests only the pairs that a *sweep* supplies. A sweep (see `npyolox.ops.nms.sweep`) is a
+list of the boxes, sorted by position so that nearby boxes are quick to find. Each item of that list
+is an *entry*, and a box may have several entries.
 
 All functions in this module share these conventions:
 
@@ -39,14 +41,15 @@ _WORSE = 1
 #
 # Up to this number of boxes, testing every pair is faster than building a sweep.
 _MAX_BOXES_FOR_ALL_PAIRS = 128
-# A sweep counts as crowded if its number of pairs exceeds this many for each of its entries, plus
-# a fixed allowance. The allowance keeps small sweeps from counting as crowded.
+# A sweep counts as crowded if it supplies more than this many pairs per entry, plus a fixed
+# allowance. The allowance keeps small sweeps from counting as crowded.
 _CROWDED_PAIRS_PER_ENTRY = 3
 _CROWDED_PAIRS_ALLOWANCE = 12_000
-# Each round on a crowded sweep resolves the best sixth of the remaining range of box indices.
+# `_resolve_sweep` handles a crowded sweep in rounds. Each round finds the leaders in the best sixth
+# of the remaining range of box indices.
 _ROUND_SIZE_DIVISOR = 6
 
-# This is added to the total weight of a group, so that a total of 0 does not give 0 / 0.
+# `merge_groups` adds this number to each total weight, so that a total of 0 does not give 0 / 0.
 _WEIGHT_EPSILON = 1e-300
 
 
@@ -116,7 +119,7 @@ def _list_all_pairs(box_count: int) -> Array:
 
 
 def _keep_overlapping(table: Array, iou_threshold: float, pairs: Array) -> Array:
-    """Return the pairs whose IoU is above the threshold. Every suppression rests on this test."""
+    """Return the pairs whose IoU is above the threshold. All code paths use this exact test."""
     ious = table_iou(table.take(pairs[_BETTER], axis=1), table.take(pairs[_WORSE], axis=1))
     return pairs.compress(ious > iou_threshold, axis=1)
 
@@ -130,6 +133,7 @@ def _resolve_pairs(leaders: Array, pairs: Array) -> None:
     """Update ``leaders``, given every overlapping pair within a set of unsuppressed boxes."""
     # Step 1: assume that each box is suppressed by the best box that overlaps it. The assumption is
     # correct if that better box is not suppressed itself, which is nearly always so in real scenes.
+    # A box is unresolved if the assumption may be wrong for it.
     _assign_to_best_partner(leaders, pairs)
     is_unresolved = leaders[leaders] != leaders
     if not np.count_nonzero(is_unresolved):

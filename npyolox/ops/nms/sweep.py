@@ -11,9 +11,9 @@ The search combines three ideas.
    has lost t / (1 + t) of its width on both sides. The same holds in y. Far fewer cores touch than
    boxes do.
 
-2. Sort the cores by their left edge. The later cores that a core touches in x are then those that
-   start before its right edge. They follow it directly in the sorted order, so one binary search
-   finds them all.
+2. Sort the cores by their left edge. In x, a core then touches exactly those later cores that start
+   before its right edge. These *partners* follow the core directly in the sorted order, so one
+   binary search finds them all.
 
 3. Divide the cores into *buckets*, and pair only cores in the same bucket. Each class has separate
    buckets. For a large input, each class is divided further in two ways:
@@ -40,7 +40,7 @@ from npyolox._base.arrays import Array
 # All values below are chosen, not measured.
 #
 # Size bands and strips take time to build. They are used only if there are at least this many
-# boxes, or if the sweep would have at least this many pairs without them.
+# boxes, or if buckets by class alone would give at least this many pairs.
 _MIN_BOXES_FOR_STRIPS = 2000
 _MIN_PAIRS_FOR_STRIPS = 30_000
 # A strip is about this many times as high as the mean core of its size band.
@@ -50,7 +50,8 @@ _MAX_STRIPS_PER_BAND = 2**20
 # The heights within one size band differ by a factor of up to (1 / t) raised to this power.
 _BAND_WIDTH_EXPONENT = 4
 # At this IoU threshold or below, boxes of very different heights can suppress each other, so all
-# boxes go into one size band. That is done by allowing a huge logarithm for the height ratio.
+# boxes go into one size band. To get a single band, the logarithm of the largest height ratio
+# between two paired boxes is set to a huge value.
 _MAX_THRESHOLD_FOR_SINGLE_BAND = 0.01
 _UNLIMITED_LOG_RATIO = 1e3
 # The search lowers t by this amount, so that it also finds the pairs whose computed IoU is above t
@@ -59,7 +60,7 @@ _THRESHOLD_MARGIN = 1e-4
 # Pairs are produced in batches of about this size, to limit memory use.
 _PAIRS_PER_BATCH = 32_768
 
-# These select rows of a [4, N] array of x1, y1, x2, y2.
+# These slices select rows of a [4, N] array of x1, y1, x2, y2.
 _X_ROWS = slice(0, 4, 2)
 _Y_ROWS = slice(1, 4, 2)
 
@@ -95,7 +96,8 @@ class Sweep(NamedTuple):
         """Yield batches of the pairs with one entry in each of two disjoint ``[E]`` masks."""
         # An entry is paired only with later entries, so each mask takes a turn as the earlier side.
         for entry_mask, partner_mask in ((mask1, mask2), (mask2, mask1)):
-            # The running count converts a position among all entries to one among the partners.
+            # The running count converts a position among all entries to a position among the
+            # entries in `partner_mask`.
             partners_so_far = partner_mask.cumsum()
             (entries,) = entry_mask.nonzero()
             yield from _iter_pair_batches(
@@ -107,7 +109,7 @@ class Sweep(NamedTuple):
 
     def select(self, mask: Array) -> Sweep:
         """Return a sweep that has only the entries selected by an ``[E]`` mask."""
-        # The new end of a range is the number of selected entries before its old end.
+        # The new end of a partner range is the number of selected entries before its old end.
         selected_so_far = mask.cumsum()
         last_partners = self.partner_stops.compress(mask) - 1
         return Sweep(self.box_indices.compress(mask), selected_so_far.take(last_partners))
@@ -170,9 +172,9 @@ def expand_ranges(starts: Array, stops: Array) -> tuple[Array, Array]:
 
 
 def _sort_entries(box_indices: Array, bucket_ids: Array, x_cores: Array) -> Sweep:
-    """Build a sweep from the box index, the bucket and the ``[2, E]`` x core of each entry."""
-    # The cores lie within 0..1. Moving each bucket 2 further along x keeps the buckets apart, so
-    # one sort and one binary search handle all buckets at once.
+    """Build a sweep from E entries. ``x_cores`` is ``[2, E]``: the left and right core edges."""
+    # The cores lie within 0..1. Adding twice the bucket id to x keeps the buckets apart, so one
+    # sort and one binary search handle all buckets at once.
     sort_keys = x_cores + bucket_ids * 2.0
     order = sort_keys[0].argsort()
     left_edges, right_edges = sort_keys.take(order, axis=1)
@@ -202,7 +204,7 @@ def _iter_pair_batches(
 
 
 def _shrink_to_cores(intervals: Array, iou_threshold: float) -> Array:
-    """Shrink the ``[2, N]`` starts and ends of boxes on one axis to those of their cores.
+    """Given the ``[2, N]`` starts and ends of boxes on one axis, return the same for their cores.
 
     The result is float64 and is rescaled to 0..1. Cores that touch still touch after rescaling.
     """
@@ -230,7 +232,7 @@ def _assign_size_bands(heights: Array, iou_threshold: float) -> tuple[Array, Arr
     """Assign boxes to size bands, so that two boxes with an IoU above t have a band in common.
 
     The bands are equal steps of the logarithm of the height. A box goes into the band of its own
-    height, and into every higher band up to that of the tallest box that it could overlap above t.
+    height, and into every further band that could hold a taller box whose IoU with it is above t.
 
     Returns:
         Two arrays with one element for each assignment: the index into ``heights``, and the band.
@@ -253,8 +255,9 @@ def _assign_size_bands(heights: Array, iou_threshold: float) -> tuple[Array, Arr
 def _assign_strips(y_cores: Array, band_ids: Array) -> tuple[Array, Array]:
     """Assign each core to every horizontal strip that it crosses.
 
-    Each size band has a separate set of strips, whose height is proportional to the mean height of
-    the band's cores. Strip ids are unique across bands, so a strip id also identifies the band.
+    Each size band has a separate set of strips. The height of a strip is proportional to the mean
+    height of the band's cores. Strip ids are unique across bands, so a strip id also identifies the
+    band.
 
     Args:
         y_cores: ``[2, N]`` tops and bottoms of the cores, within 0..1.
