@@ -23,10 +23,19 @@ API_PAGE = Path(__file__).with_name("api.md")
 INTRODUCTION = """# API reference
 
 Made from the docstrings by `python docs/write_api.py`. `Array` is a NumPy array, and a `Shape` is
-(height, width). `RECIPES`, `PRESETS` and `LAYOUTS` are dicts of [the named ones](rules.md), and
-`Stage` is [the names that a tap sees](detecting.md#taps).
+(height, width). Four words have a special meaning:
+
+- A [recipe](rules.md#from-a-photo-to-a-tensor) says how a photo becomes the input tensor.
+- A [layout](models.md#any-export) says how a model arranges its predictions in its output tensors.
+- A [preset](rules.md#presets) says which boxes are kept: it sets the thresholds and the NMS.
+- A [tap](detecting.md#taps) is a callback that sees, and may replace, the result of each stage of
+  detection.
+
+The dicts `RECIPES`, `LAYOUTS` and `PRESETS` hold the built-in recipes, layouts and presets by name.
+`Stage` is the type of the stage names that a tap receives.
 """
-# A caller does not pass these parameters. Hypothesis supplies `draw` to a composite strategy.
+# Signatures omit these parameters, because a caller does not pass them. The Hypothesis library
+# supplies `draw` to the strategies in `npyolox.testing`.
 IMPLICIT_PARAMETERS = ("self", "cls", "draw")
 MAX_SIGNATURE_WIDTH = 96  # in characters
 
@@ -42,7 +51,7 @@ def render_page() -> str:
             elif inspect.isclass(public_object):
                 body = render_class(find_definition(public_object, name))
             else:
-                continue  # the introduction describes the constants and the type alias
+                continue  # INTRODUCTION describes the constants and the type alias `Stage`
             sections.append(f"## {package.__name__}.{name}\n\n{body}")
     return "\n".join(sections)
 

@@ -1,9 +1,9 @@
 """Train `shapes`, the tiny model that ships inside the package, and export it to ONNX.
 
 The model is a small YOLOX-style network that detects the coloured shapes drawn by
-`npyolox.scenes.make_scene`. With --recipe, the script trains a variant for other pre-processing
-rules, which the tests use. It needs PyTorch and onnx. README.md in this folder gives the commands
-that produced the shipped files.
+`npyolox.scenes.make_scene`. A recipe is a set of pre-processing rules, such as the channel order.
+With --recipe, the script trains a variant of the model for the tests. The script needs PyTorch and
+onnx. README.md in this folder gives the commands that produced the shipped files.
 
 All sizes, loss weights and optimiser settings here are chosen values; no search for the best ones
 is recorded. In the shapes below, B is the batch size and C the number of classes.
@@ -27,9 +27,10 @@ from npyolox.scenes import CLASS_NAMES, make_scene
 
 
 class Level(NamedTuple):
-    """One output level of the network, and the range of object sizes that it learns.
+    """One output grid of the network, and the range of object sizes that the grid learns.
 
-    An object's size is the square root of the area of its box, in input pixels.
+    Each cell of the grid is called an anchor. An object's size is the square root of the area of
+    its box, in input pixels.
     """
 
     stride: int
@@ -44,9 +45,10 @@ LEVELS = (Level(8, 0, 56), Level(16, 40, 112), Level(32, 80, 1000))
 BATCH_SIZE = 16
 MAX_OBJECTS_PER_SCENE = 12
 FIRST_TRAINING_SEED = 1_000_000  # the scenes with lower seeds are reserved for tests
-NO_OBJECT = -1  # the class id of the unused slots in a batch
+NO_OBJECT = -1  # the class id that pads a scene's list of objects to MAX_OBJECTS_PER_SCENE
 
-# An anchor is positive if an object's centre is closer than this on both axes, in grid cells.
+# An anchor is positive, which means that it must detect an object, if the object's centre is less
+# than this many grid cells from the anchor's centre on both axes.
 MAX_CENTRE_DISTANCE = 1.1
 # The logit of a probability of 1%. As in YOLOX, objectness and class scores start at this value.
 INITIAL_SCORE_BIAS = -4.6
@@ -110,7 +112,7 @@ def focus(images: Tensor) -> Tensor:
 
 
 def upsample_and_join(coarse: Tensor, fine: Tensor) -> Tensor:
-    """Double the resolution of the coarse features, and append the channels of the fine ones."""
+    """Double the resolution of the coarse features, and concatenate the fine features."""
     return torch.cat([functional.interpolate(coarse, scale_factor=2.0), fine], dim=1)
 
 
@@ -193,7 +195,7 @@ class Network(nn.Module):
 
 
 class Batch(NamedTuple):
-    """Pre-processed scenes with their objects. Every scene has `MAX_OBJECTS_PER_SCENE` slots."""
+    """Pre-processed scenes. Each has `MAX_OBJECTS_PER_SCENE` slots, which hold its objects."""
 
     images: Tensor  # [B, 3, H, W]
     boxes: Tensor  # [B, slots, 4]: x1, y1, x2, y2 in input pixels
@@ -202,9 +204,9 @@ class Batch(NamedTuple):
 
 def pick_scene_shape(rng: np.random.Generator) -> tuple[int, int]:
     """Return a random (height, width), so that the model sees both resizing and padding."""
-    # 70% of the scenes need no resizing, and an aspect ratio above 1 gives a square scene.
+    # 70% of the scenes have the input's size on their long side, and so need no resizing.
     long_side = rng.choice([INPUT_SIZE, rng.integers(200, 640)], p=[0.7, 0.3])
-    aspect_ratio = min(1, rng.uniform(0.5, 1.2))
+    aspect_ratio = min(1, rng.uniform(0.5, 1.2))  # every draw above 1 gives a square scene
     height, width = rng.permutation([long_side, int(long_side * aspect_ratio)]).tolist()
     return height, width
 
@@ -230,13 +232,13 @@ class Targets(NamedTuple):
     """What one level should predict. The last three fields have a row for each positive anchor."""
 
     is_positive: Tensor  # [B, anchors]: whether the anchor should detect an object
-    centre_offsets: Tensor  # the x and y of the object's centre from the anchor's cell, in cells
+    centre_offsets: Tensor  # from the cell's top-left corner to the object's centre, in cells
     sizes: Tensor  # the object's width and height, in cells
     class_ids: Tensor
 
 
 def assign_targets(batch: Batch, level: Level) -> Targets:
-    """Assign to each anchor the nearest object in the level's size range, if it is close enough."""
+    """Assign to each anchor the nearest object in the level's size range, if one is close."""
     cell_numbers = torch.arange(INPUT_SIZE // level.stride)
     # The product lists (y, x) row by row, and the flip turns each pair into (x, y).
     cells = torch.cartesian_prod(cell_numbers, cell_numbers).flip(1)
@@ -338,7 +340,7 @@ def train(recipe: str, steps: int, seed: int) -> Network:
 
 
 def export(network: Network, path: Path) -> None:
-    """Write the network as an ONNX model whose outputs are the three raw heads.
+    """Write the network as an ONNX model that outputs the undecoded tensor of each level.
 
     The metadata holds only the class names, so that npyolox has to recognise the pre-processing
     and the arrangement of the outputs, as it does for a user's model.

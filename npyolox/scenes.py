@@ -3,8 +3,8 @@
 `make_scene` paints coloured ellipses, rectangles and triangles. The small model that is embedded in
 the package, ``shapes``, was trained on these scenes, and the demo and the tests run it on them.
 
-`make_street_signs` paints two objects that are COCO classes. Model recognition uses that picture to
-check whether an unknown model detects COCO's classes.
+`make_street_signs` paints two objects that are COCO classes. npyolox runs an unknown model on that
+picture to find out whether the model detects COCO's classes.
 """
 
 from __future__ import annotations
@@ -30,14 +30,15 @@ CLASS_NAMES = tuple(f"{colour} {form}" for colour in _BASE_COLOURS for form in _
 # The range of an object's size, as a fraction of the scene's longer side. Sizes are log-uniform, so
 # that each of the model's strides gets objects of the size that it detects.
 _OBJECT_SIZE_RANGE = (0.055, 0.7)
-# An object's width is multiplied, and its height divided, by exp(x) for a random x within ± this.
+# An object's width is multiplied by exp(x) and its height by exp(-x), where x is random and |x| is
+# at most this value.
 _MAX_LOG_STRETCH = 0.3
 _MIN_OBJECT_SIDE = 3  # in pixels
 # Other boxes may cover at most this fraction of an object's box, so that it stays recognisable.
 _MAX_COVERED_FRACTION = 0.35
-# An object is left out if this many random positions all cover too much of other objects.
+# This many random positions are tried for an object before it is left out.
 _PLACEMENT_ATTEMPTS = 5
-# Each channel of an object's colour differs from the base colour by up to this many levels of 255.
+# Each channel of an object's colour differs from the base colour by up to this much, out of 255.
 _MAX_COLOUR_JITTER = 35
 # An object's outline is one pixel wide for every this many pixels of the scene's longer side.
 _SCENE_SIDE_PER_OUTLINE_WIDTH = 256
@@ -63,7 +64,7 @@ class Scene:
 
 
 def make_scene(seed: int = 0, shape: Shape = (480, 640), count: int = 8) -> Scene:
-    """Paint up to ``count`` random objects on a picture whose ``shape`` is (height, width).
+    """Paint up to ``count`` random objects on a new picture. ``shape`` is (height, width).
 
     The same arguments always give the same scene. An object for which no room is found is left out.
     """

@@ -2,7 +2,7 @@
 
 import os
 
-# npyolox turns off onnxruntime's telemetry itself, but some tests import onnxruntime first.
+# npyolox turns off onnxruntime's telemetry, but too late for tests that import onnxruntime first.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 from pathlib import Path

@@ -1,9 +1,12 @@
-"""Test models in the output layouts of other exporters, derived from one trained model.
+"""Helpers that derive test models, in other exporters' output layouts, from one trained model.
 
 A layout is the way in which an exported model arranges its predictions in its output tensors.
 `Export` finds the last convolutions of a YOLOX model and appends the nodes that another exporter
 would append. The derived model has the same weights as its source, so a test can require the same
-detections from both. This module does not import npyolox, so that it cannot share a bug with it.
+detections from both. This module does not import npyolox, so that the two cannot share a bug.
+
+A model has one grid of cells, called a level, for each stride. Each cell is an anchor, and a map is
+a tensor that holds predictions for all the anchors of one level.
 
 To add a test model for a new layout:
 
@@ -89,7 +92,7 @@ class Export(GraphEditor):
             self._change_class_count(classes)
 
     def _find_levels(self):
-        """Find each level by the Concat node that joins the outputs of its three convolutions."""
+        """Find each level by the Concat node that joins its box, objectness and class outputs."""
         levels = []
         for node in self.graph.node:
             if node.op_type == "Concat" and len(node.input) == 3:
@@ -122,7 +125,7 @@ class Export(GraphEditor):
         self.class_count = class_count
 
     def with_stride_64_level(self):
-        """Add a fourth level, as P6 models have. Its objectness is so low that it finds nothing."""
+        """Add a fourth level, as P6 models have. Its objectness is too low to detect anything."""
         box, objectness, classes = [
             self.op("AveragePool", tensor, kernel_shape=[2, 2], strides=[2, 2])
             for tensor in self.levels[-1]
@@ -166,7 +169,7 @@ class Export(GraphEditor):
         return self
 
     def with_expected_input(self, channels, normalization):
-        """Make a network that was trained on BGR pixels in 0..255 expect another input.
+        """Make the model expect another channel order and normalisation than BGR in 0..255.
 
         ``channels`` is "rgb" or "bgr", and ``normalization`` is a key of `NORMALIZATIONS`.
         """
@@ -229,7 +232,7 @@ class Export(GraphEditor):
         return [self.op("Transpose", nchw_map, perm=[0, 2, 3, 1]) for nchw_map in maps]
 
     def flat_rows(self, sigmoid=True):
-        """Return ``[B, A, 5 + C]`` rows whose boxes are not decoded, as in Megvii's export."""
+        """Return ``[B, A, 5 + C]`` rows with undecoded boxes, as in Megvii's original YOLOX."""
         # In a Reshape node, 0 keeps the length of an axis.
         flattened_maps = [
             self.op("Reshape", level_map, [0, 0, -1])
@@ -320,10 +323,10 @@ class Export(GraphEditor):
         return [row_count, boxes, scores, self.op("Cast", class_ids, to=TensorProto.INT32)]
 
     def paddle(self, nms=True):
-        """Return PaddleDetection's outputs: a table and its row count, or else boxes and scores.
+        """Return PaddleDetection's outputs: an NMS table and its row count, or boxes and scores.
 
-        Such a model has a second input, ``scale_factor``, by which it divides the boxes. Its
-        scores are the square root of objectness x class probability.
+        ``nms`` selects between the two. Such a model divides the boxes by a second input,
+        ``scale_factor``. Its scores are the square root of objectness x class probability.
         """
         self._fuse_box_and_objectness_layers()
         self.extra_inputs = [
@@ -371,7 +374,7 @@ class Export(GraphEditor):
 
 
 def mmdet_outputs(export):
-    """Return nine maps: classes, box and objectness of the first level, then of the next levels."""
+    """Return nine maps, level by level: each level's classes, box and objectness."""
     return list(chain.from_iterable(export.split_maps(CLASSES_FIRST)))
 
 
@@ -392,7 +395,7 @@ def megvii_outputs_for_batch_of_3(export):
     return [export.flat_rows()]
 
 
-def raw_heads_for_any_batch_size(export):
+def head_maps_for_any_batch_size(export):
     export.with_input(shape=["n", 3, export.input_size, export.input_size])
     return export.head_maps()
 
@@ -426,7 +429,7 @@ DERIVED_MODELS = {
     "p6-heads": DerivedModel("heads", lambda export: export.with_stride_64_level().head_maps()),
     "p6-flat": DerivedModel("megvii", lambda export: [export.with_stride_64_level().flat_rows()]),
     "batch-of-3": DerivedModel("megvii", megvii_outputs_for_batch_of_3),
-    "dynamic-batch": DerivedModel("heads", raw_heads_for_any_batch_size),
+    "dynamic-batch": DerivedModel("heads", head_maps_for_any_batch_size),
 }
 
 

@@ -9,8 +9,8 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-# The file format version of every model that the tests write. The default of the onnx package
-# can be newer than onnxruntime supports.
+# The file format version of every model that the tests write. It is fixed because the onnx
+# package's default version can be newer than onnxruntime supports.
 IR_VERSION = 7
 
 
@@ -63,8 +63,8 @@ class GraphEditor:
     def replace_image_input(self, convert, shape, element_type=TensorProto.FLOAT):
         """Give the graph a new image input of this shape and type.
 
-        ``convert`` takes the name of the new input, and appends nodes that convert it. The network
-        then reads the output of the last of these nodes.
+        ``convert`` takes the name of the new input, and appends nodes that convert the input to
+        what the network expects. The network then reads the output of the last appended node.
         """
         old_input = self.graph.input[0].name
         new_input = self.new_tensor_name()

@@ -16,5 +16,5 @@ def read_visible_files(folder):
 
 
 def cause_ids(report):
-    """Return the ids of the causes that a report of `npyolox.compare` names, in its order."""
+    """Return the id of each cause of a mismatch that `npyolox.compare` reported, in order."""
     return [cause.id for cause in report.causes]

@@ -1,8 +1,14 @@
 """Everything that release 0.1.0 stored must still open.
 
 data/write_release_0_1_0.py made the archive with that release. Never regenerate the archive to
-make a test pass, because users have the same files. It holds three photos, and several run folders
-for them. A run folder is the output folder of ``detect``, with the hidden files for ``--resume``.
+make a test pass, because users have the same files. The archive holds three photos and:
+
+- Run folders. A run is one call of ``detect``, and its output folder includes the hidden files that
+  ``--resume`` needs.
+- A prepared model, which is an ONNX file from ``npyolox prepare``. Its metadata stores facts about
+  the model, such as its recipe (its preprocessing rules).
+- A vector kit, which is a folder of test cases from ``npyolox vectors``. Another implementation of
+  YOLOX answers a case by saving its own result in the case's ``answers`` folder.
 """
 
 import json
@@ -63,9 +69,9 @@ def test_the_missing_shard_of_a_run_can_be_added(cli):
 
 
 def test_answers_to_a_stored_vector_kit_can_be_checked(cli):
-    """A vector kit is a folder of test cases. This test answers three of its four, as a port would.
+    """This test answers three of the kit's four cases.
 
-    The fourth case is for the legacy recipe, so it is required only if no recipe is named.
+    The unanswered case is for the "legacy" recipe, so ``--recipe megvii`` leaves that case out.
     """
     preprocess_case = Path("kit/preprocess-megvii-up")
     tensor, _ = preprocess(np.load(preprocess_case / "inputs/image.npy"), 64)

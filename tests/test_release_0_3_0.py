@@ -1,11 +1,12 @@
 """Everything that release 0.3.0 stored must still open.
 
 data/write_release_0_3_0.py made the archive with that release. Never regenerate the archive to
-make a test pass, because users have the same files. It holds four photos and these outputs:
+make a test pass, because users have the same files. The archive holds four photos and:
 
-- Run folders, which are output folders of ``detect`` with the hidden files for ``--resume``. The
-  two data sets are run folders too.
-- Prepared models, which ``npyolox prepare`` wrote with the facts about them in their metadata.
+- Run folders. A run is one call of ``detect``, and its output folder includes the hidden files that
+  ``--resume`` needs. Two of the runs wrote data sets, in the COCO format and in the YOLO format.
+- Prepared models, which are ONNX files from ``npyolox prepare``. Their metadata stores facts about
+  the model, such as its recipe (preprocessing rules) and its preset (thresholds and NMS rules).
 - A recording, which is the output folder of ``detect`` for a live source.
 """
 
@@ -91,7 +92,7 @@ def test_stored_results_match_the_current_detections(cli, results):
 
 
 @pytest.mark.parametrize("folder", FINISHED_RUNS)
-def test_resuming_a_finished_run_detects_nothing_and_changes_no_file(cli, batch_sizes, folder):
+def test_resuming_a_finished_run_needs_no_inference_and_changes_no_file(cli, batch_sizes, folder):
     stored_files = read_visible_files(folder)
     resumed = resume(cli, folder)
     assert resumed.status == 0
@@ -101,7 +102,7 @@ def test_resuming_a_finished_run_detects_nothing_and_changes_no_file(cli, batch_
 
 
 @pytest.mark.parametrize("folder", ["all-formats", "coco"])
-def test_resuming_detects_only_in_a_new_photo_and_a_changed_one(cli, batch_sizes, folder):
+def test_resuming_processes_only_a_new_photo_and_a_changed_photo(cli, batch_sizes, folder):
     shutil.copy("photos/1.jpg", "photos/7.jpg")
     shutil.copy("photos/2.jpg", "photos/3.jpg")
     assert resume(cli, folder).status == 0
@@ -135,7 +136,7 @@ def test_overwriting_keeps_a_file_that_the_user_has_edited(cli):
     assert read_visible_files("all-formats/labels") == {"0.txt": b"corrected"}
 
 
-def test_an_interrupted_run_detects_only_in_its_two_remaining_photos(cli, batch_sizes):
+def test_resuming_an_interrupted_run_processes_only_its_two_remaining_photos(cli, batch_sizes):
     resumed = cli(*DETECT_PHOTOS, "-o", "interrupted", "--format", "yolo", "--draw", "--resume")
     assert resumed.status == 0
     assert sum(batch_sizes) == 2
@@ -160,14 +161,14 @@ def test_a_stored_shard_is_kept_and_the_missing_shard_can_be_added(cli, batch_si
 
 
 @pytest.mark.parametrize("data_set", DATA_SETS)
-def test_stored_results_get_the_same_ap_on_a_stored_data_set(cli, data_set):
-    # The data sets hold the same detections as the first run. The second run has fewer.
+def test_stored_results_get_the_same_ap_as_in_the_release(cli, data_set):
+    # The data sets hold the same detections as "all-formats", whereas "many-options" has fewer.
     assert evaluate(cli, data_set, "--results", "all-formats")["AP"] == 100
     assert evaluate(cli, data_set, "--results", "many-options")["AP"] == 48.094
 
 
 @pytest.mark.parametrize("data_set", DATA_SETS)
-def test_the_model_gets_the_same_ap_on_a_stored_data_set(cli, data_set):
+def test_new_detections_get_about_the_same_ap_as_in_the_release(cli, data_set):
     report = evaluate(cli, data_set, "-m", "shapes")
     assert report["images"] == NUM_PHOTOS
     assert report["boxes"] == 19
@@ -196,8 +197,9 @@ def test_a_data_set_resumes_with_a_new_photo(cli, batch_sizes, data_set):
 def test_a_prepared_model_loads_with_its_stored_facts(
     shapes_detector, scene, batch_sizes, model, assumed
 ):
+    """``assumed`` names the parts of the recipe that ``prepare`` could not determine."""
     detector = Detector(model)
-    assert batch_sizes == []
+    assert batch_sizes == []  # The stored facts make trial inferences unnecessary.
     assert detector.info == shapes_detector.info
     assert detector.info.assumed == assumed
     for fact in "input_shape", "layout", "strides", "num_classes", "names", "recipe":
@@ -221,7 +223,7 @@ def test_a_prepared_model_keeps_its_recipe_and_the_rules_of_its_removed_nms(scen
 
 
 def record_from_camera(cli, *options):
-    """Send the four frames of the stored stream through a FIFO, and detect into the recording."""
+    """Send the stored stream's four frames through a FIFO to ``detect -o recording``."""
     os.mkfifo("camera")
     stream = Path("camera.mjpeg").read_bytes()
     threading.Thread(target=Path("camera").write_bytes, args=[stream], daemon=True).start()
@@ -256,4 +258,5 @@ def test_a_recording_can_be_overwritten(cli):
     stored_files = read_visible_files("recording")
     assert record_from_camera(cli, "--overwrite").status == 0
     assert read_recorded_frame_numbers() == [0, 1, 2, 3]
-    assert read_visible_files("recording") != stored_files  # Each line holds the time of its frame.
+    # The frames are the same, but each new line holds a new wall-clock time.
+    assert read_visible_files("recording") != stored_files

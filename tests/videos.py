@@ -14,7 +14,7 @@ from npyolox.scenes import make_scene
 
 # The default frame times are irregular, as in a video with a variable frame rate.
 FRAME_TIMES_MS = [0, 40, 80, 200, 240, 500, 540, 560, 600, 900]
-# Both sides are odd, which a drawn H.264 video can store only with padding.
+# Both sides are odd, so that ``--draw`` has to pad the frames for its H.264 encoder.
 SCENE_HEIGHT = 241
 SCENE_WIDTH = 321
 SCENES = [

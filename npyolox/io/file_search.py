@@ -36,7 +36,7 @@ class CandidateFile(NamedTuple):
 
 
 class FileSearch:
-    """One search for files. The search lists each folder at most once, over all of its calls.
+    """One search for files. It lists each folder at most once, even across several method calls.
 
     Args:
         is_excluded: Returns true for a file that must be left out of the results.
@@ -86,7 +86,7 @@ def has_wildcard(pattern: str) -> bool:
 
 
 def split_glob(pattern: str) -> tuple[str, tuple[str, ...]]:
-    """Return the folder in which a glob starts, and the path components from its first wildcard on.
+    """Split a glob at its first wildcard, into a start folder and the remaining path components.
 
     For example, ``a/b/*/c/*.jpg`` gives ``("a/b", ("*", "c", "*.jpg"))``.
     """
@@ -146,7 +146,7 @@ class _PendingFolders:
 
 
 class _FolderWalker:
-    """Walks folder trees, and visits each real folder at most once over all of its walks."""
+    """Walks folder trees, and visits each real folder at most once, even across several walks."""
 
     def __init__(self, skipped_counts: Counter[str]) -> None:
         self._skipped_counts = skipped_counts
@@ -157,7 +157,7 @@ class _FolderWalker:
 
         An unreadable root raises `InputError`. An unreadable subfolder is counted as skipped.
         """
-        # A link to an ancestor of the root is a cycle, and would also pull in the root's siblings.
+        # Links to the root's ancestors are not followed, as they would pull in the root's siblings.
         root_ancestors = {str(parent) for parent in Path(os.path.realpath(root)).parents}
         pending = _PendingFolders(real_folders=[root])
         while pending:
@@ -183,7 +183,7 @@ class _FolderWalker:
         with os.scandir(folder or os.curdir) as entries:
             for entry in entries:
                 path = os.path.join(folder, entry.name)
-                # For a link that points to itself, `entry.is_dir` raises but `isdir` is false.
+                # Links need `isdir`, because `entry.is_dir` raises if a link points to itself.
                 is_folder = os.path.isdir(path) if entry.is_symlink() else entry.is_dir()
                 if not is_folder:
                     yield entry.name

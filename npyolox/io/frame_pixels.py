@@ -2,7 +2,7 @@
 
 A frame may be stored rotated or mirrored, with non-square pixels, in HDR, or with 16 bits per
 channel. The readers of video files and of live streams create one `FrameConverter` per video,
-which turns all of these into upright uint8 RGB with square pixels.
+which turns any such frame into upright uint8 RGB with square pixels.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ _MAX_PIXEL_ASPECT = 8
 
 
 class FrameConverter:
-    """Converts the frames of one video. Every frame must be passed to `deferred`, in order.
+    """Converts the frames of one video. Every frame must be passed to `defer_conversion`, in order.
 
     Args:
         av: The PyAV module.
@@ -47,7 +47,7 @@ class FrameConverter:
         self._reformatter = av.video.reformatter.VideoReformatter()
         self._orientation: Orientation | None = None
         self._max_white_level = 0.0
-        # The filter graph for HDR is reused for as long as the frames have the same description.
+        # The filter graph for HDR is reused until the size or the colour format of a frame changes.
         self._hdr_graph: Any = None
         self._hdr_frame_description: str | None = None
 
@@ -62,8 +62,8 @@ class FrameConverter:
 
         # Sensors often use only 10 or 12 of the 16 bits, so the value of white is estimated from
         # the pixels. Using the maximum so far keeps the brightness from flickering. The estimate
-        # is updated here, even for frames that the caller skips, so that a resumed run produces
-        # the same pixels as an uninterrupted run.
+        # is updated here, even for frames that the caller skips, so that a frame gets the same
+        # pixels when `detect --resume` skips the frames before it.
         pixel_format = "rgb48le" if av_frame.format.is_rgb else "gray16le"
         pixels_16_bit = self._convert(av_frame, pixel_format)
         white = max(self._max_white_level, find_white_level(pixels_16_bit))
@@ -90,7 +90,7 @@ class FrameConverter:
 
     def _convert_sdr(self, av_frame: Any, display_width: int, pixel_format: str) -> Any:
         """Convert a frame that is not HDR, without changing its transfer curve or primaries."""
-        # The tags are cleared because FFmpeg refuses to convert frames with some of their values.
+        # FFmpeg refuses to convert some transfer curves and primaries, so both tags are cleared.
         av_frame.color_trc = _COLOR_UNSPECIFIED
         av_frame.color_primaries = _COLOR_UNSPECIFIED
         return self._reformatter.reformat(av_frame, display_width, av_frame.height, pixel_format)
@@ -98,7 +98,7 @@ class FrameConverter:
     def _convert_hdr(self, av_frame: Any, display_width: int, pixel_format: str) -> Any:
         """Convert an HDR frame to BT.709 with FFmpeg's scale filter.
 
-        The reformatter of PyAV 17 cannot do this: it changes the frame's tags but not its colours.
+        The reformatter of PyAV 17 is not used, because it changes the tags but not the colours.
         """
         frame_description = (
             f"video_size={av_frame.width}x{av_frame.height}:pix_fmt={av_frame.format.name}:"

@@ -15,7 +15,7 @@ from npyolox._base.files import common_folder
 
 
 def output_stems(paths: list[str]) -> dict[str, str]:
-    """Return a unique output stem for each path, even on a file system that ignores letter case.
+    """Return an output stem for each path. The stems are unique even if letter case is ignored.
 
     A file normally keeps its stem. Files with equal stems are distinguished by the first of these
     additions that is enough:
@@ -87,7 +87,7 @@ def relative_names(paths: Iterable[str], root: str) -> dict[str, str]:
     """Map each path to the same path relative to ``root``, written with forward slashes.
 
     An empty root means that the files are on different Windows drives. Each name then starts with
-    its drive letter, without the colon, which is not allowed in a file name.
+    its drive letter. The drive's colon is dropped, because a file name cannot contain a colon.
     """
     name_by_path = {}
     for path in paths:

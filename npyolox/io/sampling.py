@@ -28,7 +28,7 @@ _MAX_SHUFFLED_PHOTOS = 160
 # A sample contains at most this many video frames, divided equally among the videos.
 _MAX_SAMPLED_FRAMES = 48
 # `shuffled_sample` decodes at most this many frames, divided equally among the videos. The limit
-# is low because the comparison of recipes delays the first detection.
+# is low because the user waits for the comparison of recipes before the first detection appears.
 _SHUFFLED_SAMPLE_FRAME_LIMIT = 320
 # `expand_to_images` decodes at most this many frames of each video.
 _EXPAND_FRAME_LIMIT = 3000
@@ -103,7 +103,7 @@ def expand_to_images(sources: Iterable[ImageLike] | PathLike) -> list[ImageLike]
 def shuffled_sample(sources: Sequence[ImageLike], min_photos: int) -> Iterator[ImageLike]:
     """Yield a sample of the photos in shuffled order, followed by frames of the videos.
 
-    Errors in a video are ignored, because they are reported when objects are detected in it.
+    Errors in a video are ignored here, because detection reads the video later and reports them.
 
     Args:
         sources: Photos and video paths, with folders and globs already expanded.

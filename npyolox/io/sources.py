@@ -1,8 +1,8 @@
 """This module turns the sources that a user gives into a list of photo and video paths.
 
 A source is a file, a folder, a glob pattern, or a list of paths on standard input. The commands
-and `Detector.stream` call this module before they read any file. It decides which files count as
-input, while `npyolox.io.file_search` does the searching.
+and `Detector.stream` call this module before they read any file. This module decides which files
+count as input, while `npyolox.io.file_search` does the searching.
 """
 
 from __future__ import annotations
@@ -34,7 +34,8 @@ VIDEO_SUFFIXES = (
 # The key under which `expand_source` counts the videos that it skips in a folder.
 SKIPPED_VIDEOS = "video(s), which are read only if given by path or glob"
 
-# npyolox's bookkeeping files start with this prefix. They are skipped without being reported.
+# ``npyolox detect`` keeps bookkeeping files with this prefix in its output folder. A search skips
+# them without reporting them.
 _INTERNAL_FILE_PREFIX = ".npyolox-"
 
 # The scheme needs at least two characters, so that a Windows drive such as C:// is not a URL.
@@ -64,10 +65,11 @@ def url_not_allowed_error(source: str) -> ImageError:
 
 
 def expand_source(source: str, skipped_counts: Counter[str] | None = None) -> list[str]:
-    """Return the paths that a file, a folder or a glob stands for, each once, in natural order.
+    """Return the paths that a file, a folder or a glob stands for, without duplicates.
 
     A folder gives the photos in it and in its subfolders. A glob gives the photos and videos that
     match, and the photos in the folders that match. A single file is returned whatever its suffix.
+    The paths are in natural order, in which ``2.jpg`` comes before ``10.jpg``.
 
     Args:
         skipped_counts: The files and folders that were left out are counted in this counter. Each
@@ -109,7 +111,10 @@ def _expand_pattern(pattern: str, skipped_counts: Counter[str]) -> list[str]:
 
 
 def _make_media_search(run_pictures: RunPictureFilter, skipped_counts: Counter[str]) -> FileSearch:
-    """Return a search that keeps only input photos and videos, and counts the other files."""
+    """Return a search that keeps only input photos and videos, and counts the other files.
+
+    ``run_pictures`` recognises the pictures that ``npyolox detect`` wrote, which are not input.
+    """
 
     def is_excluded(file: CandidateFile) -> bool:
         if file.name.startswith(_INTERNAL_FILE_PREFIX):

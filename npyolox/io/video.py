@@ -95,8 +95,8 @@ def read_frames(path: str) -> Iterator[Frame]:
     """Yield every frame of a video file that can be decoded.
 
     Raises:
-        ImageError: The file cannot be opened, has no frames, or is damaged. Damage is raised only
-            after the last readable frame has been yielded.
+        ImageError: The file cannot be opened, has no frames, or is damaged. For a damaged file,
+            the error is raised only after the last readable frame has been yielded.
     """
     av = import_optional("av", "video")
     damage_reports: list[str] = []
@@ -143,7 +143,7 @@ def _open_video_file(av: Any, path: str) -> Iterator[tuple[Any, Any]]:
     if os.path.exists(path) and not os.path.isfile(path):
         raise ImageError(f"{path}: a pipe (FIFO) or a device, not a video file")
     try:
-        # FFmpeg would read the relative path "a:b.mp4" as a URL with the protocol "a".
+        # The path is made absolute, or FFmpeg would read "a:b.mp4" as a URL with the protocol "a".
         container = open_input(av, os.path.abspath(path), protocols="file")
     except av.FFmpegError as error:
         raise ImageError(f"{path}: not a video that can be opened ({error.strerror})") from error
@@ -160,7 +160,7 @@ class _FrameClock:
         self._stream = stream
         self._default_duration = 1 / Fraction(stream.guessed_rate or _DEFAULT_FRAME_RATE)
         # AVI stores no presentation timestamps (pts), and FFmpeg's estimates of them can be out of
-        # order. The decoding timestamps (dts) are in order.
+        # order. The decoding timestamps (dts) are in order, so they are used instead.
         self._uses_decoding_timestamps = container.format.name == "avi"
         self._first_timestamp: int | None = None
         self._previous_time = Fraction(-1)  # This lies before any frame, since times start at 0.
@@ -173,8 +173,8 @@ class _FrameClock:
         if self._first_timestamp is None:
             self._first_timestamp = timestamp or 0
 
-        # A frame starts where the previous frame ends, unless it has a timestamp that moves
-        # forward. Raw streams have no timestamps, and in concatenated files the timestamps restart.
+        # If the timestamp is missing or does not move forward, the frame starts where the previous
+        # frame ends. Raw streams have no timestamps, and in concatenated files they restart.
         time = self._previous_end_time
         if timestamp is not None:
             stated_time = (timestamp - self._first_timestamp) * seconds_per_tick

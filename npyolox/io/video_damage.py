@@ -10,14 +10,15 @@ from __future__ import annotations
 import os
 from typing import Any
 
-# A video counts as truncated if it ends more than this many seconds before the duration in its
-# header. The strict tolerance applies if the header also states more frames than were found. Both
-# values are chosen, not measured.
+# A video counts as truncated if it is more than this many seconds shorter than its header states.
+# The strict tolerance applies if the header also states more frames than were found. Both values
+# are chosen, not measured.
 _DURATION_TOLERANCE_SECONDS = 0.5
 _STRICT_DURATION_TOLERANCE_SECONDS = 0.1
 
-# FFmpeg flags a packet as corrupt where two intact files were concatenated. A flag is ignored if
-# the timestamps restart within this many packets after it. The value is chosen, not measured.
+# Where two intact files were concatenated, FFmpeg flags a packet as corrupt and the timestamps
+# restart. A flag is therefore ignored if the timestamps restart within this many packets after the
+# flagged packet. The value is chosen, not measured.
 _MAX_PACKETS_BEFORE_RESTART = 3
 
 # A transport stream consists of fixed-size packets, each with a sync byte at a fixed offset. The
@@ -54,7 +55,7 @@ class MissingDataDetector:
         self._corrupt_packet_numbers: list[int] = []
 
     def record_end_time(self, packet: Any) -> None:
-        """Record when a packet ends. Audio counts too, as it does in the header's duration."""
+        """Record when a packet of any stream ends. The header's duration includes audio too."""
         if packet.pts is not None:
             end_timestamp = packet.pts + (packet.duration or 0)
             self._end_seconds = max(self._end_seconds, float(end_timestamp * packet.time_base))
@@ -99,7 +100,7 @@ class MissingDataDetector:
         seconds: float = (self._container.duration or 0) / ticks_per_second
         if self._container.format.name == "avi":
             # FFmpeg estimates the duration of a truncated AVI from the file's size, but it still
-            # reports the frame count from the header.
+            # reports the frame count from the header. That count gives the full duration.
             seconds = max(seconds, float(self._stream.frames * self._stream.time_base))
         return seconds
 

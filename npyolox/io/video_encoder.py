@@ -17,7 +17,7 @@ from npyolox._base.arrays import Array, Shape
 from npyolox._base.files import PathLike
 from npyolox.errors import ImageError
 
-# The index is moved to the start of the file, so that a browser can play it while downloading.
+# The MP4 index is moved to the start, so that a browser can play the file while downloading it.
 _MP4_OPTIONS = {"movflags": "+faststart"}
 # A live video is a series of fragments. Each has an index and is written to disk immediately.
 _LIVE_MP4_OPTIONS = {
@@ -71,7 +71,7 @@ class H264Encoder:
         self._av = av
         self._container = container
         self._previous_timestamp = -1
-        # The encoder returns packets late, so each duration is kept until its packet arrives.
+        # The encoder buffers frames, so each frame's duration is kept until its packet comes out.
         self._duration_by_timestamp: dict[int, int] = {}
 
         self._stream = container.add_stream(
@@ -86,7 +86,8 @@ class H264Encoder:
         codec.pix_fmt = "yuv420p"
         codec.sample_aspect_ratio = Fraction(1)
         codec.colorspace = _COLORSPACE_BT601
-        # Frame threads encode while the caller draws the next frames, but they delay the output.
+        # "FRAME" threads encode while the caller draws the next frames. They also delay the output,
+        # so a live video uses "SLICE" threads.
         codec.thread_type = "SLICE" if live else "FRAME"
         codec.time_base = _SECONDS_PER_TICK
         self._stream.time_base = _SECONDS_PER_TICK

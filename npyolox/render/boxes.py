@@ -43,7 +43,7 @@ def draw_boxes(
 ) -> Image.Image:
     """Return an upright RGB copy of the photo, with a box and a label for each detection.
 
-    Labels never overlap. They are placed in the order of the detections, which is best first. A
+    Labels never overlap. They are placed in the order of the detections, highest score first. A
     label that does not fit is made smaller, then drawn without its score, and finally left out.
 
     Args:
@@ -58,8 +58,8 @@ def draw_boxes(
             dict from class name or class id to colour. By default each class has its own colour.
         line_width, label_size: The width of a box's outline and the font size, in pixels. By
             default they grow with the size of the photo and of the box.
-        font: A font file or a Pillow font. The built-in font has only Latin letters, so with it
-            a class whose name is in another script is labelled with its class id.
+        font: A font file or a Pillow font. The default font has only Latin letters, so it
+            shows the class id in place of a class name in another script.
         channels: The channel order of ``image`` if it is an array. Pass ``"bgr"`` for an array
             from OpenCV.
     """

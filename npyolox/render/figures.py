@@ -20,7 +20,7 @@ _FILE_FORMATS = ("png", "jpg", "jpeg", "webp", "svg", "pdf")
 
 
 def new_figure(columns: int, size: tuple[float, float]) -> tuple[Figure, list[Any]]:
-    """Return a figure whose ``size`` is (width, height) in inches, and its one row of axes."""
+    """Return a new figure and its one row of axes. ``size`` is (width, height) in inches."""
     figure_module = import_optional("matplotlib.figure", "plot")
     figure: Figure = figure_module.Figure(figsize=size, layout="constrained")
     (axes_row,) = figure.subplots(nrows=1, ncols=columns, squeeze=False)

@@ -1,7 +1,7 @@
 """Render the text of labels, and position each label so that it covers no other label.
 
-`npyolox.render.painting` creates one `LabelPlacer` for a picture, asks it for the position of each
-box's label, and then paints the label there.
+`npyolox.render.painting` creates one `LabelPlacer` for a picture, asks the placer for the position
+of each box's label, and then paints the label there.
 """
 
 from __future__ import annotations
@@ -25,8 +25,8 @@ Label = tuple[str, ...]
 # The values below are chosen, not measured.
 # A label that is wider than the picture is shrunk, but not below this font size in pixels.
 _MIN_SHRUNK_FONT_SIZE = 7
-# The occupancy grid has at most this many cells along the picture's longer side, which keeps the
-# grid small for a large photo.
+# `LabelPlacer` tracks the covered areas in a grid with at most this many cells along the picture's
+# longer side. The limit keeps the grid small for a large photo.
 _MAX_GRID_CELLS = 1000
 # A label may lie inside a box that is more than this many times as tall as the label.
 _TALL_BOX_RATIO = 3
@@ -61,7 +61,7 @@ class LabelPlacer:
     """
 
     def __init__(self, picture_size: tuple[int, int], font: str | Font | None) -> None:
-        """Start with an empty picture whose ``picture_size`` is (width, height) in pixels."""
+        """Start with no labels placed. ``picture_size`` is (width, height) in pixels."""
         self._picture_width, self._picture_height = picture_size
         self._font = font
         self._cell_size = max(picture_size) // _MAX_GRID_CELLS + 1  # in pixels
@@ -91,7 +91,7 @@ class LabelPlacer:
         text = _render_label(label, self._font, font_size)
         if text.width <= self._picture_width:
             return text
-        # Text width is only roughly proportional to font size, so scale from one size smaller.
+        # Text width is only roughly proportional to font size. The "- 1" is a safety margin.
         shrunk_size = (font_size - 1) * self._picture_width // text.width
         return _render_label(label, self._font, max(shrunk_size, _MIN_SHRUNK_FONT_SIZE))
 
@@ -102,7 +102,7 @@ class LabelPlacer:
 
         The best position is above the box, where the label does not hide the object. Next comes
         the top of the box's interior, if the box is tall or nothing else fits, and last the space
-        below the box. At each height, the label is aligned first left and then right.
+        below the box. Each height is tried at the box's left edge, and then at its right edge.
         """
         box_left, box_top, box_right, box_bottom = box
         fits_above = box_top >= label_height
@@ -127,7 +127,7 @@ class LabelPlacer:
                 yield max(min(left, max_left), 0), max(min(top, max_top), 0)
 
     def _reserve_if_free(self, left: int, top: int, width: int, height: int) -> bool:
-        """Mark a rectangle of pixels as occupied if all of it is free. Return whether it was."""
+        """Mark a rectangle of pixels as occupied if all of it is free, and return true if so."""
         first_row = top // self._cell_size
         last_row = (top + height - 1) // self._cell_size
         first_column = left // self._cell_size

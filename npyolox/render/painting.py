@@ -22,6 +22,7 @@ from npyolox.render.style import Colour
 # width and height. All of these values are chosen for their look, not measured.
 _LINE_WIDTH_PER_BOX_SIDE = 1 / 60
 _SMALL_BOX_LINE_WIDTH = 2
+# For example, a picture with a side of 900 pixels gets lines of at most 900 / 300 = 3 pixels.
 _PICTURE_SIDE_PER_MAX_LINE_WIDTH = 300
 
 _FONT_SIZE_PER_BOX_SIDE = 0.12
@@ -30,7 +31,8 @@ _PICTURE_SIDE_PER_MIN_FONT_SIZE = 320
 _PICTURE_SIDE_PER_MAX_FONT_SIZE = 42
 _FONT_SIZE_STEP = 1.25  # the ratio between one default font size and the next
 
-# Text is black on a colour whose luma (0 to 255) is above this chosen value, and white otherwise.
+# A label's text is black if the luma (brightness, 0 to 255) of its background is above this value,
+# and white otherwise. The value is chosen, not measured.
 _BLACK_TEXT_ABOVE_LUMA = 135
 
 

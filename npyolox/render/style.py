@@ -36,8 +36,8 @@ def class_colour(class_id: int) -> Colour:
     """Return the default colour of a class.
 
     Each class id moves the hue by a golden-ratio step around the colour wheel, so consecutive ids
-    get very different hues. Five steps end close to the starting hue, so the brightness alternates
-    every five ids.
+    get very different hues. Ids that are five apart get similar hues, so the brightness alternates
+    every five ids to keep their colours distinct.
     """
     hue = (_FIRST_HUE + class_id * _HUE_STEP) % 1
     is_dimmed = (class_id // _CLASSES_PER_BRIGHTNESS) % 2 == 1
@@ -153,7 +153,7 @@ def _fill_template(template: str, detection: Detection, name: str, index: int) -
 
 @functools.lru_cache(maxsize=4096)
 def _to_ascii(name: str) -> str:
-    """Return the name without its accents, or an empty string if that is still not ASCII."""
+    """Return the name without its accents, or "" if other non-ASCII characters remain."""
     # NFKD splits an accented letter into a base letter and a combining accent.
     decomposed = unicodedata.normalize("NFKD", name)
     unaccented = "".join(char for char in decomposed if not unicodedata.combining(char))

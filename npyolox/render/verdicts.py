@@ -1,12 +1,13 @@
 """Draw the results of `npyolox compare` and `npyolox eval`, with boxes coloured by verdict.
 
-A verdict says how a detection fared when a result was checked against the expected detections:
+Both commands check a set of actual detections against an expected set. Each detection then gets
+one of these verdicts:
 
-- ``matched``: the detection is in both.
-- ``flipped``: the detection is in only one of them, but it is so close to a threshold that
-  numerical noise explains the difference.
-- ``missing``: the detection was expected, but the result lacks it.
-- ``extra``: the result has the detection, but it was not expected.
+- ``matched``: the detection is in both sets.
+- ``flipped``: the detection is in only one set, but it is so close to a threshold that numerical
+  noise explains the difference.
+- ``missing``: the detection is only in the expected set.
+- ``extra``: the detection is only in the actual set.
 """
 
 from __future__ import annotations
@@ -48,17 +49,17 @@ def draw_comparison(
     """Return a copy of the photo that shows how two implementations' detections compare.
 
     Args:
-        detections_by_verdict: For each verdict, a list of the results to draw. Under ``matched``
-            only the first result is drawn, because a second would repeat the same boxes.
+        detections_by_verdict: For each verdict, the sets of detections to draw. Under ``matched``
+            only the first set is drawn, because a second set would repeat the same boxes.
         show_verdicts: Whether each label starts with its verdict, as in "missing: dog 0.80".
     """
     groups = []
     for verdict in reversed(VERDICT_COLOURS):  # the most serious verdict first
-        results = detections_by_verdict.get(verdict, ())
+        sets = detections_by_verdict.get(verdict, ())
         if verdict == "matched":
-            results = results[:1]
+            sets = sets[:1]
         label_prefix = f"{verdict}: " if show_verdicts else ""
-        groups += [_VerdictGroup(detections, verdict, label_prefix) for detections in results]
+        groups += [_VerdictGroup(detections, verdict, label_prefix) for detections in sets]
     return _draw_groups(image, groups)
 
 
@@ -87,7 +88,7 @@ def _draw_groups(image: ImageLike, groups: Sequence[_VerdictGroup]) -> Image.Ima
     labels: list[Label] = []
     colours: list[Colour] = []
     for detections, verdict, label_prefix in groups:
-        has_scores = not np.isnan(detections.confidence).any()  # ground truth has no scores
+        has_scores = not np.isnan(detections.confidence).any()  # the scores of ground truth are NaN
         plain_labels = make_labels(detections, labels=True, show_scores=has_scores, ascii_only=True)
         for class_name, *other_segments in plain_labels:
             labels.append((label_prefix + class_name, *other_segments))

@@ -1,8 +1,8 @@
 """Pair expected detections with actual detections, regardless of their order.
 
 This module tests whether two implementations produced the same detections, so it compares corners
-and scores directly and does not use IoU. `npyolox compare`, the grading of the conformance kit and
-`assert_detections_close` all rely on it.
+and scores directly and does not use IoU. ``npyolox compare``, ``npyolox vectors --check`` and
+`assert_detections_close` all rely on this module.
 """
 
 from __future__ import annotations
@@ -125,8 +125,8 @@ def _find_candidate_pairs(
     """
     expected_index, actual_index = _pair_by_left_edge(expected.xyxy, actual.xyxy, box_tolerances)
 
-    # A score is above 1 only if a fault is being simulated, such as a missing sigmoid. The error of
-    # such a score is taken relative to the score. For all other scores the divisor is 1.
+    # An expected score can be above 1 when `npyolox compare` simulates a bug, such as a missing
+    # sigmoid. The error of such a score is relative. The error of any other score is absolute.
     expected_scores = expected.confidence[expected_index]
     score_difference = abs(expected_scores - actual.confidence[actual_index])
     score_error = score_difference / np.maximum(abs(expected_scores), 1)
@@ -153,10 +153,10 @@ def _find_candidate_pairs(
 def _pair_by_left_edge(
     expected_boxes: Array, actual_boxes: Array, box_tolerances: Array
 ) -> tuple[Array, Array]:
-    """Return the expected and actual indices of all pairs whose x1 is within the tolerance.
+    """Return the expected and actual indices of all pairs whose x1 values are within the tolerance.
 
-    This avoids comparing every box with every other box. Once the actual boxes are sorted by x1,
-    those close to an expected box form one contiguous range, which a binary search finds.
+    Once the actual boxes are sorted by x1, the boxes that are close to an expected box form one
+    contiguous range. A binary search finds that range, without comparing all pairs of boxes.
     """
     actual_lefts = actual_boxes[:, 0]
     left_to_right = actual_lefts.argsort()
@@ -172,8 +172,8 @@ def min_tolerance_to_match(expected: Detections, actual: Detections) -> Toleranc
     """Return a tolerance that is just large enough to pair all the detections.
 
     The box tolerance is raised in steps, with no limit on the scores, until every detection is
-    paired. The result is the largest errors among those pairs. It is ``None`` if no tolerance
-    helps, for example because the two sets do not have the same classes.
+    paired. The result holds the largest box error and the largest score error of those pairs. It is
+    ``None`` if no tolerance helps, for example because the two sets do not have the same classes.
     """
     if not np.array_equal(np.sort(expected.class_id), np.sort(actual.class_id)):
         return None

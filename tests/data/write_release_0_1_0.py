@@ -25,7 +25,8 @@ from npyolox.validate.cases import standard_cases
 from npyolox.validate.vectors import write_kit
 
 ARCHIVE_WITHOUT_SUFFIX = Path(__file__).absolute().with_name("release-0.1.0")
-# A vector kit is a folder of test cases for ports. These few cases keep the archive small.
+# A kit is a folder of test cases for other implementations of YOLOX. The archive's kit has only
+# these cases, to keep the archive small.
 KIT_CASE_NAMES = (
     "nms-chain",
     "preprocess-megvii-up",
@@ -45,7 +46,7 @@ def detect(output_folder, *options):
 
 
 def write_stopped_run():
-    """Leave a run that a write error has stopped after its first photo."""
+    """Leave the output folder of a ``detect`` that a write error stopped after the first photo."""
     original_write_text = npyolox.job.write_text
 
     def write_only_the_first_label(path, lines):

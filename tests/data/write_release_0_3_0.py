@@ -5,6 +5,10 @@ how they were made. It runs only with a checkout of release 0.3.0, whose tests f
 
     PYTHONPATH=path/to/release-0.3.0 python write_release_0_3_0.py
 
+A run is one call of ``npyolox detect``, and a run folder is its output folder. A prepared model is
+an ONNX file from ``npyolox prepare``, whose metadata stores facts about the model, such as its
+recipe (its preprocessing rules).
+
 Everything is made from the embedded model and from generated scenes. The archive is a tar.xz file,
 because that format stores the almost equal weights of the three models only once.
 """
@@ -72,7 +76,8 @@ def write_finished_runs():
 def write_interrupted_run():
     """Leave a run that Ctrl-C has stopped after two photos.
 
-    The third photo's label and picture are already written, but its result is not in the journal.
+    The third photo's label and picture are already written, but its result is not yet in the
+    journal, the file in which a run lists the photos that it has finished.
     """
     original_append = RunFolder.append
 
@@ -94,10 +99,11 @@ def write_data_sets():
 
 def write_prepared_models():
     run_command("prepare", "shapes", "-o", "prepared.onnx")
-    # A model that is given by its path is probed, which leaves parts of its recipe assumed.
+    # Given a path instead of the name "shapes", npyolox infers the recipe from trial inferences.
+    # These cannot determine every part of the recipe, so the file marks some parts as assumed.
     run_command("prepare", str(SHAPES_MODEL), "-o", "prepared-assumed-recipe.onnx")
 
-    # If a model was exported with an NMS, `prepare` removes the NMS and stores its rules.
+    # If a model was exported with an NMS, `prepare` removes the NMS and stores the NMS settings.
     sys.path.insert(0, str(RELEASE_CHECKOUT / "tests"))
     from exports import Export
 

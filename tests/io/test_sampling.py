@@ -20,7 +20,7 @@ pytestmark = pytest.mark.usefixtures("working_folder")
 
 
 def write_numbered_video(path, frame_count):
-    """Write a lossless video in which each frame has the number ``256 * red + green``."""
+    """Write a lossless video in which ``256 * red + green`` is the number of each frame."""
     frames = []
     for number in range(frame_count):
         red, green = divmod(number, 256)
@@ -33,8 +33,8 @@ def write_truncated_video(path, full_frame_count, kept_frame_count):
     write_numbered_video(path, full_frame_count)
     with av.open(path) as container:
         packets = list(container.demux())
-        length = packets[kept_frame_count].pos
-    Path(path).write_bytes(Path(path).read_bytes()[:length])
+        kept_byte_count = packets[kept_frame_count].pos
+    Path(path).write_bytes(Path(path).read_bytes()[:kept_byte_count])
     return path
 
 
@@ -101,8 +101,8 @@ def test_shuffled_sample_divides_its_frames_among_the_videos(decoded_frame_numbe
     assert len(decoded_frame_numbers) <= 320
 
 
-def test_both_callers_keep_the_frames_before_an_undecodable_packet():
-    # In Motion JPEG, each packet is an independent image, so erasing the last loses one frame.
+def test_shuffled_sample_and_expand_to_images_keep_the_frames_before_an_undecodable_packet():
+    # Motion JPEG packets are independent images, so erasing the last packet loses only one frame.
     write_clip("a.avi", [np.zeros((16, 16, 3), np.uint8)] * 10, "mjpeg", "yuvj420p")
     content = bytearray(Path("a.avi").read_bytes())
     with av.open("a.avi") as container:

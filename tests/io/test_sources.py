@@ -1,6 +1,7 @@
 """Tests that each photo of a source is processed exactly once, or else is reported as skipped.
 
-The ``photos`` fixture provides photos/0.jpg to photos/3.jpg in an empty working folder.
+A source is a file, a folder or a glob that the user gives, and a run is one call of ``npyolox
+detect``. The ``photos`` fixture provides photos/0.jpg to photos/3.jpg in an empty working folder.
 """
 
 import io
@@ -64,7 +65,7 @@ def test_a_file_search_omits_only_the_files_that_the_predicate_excludes(photos):
     assert FileSearch(is_excluded, Counter()).list_glob("top/*") == expected
 
 
-def test_a_runs_pictures_are_skipped_but_user_photos_beside_them_are_not(detect):
+def test_pictures_drawn_by_detect_are_skipped_but_user_photos_beside_them_are_not(detect):
     # Both folders named "drawn" belong to the user. The run adds drawn/set/drawn/1.jpg.
     user_photos = ["drawn/set/1.jpg", "drawn/set/drawn/mine.jpg"]
     create_photos(*user_photos)
@@ -75,7 +76,7 @@ def test_a_runs_pictures_are_skipped_but_user_photos_beside_them_are_not(detect)
         assert processed_paths(run) == user_photos
         assert "1 picture(s) written by an earlier run" in run.err
 
-    # A source that names the run's picture folder gives the run's picture too.
+    # A source that explicitly names the inner "drawn" folder gives the drawn picture too.
     assert len(expand_source("drawn/set/drawn")) == 2
     assert len(expand_source("*/set/drawn/*.jpg")) == 2
 

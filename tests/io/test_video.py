@@ -28,7 +28,7 @@ DRAWN_PIXEL_THRESHOLD = 60
 
 
 def measure_pixel_changes(drawn_pixels, source_pixels):
-    """Return each pixel's largest change in any channel, ignoring the drawn video's padding."""
+    """Return each pixel's largest change in any channel, without the padding to even sides."""
     unpadded = drawn_pixels[:SCENE_HEIGHT, :SCENE_WIDTH].astype(int)
     return abs(unpadded - source_pixels).max(axis=2)
 
@@ -49,7 +49,7 @@ def test_the_drawn_video_plays_in_a_browser_with_the_timing_of_its_source(cli):
     lines = Path("out/detections.jsonl").read_text().splitlines()
     assert [json.loads(line)["frame"] for line in lines] == [0, 3, 6, 9]
 
-    # A browser can start to play only after the index (moov), so it must precede the data (mdat).
+    # A browser needs the index (moov) to start playing, so the index must precede the data (mdat).
     content = Path("out/drawn/a.mp4").read_bytes()
     assert content.index(b"moov") < content.index(b"mdat")
 
@@ -58,6 +58,7 @@ def test_the_drawn_video_plays_in_a_browser_with_the_timing_of_its_source(cli):
         frames = list(drawn_video.decode(video=0))
         assert codec.name == "h264"
         assert codec.pix_fmt == "yuv420p"
+        # The scene's sides are odd, and the encoder pads them to be even.
         assert codec.width == SCENE_WIDTH + 1
         assert codec.height == SCENE_HEIGHT + 1
         # PyAV gives durations in microseconds.
@@ -86,9 +87,8 @@ def test_a_display_matrix_can_mirror_the_frames(working_folder, flip_option, fli
 
 @pytest.mark.parametrize("name", ["a.avi", "a.mkv", "a.ts", "a.flv"])
 def test_frames_that_are_stored_out_of_order_get_their_display_times(working_folder, name):
-    write_clip(
-        name, make_moving_frames(20)
-    )  # By default, H.264 uses B-frames, which are reordered.
+    # By default, H.264 uses B-frames, which are stored out of display order.
+    write_clip(name, make_moving_frames(20))
     assert [frame.time * FRAME_RATE for frame in read_frames(name)] == list(range(20))
 
 
@@ -100,7 +100,7 @@ def test_metadata_that_is_not_utf_8_is_ignored(working_folder):
     assert len(list(read_frames("a.mkv"))) == len(FRAME_TIMES_MS)
 
 
-def test_each_video_of_a_resumed_run_is_drawn_with_its_own_boxes(cli):
+def test_each_video_is_drawn_with_its_own_boxes_when_detect_is_resumed(cli):
     videos = [write_scene_video("a.mp4"), write_scene_video("b.mp4", scenes=SCENES[::-1])]
     options = ["-m", "shapes", "--draw"]
     for video in videos:
@@ -158,7 +158,7 @@ def test_a_text_file_with_a_video_suffix_is_refused(shapes_detector, working_fol
         ("a.mjpeg", "mjpeg", "yuvj420p"),
     ],
 )
-def test_raw_streams_are_read_at_25_frames_per_second(
+def test_streams_without_a_container_are_read_at_25_frames_per_second(
     shapes_detector, working_folder, name, codec, pixel_format
 ):
     results = list(

@@ -75,7 +75,9 @@ def test_colours_are_converted_with_the_matrix_that_the_video_states(working_fol
 @pytest.mark.parametrize("white", [4095, 65535])
 def test_16_bit_grey_equals_the_8_bit_original(working_folder, white):
     bright_image = IMAGE[..., 1]
-    dark_image = bright_image // 20  # It must be scaled like the bright frame, and so stay dark.
+    # The reader estimates the value of white from the pixels. It must keep the estimate from the
+    # bright frame, so that the dark frame stays dark.
+    dark_image = bright_image // 20
     originals = [bright_image, dark_image]
     frames = [
         av.VideoFrame.from_ndarray(np.rint(original / 255 * white).astype(np.uint16), "gray16le")
@@ -109,7 +111,7 @@ def test_hdr_is_close_to_the_sdr_original(working_folder, encode_signal, transfe
     assert errors.mean() < 6
 
 
-def test_unusual_colour_tags_do_not_stop_the_other_videos(cli):
+def test_a_video_with_unusual_colour_tags_is_read_or_reported_without_stopping_detect(cli):
     write_clip("log.mp4", make_moving_frames(2), color_trc=TRANSFER_LOGARITHMIC)
     write_clip("ycgco.mp4", make_moving_frames(2), colorspace=MATRIX_YCGCO)
     run = cli("detect", "ycgco.mp4", "log.mp4", "-m", "shapes", "-o", "out", "--draw")

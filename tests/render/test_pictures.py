@@ -35,7 +35,7 @@ def count_text_pixels(pixels):
 
 @pytest.fixture
 def png_photo(photos):
-    """The photo a.png. Its drawn copy is also a PNG file, so it can be compared exactly."""
+    """Write a.png and return its name. ``--draw`` then also writes a PNG, which is lossless."""
     Image.open(photos / "1.jpg").save("a.png")
     return "a.png"
 
@@ -167,14 +167,14 @@ def test_the_command_line_flags_draw_the_same_as_the_python_options(
         },
         "--label {index}": {"labels": "{index}"},
     }
-    # The runs share one output folder, so each run must replace the previous run's picture.
+    # The commands share one output folder, so each must replace the previous command's picture.
     for flags, options in options_by_flags.items():
         assert cli(*DETECT_COMMAND, "--overwrite", "--draw", *flags.split()).status == 0
         expected = draw_boxes(png_photo, shapes_detector(png_photo), **options)
         np.testing.assert_array_equal(Image.open("out/drawn/a.png"), expected)
 
 
-def test_a_drawing_flag_without_draw_is_refused(cli, png_photo):
+def test_a_style_flag_without_the_draw_flag_is_refused(cli, png_photo):
     assert cli(*DETECT_COMMAND, "--no-labels").refused("--draw")
 
 

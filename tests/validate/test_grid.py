@@ -1,5 +1,8 @@
 """Test `plot_grid` and the ``npyolox grid`` command.
 
+A model has one grid of cells, called a level, for each stride. A cell's grid point is its top-left
+corner. A raw head is the output tensor of one level, before any sigmoid or decoding.
+
 Each panel of the plot has three scatter plots, which Matplotlib lists in ``axes.collections``: all
 the grid points, the grid points of the highlighted cells, and the centres of those cells' boxes.
 """
@@ -59,8 +62,10 @@ def test_a_cell_outside_the_grid_is_refused(grid_shape):
 
 def test_every_cell_that_contributed_to_a_detection_is_highlighted(shapes_detector, scene):
     stage_results = {}
-    shapes_detector(scene.image, tap=stage_results.setdefault)  # records the result of each stage
-    candidate_count = len(stage_results["leaders"])  # NMS gives each candidate one leader
+    # The detector calls `tap` with the name and the result of each stage. The "leaders" stage has
+    # one entry for each box that entered NMS.
+    shapes_detector(scene.image, tap=stage_results.setdefault)
+    candidate_count = len(stage_results["leaders"])
     panels = plot_grid(scene.image, shapes_detector).axes
     assert sum(len(highlighted_grid_points(axes)) for axes in panels) == candidate_count
 
@@ -76,7 +81,7 @@ def test_detections_are_plotted_in_input_pixels_when_a_jpeg_is_decoded_at_reduce
 ):
     Image.fromarray(make_scene(1, (960, 1280)).image).save("large.jpg")
     detector = Detector("shapes", recipe="megvii,decode=reduced")
-    input_pixels_per_photo_pixel = 256 / 1280
+    input_pixels_per_photo_pixel = 256 / 1280  # the model's input is 256 pixels wide
     expected_boxes = detector("large.jpg").xyxy * input_pixels_per_photo_pixel
     panels = plot_grid("large.jpg", detector).axes
     dashed_lines = [line for axes in panels for line in axes.lines if line.get_linestyle() == "--"]
@@ -89,8 +94,8 @@ def test_detections_are_plotted_in_input_pixels_when_a_jpeg_is_decoded_at_reduce
 
 def test_the_grid_command_writes_one_panel_for_one_level(cli, photos):
     assert cli("grid", photos / "1.jpg", "-m", "shapes", "-o", "grid.png", "--level", 2).status == 0
-    panel_width = 500
-    assert Image.open("grid.png").width == panel_width
+    panel_width_pixels = 500
+    assert Image.open("grid.png").width == panel_width_pixels
 
 
 def test_the_grid_command_refuses_an_unknown_file_format(cli, photos):

@@ -7,10 +7,10 @@ has separate files. `deploy.jobs` writes three bookkeeping files, which this mod
 - The manifest holds the format version of the folder and the settings of the run. In its
   ``format`` setting, several result formats are joined by ``+``, as in ``csv+jsonl``.
 - The journal holds the results, with one line of JSON for each image or frame.
-- The ledger has one line of JSON for each event, which is appended before the event's results are
-  written. A line with ``"cwd"`` gives the working directory that source paths are relative to, a
-  line with ``"read"`` identifies a source that was read, and a line with ``"wrote"`` identifies a
-  file that was written. Folders of format version 1 have no ledger.
+- The ledger lists the files that the run read and wrote, with one line of JSON for each. A line
+  with ``"read"`` identifies a source, and a line with ``"wrote"`` identifies an output file. Each
+  line is appended before the results that it concerns are written. One more line, with ``"cwd"``,
+  gives the working directory of the source paths. Folders of format version 1 have no ledger.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ EXPORT_FILE_NAMES = {
     "coco-dataset": "annotations{}.json",
 }
 
-# The manifest of a folder that holds a recording of a live source instead of a run.
+# The manifest's file name if the folder holds the results of a live source, such as a camera.
 LIVE_MANIFEST = ".npyolox-live"
 
 _RUN_MANIFEST = ".npyolox-run"
@@ -82,7 +82,7 @@ class RunFiles:
 
     @property
     def journal(self) -> Path:
-        """The journal while the run is in progress. This file exists only until the run ends."""
+        """The path of the journal while the run is in progress. See also `finished_journal`."""
         return self.folder / f"detections{self.tag}.partial.jsonl"
 
     def finished_journal(self, joined_formats: str) -> Path:
@@ -126,7 +126,7 @@ class RunFiles:
         return manifest
 
     def check_inside_folder(self, name: str) -> str:
-        """Return a file name from the ledger or manifest, after checking that it is in the folder.
+        """Check that a name from the ledger or manifest lies inside the run folder, and return it.
 
         A run may delete the files that it has listed, so a name that points elsewhere is rejected.
         """

@@ -1,9 +1,9 @@
 """This module recognises the pictures that an earlier run of ``npyolox detect`` wrote.
 
 A run writes its results into a run folder (the folder given to ``-o``), and can put annotated
-photos, crops and dataset images into subfolders of it. If the run folder lies inside a folder of
-photos, a later search for photos must not take those pictures for input. `npyolox.io.sources` uses
-`RunPictureFilter` to exclude them.
+photos, crops and dataset images into subfolders, called picture folders here. If the run folder
+lies inside a folder of photos, a later search for photos must not take the run's pictures for
+input. `npyolox.io.sources` uses `RunPictureFilter` to exclude them.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ class RunPictureFilter:
         self._glob_components = glob_components
         # The caches last for one search only, because a later run may write more pictures.
         self._cached_names_to_skip = functools.cache(self._find_names_to_skip)
-        self._cached_drawn_pictures = functools.cache(saved_pictures)
+        self._cached_saved_pictures = functools.cache(saved_pictures)
 
     def should_skip(self, folder: str, name: str) -> bool:
         """Return whether a run wrote this file, into a folder that the user did not ask for."""
@@ -46,11 +46,11 @@ class RunPictureFilter:
         for ancestor in (real_folder, *real_folder.parents):
             if ancestor.name in PICTURE_FOLDERS and not self._was_requested(ancestor):
                 run_folder = ancestor.parent
-                names_by_folder = self._cached_drawn_pictures(run_folder)
+                names_by_folder = self._cached_saved_pictures(run_folder)
                 names |= names_by_folder.get(real_folder, set())
         return names
 
     def _was_requested(self, picture_folder: Path) -> bool:
-        """Return whether the search starts in the picture folder, or the glob contains its name."""
+        """Return whether the search starts in the picture folder, or the glob names that folder."""
         starts_inside = self._search_root.is_relative_to(picture_folder)
         return starts_inside or picture_folder.name in self._glob_components

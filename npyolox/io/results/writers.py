@@ -40,7 +40,7 @@ def jsonl_line(record: Record) -> str:
 def csv_lines(
     records: Iterable[Record], frames: bool = False, bom: bool = False, live: bool = False
 ) -> Iterator[str]:
-    """Yield the header line, and then one string for each record with all of the record's lines.
+    """Yield the header line, and then the CSV lines of each record, joined into one string.
 
     Args:
         records: The results to write.
@@ -107,7 +107,7 @@ def to_coco_bbox(box: Sequence[float]) -> list[float]:
 
 
 def _to_coco_results(record: Record, ids: CocoIds) -> list[dict[str, Any]]:
-    """Return a record's detections as COCO results, omitting classes that have no category."""
+    """Return a record's detections as COCO results, omitting classes with no COCO category id."""
     results = []
     for detection in record["detections"]:
         category_id = ids.to_category_id(detection["class_id"])

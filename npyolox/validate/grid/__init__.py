@@ -5,7 +5,8 @@ cell in input pixels. Every cell, also called an anchor, predicts one box, whose
 from the cell's grid point (its top-left corner).
 
 `plot_grid` is public, and also serves the ``npyolox grid`` command. It hands a photo to the `photo`
-module and a single output tensor to the `raw_head` module. Both draw with the `cells` module.
+module, and the undecoded output of one level to the `raw_head` module. Both modules draw with the
+`cells` module.
 """
 
 from __future__ import annotations
@@ -35,8 +36,9 @@ def plot_grid(
 ) -> Figure:
     """Plot a model's grid points, and the centres and boxes that selected cells predict.
 
-    The y axis points down, as it does in an image. With a detector, the plot shows one pass of the
-    model over the whole photo, without tiles, even if the detector was created with ``tile=True``.
+    A model has one grid of cells, called a level, for each stride. A cell's grid point is its
+    top-left corner, and the y axis points down, as it does in an image. With a detector, the plot
+    shows one pass of the model over the whole photo, even if the detector has ``tile=True``.
 
     Args:
         source: If ``detector`` is given, a photo, which is plotted in the pixels of the model's
@@ -45,12 +47,12 @@ def plot_grid(
         detector: The detector to run on the photo.
         level: The level to plot for a photo, where 0 is the level with the smallest stride. By
             default there is a panel for each level that has a selected cell.
-        cells: The cells to select, as (column, row) pairs. For a photo, this also needs ``level``.
-            The default for a photo is every cell that contributed to a detection, and for a raw
-            head the three cells with the highest objectness.
+        cells: The cells to select, as (column, row) pairs. With a photo, also give ``level``.
+            The default for a photo is every cell that contributed to a detection. The default for
+            a raw head is the three cells with the highest objectness.
         item: The index of the batch item to plot from a raw head.
-        channels_last: Whether a raw head is shaped ``[B, h, w, 5+C]``. You need to pass it only if
-            the head's shape and values leave that ambiguous.
+        channels_last: Whether a raw head is shaped ``[B, h, w, 5+C]``. It is needed only if the
+            channel axis cannot be inferred from the head's shape and values.
     """
     if detector is not None:
         return plot_photo(source, detector.pipeline, level, cells)

@@ -1,6 +1,7 @@
 """Draw one level's grid of cells, and the boxes that some of the cells predict.
 
-Both forms of `plot_grid`, for a photo and for a raw head, draw their panels with these functions.
+A YOLOX model has one grid of cells, called a level, for each stride. A cell's grid point is its
+top-left corner. `plot_grid` draws each panel of its figure with these functions.
 """
 
 from __future__ import annotations
@@ -31,7 +32,7 @@ class HighlightedCell(NamedTuple):
 
 
 def to_flat_indices(cells: Cells, level_shape: Shape) -> Array:
-    """Return the row-major index of each (column, row) cell in a grid of (rows, columns)."""
+    """Return the row-major index of each (column, row) cell. ``level_shape`` is (rows, columns)."""
     row_count, column_count = level_shape
     for column, row in cells:
         if not (0 <= column < column_count and 0 <= row < row_count):
@@ -46,6 +47,7 @@ def draw_level(
     axes: Any, level_shape: Shape, stride: int, highlighted_cells: list[HighlightedCell]
 ) -> None:
     """Draw every grid point of a level as a grey dot, and the highlighted cells over them."""
+    # With a stride of 1, `make_grid` lists the column and the row of every cell.
     grid_x, grid_y, _ = make_grid(level_shape, (1,)) * stride
     dot_area = min(120 / max(level_shape), 8)  # in points squared; a finer grid gets smaller dots
     axes.scatter(grid_x, grid_y, s=dot_area, color="0.3", linewidths=0)

@@ -1,7 +1,9 @@
 """Plot which grid cells produced a photo's detections, for `plot_grid` when it has a detector.
 
-The figure has a panel for each level of the model, in the pixels of the model's input. An anchor
-is a cell, numbered row by row across all the levels, starting with the smallest stride.
+A model has one grid of cells, called a level, for each stride. Each panel of the figure shows one
+level, in the pixels of the model's input. An anchor is the index of a cell, counted row by row
+across all the levels, starting with the smallest stride. A pipeline is the part of a detector that
+takes one photo through preprocessing, the network and postprocessing.
 """
 
 from __future__ import annotations
@@ -49,7 +51,7 @@ class _DetectionTrace(NamedTuple):
 
     pixels: Array  # the photo, as [H, W, 3] RGB
     letterbox: Letterbox  # where the photo lies in the model's input
-    heads: Heads
+    heads: Heads  # the network's prediction for each anchor
     candidates: Candidates  # the boxes before NMS, in input pixels
     detections: Detections  # the boxes after NMS, in the photo's pixels
     detection_by_anchor: dict[int, int]  # see `_map_anchors_to_detections`
@@ -68,7 +70,7 @@ def plot_photo(
         level_anchors = np.flatnonzero(anchor_strides == strides[level])
         level_shape = grid_shape(trace.heads.input_shape, strides[level])
         anchors = level_anchors[to_flat_indices(cells, level_shape)].tolist()
-        # The user's cells may score below the detector's threshold, so decode every anchor.
+        # The user's cells may score below the detector's threshold, so use a threshold of 0.
         candidates = select_candidates(trace.heads, Preset(conf=0))
     else:
         anchors = list(trace.detection_by_anchor)
@@ -113,7 +115,7 @@ def _trace_detection(image: ImageLike, pipeline: Pipeline) -> _DetectionTrace:
     """Run the pipeline on a photo, and collect its intermediate results."""
     stage_results: dict[str, Any] = {}
 
-    # A tap is a callback that receives each stage's result, and returns the result to go on with.
+    # The pipeline calls its `tap` with each stage's result, and continues with the returned value.
     def record_stage(stage: str, result: Any) -> Any:
         stage_results[stage] = result
         return result
@@ -148,7 +150,7 @@ def _map_anchors_to_detections(
     return {
         anchor: detection_by_leader_anchor[leader_anchor]
         for anchor, leader_anchor in zip(candidate_anchors, leader_anchors, strict=True)
-        if leader_anchor in detection_by_leader_anchor  # max_det may have dropped the leader
+        if leader_anchor in detection_by_leader_anchor  # false for a leader beyond max_det
     }
 
 
@@ -179,7 +181,7 @@ def _draw_panel(
     anchors: list[int],
     box_by_anchor: dict[int, Array],
 ) -> None:
-    """Draw one level's grid, the predictions of ``anchors``, and the detections they went into."""
+    """Draw one level's grid, the boxes of ``anchors``, and the detections made from those boxes."""
     columns, rows, _ = trace.heads.grid
     grid_points = np.column_stack([columns, rows]) * stride
     highlighted_cells = [

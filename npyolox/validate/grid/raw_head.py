@@ -1,7 +1,8 @@
 """Plot the decoding of a raw head, for `plot_grid` when it is given no detector.
 
-A raw head is the output tensor of one level of the model, before any sigmoid or decoding. Its
-stride is unknown, so the plot is in units of one cell.
+A model has one grid of cells, called a level, for each stride. A raw head is the output tensor of
+one level, before any sigmoid or decoding. The tensor does not reveal its stride, so the plot is in
+units of one cell.
 """
 
 from __future__ import annotations
@@ -33,7 +34,8 @@ _OBJECTNESS_CHANNEL = 4
 _MIN_CHANNEL_COUNT = 6
 
 # To tell which axis of a head holds the channels, the objectness gap (see `_objectness_gap`) must
-# be larger along one axis than along the other by this many logits. It is chosen, not measured.
+# be larger along one axis than along the other by this many logits. The value is chosen, not
+# measured.
 _MIN_GAP_DIFFERENCE = 2
 
 _DEFAULT_CELL_COUNT = 3  # how many cells are highlighted if the user names none
@@ -90,7 +92,7 @@ def _is_channels_last(item_values: Array) -> bool:
     if first_length < _MIN_CHANNEL_COUNT:
         return True
 
-    # If exactly two adjacent axes have the same length, they are taken to be a square grid.
+    # If exactly two adjacent axes have the same length, they are the sides of a square grid.
     starts_square = first_length == middle_length
     ends_square = middle_length == last_length
     if starts_square != ends_square:
