@@ -121,6 +121,8 @@ def postprocess_cases() -> Iterator[Case]:
     yield from _non_finite_cases()
     yield from _confidence_threshold_cases()
     yield from _crowd_cases()
+    yield from _scaled_photo_cases()
+    yield from _many_candidates_cases()
 
 
 def _output_format_cases() -> Iterator[Case]:
@@ -189,6 +191,35 @@ def _crowd_cases() -> Iterator[Case]:
         yield from _cases_in_both_layouts(name, rule, heads, _WIDE_INPUT, preset_name)
 
 
+def _scaled_photo_cases() -> Iterator[Case]:
+    """Yield cases whose boxes must be mapped back to a photo that is larger than the input."""
+    # Anchors 13 and 62 are in columns 1 and 2, which both photos cover.
+    heads = _make_heads(_WIDE_INPUT, {13: _Prediction(), 62: _Prediction(log_size=(0.5, 0.25))})
+    for orientation, image_shape in [("landscape", (250, 480)), ("portrait", (480, 250))]:
+        rule = f"boxes are mapped back to the pixels of a {orientation} photo"
+        yield from _cases_in_both_layouts(
+            f"scaled-{orientation}", rule, heads, _WIDE_INPUT, image_shape=image_shape
+        )
+
+
+def _many_candidates_cases() -> Iterator[Case]:
+    """Yield cases in which a port loses an object if it keeps only the best candidates for NMS."""
+    # The finest head has 16 rows and 24 columns. All its anchors but the last predict one box in
+    # the first cell, so NMS leaves one of them. The last anchor is a second, less certain object.
+    input_shape = (128, 192)
+    num_rows, num_columns = 16, 24
+    last_anchor = num_rows * num_columns - 1
+    predictions = {last_anchor: _Prediction(objectness_logit=1)}
+    for anchor_index in range(last_anchor):
+        row, column = divmod(anchor_index, num_columns)
+        predictions[anchor_index] = _Prediction(
+            centre_offset=(0.5 - column, 0.5 - row), objectness_logit=6 - anchor_index / 100
+        )
+    rule = f"all {len(predictions)} candidates take part in NMS, and not only the best 100 or 300"
+    heads = _make_heads(input_shape, predictions)
+    yield from _cases_in_both_layouts("many-candidates", rule, heads, input_shape)
+
+
 def _make_heads(input_shape: Shape, predictions: Mapping[int, _Prediction]) -> list[Array]:
     """Return raw heads that hold no object, apart from these anchors of the finest head."""
     height, width = input_shape
@@ -223,12 +254,17 @@ def _decode_case(name: str, rule: str, heads: list[Array], input_shape: Shape) -
 
 
 def _cases_in_both_layouts(
-    name: str, rule: str, heads: list[Array], input_shape: Shape, preset_name: str = "megvii"
+    name: str,
+    rule: str,
+    heads: list[Array],
+    input_shape: Shape,
+    preset_name: str = "megvii",
+    image_shape: Shape | None = None,
 ) -> Iterator[Case]:
     """Yield a ``postprocess`` case twice: with raw heads, and with Megvii's one flat output."""
-    yield _postprocess_case(name, rule, heads, input_shape, preset_name, layout_name="heads")
+    yield _postprocess_case(name, rule, heads, input_shape, preset_name, "heads", image_shape)
     yield _postprocess_case(
-        f"{name}-flat", rule, heads, input_shape, preset_name, layout_name="megvii"
+        f"{name}-flat", rule, heads, input_shape, preset_name, "megvii", image_shape
     )
 
 
@@ -239,14 +275,17 @@ def _postprocess_case(
     input_shape: Shape,
     preset_name: str = "megvii",
     layout_name: str = "megvii",
+    image_shape: Shape | None = None,
 ) -> Case:
-    """Return a ``postprocess`` case for a photo that has the same shape as the model's input.
+    """Return a ``postprocess`` case.
 
     Args:
         layout_name: The form in which the port receives the heads. ``heads`` leaves them as they
             are, ``megvii`` flattens them to one row for each anchor and applies the sigmoid, and
             ``decoded`` also decodes the boxes.
+        image_shape: The shape of the photo. The default is the shape of the model's input.
     """
+    photo_shape = image_shape or input_shape
     preset = PRESETS.resolve(preset_name)
     recipe = RECIPES["megvii"]
     flat_rows = reference.flatten(heads)
@@ -258,7 +297,7 @@ def _postprocess_case(
         outputs = [reference.decode(flat_rows, input_shape)[np.newaxis]]
 
     def compute_expected() -> NamedArrays:
-        letterbox = reference.fit(input_shape, input_shape, recipe)
+        letterbox = reference.fit(photo_shape, input_shape, recipe)
         decoded_rows = reference.decode(flat_rows, input_shape)
         return {"detections": reference.postprocess(decoded_rows, letterbox, preset)}
 
@@ -266,7 +305,7 @@ def _postprocess_case(
         stage="postprocess",
         name=name,
         rule=rule,
-        inputs={**name_outputs(outputs), "input_shape": input_shape, "image_shape": input_shape},
+        inputs={**name_outputs(outputs), "input_shape": input_shape, "image_shape": photo_shape},
         compute_expected=compute_expected,
         settings={
             "layout": layout_settings(LAYOUTS[layout_name]),

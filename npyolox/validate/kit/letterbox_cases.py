@@ -37,6 +37,9 @@ def letterbox_cases() -> Iterator[Case]:
             yield _unletterbox_case(recipe_name, image_shape=(720, 1280), input_shape=input_shape)
         # This image is resized to 361 rows, so the padding cannot be split evenly.
         yield _unletterbox_case(recipe_name, image_shape=(722, 1280), input_shape=(640, 640))
+        # In a portrait photo the height sets the scale, and the padding is beside the photo.
+        for input_shape in [(640, 640), (384, 640)]:
+            yield _unletterbox_case(recipe_name, image_shape=(1280, 962), input_shape=input_shape)
 
     rule = "the resized size is rounded down in float64, so a width of 720 becomes 415, not 416"
     yield _preprocess_case(

@@ -2,8 +2,7 @@
 
 A port usually implements only some stages, with one recipe (preprocessing settings), one preset
 (thresholds and NMS settings) and one layout (arrangement of the model's outputs).
-``npyolox vectors`` builds a `CaseSelection` from its options, both to write a kit and to grade a
-kit.
+``npyolox vectors`` builds a `CaseSelection` from its options, both to write and to grade a kit.
 """
 
 from __future__ import annotations

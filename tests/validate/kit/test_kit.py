@@ -313,3 +313,54 @@ def test_the_c_program_in_the_docs_passes_until_its_comparison_is_changed(kit):
 
     answer_nms_cases_in_c(kit, source_code.replace("> threshold", ">= threshold"))
     assert "nms-at-threshold" in failed_case_names(kit)
+
+
+def answer_stage(kit, stage, answer):
+    """Answer one stage's valid cases with ``answer(inputs, settings)``, and the rest correctly."""
+    write_correct_answers(kit, ".npy")
+    for case in read_cases(kit):
+        if case["stage"] == stage and not case["error"]:
+            folder = kit / case["name"]
+            inputs = {name: np.load(folder / "inputs" / f"{name}.npy") for name in case["inputs"]}
+            for name, array in answer(inputs, case["settings"]).items():
+                np.save(folder / "answers" / name, array)
+
+
+@pytest.mark.filterwarnings("ignore:left out")
+@pytest.mark.parametrize("limit", [100, 300])
+def test_a_port_that_keeps_only_the_best_candidates_for_nms_fails(kit, limit):
+    def answer(inputs, settings):
+        if settings["layout"]["arrangement"] == "flat":
+            (rows,) = inputs["output0"]
+            scores = rows[:, 4] * rows[:, 5:].max(axis=1)
+            rows[np.argsort(-scores)[limit:], 4] = 0
+        return answer_with_npyolox("postprocess", inputs, settings)
+
+    answer_stage(kit, "postprocess", answer)
+    assert "postprocess-many-candidates-flat" in failed_case_names(kit)
+
+
+@pytest.mark.filterwarnings("ignore:left out")
+@pytest.mark.parametrize(
+    ("stage", "case_name"),
+    [
+        ("postprocess", "postprocess-scaled-portrait-flat"),
+        ("unletterbox", "unletterbox-megvii-1280x962-in-640x640"),
+    ],
+)
+def test_a_port_that_always_takes_the_scale_from_the_width_fails(kit, stage, case_name):
+    def answer(inputs, settings):
+        height, width = inputs["image_shape"]
+        if height > width:  # With this height, it is the width that sets the scale.
+            inputs["image_shape"] = np.array([1, width])
+        return answer_with_npyolox(stage, inputs, settings)
+
+    answer_stage(kit, stage, answer)
+    assert case_name in failed_case_names(kit)
+
+
+def test_a_kit_that_lacks_newer_cases_is_graded(here):
+    newer_cases = "scaled|many-candidates|1280x962"
+    write_kit("kit", [case for case in standard_cases() if not re.search(newer_cases, case.name)])
+    write_correct_answers(Path("kit"))
+    assert {grade.verdict for grade in grade_kit("kit")} == {"pass"}
