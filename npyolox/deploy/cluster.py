@@ -4,8 +4,9 @@
 which is the loaded model with its settings, is sent to each worker once. The tasks then carry only
 images.
 
-If a worker is lost, Dask runs its tasks again on another one. If the scheduler or all the workers
-are lost, Dask would wait for ever, so this module raises an error that lets the job be resumed.
+If a worker is lost, Dask runs that worker's tasks again on another worker. If the scheduler or all
+the workers are lost, Dask would wait for ever, so this module raises an error that lets the job be
+resumed.
 """
 
 from __future__ import annotations
@@ -97,14 +98,16 @@ def _send_pipeline(client: distributed.Client, address: str, pipeline: AnyPipeli
 class _PipelinePlugin(distributed.WorkerPlugin):
     """Holds the pipeline on a worker.
 
-    The scheduler stores a worker plugin and sends it to every worker, also to one that joins later.
+    The scheduler stores a worker plugin and sends it to every worker, including workers that join
+    later.
     """
 
     def __init__(self, pipeline: AnyPipeline) -> None:
         self.pipeline = pipeline
 
     def setup(self, worker: Any) -> None:
-        # The cache would keep the model in the worker's memory after this plugin is removed.
+        # Unpickling a model puts it into a cache in `npyolox.model.session`. That cache would keep
+        # the model in the worker's memory after this plugin is removed.
         self.pipeline.model.remove_from_unpickle_cache()
 
 
@@ -121,7 +124,8 @@ class _CleanupPlugin(distributed.SchedulerPlugin):
     """
 
     def __init__(self, plugin_name: str, client_id: str) -> None:
-        # Dask registers this plugin under `name`. The `_PipelinePlugin` has the same name.
+        # Dask registers this plugin under `name`. The `_PipelinePlugin` to remove has the same
+        # name, so `_remove_plugins` uses it for both.
         self.name = plugin_name
         self._client_id = client_id
 
@@ -147,7 +151,7 @@ class _ClusterMonitor:
         self._num_threads = self._request_thread_count()
 
     def get_capacity(self) -> int:
-        """Return how many tasks the cluster can work on, including those that are being sent."""
+        """Return how many tasks the cluster can work on, including tasks that are being sent."""
         self._poll_if_due()
         return _TASKS_PER_THREAD * max(self._num_threads, 1)
 

@@ -1,7 +1,8 @@
 """`Detector`, the main class of the package.
 
-Its constructor checks the options, loads the model, has it recognised, and builds a `Pipeline`.
-Its methods accept every kind of image that users have, and pass the pixels to that pipeline.
+Its constructor checks the options, loads the model, works out how to feed the model and read its
+outputs, and builds a `Pipeline`. Its methods accept every kind of image that users have, and pass
+the pixels to that pipeline.
 """
 
 from __future__ import annotations
@@ -58,13 +59,15 @@ _DYNAMIC_BATCH_SIZE = 8
 class Detector:
     """Finds objects in photos with a YOLOX ONNX model. It is safe to call from several threads.
 
-    A detector keeps the weights that it loaded, also when it is pickled. Its settings cannot be
-    changed after it is made.
+    A detector keeps the weights that it loaded, even if their file changes or the detector is
+    pickled. Its settings cannot be changed after it is made.
 
     Args:
-        model: An official name such as ``yolox-s``, ``shapes``, or any export's path or bytes.
+        model: An official name such as ``yolox-s``, the path or bytes of any export, or ``shapes``,
+            the tiny model that ships with npyolox.
         preset: The post-processing rules. ``conf``, ``iou`` and ``agnostic`` override parts of it.
-            The default is ``default``, or the rules of the NMS that the model was exported with.
+            If the model was exported with an NMS, the rules of that NMS are the default. Other
+            models use the preset named ``default``.
         conf: The confidence threshold. It can be a dict of thresholds by class name or id, with
             ``"*"`` for all other classes.
         recipe: How a photo becomes the input tensor. ``auto`` works it out from the model.
@@ -77,7 +80,8 @@ class Detector:
         imgsz: The input's side or (height, width), for a model with a dynamic size.
         rect: Pad only to the next multiple of the largest stride. This needs a dynamic size.
         tile: Detect in a large photo at its own resolution, tile by tile.
-        tile_size, tile_overlap: These are in the photo's pixels. Either one turns ``tile`` on.
+        tile_size, tile_overlap: A tile's side and the overlap of neighbouring tiles, in the photo's
+            pixels. Giving either one turns ``tile`` on.
         threads: How many CPUs to use. The default is all that the process is allowed.
         providers: onnxruntime execution providers, in order of preference. The default is the CPU.
     """
@@ -107,7 +111,7 @@ class Detector:
         threads: int | None = None,
         providers: Providers = None,
     ) -> None:
-        # The options are checked before the model is loaded. A mistyped one then fails at once,
+        # The options are checked before the model is loaded. A mistyped option then fails at once,
         # and its error does not start with the model's name.
         get_preset(preset, default_threshold(conf), iou, agnostic)
         if max_det is not None:
@@ -135,7 +139,7 @@ class Detector:
                 name_lists=name_lists,
             )
 
-        # `pipeline` always runs a single pass. `tiling` says whether detection wraps it in tiles.
+        # `pipeline` never uses tiles. If `tiling` is set, `detection_pipeline` adds them.
         self.pipeline = Pipeline(
             network,
             info,
@@ -285,14 +289,15 @@ class Detector:
         Only a few images are in memory at a time, however many there are.
 
         Args:
-            sources: An iterable of images, folders and video files, which may be endless; or one
-                such path; or one live source, which is an address, a camera, a FIFO or ``"-"``.
+            sources: A finite or endless iterable of images, folders and video files; or one such
+                path; or one live source, which is an address, a camera, a FIFO or ``"-"``.
             channels: The channel order of arrays. Pass ``bgr`` for arrays from OpenCV.
             vid_stride: Take every n-th frame of a video.
             workers: How many images to work on at once. The default is ``threads``.
             scheduler: The address of a Dask scheduler, to run on its cluster instead.
-            on_error: Called with the error for an image that cannot be read, which is then
-                skipped. Without it, the error is raised in place of that image's result.
+            on_error: If an image cannot be read, this function is called with the error, and the
+                image is skipped. Without ``on_error``, the error is raised in place of that image's
+                result.
             skip: Called as ``skip(path, frame)``, where ``frame`` is ``None`` for a photo. If it
                 returns true, that photo or frame is left out.
             pixels: Keep each image in its result, as ``Detections.pixels``.
@@ -300,7 +305,7 @@ class Detector:
             drop: Whether to drop the frames of a live source while the detector is busy. By
                 default they are dropped, unless the source turns out to be a file.
             then: Called as ``then(pixels, detections)`` on the worker, to draw or crop in
-                parallel. The stream yields what it returns.
+                parallel. The stream then yields this function's results instead of the detections.
         """
         as_choice("channels", channels, ("rgb", "bgr"))
         vid_stride = as_count("vid_stride", vid_stride)
@@ -336,14 +341,14 @@ class Detector:
         return f"Detector({self.model.file.name!r})"
 
     def _check_recipe_on_photos(self, sample: RecipeSample) -> None:
-        """Start the comparison of recipes. Every command that takes photos gets here."""
+        """Use the photos, if there are any, to check the assumed parts of the recipe."""
         if sample.sources:
             info = resolve_assumed_recipe(self.pipeline, sample)
             self.pipeline = replace(self.pipeline, info=info)
 
 
 def detection_pipeline(detector: Detector) -> AnyPipeline:
-    """Return the pipeline that a detector detects with, which is wrapped in tiles if it has any."""
+    """Return the detector's pipeline, wrapped in a `TiledPipeline` if the detector uses tiles."""
     if detector.tiling is None:
         return detector.pipeline
     return TiledPipeline(detector.pipeline, detector.tiling)
@@ -352,14 +357,14 @@ def detection_pipeline(detector: Detector) -> AnyPipeline:
 def with_overrides(
     detector: Detector, iou: float | None = None, classes: Classes | None = None
 ) -> Detector:
-    """Return a detector that shares this one's model, with another IoU threshold or classes."""
+    """Return a copy of a detector with another IoU threshold or classes. The model is shared."""
     changed = copy.copy(detector)
     changed.pipeline = detector.pipeline.with_overrides(iou=iou, classes=classes)
     return changed
 
 
 def with_photos(detector: Detector, photos: Photos) -> Detector:
-    """Return the detector that would have been made with ``photos``, without loading it again."""
+    """Return a copy of a detector as if it had been made with ``photos``. The model is shared."""
     changed = copy.copy(detector)
     changed._check_recipe_on_photos(_as_recipe_sample(photos))
     return changed

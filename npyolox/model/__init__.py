@@ -2,6 +2,6 @@
 
 `official` and `file` turn a name or a path into bytes, and `session` loads the bytes into
 onnxruntime. `recognition` works out how to prepare the model's input and read its outputs, and
-returns the answers as a `ModelInfo`. `pipeline` joins the model and those answers into a function
-from images to detections.
+returns its findings as a `ModelInfo`. `pipeline` joins the model and that `ModelInfo` into a
+function from images to detections.
 """

@@ -1,8 +1,8 @@
 """Read the weights that an ONNX model keeps in separate files.
 
-onnx has a loader for these, but it refuses symbolic links, and model caches such as Hugging Face's
-are made of them. `ModelFile.read` imports this module only when it may be needed, because onnx is
-slow to import.
+onnx's own loader for such files refuses symbolic links, which model caches such as Hugging Face's
+are made of. `ModelFile.read` imports this module only if a model may have external weights, because
+onnx is slow to import.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from npyolox.errors import ModelError
 
 
 def embed_external_weights(data: bytes, model_folder: Path) -> tuple[bytes, list[Path]]:
-    """Return the model with all weights stored inside it, and the files that they came from."""
+    """Return the model's bytes with all weights inside, and the paths of the weight files."""
     try:
         model = onnx.load_from_string(data)
     except DecodeError:

@@ -13,17 +13,17 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
-# A recipe says how a photo becomes an input tensor. These are the parts of it that may have to be
-# assumed, each with its name in messages.
+# A recipe says how a photo becomes an input tensor. These are the parts of a recipe that may have
+# to be assumed, each with the words that messages use for it.
 RECIPE_PARTS = {"channels": "channel order", "normalization": "normalisation", "padding": "padding"}
 
-# These parts can be found out by comparing recipes on photos, which is done in this order. The
-# padding changes the detections too little for that.
+# These parts are found out, in this order, by comparing recipes on photos. The padding is not
+# compared, because it changes the detections too little.
 PARTS_CHECKED_ON_PHOTOS = ("normalization", "channels")
 
 
 class Origin(enum.Enum):
-    """The source of a fact. Each value is the phrase that introduces it in a sentence."""
+    """The source of a fact. Each value is the start of the sentence that users see."""
 
     OPTION = "Given as an option"
     METADATA = "Read from the model file"
@@ -49,7 +49,7 @@ class Provenance:
 
 @dataclass(frozen=True)
 class Fact(Generic[T]):
-    """A value that recognition has found, with the two fields of its `Provenance`."""
+    """A value that recognition has found, with the origin and detail of its `Provenance`."""
 
     value: T
     origin: Origin
@@ -72,7 +72,8 @@ class RecipeComparison:
         changed: Whether ``chosen`` replaces the value that had been assumed.
         is_conclusive: Whether the difference was clear. If not, the assumed value is kept.
         num_photos: How many photos were run.
-        confidence_ratio: The summed confidence with ``chosen``, over that with ``rejected``.
+        confidence_ratio: The summed confidence with ``chosen``, divided by the sum with
+            ``rejected``.
         standard_errors: The size of the difference between those sums, in standard errors.
     """
 

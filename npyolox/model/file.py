@@ -1,7 +1,7 @@
 """A model file, read into memory.
 
 The file is read once. If it is replaced or deleted later, a detector that was made from it is not
-affected. `npyolox.model.session` loads these bytes into onnxruntime.
+affected. `npyolox.model.session` loads the file's bytes into onnxruntime.
 """
 
 from __future__ import annotations
@@ -14,14 +14,16 @@ from pathlib import Path
 
 from npyolox.errors import InputError, ModelError
 
-# A model written by `npyolox prepare` contains a constant with this name. The model may skip the
-# class branch for every cell whose objectness logit is below the constant's value.
+# A prepared model (one written by `npyolox prepare`) contains a constant with this name, called the
+# objectness floor. The model may skip the class scores of every cell whose objectness logit is
+# below that floor.
 OBJECTNESS_FLOOR_INPUT = "npyolox_floor"
 
-# These bytes are a serialised ONNX model that only declares a float32 [1] input with that name.
-# Protobuf merges concatenated messages, so appending them to a prepared model lets each call
-# override the constant. The file itself does not declare the input, because onnxruntime would
-# then print a warning in other programs. The bytes are written out to avoid importing onnx.
+# These bytes are a serialised ONNX model that only declares a float32 [1] input named like the
+# floor. Protobuf merges concatenated messages, so appending them to a prepared model lets each
+# inference override the floor. The prepared file itself does not declare the input, because
+# onnxruntime would then print a warning in other programs. The bytes are written out to avoid
+# importing onnx.
 OBJECTNESS_FLOOR_DECLARATION = (
     b":\x1dZ\x1b\n\rnpyolox_floor\x12\n\n\x08\x08\x01\x12\x04\n\x02\x08\x01"
 )
@@ -38,8 +40,9 @@ class ModelFile:
         name: The name of the model in messages.
         data: The model in ONNX or ORT format, including any weights from external files.
         paths: The model's file, followed by the files of its external weights.
-        known_layout: The name of the layout, if this is one of Megvii's verified releases or the
-            embedded model. Those models use the ``megvii`` recipe and need no probing.
+        known_layout: The name of the layout (the arrangement of the outputs), if this is one of
+            Megvii's verified releases or the small model that ships with npyolox. Those models need
+            no examination, because their preprocessing is known too: it is Megvii's.
         original_digests: The SHA-256 of each of ``paths``. It is set only for a model with
             external weights, whose ``data`` differs from its file.
     """
@@ -60,7 +63,7 @@ class ModelFile:
         absolute_path = path.absolute()
 
         # Importing onnx takes longer than loading a small model. External weights are always
-        # listed under the key "location", so the import is skipped if that word is absent.
+        # listed under the key "location", so the import is skipped if the file lacks that word.
         if data.startswith(_ONNX_FIRST_BYTE) and b"location" in data:
             from npyolox.model.external_weights import embed_external_weights
 

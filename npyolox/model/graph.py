@@ -1,7 +1,8 @@
 """Tools for walking and editing an ONNX graph.
 
-Model recognition uses them to find the raw heads, and `prepare` uses them for its rewrites. onnx is
-slow to import, so modules that every detection needs import this one inside a function.
+Model recognition uses them to find a network's last convolutions, and `prepare` uses them to make a
+graph faster. onnx is slow to import, so code that is loaded for every detection must import this
+module only inside a function.
 """
 
 from __future__ import annotations
@@ -15,14 +16,15 @@ from npyolox._base.arrays import Array
 from npyolox.model.session import Model
 
 # Before this IR version, ONNX required every constant to be listed as an input of the graph.
+# `Graph.add_constant` does not do that, so an edited model needs at least this version.
 _MIN_IR_VERSION = 4
 
 
 class Graph:
     """An editable copy of a model.
 
-    To edit it, add nodes, change the inputs of existing nodes, or choose other outputs. `to_model`
-    then sorts the nodes and leaves out those that are no longer needed.
+    To edit the copy, add nodes, change the inputs of existing nodes, or choose other outputs.
+    `to_model` then sorts the nodes and leaves out those that are no longer needed.
 
     Attributes:
         model: The copy of the model.
@@ -100,8 +102,8 @@ class Graph:
         inputs.
         """
         # This is a depth-first search with an explicit stack, because a network is deeper than
-        # Python's recursion limit. A node is pushed a second time, beneath its inputs, and joins
-        # the result when it is popped again.
+        # Python's recursion limit. On its first visit, a node is pushed back onto the stack beneath
+        # its inputs. It joins the result on its second visit, when those inputs are done.
         ordered_nodes: list[onnx.NodeProto] = []
         visited_ids: set[int] = set()
         stack = [(name, False) for name in reversed(list(names))]
@@ -156,7 +158,7 @@ def node_attributes(node: onnx.NodeProto) -> dict[str, object]:
 def make_tensor_runner(
     model: Model, proto: onnx.ModelProto, tensor_names: list[str]
 ) -> Callable[[Array], list[Array]]:
-    """Return a function that runs ``proto`` on an input and returns these intermediate tensors.
+    """Return a function that runs ``proto`` on an input and returns the tensors with these names.
 
     ``model`` only supplies the session's settings, such as its threads and providers.
     """

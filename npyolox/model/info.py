@@ -11,7 +11,8 @@ from npyolox.conventions.presets import PRESETS, Preset
 from npyolox.conventions.recipes import Recipe
 from npyolox.model.facts import RECIPE_PARTS, Origin, Provenance, RecipeComparison
 
-# This is the largest stride of a usual YOLOX. It is used when a model's own NMS hides the strides.
+# This is the largest stride of a usual YOLOX. It stands in when a model's strides are unknown, as
+# they are when the model outputs only the result of its own NMS.
 USUAL_LARGEST_STRIDE = 32
 
 
@@ -22,15 +23,16 @@ class ModelInfo:
     Attributes:
         input_shape: The input tensor's (height, width) in pixels.
         layout: How the model's outputs are arranged.
-        strides: The stride of each level in pixels, finest first. It is empty for a model that
-            has its own NMS.
+        strides: The stride of each feature pyramid level in pixels, finest first. It is empty for a
+            model that has its own NMS.
         num_classes: The number of classes, or ``None`` if the model's own NMS hides it.
-        names: The class names. There are fewer names than classes if the rest are unused.
+        names: The class names. There may be fewer names than classes if the model never uses its
+            last classes.
         recipe: How a photo becomes the input tensor.
         preset: The post-processing rules that apply when the user names none. For a model that
             was exported with an NMS, they are the rules of that NMS.
-        max_per_class: The most detections per class that the exported NMS kept. It is set once
-            `prepare` has removed that NMS from the graph.
+        max_per_class: The most detections per class that the exported NMS kept. It is set only
+            after `prepare` has removed that NMS from the graph.
     """
 
     input_shape: Shape
@@ -41,8 +43,9 @@ class ModelInfo:
     recipe: Recipe
     preset: Preset = PRESETS["default"]
     max_per_class: int | None = None
-    # The keys are "input_shape", "layout", "strides" (which covers num_classes too), "names" and
-    # "recipe". A part of the recipe that is assumed or was found from photos has its own key.
+    # This says where each fact came from. The keys are "input_shape", "layout", "strides" (which
+    # covers num_classes too), "names" and "recipe". A part of the recipe that is assumed or was
+    # found from photos has its own key.
     provenance: Mapping[str, Provenance] = field(default_factory=dict, compare=False, repr=False)
     recipe_comparisons: tuple[RecipeComparison, ...] = field(default=(), compare=False, repr=False)
 

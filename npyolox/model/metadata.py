@@ -1,8 +1,9 @@
 """Write a `ModelInfo` into a model's ONNX metadata, and read it back.
 
-`npyolox prepare` stores what recognition found, so that the prepared model loads without probing.
-The key ``npyolox`` holds a JSON object. Class names are under the key ``names``, where other export
-scripts put them too.
+`npyolox prepare` writes a faster copy of a model, called a prepared model. The copy stores its
+`ModelInfo`, so that loading it needs no trial inferences to work that information out. The metadata
+key ``npyolox`` holds a JSON object with the fields that `ModelInfo` describes. Class names are
+under the key ``names``, where other export scripts put them too.
 """
 
 from __future__ import annotations
@@ -54,7 +55,7 @@ def info_from_metadata(metadata: Mapping[str, str]) -> ModelInfo | None:
         if record["version"] > FORMAT_VERSION:
             raise InputError(f"it has format version {record['version']}; upgrade npyolox")
         layout = LAYOUTS.resolve(record["layout"])
-        if layout.columns:  # The model still contains its own NMS.
+        if layout.columns:  # Only a model that still contains its own NMS has columns.
             preset = NO_SECOND_NMS
         else:
             preset = PRESETS.resolve(record.get("preset", "default"))

@@ -1,8 +1,8 @@
 """The form in which a model takes its image, and the conversion to that form.
 
 The rest of npyolox always produces float32 ``[B, 3, H, W]``. Exports differ: they may take another
-data type, put the channels last, have a fixed batch size, or expect the Focus layer to be done
-already. `Model` uses `ModelInput` to hide these differences.
+data type, put the channels last, have a fixed batch size, or leave YOLOX's first layer, Focus, to
+the caller. `Model` uses `ModelInput` to hide these differences.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from npyolox.errors import ModelError
 # YOLOX's first layer, Focus, turns each 2x2 block of pixels into one pixel with 12 channels.
 FOCUS_CHANNELS = 12
 
-# These are the supported types of the image input, as onnxruntime and as NumPy name them.
+# These are the supported types of the image input, with onnxruntime's and NumPy's name for each.
 _DTYPES = {
     "tensor(float)": "float32",
     "tensor(float16)": "float16",
@@ -55,7 +55,7 @@ class ModelInput:
 
     @classmethod
     def from_declared_inputs(cls, inputs: list[dict[str, Any]]) -> ModelInput:
-        """Describe the image among a model's inputs, each given as its name, type and shape."""
+        """Find and describe the image input. Each input is a dict with a name, type and shape."""
         paddle_inputs = tuple(entry["name"] for entry in inputs if entry["shape"][1:] == [2])
         images = [entry for entry in inputs if entry["name"] not in paddle_inputs]
         if len(images) != 1 or not _PADDLE_INPUT_NAMES.issuperset(paddle_inputs):
@@ -118,7 +118,8 @@ class ModelInput:
         }
 
         if self.has_external_focus:
-            # Megvii's order is top left, bottom left, top right, bottom right.
+            # This does the work of Focus, in Megvii's order: top left, bottom left, top right,
+            # bottom right.
             slices = [tensor[..., y::2, x::2] for x in (0, 1) for y in (0, 1)]
             tensor = np.concatenate(slices, axis=1)
         if self.channels_last:

@@ -16,7 +16,7 @@ from npyolox.errors import ModelError
 from npyolox.model.file import ModelFile
 
 DEFAULT_MODEL = "yolox-s"
-# This is the small embedded model, which detects only generated shapes.
+# This is `shapes`, the small model that ships with npyolox. It detects only generated shapes.
 SHAPES_MODEL = Path(__file__).parents[1] / "assets" / "shapes.onnx"
 RELEASE_URL = "https://github.com/Megvii-BaseDetection/YOLOX/releases/download/0.1.1rc0"
 
@@ -79,7 +79,7 @@ def download(name: str, folder: PathLike | None = None) -> Path:
             _download_with_retries(url, temporary_path)
             if file_digest(temporary_path) != expected_digest:
                 raise OSError(0, "the downloaded file has the wrong SHA-256")
-    except OSError as error:  # The errors of the requests library are OSErrors too.
+    except OSError as error:  # This includes network errors: requests derives them from OSError.
         raise ModelError(
             f"cannot download {model_name} ({_describe_failure(error)}); get {url} another way "
             f"and put it at {path}, or set NPYOLOX_MIRROR"

@@ -1,7 +1,8 @@
 """`Pipeline` runs one pass of detection: preprocess, inference and postprocess.
 
-It joins a loaded model with what recognition found and with the user's options. `Detector` builds
-one and adds the handling of files and streams. `TiledPipeline` wraps one to detect in large photos.
+It joins a loaded model with its `ModelInfo` and with the user's options. `Detector` builds a
+pipeline and adds the handling of files and streams. `TiledPipeline` wraps a pipeline to detect in
+large photos.
 """
 
 from __future__ import annotations
@@ -40,13 +41,14 @@ class Pipeline:
 
     Attributes:
         model: The network.
-        info: Its input size, output layout, class names and preprocessing recipe.
+        info: The model's input size, class names, layout (how its outputs are arranged) and recipe
+            (how a photo becomes its input tensor).
         preset: The post-processing rules, with the confidence and IoU thresholds.
         classes: The ids of the classes to keep, or ``None`` to keep all.
         max_det: The most detections to keep for one image.
         rect: Whether to pad only up to the next multiple of the largest stride.
         max_per_class: The most detections to keep for one class of one image.
-        class_conf: The confidence thresholds of the classes that have their own, by class id.
+        class_conf: Confidence thresholds by class id, which replace the preset's threshold.
     """
 
     model: Model
@@ -83,7 +85,7 @@ class Pipeline:
     def detect(
         self, images: Sequence[Array], threads: int | None = None, tap: Tap = identity_tap
     ) -> list[Detections]:
-        """Detect objects in uint8 RGB ``[H, W, 3]`` images, at most one batch of them.
+        """Detect objects in uint8 RGB ``[H, W, 3]`` images. They must fit in one batch.
 
         Args:
             threads: The number of threads for the inference, instead of the model's default.
@@ -107,7 +109,7 @@ class Pipeline:
         return preprocess(pixels, self.info.input_shape, self.info.recipe, pad_to=padded_shape)
 
     def infer(self, tensor: Array, threads: int | None = None, conf: float = 0) -> list[Array]:
-        """Run the model. A prepared one may skip the classes of anchors that cannot reach conf."""
+        """Run the model. One written by `prepare` may skip class scores that cannot reach conf."""
         with name_model_in_errors(self.model.file.name):
             return self.model.run(tensor, threads, self.objectness_floor(conf))
 
@@ -132,7 +134,7 @@ class Pipeline:
                 conf=self.class_conf or None,
                 letterboxes=letterboxes,
                 classes=self.classes,
-                # The limit for each class must be applied before the limit for the whole image.
+                # max_det must come after max_per_class. If both are set, both are applied below.
                 max_det=None if self.max_per_class else self.max_det,
                 names=self.info.names or (),
                 layout=self.info.layout,
@@ -159,7 +161,7 @@ class Pipeline:
 
 
 def apply_photo_metadata(detections: Detections, photo: Photo) -> None:
-    """Record the file's page count, and scale the boxes up if it was decoded at a reduced size."""
+    """Record the photo's page count, and scale the boxes up if it was decoded at a reduced size."""
     detections.pages = photo.page_count
     if photo.full_shape is not None:
         scale_y, scale_x = np.divide(photo.full_shape, photo.pixels.shape[:2])

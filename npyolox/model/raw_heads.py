@@ -1,9 +1,9 @@
 """Find the raw heads inside an ONNX graph.
 
 The raw heads are the outputs of YOLOX's last convolutions, before any sigmoid, decoding or NMS.
-Every export contains them, whatever the exporter has added afterwards. Recognition runs a model
-from its raw heads when it cannot read the model's outputs, and `prepare` makes them the outputs of
-the prepared model.
+Every export contains them, whatever the exporter has added afterwards. If npyolox cannot interpret
+a model's outputs, it reads the raw heads instead. `prepare` makes the raw heads the outputs of the
+model that it writes.
 """
 
 from __future__ import annotations
@@ -23,10 +23,10 @@ from npyolox.ops.grid import infer_strides_from_maps
 _CONVOLUTION_OPS = ("Conv", "ConvInteger", "QLinearConv")
 _TYPE_CONVERSION_OPS = ("QuantizeLinear", "DequantizeLinear", "Cast")
 
-# A level has at most three last layers: box, objectness and classes.
+# A level of the feature pyramid ends in at most three layers: box, objectness and classes.
 _MAX_LAYERS_PER_LEVEL = 3
-# These are the possible channel counts of the layers before the class layer. Megvii has one layer
-# for the box and one for objectness. PaddleDetection predicts both in one layer.
+# These are the possible channel counts of a level's layers, without the class layer. Megvii has one
+# layer for the box and one for objectness. PaddleDetection predicts both in one layer.
 _BOX_AND_OBJECTNESS_CHANNELS = ((4, 1), (5,))
 
 
@@ -56,7 +56,7 @@ class RawHeads(NamedTuple):
     """The place of the raw heads in a graph.
 
     Attributes:
-        proto: The model that contains them.
+        proto: The model that contains the raw heads.
         levels: The layers of each level, finest level first. Within a level, the order is box,
             objectness, classes.
         strides: The stride of each level in pixels.
@@ -97,7 +97,7 @@ def find_raw_heads(
     4 classes, whose class layer is as wide as its objectness or box layer.
 
     Args:
-        proto: The graph to search, if it is not that of ``model``.
+        proto: An edited graph to search instead of the graph of ``model``.
     """
     proto = proto or onnx.load_from_string(model.file.data)
     try:
@@ -126,7 +126,7 @@ def _has_yolox_channel_counts(levels: list[list[HeadLayer]]) -> bool:
 
 
 def _first_two_layers_share_features(heads: RawHeads) -> bool:
-    """Return whether they read the same feature map, as YOLOX's box and objectness layers do."""
+    """Return whether a level's first two layers read one feature map, as box and objectness do."""
     first_layer, second_layer = heads.levels[0][:2]
     return first_layer.input_name == second_layer.input_name
 
@@ -134,17 +134,17 @@ def _first_two_layers_share_features(heads: RawHeads) -> bool:
 def _run_last_convolutions(
     model: Model, proto: onnx.ModelProto, input_shape: Shape
 ) -> list[HeadLayer]:
-    """Return the last convolutions with their outputs, or none if those are not float maps."""
-    input_names = _find_last_convolutions(Graph(proto))
-    if not input_names:
+    """Return the last convolutions with their outputs, or [] if an output is not a float map."""
+    input_by_output = _find_last_convolutions(Graph(proto))
+    if not input_by_output:
         return []
-    run = make_tensor_runner(model, proto, list(input_names))
+    run = make_tensor_runner(model, proto, list(input_by_output))
     outputs = run(np.zeros((1, 3, *input_shape), np.float32))
     if any(output.ndim != 4 or output.dtype.kind != "f" for output in outputs):
         return []
     return [
         HeadLayer(output_name, input_name, output)
-        for (output_name, input_name), output in zip(input_names.items(), outputs, strict=True)
+        for (output_name, input_name), output in zip(input_by_output.items(), outputs, strict=True)
     ]
 
 
@@ -159,16 +159,16 @@ def _find_last_convolutions(graph: Graph) -> dict[str, str]:
         # A Shape node may read any earlier tensor, but none of that tensor's values get through.
         return node.op_type == "Shape" or _convolution_behind(graph, node) is not None
 
-    input_names = {}
+    input_by_output = {}
     for node in graph.upstream(graph.output_names, stop_at=ends_search):
         convolution = _convolution_behind(graph, node)
         if convolution is not None:
-            input_names[node.output[0]] = convolution.input[0]
-    return input_names
+            input_by_output[node.output[0]] = convolution.input[0]
+    return input_by_output
 
 
 def _convolution_behind(graph: Graph, node: onnx.NodeProto | None) -> onnx.NodeProto | None:
-    """Return the convolution that a node is, or that the node is the last step of.
+    """Return the node if it is a convolution, or else the convolution whose layer it completes.
 
     Exporters and quantisers write one convolutional layer as several nodes: the convolution itself
     can be followed by type conversions, by the scaling of an integer result, and by its bias.

@@ -36,11 +36,12 @@ from onnxruntime.capi.onnxruntime_pybind11_state import InvalidProtobuf
 Provider = str | tuple[str, dict[str, Any]]
 Providers = Sequence[Provider] | str | None
 
-# The first runs of a session are slow because they allocate memory, so they are not timed.
+# The first inferences of a session are slow because they allocate memory, so they are not timed.
 _WARM_UP_RUNS = 3
 # onnxruntime's errors can be pages long. The cause is at the end, in about this many characters.
 _MAX_QUOTED_ERROR_LENGTH = 300
-# At this log level onnxruntime prints only fatal errors. All others are raised as exceptions.
+# At this log level onnxruntime prints only fatal errors. Other errors need no printing, because
+# they are raised as exceptions.
 _LOG_FATAL_ONLY = 4
 
 # These are all the models of this process. After a fork, each of them needs new sessions.
@@ -63,7 +64,8 @@ class Model:
         requested_providers: The execution providers that the caller asked for.
         providers: The names of the providers that onnxruntime uses.
         metadata: The key-value pairs that are stored in the model.
-        declared_inputs, declared_outputs: The ``name``, ``type`` and ``shape`` of each.
+        declared_inputs, declared_outputs: A dict of ``name``, ``type`` and ``shape`` for each of
+            the graph's inputs and outputs.
         input: The form of the image input, such as its size and batch size.
     """
 
@@ -92,8 +94,8 @@ class Model:
 
         Args:
             threads: The number of threads for this inference, instead of the default.
-            objectness_floor: A prepared model may skip the class scores of every cell whose
-                objectness logit is below this value.
+            objectness_floor: A model written by `prepare` may skip the class scores of every cell
+                whose objectness logit is below this value.
         """
         session = self._get_session(threads or self.threads)
         try:
@@ -107,8 +109,8 @@ class Model:
         if not all(isinstance(output, np.ndarray) and output.ndim > 0 for output in outputs):
             raise ModelError("not all outputs are arrays, so the model is not YOLOX")
 
-        batch_was_filled = len(tensor) < (self.input.batch_size or 0)
-        if batch_was_filled:
+        batch_was_padded = len(tensor) < (self.input.batch_size or 0)
+        if batch_was_padded:
             return [output[: len(tensor)] for output in outputs]
         return list(outputs)
 
@@ -139,7 +141,7 @@ class Model:
             if not event["name"].endswith("_kernel_time") or event["ts"] < warm_up_end:
                 continue
             op_type = event["args"]["op_name"]
-            # The time of an If node is that of the nodes inside it, which have their own events.
+            # The nodes inside an If node have their own events, so its time would count twice.
             if op_type != "If":
                 milliseconds[op_type] += event["dur"] / 1000 / runs
         return Counter(milliseconds)
@@ -208,7 +210,8 @@ class Model:
 def check_providers(providers: Providers) -> list[Provider]:
     """Return the providers as a list, with the CPU as the default.
 
-    A provider that is not installed is an error here. onnxruntime would use the CPU instead.
+    A provider that is not installed is an error here, because onnxruntime would just fall back to
+    the CPU.
     """
     if isinstance(providers, str):
         requested: list[Provider] = [providers]
@@ -270,8 +273,9 @@ def _discard_sessions_after_fork() -> None:
     """Make a forked process open new sessions, because the inherited ones have no threads."""
     for model in list(_LIVE_MODELS):
         for session in model._sessions.values():
-            # Freeing a session waits for its threads, which would never end, even at exit. An
-            # extra reference keeps Python from ever freeing it.
+            # Freeing a session waits for its threads to end. They do not exist in this process, so
+            # the wait would hang. An extra reference keeps Python from freeing the session, even at
+            # exit.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
         model._reset_sessions()
 

@@ -1,13 +1,14 @@
 """`TiledPipeline` detects in a large photo by running a `Pipeline` on each of its tiles.
 
-`npyolox.model.tiling` lays out the tiles. This module merges their detections in three steps:
+`npyolox.model.tiling` covers the photo with a finest set of small tiles, and with coarser sets of
+larger tiles that are scaled down. This module merges the tiles' detections in three steps:
 
 1. Drop each box that touches a seam, which is an edge of its tile inside the photo. The object
    probably continues beyond the seam, and another tile contains all of it.
 2. Drop each box that is a fragment of a larger object that a coarser tile has found.
 3. Run NMS over what is left, because neighbouring tiles find the objects in their overlap twice.
 
-The limits were chosen on the mosaics of COCO photos that docs/benchmarks.md describes.
+The thresholds below were chosen on the mosaics of COCO photos that docs/benchmarks.md describes.
 """
 
 from __future__ import annotations
@@ -34,9 +35,11 @@ from npyolox.stages.taps import Tap, identity_tap
 
 # A box touches a seam if it comes within this many input pixels of it.
 _SEAM_MARGIN = 4
-# Boxes from two tiles show the same object above this IoU, or above the preset's if that is lower.
+# Boxes from two tiles show the same object if their IoU is above this value. If the pipeline's own
+# NMS threshold is lower, that threshold is used instead.
 _SAME_OBJECT_IOU = 0.5
-# A box is a fragment above this IoU with the part of a larger object that lies inside its tile.
+# A box is a fragment if it has more than this IoU with the part of a larger object that the box's
+# tile shows.
 _FRAGMENT_IOU = 0.4
 
 
@@ -103,7 +106,7 @@ class TiledPipeline:
     def _detect_in_tile(
         self, pixels: Array, tile: Tile, threads: int | None, tap: Tap
     ) -> Detections:
-        """Return a tile's uncut detections, in the pixels of the whole photo."""
+        """Return the detections that touch no seam of the tile, in the whole photo's pixels."""
         # Clipping and the limit on the number of detections apply only after the merge.
         tile_pipeline = replace(
             self.pipeline,
@@ -133,7 +136,7 @@ class TiledPipeline:
         }
         detections = replace(tile_results[0], image_shape=image_shape, **columns)
 
-        is_coarse_tile = [not tile.is_in_finest_level for tile in tiles]
+        is_coarse_tile = [not tile.is_in_finest_set for tile in tiles]
         counts = [len(result) for result in tile_results]
         coarse_detections = detections[np.repeat(is_coarse_tile, counts)]
         fragment_masks = [
@@ -168,7 +171,7 @@ def _is_fragment(
     """Return ``[N]``: whether each of a tile's boxes is part of a more confident, larger object.
 
     Args:
-        coarse: The detections of all tiles above the finest level.
+        coarse: The detections of all tiles that are not in the finest set.
     """
     tile_start = (tile.left, tile.top, tile.left, tile.top)
     tile_end = (tile.right, tile.bottom, tile.right, tile.bottom)
@@ -178,18 +181,19 @@ def _is_fragment(
     visible_boxes = visible_boxes[overlaps_tile]
 
     # The masks below are [N, M], with a row for each detection and a column for each coarse box.
-    # First case: the tile cuts an object, and the box for the visible part ends before the seam.
-    # That box may have any class, because a part of an object can look like something else.
+    # First case: the tile cuts an object, and the box for the visible part stops short of the seam,
+    # so the seam test has not dropped it. That box may have any class, because a part of an object
+    # can look like something else.
     is_cut_by_tile = (visible_boxes != coarse.xyxy).any(axis=1)
     is_visible_part = (box_iou(detections.xyxy, visible_boxes) > _FRAGMENT_IOU) & is_cut_by_tile
 
     # Second case: an object is larger than the model's usual input. The model then returns one or
     # more boxes of the same class inside it, each nearly as large as that input.
-    max_known_size = usual_input_side * tile.scale
+    usual_input_in_photo_pixels = usual_input_side * tile.scale
     centres = (detections.xyxy[:, None, :2] + detections.xyxy[:, None, 2:]) / 2
     is_inside = ((visible_boxes[:, :2] < centres) & (centres < visible_boxes[:, 2:])).all(axis=2)
-    is_large_box = (_longer_sides(detections) > max_known_size / 2)[:, None]
-    is_oversized_object = _longer_sides(coarse) > max_known_size
+    is_large_box = (_longer_sides(detections) > usual_input_in_photo_pixels / 2)[:, None]
+    is_oversized_object = _longer_sides(coarse) > usual_input_in_photo_pixels
     same_class = detections.class_id[:, None] == coarse.class_id
     is_inner_part = is_inside & is_large_box & is_oversized_object & same_class
 

@@ -1,12 +1,14 @@
 """Divide a large photo into overlapping tiles. `TiledPipeline` then detects in each of them.
 
-The tiles form a pyramid. Those of the finest level show the photo at its own resolution, which is
-what finds small objects. An object that is larger than the overlap may be cut in every one of
-them, so each further level has larger tiles, which are scaled down. The last tile is the whole
-photo.
+The photo is covered several times, each time by a set of equally large tiles. The first set is the
+finest: its small tiles show the photo at its own resolution, and so find the small objects. An
+object that is larger than the overlap may not fit completely into any of those tiles. Each further
+set is therefore coarser: its tiles are larger, and are scaled down for the model. The last tile is
+the whole photo.
 
-The default size and overlaps were tuned on two 6000x4000 mosaics of COCO photos, and checked on
-two others. docs/benchmarks.md has the results. The other limits were chosen with the same mosaics.
+The default size and overlaps were tuned on two 6000x4000 mosaics of COCO photos, and checked on two
+other mosaics. docs/benchmarks.md has the results. The other limits were chosen with the same
+mosaics.
 """
 
 from __future__ import annotations
@@ -33,20 +35,21 @@ _OVERLAP_FRACTION = 0.3
 _MAX_OVERLAP_FOR_FIXED_INPUT = 128
 _MAX_OVERLAP_FOR_DYNAMIC_INPUT = 96
 
-# The tiles of each level are this many times as large as those of the level before.
-_LEVEL_SCALE_STEP = 3
-# If the photo is less than this many times as large as a level's tile, that level is replaced by
+# The tiles of each set are this many times as large as the tiles of the set before.
+_SCALE_STEP_BETWEEN_SETS = 3
+# If the photo is less than this many times as large as a set's tiles, that set is replaced by
 # one tile for the whole photo. More tiles would add seams but little resolution.
 _MIN_PHOTO_TO_TILE_RATIO = 1.5
-# An object that is smaller than this fraction of a level's overlap lies completely inside one of
-# that level's tiles, with a margin. Coarser levels therefore leave out objects of that size.
+# An object that is smaller than this fraction of a set's overlap lies completely inside one of that
+# set's tiles, with a margin. Coarser sets therefore leave out objects of that size.
 _UNCUT_FRACTION_OF_OVERLAP = 0.7
 
 # A model does not detect objects that are much larger than its usual input. If the last tile's
-# input is more than this many times the usual size, the photo is run once more at the usual size.
+# input is more than this many times the usual size, an extra tile shows the whole photo at the
+# usual size.
 _MAX_INPUT_ENLARGEMENT = 1.25
-# That run keeps only objects that, in the tile before it, were larger than this fraction of the
-# usual input.
+# The extra tile keeps only large objects: those that span more than this fraction of the usual
+# input size when they are measured in the input pixels of the enlarged tile.
 _LARGE_OBJECT_FRACTION = 0.25
 
 
@@ -57,7 +60,7 @@ class Tile(NamedTuple):
         left, top, right, bottom: Its edges, in the photo's pixels.
         input_shape: The (height, width) of the model input that the rectangle is resized to.
         min_object_size: Only boxes with a longer side of at least this many photo pixels are kept
-            from this tile. A finer level finds the smaller ones. It is 0 in the finest level.
+            from this tile. A finer set finds the smaller objects. The value is 0 in the finest set.
     """
 
     left: int
@@ -73,7 +76,7 @@ class Tile(NamedTuple):
         return self.left, self.top, self.right, self.bottom
 
     @property
-    def is_in_finest_level(self) -> bool:
+    def is_in_finest_set(self) -> bool:
         return self.min_object_size == 0
 
     @property
@@ -88,8 +91,8 @@ class Tiling:
     """The settings that determine the tiles of any photo.
 
     Attributes:
-        tile_shape: The largest (height, width) of a tile of the finest level, in photo pixels.
-        overlap: The least number of pixels that two neighbouring tiles of that level share.
+        tile_shape: The largest (height, width) of a tile of the finest set, in photo pixels.
+        overlap: The least number of pixels that two neighbouring tiles of that set share.
         fixed_input_shape: The model's input size, or ``None`` if that is dynamic. A dynamic model
             gets an input that is just large enough for each tile.
         largest_stride: Dynamic inputs are rounded up to a multiple of this.
@@ -134,19 +137,19 @@ class Tiling:
         return cls(tile_shape, overlap, fixed_input_shape, largest_stride, max(input_shape))
 
     def tiles(self, image_shape: Shape) -> Iterator[Tile]:
-        """Yield the tiles of a photo of this (height, width), with the finest level first."""
-        # A level's scale is the size of its tiles relative to those of the finest level.
+        """Yield the tiles of a photo of this (height, width), with the finest set first."""
+        # A set's scale is the size of its tiles relative to the tiles of the finest set.
         scale = 1.0
         min_object_size = 0.0
         while True:
-            level = self._level(image_shape, scale, min_object_size)
-            yield from level
-            if len(level) == 1:
+            tile_set = self._tile_set(image_shape, scale, min_object_size)
+            yield from tile_set
+            if len(tile_set) == 1:
                 break
             min_object_size = _UNCUT_FRACTION_OF_OVERLAP * self.overlap * scale
             scale = self._next_scale(image_shape, scale)
 
-        last_tile = level[0]
+        last_tile = tile_set[0]
         enlargement = max(last_tile.input_shape) / self.usual_input_side
         if enlargement > _MAX_INPUT_ENLARGEMENT:
             height, width = last_tile.input_shape
@@ -157,17 +160,17 @@ class Tiling:
             )
 
     def _next_scale(self, image_shape: Shape, scale: float) -> float:
-        next_scale = scale * _LEVEL_SCALE_STEP
+        next_scale = scale * _SCALE_STEP_BETWEEN_SETS
         whole_photo_scale = float(max(np.divide(image_shape, self.tile_shape)))
         if whole_photo_scale >= _MIN_PHOTO_TO_TILE_RATIO * next_scale:
             return next_scale
         if self.fixed_input_shape:
             return whole_photo_scale
-        # A dynamic input shrinks with its tile, so the larger scale saves time.
+        # Either scale gives one tile. The larger scale makes a dynamic input smaller, and faster.
         return max(whole_photo_scale, next_scale)
 
-    def _level(self, image_shape: Shape, scale: float, min_object_size: float) -> list[Tile]:
-        """Return the tiles of one level, row by row."""
+    def _tile_set(self, image_shape: Shape, scale: float, min_object_size: float) -> list[Tile]:
+        """Return the tiles of one set, row by row."""
         rows = self._spans(image_shape[0], self.tile_shape[0], scale)
         columns = self._spans(image_shape[1], self.tile_shape[1], scale)
         tiles = []
@@ -187,7 +190,7 @@ class Tiling:
             return [(0, photo_length)]
         num_tiles = math.ceil((photo_length - overlap) / (tile_length - overlap))
         if self.fixed_input_shape is None:
-            # To save time, make the tiles only as long as this many need to be to cover the photo.
+            # To save time, shorten the tiles until `num_tiles` of them just cover the photo.
             needed_length = (photo_length + (num_tiles - 1) * overlap) / num_tiles
             rounded_length = math.ceil(needed_length / self.largest_stride) * self.largest_stride
             tile_length = min(rounded_length, photo_length)

@@ -1,7 +1,8 @@
 """A ``detect`` job survives being killed, a full disk, and the loss of its cluster.
 
-Each job runs in a real process. While it runs, it appends one line per photo to a journal in its
-output folder. The tests watch that journal, so that they can disturb the job partway through.
+Each job runs in a real process. While it runs, it appends one line per photo to a file in its
+output folder, called the journal. The tests watch that journal, so that they can disturb the job
+partway through.
 """
 
 import contextlib
@@ -67,7 +68,7 @@ def wait_for_results(job, num_results):
 
 
 @pytest.mark.parametrize("options", [["--draw"], ["--format", "coco"], ["--format", "yolo"]])
-def test_a_job_that_is_killed_repeatedly_ends_with_the_same_files(cli, options):
+def test_a_job_that_is_killed_repeatedly_ends_with_the_files_of_an_undisturbed_job(cli, options):
     cli(*DETECT_ARGUMENTS, "-o", "undisturbed", *options)
     rng = random.Random(0)
     for num_results in range(5, NUM_PHOTOS // 2, 20):
@@ -102,7 +103,8 @@ def test_a_running_job_locks_its_folder_and_ctrl_c_leaves_no_final_file(cli):
     assert not Path("out/detections.json").exists()
 
 
-# In the first case the journal reaches the limit. In the second, a drawn picture does.
+# A limit on the size of files stands in for a full disk. In the first case the journal reaches the
+# limit first, and in the second case a drawn picture does.
 @pytest.mark.parametrize(("max_file_bytes", "options"), [(20_000, []), (10_000, ["--draw"])])
 def test_a_full_disk_leaves_no_partly_written_file_or_line(cli, max_file_bytes, options):
     def limit_file_size():
@@ -131,7 +133,7 @@ def test_a_job_ends_without_a_message_when_its_output_pipe_is_closed():
 
 
 def test_shards_that_overwrite_one_folder_at_the_same_time_write_every_label(cli):
-    """A shard is a job that takes every n-th photo. Each round replaces the labels of the last."""
+    """A shard is a job that takes every n-th photo. Each round replaces the earlier labels."""
     num_shards = 6
     cli(*DETECT_ARGUMENTS, "-o", "out", "--format", "yolo", "--conf", 0.5)
     command = [*DETECT_COMMAND, "-o", "out", "--format", "yolo", "--overwrite", "--threads", "1"]

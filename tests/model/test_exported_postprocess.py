@@ -2,7 +2,8 @@
 
 Such a model must run as it was exported. `prepare` must be able to cut it back to its raw heads,
 which are the outputs of the last convolutions, without changing its detections. A layout describes
-how a model's outputs are arranged, and a preset is a set of post-processing rules.
+how a model's outputs are arranged, a recipe says how a photo becomes its input, and a preset is a
+set of post-processing rules. The embedded model is `shapes`, which ships with npyolox.
 """
 
 import numpy as np
@@ -27,7 +28,7 @@ NMS_EXPORTS = {
     "paddle": Export.paddle,
     "unknown-exporter": lambda export: export.nms_table_outputs("score item yxyx class"),
 }
-# This preset has the same rules as the NMS of those models.
+# This preset has the same rules as the NMS in `NMS_EXPORTS`.
 EXPORTED_NMS_PRESET = "megvii,labels=all,iou=0.6,clip=edge"
 
 
@@ -153,7 +154,7 @@ def detect_with_onnxruntime(session, photo):
 
 
 @pytest.mark.parametrize(("export_name", "conf"), [("mmdeploy", 0.01), ("rows7", 0.1)])
-def test_a_real_export_and_its_prepared_copy_give_the_boxes_of_its_graph(
+def test_a_real_export_and_its_prepared_copy_give_the_same_boxes_as_plain_onnxruntime(
     real_data, coco_photos, export_name, conf, tmp_path
 ):
     exported_path = real_data / "models" / f"nano-{export_name}-416.onnx"

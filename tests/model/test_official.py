@@ -24,7 +24,7 @@ class Mirror(NamedTuple):
 
     model_file: Path  # The server sends this file as yolox_nano.onnx.
     requested_paths: list[str]
-    error_statuses: list[int]  # The server answers one request with each of these HTTP statuses.
+    error_statuses: list[int]  # The next requests fail with these HTTP statuses, one each.
 
 
 @pytest.fixture
@@ -59,7 +59,7 @@ def mirror(working_folder, monkeypatch):
         server.shutdown()
 
 
-def test_an_official_model_is_downloaded_once_and_its_recipe_is_known(mirror, scene):
+def test_an_official_model_is_downloaded_once_and_its_preprocessing_is_known(mirror, scene):
     for spelling in "yolox-nano", "YOLOX_nano":
         detector = Detector(spelling)
         assert len(detector(scene.image)) == len(scene.xyxy)
@@ -87,7 +87,7 @@ def test_a_changed_model_in_the_users_folder_is_not_replaced(mirror, cli):
 
 
 def test_a_failed_download_names_the_url_and_the_path_for_the_file(cli, photos, working_folder):
-    # The fixture `here` sets the mirror to none://offline, so the default model cannot be fetched.
+    # `working_folder` sets the mirror to none://offline, so the default model cannot be fetched.
     cache_path = working_folder / ".cache" / "yolox_s.onnx"
     assert cli("detect", photos).refused("offline/yolox_s.onnx", str(cache_path))
 
@@ -97,7 +97,7 @@ def test_an_unknown_name_is_refused_with_the_list_of_official_names(cli):
 
 
 def test_a_download_is_retried_while_the_server_is_busy(mirror, cli):
-    # All three attempts of the first download fail, and the first two of the second download.
+    # All three attempts of the first download fail, and so do two attempts of the second.
     mirror.error_statuses.extend([503] * 5)
     assert cli("download", "yolox-nano").refused("HTTP 503")
     assert cli("download", "yolox-nano").status == 0

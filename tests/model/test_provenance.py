@@ -1,7 +1,9 @@
 """`Detector.info` records the `Origin` of each fact about a model, and which facts are assumed.
 
 A fact can come from an option, from the model file, or from a probe, which runs the model on
-generated inputs. The recipe is the fact that says how a photo becomes the input tensor.
+generated inputs. The recipe says how a photo becomes the input tensor, and the layout says how the
+outputs are arranged. A prepared model is a copy that `prepare` wrote, with these facts in its
+metadata.
 """
 
 from pathlib import Path

@@ -1,8 +1,11 @@
 """The comparison of recipes on photos, tested with the embedded model and generated photos.
 
-The embedded model is equally confident about every colour, so it cannot tell RGB from BGR. These
-tests keep only its first class, the red ellipse, and show it red ellipses. With the wrong channel
-order they look blue, and the confidence falls.
+A recipe says how a photo becomes the input tensor. If part of it had to be assumed, npyolox runs
+photos with both possible values and keeps the more confident one.
+
+The embedded model, `shapes`, is equally confident about every colour, so it cannot tell RGB from
+BGR. These tests keep only its first class, the red ellipse, and show it red ellipses. With the
+wrong channel order the ellipses look blue, and the confidence falls.
 """
 
 import json
@@ -26,7 +29,7 @@ pytestmark = pytest.mark.usefixtures("working_folder")
 
 
 def save_red_ellipse_model(channels, normalization="none"):
-    """Save a one-class model that expects this input, and return its path."""
+    """Save a one-class model that expects this channel order and normalisation. Return its path."""
     export = Export(SHAPES_MODEL, 1).with_expected_input(channels, normalization)
     return export.save(Path("model.onnx"), [export.flat_rows()])
 
@@ -92,7 +95,7 @@ def test_inspect_reports_the_comparison(cli):
     assert "rgb gives" in report["evidence"]["recipe"]
 
 
-def test_prepare_stores_what_the_photos_showed_or_that_it_is_assumed():
+def test_prepare_stores_the_channel_order_as_found_with_photos_and_as_assumed_without():
     model = save_red_ellipse_model("rgb")
     prepare(model, "checked.onnx", photos=PHOTOS)
     prepare(model, "unchecked.onnx")
@@ -103,7 +106,7 @@ def test_prepare_stores_what_the_photos_showed_or_that_it_is_assumed():
     assert Detector("unchecked.onnx", photos=PHOTOS).info.recipe.channels == "rgb"
 
 
-def test_a_resumed_run_keeps_its_recipe(cli):
+def test_a_resumed_job_keeps_the_recipe_that_it_started_with(cli):
     model = save_red_ellipse_model("rgb")
     for num_photos in (2, 20):
         run = cli("detect", save_photos(num_photos), "-m", model, "-o", "out", "--resume")
@@ -112,7 +115,7 @@ def test_a_resumed_run_keeps_its_recipe(cli):
     assert manifest["settings"]["recipe"] == "megvii"
 
 
-def test_nothing_is_run_for_a_given_recipe_a_repeated_check_or_too_few_photos(monkeypatch):
+def test_no_comparison_runs_for_a_given_recipe_a_repeated_check_or_too_few_photos(monkeypatch):
     model = save_red_ellipse_model("rgb")
     with_given_recipe = Detector(model, recipe="megvii")
     already_checked = Detector(model, photos=PHOTOS)

@@ -1,4 +1,9 @@
-"""The comparison of recipes on photos, tested with real models and COCO photos."""
+"""The comparison of recipes on photos, tested with real models and COCO photos.
+
+A recipe says how a photo becomes the input tensor. npyolox first estimates it with a probe, which
+runs the model on synthetic images. It then runs photos with both possible values of each assumed
+part, and keeps the more confident value.
+"""
 
 import json
 import shutil
@@ -19,7 +24,7 @@ pytestmark = pytest.mark.usefixtures("working_folder")
 
 
 def save_model_that_expects(data, model_name, channels, normalization):
-    """Save a copy of a real model that expects this input, and return its path."""
+    """Save a copy of a real model that expects this channel order and normalisation."""
     export = Export(data / "models" / f"nano-{model_name}.onnx").with_expected_input(
         channels, normalization
     )
@@ -29,7 +34,7 @@ def save_model_that_expects(data, model_name, channels, normalization):
 @pytest.mark.parametrize("normalization", ["none", "unit", "imagenet"])
 @pytest.mark.parametrize("channels", ["bgr", "rgb"])
 @pytest.mark.parametrize("model_name", ["megvii-416", "person-192"])
-def test_every_order_and_scale_is_found(
+def test_every_channel_order_and_normalization_is_found(
     real_data, coco_photos, model_name, channels, normalization
 ):
     detector = Detector(save_model_that_expects(real_data, model_name, channels, normalization))
@@ -43,7 +48,7 @@ def test_every_order_and_scale_is_found(
 
 
 def test_photos_correct_a_wrongly_assumed_normalization(real_data, coco_photos, monkeypatch):
-    # With this unreachable limit, the probe takes 0..1 input for ImageNet's normalisation.
+    # With this unreachable limit, the probe mistakes 0..1 input for ImageNet's normalisation.
     monkeypatch.setattr(input_recipe, "_MIN_RELATIVE_RESPONSE_FOR_UNIT_INPUT", 9)
     model = save_model_that_expects(real_data, "megvii-416", "rgb", "unit")
     assert Detector(model).info.recipe.normalization == "imagenet"
@@ -77,7 +82,7 @@ def test_all_commands_find_the_same_recipe(real_data, coco_photos, cli):
     assert not report.causes
 
 
-def test_a_resumed_run_keeps_its_recipe(real_data, coco_photos, cli):
+def test_a_resumed_job_keeps_the_recipe_that_it_started_with(real_data, coco_photos, cli):
     model = save_model_that_expects(real_data, "megvii-416", "rgb", "none")
     Path("photos").mkdir()
     for added_photos in (coco_photos[:2], coco_photos[2:40]):
@@ -88,15 +93,19 @@ def test_a_resumed_run_keeps_its_recipe(real_data, coco_photos, cli):
     assert manifest["settings"]["recipe"] == "megvii"
 
 
-def test_compare_on_one_photo_says_that_the_port_may_be_right(real_data, coco_photos):
+def test_compare_on_one_photo_says_that_results_with_the_other_channel_order_may_be_right(
+    real_data, coco_photos
+):
     model = save_model_that_expects(real_data, "megvii-416", "rgb", "none")
-    port_detections = Detector(model, recipe="megvii,channels=rgb")(coco_photos[0])
-    cause = compare(coco_photos[0], port_detections, model).causes[0]
+    rgb_detections = Detector(model, recipe="megvii,channels=rgb")(coco_photos[0])
+    cause = compare(coco_photos[0], rgb_detections, model).causes[0]
     assert cause.id == "channel-order"
     assert "may be no fault" in cause.fix
 
 
-def test_nothing_is_run_for_a_given_recipe_or_too_few_photos(real_data, coco_photos, monkeypatch):
+def test_no_comparison_runs_for_a_given_recipe_or_too_few_photos(
+    real_data, coco_photos, monkeypatch
+):
     model = real_data / "models/nano-megvii-416.onnx"
     with_given_recipe = Detector(model, recipe="megvii")
     with_assumed_recipe = Detector(model)
@@ -115,7 +124,7 @@ def test_a_right_assumption_is_kept_on_random_subsets(real_data, coco_photos):
         assert with_photos(detector, sample).info.recipe == RECIPES["megvii"]
 
 
-def test_a_fixed_camera_counts_as_one_photo(real_data, coco_photos):
+def test_many_copies_of_a_misleading_photo_do_not_change_the_recipe(real_data, coco_photos):
     model = real_data / "models/nano-megvii-416.onnx"
     right_detector = Detector(model, recipe="megvii,channels=bgr")
     wrong_detector = Detector(model, recipe="megvii,channels=rgb")

@@ -35,7 +35,7 @@ RECIPE_BY_SOURCE_MODEL = {
     "nano-legacy-416": "legacy",
     "nano-heads-640": "centered",
 }
-# These are the sides of the three grids for a 64 x 64 input, which a `write_constant_model` has.
+# A model from `write_constant_model` has a 64 x 64 input. These are the sides of its three grids.
 GRID_SIDES = (8, 4, 2)
 
 
@@ -71,7 +71,8 @@ def test_each_layout_is_recognised_and_gives_the_detections_of_its_source(
 ):
     if export_name.startswith("p6") and "416" in source.path.name:
         pytest.skip("a P6 model needs a multiple of 64 as its size, and 416 is not one")
-    # The mmdeploy export has its own NMS, which does not merge boxes. Nor does the megvii preset.
+    # A preset is a set of post-processing rules. The mmdeploy export has its own NMS, which does
+    # not merge overlapping boxes, so it is compared under the megvii preset, which does not either.
     preset = "megvii" if export_name == "mmdeploy" else "default"
     inferences = record_batch_sizes(monkeypatch)
     detector = Detector(derive_model(source.path, export_name, tmp_path), preset=preset, threads=1)
@@ -105,7 +106,7 @@ def test_each_layout_is_recognised_and_gives_the_detections_of_its_source(
 def test_a_layout_is_recognised_when_the_class_count_makes_shapes_ambiguous(
     source, layout, num_classes, tmp_path
 ):
-    """The class scores then have as many channels as the objectness, the box, or both together."""
+    """1, 4 or 5 classes take as many channels as the objectness, the box, or both together."""
     info = Detector(derive_model(source.path, layout, tmp_path, num_classes), threads=1).info
     assert info.layout == LAYOUTS[layout]
     assert info.num_classes == num_classes
@@ -126,7 +127,8 @@ def save_with_low_precision(source_path, target_path, precision, calibration_ten
     uint8 = quantization.QuantType.QUInt8
     if precision == "float16":
         model = onnx.load(source_path)
-        # The converter derives the names of its new nodes from these, so they must be unique.
+        # The converter derives the names of new nodes from the existing names, which must be
+        # unique.
         for index, node in enumerate(model.graph.node):
             node.name = f"node{index}"
         onnx.save(convert_float_to_float16(model), target_path)
@@ -148,7 +150,8 @@ def test_a_low_precision_copy_is_recognised_like_its_source(source, precision, t
     assert detector.info.layout == original.info.layout
     assert detector.info.recipe == original.info.recipe
 
-    # Plain int8 quantisation destroys the accuracy of YOLOX-Nano's depthwise layers.
+    # Plain int8 quantisation destroys the accuracy of YOLOX-Nano's depthwise layers, so the
+    # detections of its int8 copies are not compared.
     if precision == "float16" or "shapes" in source.path.name:
         expected = original(source.photo)
         matching = match_detections(expected, detector(source.photo), Tolerance(box=15, score=0.2))
@@ -215,7 +218,7 @@ def test_outputs_that_fit_two_layouts_equally_well_are_refused():
         postprocess(outputs, 64)
 
 
-def test_inspect_reports_the_facts_with_evidence_and_a_call_that_works(
+def test_inspect_reports_the_facts_with_evidence_and_a_working_detector_call(
     cli, scene, shapes_detector, working_folder
 ):
     path = derive_model(SHAPES_MODEL, "scrambled", working_folder)

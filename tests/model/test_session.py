@@ -25,7 +25,7 @@ MODEL_WITH_OTHER_WEIGHTS = Path(__file__).parents[1] / "data" / "shapes-legacy.o
 
 
 def save_shapes_model(path, external_weights):
-    """Save a copy of the embedded model, with its weights in weights.data if they are external."""
+    """Save a copy of the shapes model, with its weights in weights.data if they are external."""
     export = Export(SHAPES_MODEL)
     export.save(
         path, export.head_maps(), save_as_external_data=external_weights, location="weights.data"
@@ -43,6 +43,7 @@ def test_a_detector_keeps_its_weights_when_their_files_are_replaced(
     monkeypatch.chdir("/")
 
     # A stream uses another number of threads per inference, so it opens a new onnxruntime session.
+    # That session must load the original weights.
     expected = shapes_detector(scene.image)
     for detections in detector.stream([scene.image] * 2):
         assert_detections_close(detections, expected)

@@ -1,4 +1,8 @@
-"""Detection in large photos, tile by tile."""
+"""Detection in large photos, tile by tile.
+
+A photo is covered by several sets of tiles, and the finest set has the smallest tiles. A seam is an
+edge of a tile that lies inside the photo.
+"""
 
 import json
 
@@ -17,13 +21,13 @@ GREY = (150, 150, 150)
 RED = (215, 50, 45)
 DARK_RED = (107, 25, 22)
 
-# An ellipse with one of these top left corners crosses the seams between tiles in different ways.
+# These are top left corners for an ellipse. Each makes it cross the seams in a different way.
 ELLIPSE_CORNERS = [(230, 220), (333, 150), (480, 290)]
 
 
 @pytest.fixture(scope="module", params=["fixed", "dynamic"])
 def tiled_detector(request, tmp_path_factory):
-    """The embedded model with tiles, once with a fixed input size and once with a dynamic one."""
+    """A tiled `shapes` detector, with a fixed input size or, after `prepare`, a dynamic one."""
     if request.param == "fixed":
         return Detector("shapes", tile=True)
     path = tmp_path_factory.mktemp("tiles") / "prepared.onnx"
@@ -51,7 +55,7 @@ def test_tiles_cover_the_photo_and_overlap(height, width, tile_size, fixed_shape
     tiles = list(tiling.tiles((height, width)))
     assert tiles[-1].xyxy == (0, 0, width, height)
 
-    finest_tiles = [tile for tile in tiles if tile.is_in_finest_level]
+    finest_tiles = [tile for tile in tiles if tile.is_in_finest_set]
     column_spans = {(tile.left, tile.right) for tile in finest_tiles}
     row_spans = {(tile.top, tile.bottom) for tile in finest_tiles}
     for photo_length, spans in ((width, column_spans), (height, row_spans)):
@@ -95,7 +99,7 @@ def test_an_object_across_seams_is_the_only_detection(tiled_detector, corner, di
 
 
 @pytest.mark.parametrize("corner", ELLIPSE_CORNERS)
-def test_an_object_of_several_tiles_is_the_best_detection(tiled_detector, corner):
+def test_an_object_larger_than_a_tile_is_the_best_detection(tiled_detector, corner):
     photo, box = draw_large_photo_with_ellipse(*corner, diameter=900)
     best, *others = tiled_detector(photo).tolist()
     assert best.class_name == "red ellipse"
@@ -108,7 +112,7 @@ def test_an_object_of_several_tiles_is_the_best_detection(tiled_detector, corner
     raises=AssertionError,
     reason="a tile that shows only a part of an object can report it as another class",
 )
-def test_an_object_of_several_tiles_is_the_only_detection(tiled_detector):
+def test_an_object_larger_than_a_tile_is_the_only_detection(tiled_detector):
     photo, _ = draw_large_photo_with_ellipse(*ELLIPSE_CORNERS[0], diameter=900)
     assert tiled_detector(photo).summary() == "1 red ellipse"
 
@@ -126,12 +130,12 @@ def test_a_bad_tile_option_is_refused(option, value):
         Detector("shapes", **{option: value})
 
 
-def test_a_tap_is_refused_with_tiles(tiled_detector, scene):
+def test_a_callback_for_intermediate_results_is_refused_with_tiles(tiled_detector, scene):
     with pytest.raises(InputError, match="without tile"):
         tiled_detector(scene.image, tap=lambda stage, value: value)
 
 
-def test_the_grid_plot_of_a_tiled_detector_shows_the_single_pass(shapes_detector, scene):
+def test_the_grid_plot_ignores_the_tiles_of_a_detector(shapes_detector, scene):
     def count_drawn_shapes(detector):
         return [len(axes.get_children()) for axes in plot_grid(scene.image, detector).axes]
 

@@ -15,8 +15,8 @@ from exports import Export, derive_model, write_constant_model
 from npyolox import Detector, ModelError
 from npyolox.model.official import SHAPES_MODEL
 
-# The input of a `write_constant_model` is 64 x 64 by default. At the strides 8, 16 and 32, YOLOX
-# would have grids with these sides, and 84 anchors in all.
+# A model from `write_constant_model` has a 64 x 64 input by default. At the strides 8, 16 and 32,
+# YOLOX would have grids with these sides, and 84 anchors in all.
 GRID_SIDES = (8, 4, 2)
 
 # For empty background, YOLOv5 outputs these logits: 4 for the box, 1 for objectness and 80 for the
@@ -38,7 +38,9 @@ YOLOV5_CELL = np.tile(YOLOV5_ANCHOR, 3).reshape(255, 1, 1)
         ([(1, 3, 64, 64)], 0, "no YOLOX layout"),
     ],
 )
-def test_another_kind_of_model_is_identified(output_shapes, output_value, message_fragment, cli):
+def test_a_model_that_is_not_a_working_yolox_is_identified_by_its_outputs(
+    output_shapes, output_value, message_fragment, cli
+):
     write_constant_model("model.onnx", output_shapes, value=output_value)
     assert cli("inspect", "model.onnx").refused("model.onnx", message_fragment)
 

@@ -10,7 +10,7 @@ from typing import Any
 from npyolox.deploy.jobs.run_folder import Mode
 from npyolox.errors import InputError
 
-# An output folder with one of these suffixes was probably meant to be a file.
+# If the name of the output folder has one of these suffixes, the user probably meant a file.
 _FILE_SUFFIXES = (
     *(".json", ".jsonl", ".csv", ".tsv", ".txt", ".xml"),
     *(".jpg", ".jpeg", ".png", ".webp"),
@@ -25,12 +25,13 @@ class OutputOptions:
     Attributes:
         folder: The output folder, or ``None`` to print the results.
         formats: The result formats that the user named, if any.
-        draw: Whether to save a copy of each source with the boxes drawn on it.
+        draw: Whether to save a copy of each photo or video with the boxes drawn on it.
         crops: Whether to save each detection as a picture of its own.
         style: Keyword arguments for `draw_boxes`.
-        annotations: A COCO annotations file that supplies the ids for COCO results.
-        resume: Whether to finish the run that is in the folder.
-        overwrite: Whether to replace the run that is in the folder.
+        annotations: A COCO annotations file that supplies the image and category ids for COCO
+            results.
+        resume: Whether to finish the job whose partial results are in the folder.
+        overwrite: Whether to replace the results of an earlier job in the folder.
     """
 
     folder: str | None
@@ -44,7 +45,7 @@ class OutputOptions:
 
     @property
     def mode(self) -> Mode:
-        """What to do with an earlier run in the folder."""
+        """What to do with the results of an earlier job in the folder."""
         if self.resume:
             return "resume"
         return "overwrite" if self.overwrite else "new"

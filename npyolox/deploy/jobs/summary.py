@@ -15,14 +15,17 @@ class JobSummary:
     """The counts of a job.
 
     Attributes:
-        num_sources: The files that the user named, in all shards together.
-        num_results: The images and frames that have a result, including those of a resumed run.
+        num_sources: The input files. If the job is split into shards that run separately, this
+            counts the files of all shards.
+        num_results: The images and frames that have a result, including results from before the job
+            was resumed.
         num_errors: The files that could not be read, or whose outputs could not be written.
         num_empty_large_images: The images in which nothing was found, and which were scaled down
             by more than `MAX_USEFUL_DOWNSCALE`.
-        passed_over: How many files of each kind were found among the sources but not read.
-        kept_earlier_run: Whether an earlier run was to be overwritten, but was left in place
-            because no source could be read.
+        passed_over: How many files or pages were found but not read, by a description of their
+            kind.
+        kept_earlier_run: Whether an earlier job's results were to be overwritten, but were left in
+            place because no input file could be read.
     """
 
     num_sources: int = 0

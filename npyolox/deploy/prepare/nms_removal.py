@@ -20,12 +20,13 @@ from npyolox.model.recognition.output_layout import run_from_raw_heads
 from npyolox.scenes import make_street_signs
 from npyolox.stages.agreement import agreement, agreement_sums
 
-# The NMS is removed only if the detections with and without it reach this agreement, on a scale
-# from 0 to 1, in every test image. The value is chosen, not measured.
+# The NMS is removed only if the detections before and after the removal reach this agreement in
+# every test image. Agreement measures their similarity from 0 to 1. The value is chosen, not
+# measured.
 _MIN_AGREEMENT = 0.99
 # A box's confidence is multiplied by this factor to get a threshold that the box passes in spite
 # of rounding errors. The value is chosen, not measured.
-_THRESHOLD_FACTOR = 0.999
+_CONFIDENCE_TO_THRESHOLD_FACTOR = 0.999
 
 
 def remove_built_in_nms(original: Pipeline, test_images: list[Array]) -> tuple[Pipeline, Outcome]:
@@ -38,7 +39,8 @@ def remove_built_in_nms(original: Pipeline, test_images: list[Array]) -> tuple[P
     except ModelError:
         return original, Outcome.NMS_SETTINGS_UNREADABLE
 
-    # A model trained on COCO may find nothing in the other test images, but it finds these signs.
+    # A model trained on COCO may find nothing in the other test images, but it finds this drawing
+    # of a stop sign and a clock.
     street_signs = make_street_signs(min(original.info.input_shape))
     if not _finds_same_boxes(original, without_nms, [*test_images, street_signs]):
         return original, Outcome.RESULTS_WOULD_CHANGE
@@ -46,7 +48,7 @@ def remove_built_in_nms(original: Pipeline, test_images: list[Array]) -> tuple[P
 
 
 def _cut_at_raw_heads(original: Pipeline, raw_heads: RawHeads) -> Pipeline:
-    """Return a pipeline that runs the model up to its raw heads, and then does the NMS itself."""
+    """Return a pipeline that runs the model up to its raw heads, and does the NMS in npyolox."""
     input_shape = original.info.input_shape
     exported_postprocess = analyse_postprocess(original.model, raw_heads, input_shape)
     resolved = run_from_raw_heads(original.model, input_shape, raw_heads, exported_postprocess)
@@ -69,8 +71,9 @@ def _finds_same_boxes(original: Pipeline, without_nms: Pipeline, images: list[Ar
         if len(expected) == 0:
             continue
         # The graph's score threshold and its limit on the number of boxes cannot always be read.
-        # The comparison therefore covers only the scores down to that of the graph's weakest box.
-        conf = expected.confidence.min() * _THRESHOLD_FACTOR
+        # The comparison therefore covers only the scores down to the lowest score that the graph
+        # output.
+        conf = expected.confidence.min() * _CONFIDENCE_TO_THRESHOLD_FACTOR
         preset = replace(without_nms.preset, conf=conf)
         (actual,) = replace(without_nms, preset=preset).detect([image])
         if agreement(agreement_sums(expected, actual)) < _MIN_AGREEMENT:

@@ -1,6 +1,8 @@
 """The steps of `prepare`, and the ways in which a step can end.
 
 The values of the two enums are the public texts that `prepare` returns and that the command prints.
+
+The raw heads are the outputs of the network's last convolutions. Focus is YOLOX's first layer.
 """
 
 from __future__ import annotations
@@ -38,4 +40,4 @@ class Outcome(enum.Enum):
 
 
 class RejectedModelError(ModelError):
-    """A prepared model was built, but it is not accurate enough or not fast enough to be used."""
+    """`prepare` built a model, but that model is not accurate enough or not fast enough to use."""

@@ -1,7 +1,8 @@
 """Build the ONNX nodes that run a class branch on patches of a feature map, for `sparse`.
 
-The class scores of a cell depend only on a small patch of features around it. In YOLOX the class
-branch has two 3x3 convolutions, so the patch is 5x5 cells. The added nodes do three things:
+The class branch is the part of YOLOX's head that only the class scores need. The class scores of a
+cell depend only on a small patch of features around it. In YOLOX the class branch has two 3x3
+convolutions, so the patch is 5x5 cells. The added nodes do three things:
 
 1. They gather the patches of the K selected cells side by side, into a strip that is one patch high
    and K patches wide. In the shapes below, ``side`` is the number of cells along a patch's edge.
@@ -39,13 +40,13 @@ class _SelectedCells(NamedTuple):
 
     rows: str  # [K]
     columns: str  # [K]
-    map_shape: str  # This has the four values (B, 1, h, w).
+    map_shape: str  # This tensor holds the values (B, 1, h, w).
     map_height: str
     map_width: str
 
 
 class _Strip(NamedTuple):
-    """The place in the feature map of each cell of the strip. Both are ``[side, K * side]``.
+    """Where each cell of the strip lies in the feature map. Both tensors are [side, K * side].
 
     Attributes:
         map_indices: The cell's index in the flattened map, or 0 if it lies outside the map.
@@ -75,7 +76,7 @@ def run_branch_on_patches(
 
     Args:
         branch: The nodes of the class branch in the main graph, in topological order.
-        objectness: The level's ``[B, 1, h, w]`` objectness, which supplies the size of the map.
+        objectness: The ``[B, 1, h, w]`` objectness map. Only its size is used.
         passing_cells: ``[4, K]``: the batch index, channel, row and column of each cell to compute.
             The batch index is ignored, so each cell is computed for every image of the batch.
     """
@@ -117,7 +118,8 @@ def _lay_out_strip(subgraph: SubgraphBuilder, cells: _SelectedCells, patch_radiu
 
     map_indices = _add_flat_indices(subgraph, rows, columns, cells.map_width)
     map_indices = subgraph.add("Reshape", map_indices, strip_shape)
-    # An index outside the map would be an error, so it becomes 0. The mask removes that value.
+    # An index outside the map would be an error, so it becomes 0. The mask later zeroes the value
+    # that is read there.
     integer_mask = subgraph.add("Cast", is_inside, to=onnx.TensorProto.INT64)
     map_indices = subgraph.add("Mul", map_indices, integer_mask)
     float_mask = subgraph.add("Cast", is_inside, to=onnx.TensorProto.FLOAT)

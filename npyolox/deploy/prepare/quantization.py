@@ -1,8 +1,8 @@
 """Convert a float model to int8 with onnxruntime's static quantiser.
 
-Static quantisation maps each tensor to 256 levels, so it must know the range of the tensor's
-values. This module measures the ranges once, on calibration photos. `int8` then asks for several
-quantised models, each with a different set of layers kept in float.
+Static quantisation maps each tensor to 256 integers, so it must know the range of the tensor's
+values. This module measures the ranges once, on calibration photos. The `int8` module then asks for
+several quantised models, each with a different set of layers kept in float.
 """
 
 from __future__ import annotations
@@ -24,7 +24,8 @@ from npyolox.model.session import Model
 _MIN_OPSET = 13
 _MIN_IR_VERSION = 7
 
-# This module measures the output range of these operators. onnxruntime measures any others.
+# This module measures the output range of these operators. onnxruntime measures the ranges of all
+# other operators.
 _MEASURED_OPS = (
     "Conv",
     "Sigmoid",
@@ -38,8 +39,8 @@ _MEASURED_OPS = (
 )
 
 # The SiLU activation, x * sigmoid(x), is within 0.015 of zero for every x below this value. The
-# range of its input is cut off here, which leaves more levels for the values that matter. The
-# value is chosen, not measured.
+# range of its input is cut off here, which leaves more of the 256 integers for the values that
+# matter. The value is chosen, not measured.
 _MIN_SILU_INPUT = -6.0
 
 # This is onnxruntime's format for ranges: {tensor name: [{"rmin": minimum, "rmax": maximum}]}.
@@ -50,7 +51,7 @@ class Quantizer:
     """Makes int8 versions of one float model.
 
     Args:
-        proto: The float model, which must end at its raw heads.
+        proto: The float model, whose outputs must be those of its last convolutions, undecoded.
         loaded_model: Any loaded model. It supplies the threads and providers for the calibration.
         calibration_tensors: The ``[1, 3, H, W]`` input tensors of the calibration photos.
 
@@ -67,7 +68,8 @@ class Quantizer:
 
     def quantize(self, float_layers: Sequence[str]) -> onnx.ModelProto:
         """Return a quantised model, in which the convolutions with these names stay in float."""
-        # onnxruntime is imported here because npyolox.model.session must be the first to load it.
+        # onnxruntime is imported here because npyolox.model.session must load it first, to turn off
+        # its telemetry.
         from onnxruntime import quantization
 
         graph = Graph(self.float_proto)
@@ -89,8 +91,8 @@ class Quantizer:
                 SingleInputReader(),
                 per_channel=True,
                 # This limits the weights to 7 bits. An x86 CPU without the VNNI instructions adds
-                # two products of uint8 and int8 in 16 bits, which can saturate with 8-bit weights.
-                # With 7 bits it cannot, so the measured accuracy holds on every CPU.
+                # two products of uint8 and int8 in 16 bits, and with 8-bit weights that sum can
+                # saturate. With 7 bits it cannot, so the measured accuracy holds on every CPU.
                 reduce_range=True,
                 activation_type=quantization.QuantType.QUInt8,
                 weight_type=quantization.QuantType.QInt8,
@@ -105,7 +107,7 @@ def is_convolution(node: onnx.NodeProto) -> bool:
 
 
 def nodes_feeding(graph: Graph, convolution: onnx.NodeProto) -> list[onnx.NodeProto]:
-    """Return the nearest convolutions before this one, and the nodes that lie in between."""
+    """Return the nearest convolutions before ``convolution``, and the nodes in between."""
     return graph.upstream([convolution.input[0]], stop_at=is_convolution)
 
 
@@ -170,7 +172,7 @@ def _nodes_to_keep_in_float(graph: Graph, float_layers: Sequence[str]) -> set[st
 
     # The prediction layers stay in float, because boxes need more than 8 bits of precision and
     # these layers take little time. Each output of the model is a Concat of prediction layers, and
-    # every node has the name of its output.
+    # `_make_quantizable_copy` has named every node after its output.
     for output_name in graph.output_names:
         concat = graph.producers[output_name]
         node_names.add(concat.name)

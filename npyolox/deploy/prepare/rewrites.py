@@ -37,14 +37,14 @@ Rewrite = Callable[[ModelVariant, Pipeline], Iterator[ModelVariant]]
 
 
 def expose_raw_heads(variant: ModelVariant, original: Pipeline) -> Iterator[ModelVariant]:
-    """End the graph at its last convolutions, so that it no longer decodes every anchor."""
+    """End the graph at its last convolutions, whose undecoded outputs are the raw heads."""
     for raw_heads in find_raw_heads(original.model, original.info.input_shape, variant.proto):
         if raw_heads.strides == original.info.strides:
             yield ModelVariant(raw_heads.extract_model(), Layout(root=variant.layout.root))
 
 
 def fold_focus(variant: ModelVariant, original: Pipeline) -> Iterator[ModelVariant]:
-    """Merge the Focus layer into the first convolution.
+    """Merge Focus, YOLOX's first layer, into the first convolution.
 
     Focus turns each 2x2 block of pixels into one pixel with 12 channels. A k x k convolution of
     that result equals a 2k x 2k convolution of the image itself, with twice the stride and padding.
@@ -104,7 +104,8 @@ def _fold_focus_weights(weights: Array, channel_sources: Array) -> Array:
 def chain_pools(variant: ModelVariant, original: Pipeline) -> Iterator[ModelVariant]:
     """Compute each large max pool as a 5x5 pool of the next smaller pool's result.
 
-    A 5x5 pool of a 5x5 pool has the same maxima as a 9x9 pool, and one more gives the 13x13 pool.
+    A 5x5 pool of a 5x5 pool has the same maxima as a 9x9 pool. A third 5x5 pool gives the maxima of
+    the 13x13 pool.
     """
     graph = Graph(variant.proto)
     # A key is the name of the tensor that a pool reads, and the size of the pool's window.
@@ -133,7 +134,8 @@ def make_size_dynamic(variant: ModelVariant, original: Pipeline) -> Iterator[Mod
     input_shape = original.info.input_shape
     largest_stride = max(original.info.strides, default=1)
     if round_up_to_stride(input_shape, largest_stride) != input_shape:
-        # Such a graph does not upsample by exactly 2, but to sizes that fit only this input.
+        # The input is not a multiple of the largest stride, so the graph does not upsample by
+        # exactly 2. It upsamples to sizes that fit only this input.
         return
 
     graph = Graph(variant.proto)

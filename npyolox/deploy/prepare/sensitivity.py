@@ -1,8 +1,8 @@
 """Rank a model's convolutions by how much error their quantisation adds.
 
-When a fully quantised model is not accurate enough, `int8` keeps the first layers of this ranking
-in float. The ranking comes from running the float model and the quantised model on the same
-photos, and comparing the input and the output of every convolution.
+When a fully quantised model is not accurate enough, the `int8` module keeps the first layers of
+this ranking in float. The ranking comes from running the float model and the quantised model on the
+same photos, and comparing the input and the output of every convolution.
 """
 
 from __future__ import annotations
@@ -31,7 +31,8 @@ def rank_layers_by_sensitivity(
 
     Args:
         float_proto, quantized_proto: The two models. A convolution has the same name in both.
-        loaded_model: Any loaded model. It supplies the threads and providers for running the two.
+        loaded_model: Any loaded model. It supplies the threads and providers for running both
+            models.
         input_tensors: The ``[1, 3, H, W]`` inputs to compare the models on.
     """
     graph = Graph(float_proto)
@@ -50,7 +51,8 @@ def rank_layers_by_sensitivity(
             output_errors[index] += _relative_error(float_outputs[index], quantized_outputs[index])
 
     # A layer's output is rounded after the point where it was measured, so some of the layer's
-    # error appears only at the inputs of the next layers. The largest increase counts.
+    # error appears only at the inputs of the next layers. A layer's added error is therefore the
+    # largest increase from its input to its own output or to a next layer's input.
     added_errors = output_errors - input_errors
     for index, layer in enumerate(layers):
         for node in nodes_feeding(graph, layer):

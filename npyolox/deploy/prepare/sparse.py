@@ -1,15 +1,16 @@
 """A rewrite that computes class scores only for the cells whose objectness is high enough.
 
-Each level of YOLOX's head has a class branch: a few convolutions that only the class scores depend
-on. Most cells of a level have such a low objectness that no class score could make them a
-detection, so their class scores are wasted work.
+YOLOX's head predicts on several feature maps, called levels. Each level has a class branch: a few
+convolutions that only the class scores depend on. Most cells of a level have such a low objectness
+that no class score could make them a detection, so their class scores are wasted work.
 
 The rewrite puts each class branch into an ``If`` node. If few cells pass the objectness threshold,
-the node runs the branch only on small patches around them, as `patches` describes. Otherwise it
-runs the branch on the full feature map.
+the node runs the branch only on small patches around them, as the `patches` module describes.
+Otherwise it runs the branch on the full feature map.
 
-The threshold is a constant in the graph, named by `OBJECTNESS_FLOOR_INPUT`, which npyolox overrides
-in each inference. Its stored value is minus infinity, so other programs get every class score.
+The threshold is a constant in the graph, whose name is `OBJECTNESS_FLOOR_INPUT`. npyolox overrides
+the constant in each inference. Its stored value is minus infinity, so other programs get every
+class score.
 """
 
 from __future__ import annotations
@@ -58,7 +59,7 @@ def make_class_branch_sparse(variant: ModelVariant, original: Pipeline) -> Itera
 
 def _can_be_made_sparse(graph: Graph) -> bool:
     is_sparse_already = graph.constant_value(OBJECTNESS_FLOOR_INPUT) is not None
-    # The added nodes compute in float32.
+    # The added nodes compute in float32, so they cannot be joined to a float16 graph.
     has_float16_weights = any(
         tensor.data_type == onnx.TensorProto.FLOAT16 for tensor in graph.proto.initializer
     )

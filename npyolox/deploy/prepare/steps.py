@@ -41,7 +41,8 @@ from npyolox.model.pipeline import Pipeline
 from npyolox.photos.images import ImageLike, load_image
 from npyolox.scenes import make_scene
 
-# These rewrites are tried on every model, in this order. None of them adds an If node.
+# These rewrites are tried on every model, in this order. One more rewrite adds If nodes, called
+# branches. It is not listed here, because the user can turn it off.
 _BASIC_REWRITES: dict[Step, Rewrite] = {
     Step.EXPOSE_RAW_HEADS: rewrites.expose_raw_heads,
     Step.FOLD_FOCUS: rewrites.fold_focus,
@@ -56,7 +57,8 @@ class PreparedModel(NamedTuple):
 
     Attributes:
         data: The contents of the ONNX file.
-        outcomes: How each step ended. For the int8 step, this is the attempt that was accepted.
+        outcomes: How each step ended. The int8 step may try several quantised models, and its
+            outcome is the attempt that was accepted.
     """
 
     data: bytes
@@ -78,8 +80,8 @@ def prepare(
     """Write a faster copy of a model. Without ``int8``, the copy gives the same detections.
 
     Args:
-        model: A model's name or path, or a `Detector`, whose recipe and class names are then
-            stored in the copy.
+        model: A model's name or path, or a `Detector`. A detector's preprocessing recipe and class
+            names are stored in the copy.
         output: The path of the file to write.
         check_images: Each step is checked on two generated pictures, and also on these photos.
         branches: Pass ``False`` to leave out the one step that adds ``If`` nodes to the graph.
@@ -88,8 +90,8 @@ def prepare(
         photos: Typical photos, folders or videos. If the model's channel order or normalisation
             would have to be assumed, it is found out from these. With ``int8``, they are also used
             to calibrate and to test the quantised model.
-        min_agreement: The lowest acceptable agreement between the detections of the quantised
-            model and those of the float model, from 0 to 1.
+        min_agreement: How similar the detections of the quantised model must be to those of the
+            float model, from 0 to 1.
         on_progress: A function that is called with a short message about each slow step.
         overwrite: Replace ``output`` if it exists. An input file is never replaced.
 
@@ -204,7 +206,7 @@ def _check_can_quantize(layout: Layout, model_input: ModelInput) -> None:
 def _add_branches(
     quantized: ModelVariant, original: Pipeline, test_images: list[Array]
 ) -> ModelVariant:
-    """Make a quantised model's class branch sparse, unless that would change its results."""
+    """Give a quantised model the If nodes that skip class scores, unless its results change."""
     verifier = RewriteVerifier(load_pipeline(quantized, original), test_images)
     variant, _ = verifier.try_rewrite(quantized, make_class_branch_sparse)
     return variant
@@ -213,7 +215,7 @@ def _add_branches(
 def _declare_output_types(proto: onnx.ModelProto, pipeline: Pipeline) -> None:
     """Declare the type and shape of each output of ``proto``, which ``pipeline`` has loaded.
 
-    The rewrites leave them undeclared, but a valid ONNX file must have them.
+    The rewrites leave types and shapes undeclared, but a valid ONNX file must have them.
     """
     layout = pipeline.info.layout
     # In a model with built-in NMS, the first axis may count detections instead of images.

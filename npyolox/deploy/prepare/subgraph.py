@@ -1,4 +1,4 @@
-"""Build the subgraph for one side of an ONNX ``If`` node. `sparse` builds two for each level."""
+"""Build the "then" or "else" subgraph of an ONNX ``If`` node, for the `sparse` module."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ class SubgraphBuilder:
         return output_name
 
     def local_name(self, name: str) -> str:
-        """Return the name of a main-graph tensor's latest copy, or ``name`` if it has no copy."""
+        """Return the name of a tensor's latest copy in the subgraph, or ``name`` if it has none."""
         return self._copied_names.get(name, name)
 
     def build(self, output_name: str) -> onnx.GraphProto:

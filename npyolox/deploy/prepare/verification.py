@@ -1,8 +1,9 @@
 """Check that a rewritten model gives the same results as the original.
 
-`prepare` passes every rewrite through a `RewriteVerifier`. The verifier compares the box and the
-scores of every anchor, and not just the final detections. It can therefore find a wrong rewrite
-even if the test images contain no object that the model knows.
+A rewrite proposes edited copies of a model, called variants. `prepare` passes every variant through
+a `RewriteVerifier`. The verifier compares the box and the scores of every anchor, and not just the
+final detections. It can therefore find a wrong rewrite even if the test images contain no object
+that the model knows.
 """
 
 from __future__ import annotations
@@ -30,9 +31,10 @@ _KEEP_EVERY_ANCHOR = Preset(conf=0, iou=1)
 _BOX_RELATIVE_TOLERANCE = 1e-3
 _BOX_TOLERANCE_PIXELS = 0.1
 _SCORE_TOLERANCE = 1e-4
-# Rounding can swap two classes with nearly equal scores. This fraction of the anchors may differ.
+# Rounding can swap two classes with nearly equal scores. This fraction of the anchors may therefore
+# change class.
 _MAX_CHANGED_CLASS_FRACTION = 0.002
-# All four tolerances are multiplied by this factor for a model with a float16 input.
+# The four tolerances above are multiplied by this factor for a model with a float16 input.
 _FLOAT16_TOLERANCE_FACTOR = 30
 
 # A model with a dynamic batch size is tested with this many images at a time.
@@ -52,7 +54,7 @@ class RewriteVerifier:
         self._expected_anchors = _detect_in_batches(_keeping_every_anchor(original), test_images)
 
     def try_rewrite(self, variant: ModelVariant, rewrite: Rewrite) -> tuple[ModelVariant, Outcome]:
-        """Return the rewrite's first proposal with the original's results, or else ``variant``."""
+        """Return the first proposal that gives the original's results, or else ``variant``."""
         outcome = Outcome.NOT_APPLICABLE
         for proposal in rewrite(variant, self._original):
             if self.gives_same_results(proposal):
@@ -106,8 +108,8 @@ def _thresholds_keep_best_anchors(
 ) -> bool:
     """Return whether the anchors above a confidence threshold are the same as without a threshold.
 
-    A model with a sparse class branch skips work only if there is a threshold, so a comparison of
-    all anchors does not test the skipping.
+    After the rewrite in `sparse`, a model skips class scores, but only if there is a threshold. A
+    comparison of all anchors therefore does not test the skipping.
 
     Args:
         all_anchors: The pipeline's result for the image without a threshold, sorted best first.
@@ -140,7 +142,7 @@ def _runs_at_another_size(pipeline: Pipeline) -> bool:
 
 
 def _have_same_anchors(actual: Detections, expected: Detections, tolerance_factor: float) -> bool:
-    """Return whether both hold the same anchors in any order, with nearly equal values."""
+    """Return whether both results hold the same anchors in any order, with nearly equal values."""
     actual = actual[actual.anchor_index.argsort()]
     expected = expected[expected.anchor_index.argsort()]
     if not np.array_equal(actual.anchor_index, expected.anchor_index):

@@ -1,6 +1,12 @@
-"""Resolvers for the number of classes and for their names. `recognise` gives their order.
+"""Find a model's strides, its number of classes, and the class names.
 
-The strides are resolved here too, because the same output shapes give them and the class count.
+Each public function is a resolver: it consults one source, and returns ``None`` if that source does
+not say. `recognise` tries them in order. The strides are found together with the class count,
+because the output shapes give both.
+
+A probe runs the model on synthetic images, such as a drawing of a stop sign and a clock. A prepared
+model is one that `prepare` wrote, with these facts in its metadata. The raw heads are the outputs
+of the network's last convolutions.
 """
 
 from __future__ import annotations
@@ -24,7 +30,7 @@ from npyolox.model.session import Model
 
 # A model has COCO's classes if it gives the drawn stop sign or clock at least this score. Seven
 # COCO exports gave the sign 0.94 or more and the clock 0.56 or more. A custom model that had kept
-# 80 outputs found neither.
+# 80 class outputs found neither.
 _MIN_STREET_SIGN_SCORE = 0.3
 _STREET_SIGN_CLASS_IDS = [COCO_NAMES.index("stop sign"), COCO_NAMES.index("clock")]
 
@@ -37,7 +43,7 @@ Names = tuple[str, ...] | None
 
 
 class StridesAndClassCount(NamedTuple):
-    """The strides of a model's outputs, and its class count if that is visible."""
+    """The strides of a model's outputs, and its class count unless its own NMS hides that."""
 
     strides: tuple[int, ...]
     num_classes: int | None
@@ -46,7 +52,7 @@ class StridesAndClassCount(NamedTuple):
 def strides_and_count_from_metadata(
     request: RecognitionRequest, outputs: ResolvedOutputs
 ) -> Fact[StridesAndClassCount] | None:
-    """Use the values of a prepared model, unless the user has given it another layout."""
+    """Use the values of a prepared model, unless the user has named another output layout."""
     stored = request.stored
     if stored is None or stored.layout != outputs.layout:
         return None
@@ -57,7 +63,7 @@ def strides_and_count_from_metadata(
 def strides_and_count_from_probe(
     request: RecognitionRequest, outputs: ResolvedOutputs
 ) -> Fact[StridesAndClassCount]:
-    """Derive both from the shapes of the outputs, or of the raw heads before an exported NMS."""
+    """Use the shapes of the outputs, or the shapes of the raw heads if the model has an NMS."""
     anchor_probe = outputs.anchor_probe
     if anchor_probe is None:
         detail = "the model's own NMS hides the strides"
@@ -75,7 +81,7 @@ def strides_and_count_from_probe(
 def names_from_option(
     request: RecognitionRequest, outputs: ResolvedOutputs, info: ModelInfo
 ) -> Fact[Names] | None:
-    """Use the ``names`` option. Of its possible lists, prefer one with a name for every class."""
+    """Use the ``names`` option. If it can be read in several ways, prefer one name per class."""
     if not request.name_lists:
         return None
     complete_lists = [names for names in request.name_lists if len(names) == info.num_classes]
@@ -105,7 +111,7 @@ def names_from_model_file(
 def names_from_probe(
     request: RecognitionRequest, outputs: ResolvedOutputs, info: ModelInfo
 ) -> Fact[Names]:
-    """Use COCO's names if the model has 80 classes and recognises two of COCO's objects."""
+    """Use COCO's names if the model has 80 classes and finds the drawn stop sign or clock."""
     if info.num_classes != len(COCO_NAMES) or outputs.anchor_probe is None:
         return Fact(None, Origin.PROBE, "it has no class names, so classes are labelled by number")
     scores = _best_street_sign_scores(outputs.anchor_probe, info)
@@ -131,7 +137,7 @@ class _StreetSignScores(NamedTuple):
 
 
 def _best_street_sign_scores(anchor_probe: AnchorProbe, info: ModelInfo) -> _StreetSignScores:
-    """Score the drawing. If that fails and the normalisation is assumed, try the other one."""
+    """Score the drawing. If it scores low with an assumed normalisation, try the other kind."""
     scores = _score_street_signs(anchor_probe, info.recipe)
     if scores.indicate_coco or "normalization" not in info.assumed:
         return scores
@@ -152,7 +158,7 @@ def _street_sign_probabilities(anchor_probe: AnchorProbe, recipe: Recipe) -> tup
 def _check_unnamed_classes_are_unused(
     outputs: ResolvedOutputs, info: ModelInfo, num_names: int
 ) -> None:
-    """Refuse a short list of names if the model was also trained on the classes after it."""
+    """Refuse a short list of names if the model was also trained on the unnamed classes."""
     anchor_probe = outputs.anchor_probe
     if anchor_probe is None:
         return
@@ -166,7 +172,7 @@ def _check_unnamed_classes_are_unused(
 
 
 def _empty_declared_outputs(model: Model) -> list[Array] | None:
-    """Return empty arrays with the outputs' shapes, if the graph declares those completely.
+    """Return empty arrays with the outputs' shapes, if the graph declares every axis length.
 
     Only the shapes are needed to count anchors and classes, so this saves an inference.
     """

@@ -1,16 +1,18 @@
 """Find out what the post-processing inside an exported graph does.
 
-Some exporters append decoding and NMS to the network, each in a different way. Instead of matching
-their nodes, this module tests them. It replaces the raw heads with constants that contain one known
-box, runs the rest of the graph, and looks for that box's numbers in the outputs. Where they appear
-shows the order of the columns, the formula of the score, and the rules of the NMS.
+Some exporters append decoding and NMS to the network, each in a different way. Instead of looking
+for known patterns of nodes, this module tests what the nodes do. It replaces the raw heads (the
+outputs of the last convolutions) with constants that contain one known box, runs the rest of the
+graph, and looks for that box's numbers in the outputs. Which numbers appear, and where, shows the
+order of the columns, the formula of the score, and the rules of the NMS.
 
 Two neighbouring anchors predict the test box, and all other anchors are background:
 
 - The main anchor has a high score for the last class and a slightly lower one for the first class.
-  If both come out, the NMS considers every class of an anchor and not only its best.
-- The duplicate anchor has a still lower score, for the first class only. If the first class comes
-  out of neither anchor, boxes of different classes suppress each other.
+  If both scores reach the outputs, the NMS considers every class of an anchor and not only its
+  best.
+- The duplicate anchor has a still lower score, for the first class only. If neither anchor's score
+  for the first class reaches the outputs, boxes of different classes suppress each other.
 """
 
 from __future__ import annotations
@@ -32,10 +34,10 @@ from npyolox.ops.decode import decode_boxes
 from npyolox.stages.final_tables import FINAL_COLUMNS
 
 # The values of the test box are arbitrary. They only have to differ from each other, and the scores
-# have to pass any usual threshold. The main anchor is in this cell of the finest level.
+# have to pass any usual threshold. The main anchor is in this cell of the finest feature map.
 _TEST_ROW = 3
 _TEST_COLUMN = 5
-_TEST_OFFSETS = (0.3, 0.6, 0.9, 1.4)  # These are tx, ty, tw and th.
+_TEST_OFFSETS = (0.3, 0.6, 0.9, 1.4)  # These are the undecoded x, y, width and height.
 _TEST_OBJECTNESS = 0.98
 _MAIN_LAST_CLASS_PROBABILITY = 0.96
 _MAIN_FIRST_CLASS_PROBABILITY = 0.93
@@ -52,7 +54,7 @@ class ExportedPostprocess(NamedTuple):
 
     Attributes:
         score_is_square_root: Whether its score is the square root of objectness x class.
-        table_layout: The layout of its outputs, if they are a table of detections.
+        table_layout: The meaning of each output column, if the outputs are a table of detections.
         nms_preset: The rules of its NMS, if it has one. ``conf`` is the NMS node's threshold.
         max_per_class: The most boxes per class that its NMS keeps, if it has such a limit.
     """
@@ -215,7 +217,7 @@ def _infer_nms_preset(
 
 
 def _effective_max_per_class(settings: _NmsSettings, preset: Preset, heads: RawHeads) -> int | None:
-    """Return the NMS node's limit per class, unless it has no effect or is not per class."""
+    """Return the NMS node's box limit, or ``None`` if it has no effect or is not per class."""
     # Exporters switch the limit off with a huge value, such as the number of anchors.
     num_finest_cells = heads.blank_outputs[0][0, 0].size
     if preset.agnostic or not 0 < settings.max_per_class < num_finest_cells:
@@ -261,7 +263,7 @@ def _find_table_layout(
 
 
 def _name_columns(table: Array, expected_values: dict[str, float]) -> list[str] | None:
-    """Return a name for each column, with ``-`` for unused ones, or ``None`` if one is missing."""
+    """Name each column, with ``-`` for unused ones. Return ``None`` if a value is in no column."""
     rows_with_score = table[_is_close(table, expected_values["score"]).any(axis=1)]
     if len(rows_with_score) == 0:
         return None
@@ -270,7 +272,8 @@ def _name_columns(table: Array, expected_values: dict[str, float]) -> list[str] 
         matching_columns = np.flatnonzero(_is_close(rows_with_score[0], value))
         if len(matching_columns) == 0:
             return None
-        # With one class, the class id is 0 like the batch index, which usually comes before it.
+        # With one class, the class id and the batch index are both 0. The batch index usually comes
+        # first, so the last match is taken.
         names[matching_columns[-1]] = name
     return names
 

@@ -1,7 +1,9 @@
-"""Resolvers for the recipe, which says how a photo becomes the input tensor.
+"""Find a model's recipe, which says how a photo becomes the input tensor.
 
-`recognise` gives their order. The probe can measure only whether the model expects values from 0 to
-255 or normalised values. The rest of the recipe is assumed from the model's likely exporter.
+Each ``from_`` function consults one source, and returns ``None`` if that source does not say.
+`recognise` tries them in order. The last source is the probe, which runs the model on images of
+random square blocks. It can measure only whether the model expects values from 0 to 255 or
+normalised values. The rest of the recipe is assumed from the model's likely exporter.
 """
 
 from __future__ import annotations
@@ -22,40 +24,42 @@ from npyolox.stages.heads import box_offsets
 
 
 class _SignalLimits(NamedTuple):
-    """The limits of a signal of the input scale. A value between the two gives no answer."""
+    """The limits for a signal, which is a measurement that shows whether input is normalised."""
 
     unnormalized_below: float
     normalized_above: float
 
     def says_normalized(self, value: float) -> bool | None:
+        """Return whether the value indicates normalised input, or ``None`` between the limits."""
         if self.unnormalized_below <= value <= self.normalized_above:
             return None
         return value > self.normalized_above
 
 
-# The first signal is the response to faint blocks. They are a strong pattern in normalised input,
-# but a quarter of a grey level in 0..255 input. On public exports, 0..255 models responded with
-# 0.001 to 0.067, and normalised ones with 0.68 to 0.99.
+# The first signal is the response to faint blocks: how much they change the box outputs. The blocks
+# are a strong pattern in normalised input, but a quarter of a grey level in 0..255 input. On public
+# exports, 0..255 models responded with 0.001 to 0.067, and normalised ones with 0.68 to 0.99.
 _FAINT_CONTRAST = 0.25
 _FAINT_RESPONSE_LIMITS = _SignalLimits(0.12, 0.24)
 
 # The second signal is the response to blocks around 0, divided by the response to the same blocks
-# around mid-grey. Mid-grey is far outside the range of normalised input, and saturates such a
-# model. On public exports, the ratio was 0.1 to 1.4 for 0..255 and 5 to 11 for normalised input.
+# around mid-grey. Mid-grey is far outside the range of normalised input, and saturates a model that
+# expects such input. On public exports, the ratio was 0.1 to 1.4 for 0..255 and 5 to 11 for
+# normalised input.
 _STRONG_CONTRAST = 2
 _MID_GREY = 128
 _SENSITIVITY_RATIO_LIMITS = _SignalLimits(1.5, 3.0)
 
 # Very faint blocks separate plain 0..1 input, in which they span two grey levels, from ImageNet
-# normalisation, in which they span half of one. The limit is on their response, relative to that
-# of the faint blocks. It was set on ten networks: four exceeded it at 0..1, and with ImageNet
-# normalisation the highest value was 0.15.
+# normalisation, in which they span half a grey level. The limit applies to the response to very
+# faint blocks, divided by the response to faint blocks. The limit was set on ten networks: four
+# exceeded it at 0..1, and with ImageNet normalisation the highest value was 0.15.
 _VERY_FAINT_CONTRAST = 0.008
 _MIN_RELATIVE_RESPONSE_FOR_UNIT_INPUT = 0.4
 
 
 class ResolvedRecipe(NamedTuple):
-    """A recipe, and the keys of `RECIPE_PARTS` for the parts of it that are only assumed."""
+    """A recipe, and which of its parts are only assumed, as keys of `RECIPE_PARTS`."""
 
     recipe: Recipe
     assumed_parts: frozenset[str] = frozenset()
@@ -73,7 +77,7 @@ def from_option(
 def from_metadata(
     request: RecognitionRequest, outputs: ResolvedOutputs
 ) -> Fact[ResolvedRecipe] | None:
-    """Use the recipe of a prepared model. The parts that were assumed then are still assumed."""
+    """Use the recipe that `prepare` stored. The parts that `prepare` assumed are still assumed."""
     if request.stored is None:
         return None
     assumed_parts = request.stored.assumed.intersection(RECIPE_PARTS)
@@ -84,7 +88,7 @@ def from_metadata(
 def from_known_file(
     request: RecognitionRequest, outputs: ResolvedOutputs
 ) -> Fact[ResolvedRecipe] | None:
-    """Use Megvii's recipe for the official models and the embedded one."""
+    """Use Megvii's recipe for the official models and the one that ships with npyolox."""
     if request.model.file.known_layout is None:
         return None
     return Fact(ResolvedRecipe(RECIPES["megvii"]), Origin.METADATA, KNOWN_FILE)
@@ -106,7 +110,7 @@ def from_probe(request: RecognitionRequest, outputs: ResolvedOutputs) -> Fact[Re
         is_paddle = bool(request.model.input.paddle_inputs)
         recipe = replace(RECIPES["megvii"], channels="rgb" if is_paddle else "bgr")
     else:
-        # The probe cannot reliably tell the two kinds of normalisation apart.
+        # The probe cannot reliably tell plain 0..1 input from ImageNet normalisation.
         assumed_parts.add("normalization")
         recipe_name = "centered" if _looks_like_bubbliiiing(request, outputs) else "legacy"
         recipe = replace(RECIPES[recipe_name], normalization=normalization)
@@ -123,7 +127,8 @@ def alternative_recipe(recipe: Recipe, part: str) -> Recipe:
 def _looks_like_bubbliiiing(request: RecognitionRequest, outputs: ResolvedOutputs) -> bool:
     """Return whether the export outputs plain logits, as bubbliiiing/yolox-pytorch's do.
 
-    That popular implementation of YOLOX trains with the ``centered`` recipe.
+    That popular implementation of YOLOX trains with the ``centered`` recipe, which puts the photo
+    in the middle of its padding.
     """
     runs_as_exported = outputs.model is request.model
     has_plain_logits = replace(outputs.layout, arrangement="nchw") == Layout()
@@ -133,7 +138,7 @@ def _looks_like_bubbliiiing(request: RecognitionRequest, outputs: ResolvedOutput
 def _measure_normalization(anchor_probe: AnchorProbe) -> tuple[Normalization, str]:
     """Return the normalisation that the model expects, and a clause with the measurements.
 
-    At least one of the two signals must give an answer, and they must not disagree.
+    At least one of the two signals must lie outside its limits, and the two must not disagree.
     """
     faint_response = _measure_response(anchor_probe, 0, _FAINT_CONTRAST)
     response_at_zero = _measure_response(anchor_probe, 0, _STRONG_CONTRAST)
@@ -145,19 +150,20 @@ def _measure_normalization(anchor_probe: AnchorProbe) -> tuple[Normalization, st
         f"{sensitivity_ratio:.1f} times as sensitive to input around 0 as around {_MID_GREY}"
     )
 
-    answers = {
+    verdicts = {
         _FAINT_RESPONSE_LIMITS.says_normalized(faint_response),
         _SENSITIVITY_RATIO_LIMITS.says_normalized(sensitivity_ratio),
     }
-    answers.discard(None)
-    if len(answers) != 1 or response_at_zero == 0:
+    verdicts.discard(None)
+    if len(verdicts) != 1 or response_at_zero == 0:
         raise _unknown_scale_error(detail)
-    is_normalized = answers.pop()
+    is_normalized = verdicts.pop()
     if not is_normalized:
         return "none", f"{detail}, so it expects input of 0..255"
 
     detail += ", so it expects normalised input"
-    # In a quantised model, rounding turns even the faintest pattern into a response.
+    # In a quantised model, rounding turns even the faintest pattern into a response, so the test
+    # with very faint blocks would mislead.
     if anchor_probe.probe.model.file.mentions_operator("QuantizeLinear"):
         return "imagenet", detail
     very_faint_response = _measure_response(anchor_probe, 0, _VERY_FAINT_CONTRAST)
@@ -169,7 +175,7 @@ def _measure_normalization(anchor_probe: AnchorProbe) -> tuple[Normalization, st
 
 
 def _measure_response(anchor_probe: AnchorProbe, grey: float, contrast: float) -> float:
-    """Return the mean change of tx, ty, tw and th when random blocks are added to a flat grey."""
+    """Return the mean change of the undecoded boxes when random blocks are added to a flat grey."""
     flat_offsets = box_offsets(anchor_probe.as_heads(anchor_probe.probe.run_blocks(grey, 0)))
     block_outputs = anchor_probe.probe.run_blocks(grey, contrast)
     block_offsets = box_offsets(anchor_probe.as_heads(block_outputs))

@@ -1,4 +1,8 @@
-"""Resolvers for the (height, width) of the input tensor. `recognise` gives their order."""
+"""Find the (height, width) of the input tensor.
+
+Each resolver below consults one source, and returns ``None`` if that source does not give the size.
+`recognise` tries them in order.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +36,7 @@ def from_option(request: RecognitionRequest) -> Fact[Shape] | None:
 
 
 def from_metadata(request: RecognitionRequest) -> Fact[Shape] | None:
-    """Use the size in a prepared model's metadata, unless that size was itself assumed."""
+    """Use the size that `prepare` stored in the metadata, unless that size was itself assumed."""
     if request.stored is None or "input_shape" in request.stored.assumed:
         return None
     shape = _fill_dynamic_sides(request, request.stored.input_shape)

@@ -1,7 +1,8 @@
 """Checks for outputs that have YOLOX's shapes but would give wrong boxes.
 
 Every check looks at the model's outputs for a blank image, in which a working detector finds
-nothing. The kinds of model that are refused are listed in `UnsupportedModel`.
+nothing. The kinds of model that are refused are listed in `UnsupportedModel`. A layout says how the
+outputs are arranged, and `Heads` are the outputs as read with one layout.
 
 The limits here were chosen to lie far from the values of a working YOLOX, and were not fitted to
 measurements. The tests check them against every supported layout and each unsupported model.
@@ -26,8 +27,8 @@ _MAX_PROBABILITY = 1 + MAX_SIGMOID_OVERSHOOT
 _MAX_SAMPLED_ANCHORS = 1000
 _MAX_SAMPLED_CELLS = 256
 
-# Outputs contain decoded boxes, in pixels, if they have more than this many distinct values and
-# one of them is above this size. Logits and raw offsets stay smaller.
+# Outputs contain decoded boxes, in pixels, if they have more than this many distinct values and the
+# largest value is above `_MAX_LOGIT`. Logits and raw offsets stay smaller.
 _MIN_DISTINCT_PIXEL_VALUES = 16
 _MAX_LOGIT = 32
 # Probabilities are useless if quantisation has left steps larger than this between them.
@@ -35,15 +36,16 @@ _MAX_QUANTIZATION_STEP = 0.2
 
 # On a blank image, the median of an objectness column is below this probability.
 _MAX_BACKGROUND_OBJECTNESS = 0.05
-# A layout is wrong if it gives more than this fraction of the anchors a score above this value.
+# A layout is wrong if more than this fraction of the anchors score above `_DETECTION_SCORE`.
 _MAX_DETECTING_FRACTION = 0.5
 _DETECTION_SCORE = 0.1
-# On background, an anchor's best class probability is usually well above this value. Once it has
-# been multiplied by objectness, it is well below.
+# On background, an anchor's best class probability is usually well above this value. A probability
+# that has been multiplied by objectness is well below it.
 _MIN_BEST_CLASS_PROBABILITY = 0.02
 
 # A YOLOv5 box whose centre is in the middle of its cell has x and y logits near 0, which are
-# probabilities near 0.5. Its objectness on background is low. A YOLOX class never looks like that.
+# probabilities near 0.5. Its objectness on background is low. YOLOX's class channels never show
+# that pattern.
 _YOLOV5_ANCHORS_PER_CELL = 3
 _YOLOV5_MIN_CENTRE_PROBABILITY = 0.25
 _YOLOV5_MAX_CENTRE_LOGIT = 1
@@ -60,12 +62,13 @@ def refuse_unsupported_values(heads: Heads, blank_outputs: list[Array]) -> None:
     rows = rows[:: len(rows) // _MAX_SAMPLED_ANCHORS + 1]
     _refuse_coarse_quantization(rows)
 
-    # With the sigmoid applied, only the four box columns can leave the range of a probability.
+    # With the sigmoid applied, only the four box columns can leave the range of a probability. If
+    # more columns leave that range, they are taken to be the coordinates of keypoints.
     is_probability_column = ((rows >= 0) & (rows <= _MAX_PROBABILITY)).all(axis=0)
     is_low_column = np.median(rows, axis=0) < _MAX_BACKGROUND_OBJECTNESS
     has_objectness_probability = (is_probability_column & is_low_column).any()
     num_coordinates = int((~is_probability_column).sum())
-    if has_objectness_probability and num_coordinates > 4 and not _has_three_anchors(heads):
+    if has_objectness_probability and num_coordinates > 4 and not _looks_like_yolov5(heads):
         shapes_text = format_shapes(output.shape for output in blank_outputs)
         raise UnsupportedModel.KEYPOINT_HEAD.error(
             f"outputs of shape {shapes_text} have {num_coordinates} coordinates per anchor "
@@ -75,7 +78,7 @@ def refuse_unsupported_values(heads: Heads, blank_outputs: list[Array]) -> None:
 
 def refuse_implausible_candidate(candidate: LayoutCandidate, output_shapes: OutputShapes) -> None:
     """Raise an error if even the best layout does not make the outputs look like YOLOX's."""
-    if _has_three_anchors(candidate.heads):
+    if _looks_like_yolov5(candidate.heads):
         raise UnsupportedModel.YOLOV5.error("each cell of the outputs contains three boxes")
     if not candidate.is_plausible:
         raise UnsupportedModel.IMPLAUSIBLE_HEAD.error(
@@ -127,11 +130,11 @@ def _refuse_coarse_quantization(rows: Array) -> None:
         )
 
 
-def _has_three_anchors(heads: Heads) -> bool:
+def _looks_like_yolov5(heads: Heads) -> bool:
     """Return whether the outputs are YOLOv5's raw maps, which have three anchors in each cell.
 
     Those maps have the shape of a YOLOX with more classes. The second and the third anchor then
-    appear among the class channels, where this function looks for them.
+    appear among the class channels, so this function looks for them there.
     """
     class_values = heads.views[0].classes[0]
     channels_per_anchor, remainder = divmod(5 + class_values.shape[1], _YOLOV5_ANCHORS_PER_CELL)

@@ -1,8 +1,11 @@
-"""Resolvers for the layout, which says how a model's output tensors are arranged.
+"""Find a model's layout, which says how its output tensors are arranged.
 
-`recognise` gives their order. Most models are read from their outputs. If the outputs cannot be
-read but the graph contains YOLOX's raw heads, a copy of the model that ends at those heads is run
-instead.
+Each ``from_`` function is a resolver: it consults one source, and returns ``None`` if that source
+does not say. `recognise` tries them in order. A probe runs the model on synthetic images.
+
+Most models are run as they are. If a model's outputs cannot be interpreted, but its graph contains
+YOLOX's raw heads (the outputs of the last convolutions), a copy of the model that ends at those
+heads is run instead.
 
 The modules that edit graphs are imported inside functions here, because onnx is slow to import and
 most models do not need it.
@@ -44,7 +47,8 @@ class ResolvedOutputs(NamedTuple):
         layout: The layout of that model's outputs.
         anchor_probe: Gives the later resolvers the predictions of every anchor. It is ``None`` if
             the model's own NMS hides them.
-        preset, max_per_class: The values for the fields of `ModelInfo` with the same names.
+        preset, max_per_class: The default post-processing rules, and the most boxes to keep per
+            class. Both are copied into `ModelInfo`.
     """
 
     model: Model
@@ -55,7 +59,7 @@ class ResolvedOutputs(NamedTuple):
 
 
 def from_metadata(request: RecognitionRequest, shape: Shape) -> Fact[ResolvedOutputs] | None:
-    """Use the layout of a prepared model, unless the user has given another."""
+    """Use the layout that `prepare` stored in the model, unless the user has given another."""
     stored = request.stored
     if stored is None or request.layout not in (None, stored.layout):
         return None
@@ -65,7 +69,7 @@ def from_metadata(request: RecognitionRequest, shape: Shape) -> Fact[ResolvedOut
 
 
 def from_known_file(request: RecognitionRequest, shape: Shape) -> Fact[ResolvedOutputs] | None:
-    """Use the layout of an official model or the embedded one, unless the user gave another."""
+    """Use the layout of an official model or of `shapes`, unless the user has given another."""
     layout_name = request.model.file.known_layout
     if layout_name is None or request.layout not in (None, LAYOUTS[layout_name]):
         return None
@@ -96,7 +100,8 @@ def from_exported_nms(request: RecognitionRequest, shape: Shape) -> Fact[Resolve
     try:
         postprocess = analyse_postprocess(model, raw_heads, shape)
     except ModelError as error:
-        # Quantisation or a high threshold can remove the test box from a valid model's outputs.
+        # The analysis writes a test box into the raw heads and looks for it in the outputs.
+        # Quantisation or a high threshold can remove that box even in a valid model.
         fact = _table_by_shapes(request, shape, str(error))
         anchor_probe = AnchorProbe(_probe_raw_heads(model, shape, raw_heads), Layout())
         return replace(fact, value=fact.value._replace(anchor_probe=anchor_probe))
@@ -162,12 +167,13 @@ def from_probe(request: RecognitionRequest, shape: Shape) -> Fact[ResolvedOutput
 def run_from_raw_heads(
     model: Model, shape: Shape, raw_heads: RawHeads, postprocess: ExportedPostprocess
 ) -> ResolvedOutputs:
-    """Return a copy of the model that ends at its raw heads, with the rules of what was removed."""
+    """Return a copy of the model that ends at its raw heads, with the rules of any removed NMS."""
     probe = _probe_raw_heads(model, shape, raw_heads)
     layout = Layout(root=postprocess.score_is_square_root)
     preset = PRESETS["default"]
     if postprocess.nms_preset is not None:
-        # An exported NMS often has a very low threshold, and leaves the filtering to its user.
+        # An exported NMS often has a very low threshold, and leaves the filtering to its user. Such
+        # a threshold is raised to npyolox's default.
         conf = max(postprocess.nms_preset.conf, preset.conf)
         preset = replace(postprocess.nms_preset, conf=conf)
     anchor_probe = AnchorProbe(probe, layout)
@@ -193,7 +199,7 @@ def _raw_heads_fact(
 def _table_by_analysis(
     request: RecognitionRequest, shape: Shape, raw_heads: RawHeads, postprocess: ExportedPostprocess
 ) -> Fact[ResolvedOutputs]:
-    """Use the columns in which the test box came out, or the raw heads if none were found."""
+    """Use the columns that `analyse_postprocess` identified, or the raw heads if it found none."""
     found_layout = postprocess.table_layout
     if request.layout and found_layout and request.layout != found_layout:
         raise ModelError(
@@ -221,7 +227,7 @@ def _table_by_shapes(
 ) -> Fact[ResolvedOutputs]:
     """Use the given layout, or else mmdeploy's, for a table whose columns could not be analysed.
 
-    mmdeploy's is the only table whose shapes are enough to identify its columns.
+    Only mmdeploy's table can be identified by its shapes alone.
     """
     layout = request.layout or LAYOUTS["mmdeploy"]
     blank_outputs = Probe(request.model, shape).run_blank()
@@ -250,7 +256,7 @@ def _check_outputs_have_anchors(output_shapes: OutputShapes, input_shape: Shape)
 def _graph_confirms_no_objectness(model: Model, raw_heads: RawHeads | None, heads: Heads) -> bool:
     """Return whether the graph shows that the output rows have no objectness column.
 
-    In such rows, the first class is mistaken for objectness, so they appear to have one class
+    In such rows, the first class is mistaken for objectness, so the rows appear to have one class
     fewer than the raw heads.
     """
     if not model.file.is_onnx:

@@ -1,4 +1,4 @@
-"""Run a model on synthetic images, so that recognition can learn about it without any photos.
+"""Probe a model: run it on synthetic images, to learn about it without any photos.
 
 There are two kinds of image. Random blocks on a grey background show which range of input values
 the model responds to. A drawn stop sign and clock show whether it has COCO's classes.
@@ -22,7 +22,7 @@ _BLOCK_SIZE_PIXELS = 16
 
 
 class Probe:
-    """Runs synthetic images through a model, and remembers the outputs so that none is run twice.
+    """Runs synthetic images through a model. It caches the outputs, so no image is run twice.
 
     Args:
         blank_outputs: The outputs for an input of zeros, if the caller has them already.
@@ -55,7 +55,7 @@ class Probe:
         return self._block_outputs[grey, contrast]
 
     def run_street_signs(self, recipe: Recipe) -> list[Array]:
-        """Return the outputs for a drawing of a stop sign and a clock."""
+        """Return the outputs for a drawn stop sign and clock, preprocessed by ``recipe``."""
         from npyolox.scenes import make_street_signs
 
         if recipe not in self._street_sign_outputs:
@@ -66,13 +66,13 @@ class Probe:
 
 
 class AnchorProbe(NamedTuple):
-    """A probe of a model whose outputs contain every anchor, with the layout of those outputs."""
+    """A probe of a model that outputs every anchor, with the arrangement of those outputs."""
 
     probe: Probe
     layout: Layout
 
     def as_heads(self, outputs: list[Array]) -> Heads:
-        """View outputs of the probed model as `Heads`."""
+        """View the model's outputs as `Heads`, which give each anchor's box and scores."""
         return arrange_heads(outputs, self.probe.input_shape, self.layout)
 
 

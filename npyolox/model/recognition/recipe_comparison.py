@@ -1,9 +1,10 @@
 """Use the user's photos to check the parts of a recipe that recognition had to assume.
 
-An ONNX file does not say whether its model expects RGB or BGR. A model gives more confident
-detections with the recipe that it was trained with, so this can be measured without labels. Each
-photo is run with the assumed recipe and with one alternative, until one of them is clearly better.
-The normalisation is checked in the same way.
+A recipe says how a photo becomes the input tensor. An ONNX file does not say, for example, whether
+its model expects RGB or BGR. A model gives more confident detections with the recipe that it was
+trained with, so the right recipe can be found without labels. Each photo is run with the assumed
+recipe and with one alternative, until one of them is clearly better. The normalisation is checked
+in the same way.
 """
 
 from __future__ import annotations
@@ -34,14 +35,14 @@ from npyolox.photos.images import ImageLike, read_photo
 # A photo's score is the sum of its detections' confidences, each raised to this power. On
 # custom-trained models, the fourth power separated the recipes better than the square.
 _CONFIDENCE_EXPONENT = 4
-_COMPARISON_PRESET = Preset(conf=0.1)
+_POSTPROCESSING_RULES = Preset(conf=0.1)
 
-# A difference is conclusive from this many standard errors.
+# A difference is conclusive if it is at least this many standard errors.
 _CONCLUSIVE_STANDARD_ERRORS = 2.2
-# The alternative must also score this many times as high. The smallest ratio that was measured for
-# a true recipe is 1.14.
+# The alternative must also score this many times as high as the assumed recipe. The smallest ratio
+# that was measured in favour of a correct recipe is 1.14.
 _MIN_SCORE_RATIO = 1.08
-# N photos give at most sqrt(N) standard errors, so fewer than this can never be conclusive.
+# N photos give at most sqrt(N) standard errors, so fewer photos than this can never be conclusive.
 _MIN_PHOTOS = 5
 _MAX_PHOTOS = 80
 
@@ -57,7 +58,8 @@ _MAX_UNINFORMATIVE_SCORE = 0.01
 _INITIAL_VARIANCE = 0.01
 
 # A fixed camera shows the same object in many photos, and that object must count only once. A
-# detection is a repeat if it overlaps an earlier one of at least this confidence by this IoU.
+# detection is a repeat if its IoU with a confident detection from an earlier photo is high. These
+# are the limits for that confidence and that IoU.
 _MIN_REMEMBERED_CONFIDENCE = 0.3
 _SAME_OBJECT_IOU = 0.6
 
@@ -87,7 +89,7 @@ class RecipeSample:
 
 
 def resolve_assumed_recipe(pipeline: Pipeline, sample: RecipeSample) -> ModelInfo:
-    """Return the pipeline's information, with the assumed parts of its recipe checked on photos.
+    """Return the pipeline's `ModelInfo`, with the assumed parts of its recipe checked on photos.
 
     Nothing is run if no part is assumed, or if the channel order has been compared before.
     """
@@ -224,7 +226,7 @@ def _summarize(
 
 def _pipeline_with_recipe(pipeline: Pipeline, recipe: Recipe) -> Pipeline:
     """Return a pipeline for the same model, without the user's thresholds and class filter."""
-    return Pipeline(pipeline.model, replace(pipeline.info, recipe=recipe), _COMPARISON_PRESET)
+    return Pipeline(pipeline.model, replace(pipeline.info, recipe=recipe), _POSTPROCESSING_RULES)
 
 
 def _read_usable_photos(images: Iterable[ImageLike], input_side: int) -> Iterator[Array]:
@@ -246,7 +248,7 @@ def _is_greyscale(pixels: Array) -> bool:
 
 
 def _score_new_objects(detections: Detections, earlier_detections: list[Detections]) -> float:
-    """Return a photo's score, without the objects that an earlier photo had in the same place."""
+    """Return a photo's score, without objects that were in the same place in an earlier photo."""
     if len(detections) == 0:
         return 0.0
     is_new = np.ones(len(detections), bool)

@@ -1,10 +1,13 @@
-"""The order of model recognition: which questions are asked, and where answers are looked for.
+"""The order of model recognition: which facts are needed, and where each is looked for.
 
-Each question has a list of resolvers. A resolver is a function that returns a `Fact`, or ``None``
-if its source has no answer. The first answer is used. The last resolver of each list always
-answers, or raises an error that names the option to pass.
+The facts are the input shape, the layout (how the outputs are arranged), the strides, the recipe
+(how a photo becomes the input tensor) and the class names. Each has a list of resolvers. A resolver
+is a function that consults one source and returns a `Fact`, or ``None`` if that source does not
+say. The first `Fact` is used. The last resolver of each list always returns a `Fact`, or raises an
+error that names the option to pass.
 
-Recognition runs once, when a model is loaded, and takes fewer than ten inferences.
+The source called a probe runs the model on synthetic images. Recognition runs once, when a model is
+loaded, and takes fewer than ten inferences.
 """
 
 from __future__ import annotations
@@ -69,7 +72,7 @@ def recognise(
 
     Returns:
         The model to run, and the information about it. If the outputs of ``model`` cannot be read,
-        the model to run is a copy that ends at the raw heads.
+        the model to run is a copy that ends at the raw heads, the outputs of its last convolutions.
     """
     stored = info_from_metadata(model.metadata)
     request = RecognitionRequest(model, stored, layout, recipe, imgsz, name_lists)
@@ -78,7 +81,7 @@ def recognise(
     layout_fact = _resolve(_LAYOUT_RESOLVERS, request, shape_fact.value)
     outputs = layout_fact.value
     strides_fact = _resolve(_STRIDES_RESOLVERS, request, outputs)
-    _limit_batch_if_results_are_mixed(outputs.model, outputs.layout)
+    _limit_batch_if_images_share_one_table(outputs.model, outputs.layout)
     recipe_fact = _resolve(_RECIPE_RESOLVERS, request, outputs)
     _check_recipe_fits_input(model, recipe_fact.value.recipe)
 
@@ -113,7 +116,7 @@ def _resolve(
     *args: Arguments.args,
     **kwargs: Arguments.kwargs,
 ) -> Fact[T]:
-    """Call the resolvers in order, and return the first answer."""
+    """Call the resolvers in order, and return the first fact that one of them finds."""
     for resolver in resolvers:
         fact = resolver(*args, **kwargs)
         if fact is not None:
@@ -121,7 +124,7 @@ def _resolve(
     raise AssertionError("the last resolver of a list must return a fact or raise an error")
 
 
-def _limit_batch_if_results_are_mixed(model: Model, layout: Layout) -> None:
+def _limit_batch_if_images_share_one_table(model: Model, layout: Layout) -> None:
     """Run one image at a time if the model returns one table of detections for a whole batch."""
     has_batch_axis = len(model.declared_outputs[0]["shape"]) >= 3
     if layout.columns and not has_batch_axis and model.input.batch_size is None:

@@ -11,7 +11,8 @@ from npyolox.conventions.recipes import Recipe
 from npyolox.model.info import ModelInfo
 from npyolox.model.session import Model
 
-# These two clauses are the details of facts whose origin is the model file.
+# These two clauses tell users how a fact was read from the model file. "The embedded one" is the
+# small model that ships with npyolox.
 STORED_BY_PREPARE = "`npyolox prepare` stored it in the metadata"
 KNOWN_FILE = "this is an official model or the embedded one"
 
@@ -22,11 +23,13 @@ class RecognitionRequest:
 
     Attributes:
         model: The model as the user gave it.
-        stored: What `npyolox prepare` stored in the model, if the model is prepared.
-        layout, recipe, imgsz: The user's options, or ``None`` for those that were not given.
+        stored: The metadata of a model that `npyolox prepare` wrote, or ``None`` for any other
+            model.
+        layout, recipe, imgsz: The user's options for how the outputs are arranged, how a photo
+            becomes the input tensor, and the input size. An option that was not given is ``None``.
         name_lists: The possible lists of class names, the most likely first. A file of names can
             be read in more than one way, for example with or without a placeholder first class.
-            It is empty if the user gave no names.
+            There are no lists if the user gave no names.
     """
 
     model: Model

@@ -1,4 +1,8 @@
-"""Tests of `prepare` with int8: a quantised model is written only if it is accurate and faster."""
+"""Tests of `prepare` with int8: a quantised model is written only if it is accurate and faster.
+
+Accuracy is measured as agreement: how similar the detections of the quantised and the float model
+are, from 0 to 1. The tests use `shapes`, the tiny model that ships with npyolox.
+"""
 
 import logging
 from pathlib import Path
@@ -55,7 +59,8 @@ def test_the_command_writes_an_accurate_model_with_7_bit_weights(cli, shapes_det
     constants = [onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer]
     int8_weights = [values for values in constants if values.dtype == np.int8]
     assert len(int8_weights) > 10
-    # A CPU without VNNI adds two products of a uint8 and a weight in a signed 16-bit integer.
+    # A CPU without the VNNI instructions adds two products of a uint8 and a weight in a signed
+    # 16-bit integer, so that sum must not be able to overflow.
     largest_weight = max(int(abs(values).max()) for values in int8_weights)
     assert 2 * 255 * largest_weight < 2**15
 

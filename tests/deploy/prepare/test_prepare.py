@@ -1,7 +1,11 @@
 """Tests of `prepare` without int8: the prepared model must give the original's detections.
 
-Most tests use `shapes`, the small embedded model. `exports` derives the layouts of other export
-tools from it; a layout is the way in which a model's outputs are arranged.
+Most tests use `shapes`, the tiny model that ships with npyolox. tests/exports.py rewrites it in the
+layouts of other export tools. A layout says how a model's outputs are arranged, and a recipe says
+how a photo becomes its input.
+
+A prepared model outputs its raw heads, which are the results of its last convolutions. Its branches
+are ``If`` nodes that skip the class scores of cells with low objectness.
 """
 
 import json
@@ -22,7 +26,7 @@ from npyolox.model.session import Model
 from npyolox.scenes import make_scene
 from npyolox.testing import assert_detections_close
 
-# These are the channels of a raw head, which is a [B, 5+C, h, w] output of a prepared model.
+# These are the channels of a [B, 5+C, h, w] raw head.
 OBJECTNESS_CHANNEL = 4
 BOX_AND_OBJECTNESS_CHANNELS = slice(0, 5)
 CLASS_CHANNELS = slice(5, None)
@@ -30,7 +34,8 @@ CLASS_CHANNELS = slice(5, None)
 # A prepared model writes this class logit into the cells that it skips.
 SKIPPED_CLASS_LOGIT = -100
 
-# The extra level of these two exports does not end in convolutions, so they have no raw heads.
+# These two exports have a fourth pyramid level that does not end in convolutions, so `prepare`
+# finds no raw heads in them.
 EXPORTS_WITHOUT_RAW_HEADS = ("p6-heads", "p6-flat")
 
 
@@ -48,7 +53,7 @@ def set_values(tensor, values):
 
 
 def save_with_metadata_version(path, version):
-    """Save the shapes model with metadata in the form of version 1, but with any version number."""
+    """Save the shapes model with the metadata fields of version 1, labelled as ``version``."""
     stored_info = {
         "version": version,
         "input_shape": [256, 256],
@@ -80,7 +85,7 @@ def test_every_layout_keeps_its_detections(export_name, scene, tmp_path):
 
 
 @pytest.mark.parametrize("num_classes", [1, 4])
-def test_a_class_layer_as_wide_as_the_objectness_or_box_layer_is_told_apart(
+def test_the_class_layer_is_found_when_it_is_as_wide_as_the_objectness_or_box_layer(
     num_classes, scene, tmp_path
 ):
     model = onnx.load(SHAPES_MODEL)
@@ -135,7 +140,7 @@ def test_metadata_of_a_newer_version_is_refused(tmp_path):
         Detector(path)
 
 
-def test_other_programs_get_every_value_and_no_warning(
+def test_plain_onnxruntime_gets_every_class_score_and_prints_no_warning(
     prepared_path, shapes_detector, scene, capfd
 ):
     session = onnxruntime.InferenceSession(prepared_path)
@@ -220,7 +225,9 @@ def test_a_rewrite_that_changes_the_results_is_left_out(
     )
 
 
-def test_no_branches_is_refused_for_a_model_that_has_branches(cli, prepared_path):
+def test_the_no_branches_option_is_refused_for_a_model_that_already_has_branches(
+    cli, prepared_path
+):
     assert cli("prepare", prepared_path, "-o", "model.onnx", "--no-branches").refused("original")
 
 
