@@ -359,7 +359,7 @@ def test_a_port_that_always_takes_the_scale_from_the_width_fails(kit, stage, cas
     assert case_name in failed_case_names(kit)
 
 
-def test_a_kit_that_lacks_newer_cases_is_graded(here):
+def test_a_kit_that_lacks_newer_cases_is_graded(working_folder):
     newer_cases = "scaled|many-candidates|1280x962"
     write_kit("kit", [case for case in standard_cases() if not re.search(newer_cases, case.name)])
     write_correct_answers(Path("kit"))
