@@ -41,7 +41,6 @@ def test_a_probed_model_has_an_assumed_channel_order_and_padding(plain_export):
         "input_shape": Origin.METADATA,
         "layout": Origin.PROBE,
         "strides": Origin.PROBE,
-        "num_classes": Origin.PROBE,
         "names": Origin.PROBE,
         "recipe": Origin.PROBE,
         "channels": Origin.ASSUMED,
@@ -62,7 +61,6 @@ def test_facts_from_options_are_not_assumed(plain_export):
         "input_shape": Origin.METADATA,
         "layout": Origin.OPTION,
         "strides": Origin.PROBE,
-        "num_classes": Origin.PROBE,
         "names": Origin.OPTION,
         "recipe": Origin.OPTION,
     }
@@ -72,7 +70,7 @@ def test_facts_from_options_are_not_assumed(plain_export):
 def test_a_prepared_model_reads_every_fact_from_its_metadata(plain_export, tmp_path):
     prepare(Detector(plain_export, recipe="megvii", names=CLASS_NAMES), tmp_path / "prepared.onnx")
     detector = Detector(tmp_path / "prepared.onnx")
-    facts = ["input_shape", "layout", "strides", "num_classes", "names", "recipe"]
+    facts = ["input_shape", "layout", "strides", "names", "recipe"]
     assert get_origins(detector) == dict.fromkeys(facts, Origin.METADATA)
     assert detector.info.assumed == set()
 
