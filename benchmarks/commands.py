@@ -29,7 +29,7 @@ from npyolox.io.results import writers
 from npyolox.io.results.coco import CocoIds
 
 MODEL_OPTION = ["-m", model_path()]
-# `npyolox compare` exits with this status when the results differ from npyolox's.
+# `npyolox compare` exits with this status when the results that it is given differ from its own.
 STATUS_DIFFERS = 1
 
 # The generated data set on which `npyolox eval` is timed. It has as many photos as COCO val2017.
@@ -96,7 +96,8 @@ def output_options(name: str) -> list[object]:
 def add_compare_rows(table: Table, photo: str, large_photo: Path) -> None:
     """Time ``npyolox compare`` on results that are correct, and on results that have faults.
 
-    The faulty results come from npyolox itself, run with wrong pre-processing.
+    The faulty results come from npyolox itself, run with wrong pre-processing settings, which
+    ``--recipe`` selects. Each wrong setting is one fault.
     """
 
     def add_row(
@@ -126,7 +127,7 @@ def add_compare_rows(table: Table, photo: str, large_photo: Path) -> None:
 
 
 def write_results(source: str | Path, *options: str) -> Path:
-    """Run ``npyolox detect``, and return the path of its results. Each call overwrites the file."""
+    """Run ``npyolox detect``, and return the path of its results. Every call reuses the path."""
     command = [*NPYOLOX_COMMAND, "detect", source, *MODEL_OPTION, "--format", "jsonl", *options]
     path = TEMP_FOLDER / "results-to-compare.jsonl"
     path.write_bytes(subprocess.check_output(command))
@@ -134,7 +135,7 @@ def write_results(source: str | Path, *options: str) -> Path:
 
 
 def write_results_with_one_wrong_box(photo: str) -> Path:
-    """Write results in which one box has its left edge moved, which no known fault explains."""
+    """Write results in which one box has its left edge moved, which `compare` cannot explain."""
     path = write_results(photo)
     record = json.loads(path.read_text())
     first_box = record["detections"][0]["box"]
@@ -161,7 +162,7 @@ def add_eval_rows(table: Table) -> None:
 def write_eval_dataset(folder: Path, annotations_file: Path) -> dict[str, np.ndarray]:
     """Write blank photos, and COCO annotations of random objects in them.
 
-    Returns ``[N, 6]`` detections of those objects for each photo, keyed by the photo's path.
+    Returns imitated ``[N, 6]`` detections of those objects, keyed by the path of each photo.
     """
     blank_photo = TEMP_FOLDER / "blank.jpg"
     Image.new("RGB", (EVAL_PHOTO_WIDTH, EVAL_PHOTO_HEIGHT)).save(blank_photo)

@@ -1,8 +1,9 @@
 """Benchmark suite: the speed and the AP of a model of the default size, YOLOX-S, on JPEG files.
 
 The model runs as it was exported, after `npyolox.prepare` has optimised its graph, and after int8
-quantisation. It is compared with two peers (other implementations): a loop over Megvii's demo on
-onnxruntime, and the same loop on OpenVINO. The suite needs the test data.
+quantisation. npyolox is compared with two peers (other implementations): a loop over Megvii's demo
+on onnxruntime, and the same loop on OpenVINO. The suite needs the test data, which is the folder of
+real models and photos that NPYOLOX_TEST_DATA names.
 """
 
 from __future__ import annotations
@@ -48,7 +49,7 @@ def run_suite() -> list[Table]:
     if peers.INSTALLED:
         for peer, session in open_peer_sessions().items():
             implementations[peer] = partial(peers.run_megvii_loop, session)
-    # Timing every second photo keeps the run short.
+    # Timing only every second photo keeps the benchmark short.
     timed_paths = sorted(str(path) for path in photo_folder.iterdir())[::2]
     total_times = time_implementations(implementations, [timed_paths], rounds=5)
 
@@ -82,7 +83,7 @@ def run_suite() -> list[Table]:
 
 
 def copy_photos_not_used_for_calibration() -> Path:
-    """Return a new folder of the photos on which int8 is not calibrated, so that its AP is fair."""
+    """Return a new folder without the int8 calibration photos, which would flatter int8's AP."""
     folder = make_temp_subfolder("not-calibrated")
     calibration_paths = sample_evenly(photo_paths(), CALIBRATION_PHOTO_COUNT)
     for path in photo_paths():
@@ -113,7 +114,8 @@ def write_model_variants() -> dict[str, dict[str, object]]:
 def open_peer_sessions() -> dict[str, object]:
     """Return the sessions on which Megvii's demo is run, by their labels in the table."""
     exported = model_path(YOLOX_S)
-    # OpenVINO gets an int8 model without the If nodes that `prepare` adds by default.
+    # By default `prepare` adds If nodes, which let npyolox skip class scores that it does not need.
+    # OpenVINO gets an int8 model without those nodes.
     quantized = TEMP_FOLDER / "s-int8-no-branches.onnx"
     prepare(exported, quantized, int8=True, photos=photo_paths(), branches=False)
     return {

@@ -1,7 +1,8 @@
 """Benchmark suite: the cases in which other libraries' NMS deviates from npyolox's rules.
 
 This suite measures correctness, not speed. It runs `npyolox.testing.nms_departures` on each
-library, and makes a table with a row for each case that at least one library fails.
+of the peers (the other libraries), and makes a table with a row for each case that at least one
+library fails.
 """
 
 from __future__ import annotations

@@ -2,7 +2,8 @@
 
 It measures the speed on a folder of photos, the cost of starting a new process, the gain from
 `npyolox.prepare` (which optimises a model's graph) and from ``rect`` (an input with the photo's
-aspect ratio), and whether memory grows with the size of a job.
+aspect ratio), and whether memory grows with the size of a job. A "prepared" model is one that
+`prepare` wrote. The test data is the folder of real models and photos that NPYOLOX_TEST_DATA names.
 """
 
 from __future__ import annotations
@@ -116,6 +117,7 @@ def add_cold_start_rows(table: ComparisonTable) -> None:
 
 def measure_prepare_and_rect() -> Table:
     """Time the model before and after `prepare`, on one thread and on images already in memory."""
+    # Branches are If nodes that skip the class scores of anchors with a low objectness.
     model_without_branches = TEMP_FOLDER / "prepared-no-branches.onnx"
     prepare(model_path(), model_without_branches, branches=False)
     options_by_variant = {
@@ -173,7 +175,7 @@ def measure_large_jobs() -> Table:
             "--recipe",
             "megvii,decode=reduced",
         ],
-        # This second -m overrides the one in the common arguments.
+        # This -m overrides the -m in `common_arguments` below.
         "one photo, with a model of S size": [photo_paths()[0], "-m", model_path(YOLOX_S)],
         "a 48-megapixel JPEG": [huge_photo],
         "a 48-megapixel JPEG, `--draw`": [huge_photo, "--draw"],

@@ -36,7 +36,7 @@ SMALL_PHOTO = "0.3 megapixels"
 LARGE_PHOTO = "12 megapixels"
 FEW_BOXES = "10 boxes"
 MANY_BOXES = "1,000 boxes"
-PHOTO_NAME = "a.jpg"  # the source that the generated detections name
+PHOTO_NAME = "a.jpg"  # the photo to which the generated detections claim to belong
 
 
 def run_suite() -> list[Table]:
@@ -99,7 +99,7 @@ def add_preprocess_rows(table: Table, images: dict[str, np.ndarray]) -> None:
 
 
 def add_file_format_rows(table: Table, detection_sets: dict[str, Detections]) -> None:
-    """Time the formatting of detections as text in each result format, and reading that file."""
+    """Time the formatting of detections as text in each file format, and reading the text back."""
     coco_ids = CocoIds({PHOTO_NAME: 1}, None)
     line_writers = {
         "jsonl": lambda record: [writers.jsonl_line(record)],

@@ -12,7 +12,8 @@ import numpy as np
 ARRANGEMENTS = ("clustered", "identical", "disjoint", "chain", "column", "row", "mixed sizes")
 
 BOXES_PER_CLUSTER = 10
-# The regular arrangements consist of equal squares. These three lengths are in pixels.
+# All arrangements but "clustered" and "mixed sizes" consist of equal squares. These three lengths
+# are in pixels, and a spacing is the distance between the centres of neighbouring squares.
 SQUARE_SIDE = 10.0
 DISJOINT_SPACING = 12  # squares that are this far apart do not touch
 CHAIN_SPACING = 3  # a square has an IoU of 0.54 with the next one, and 0.25 with the one after it

@@ -18,9 +18,9 @@ from npyolox.validate.matching import Tolerance, match_detections
 
 NPYOLOX_COMMAND = [sys.executable, "-m", "npyolox"]
 
-# Two implementations agree if at most this fraction of their detections has no partner. Some
-# must be allowed, because other libraries treat tied scores and negative corners differently.
-# This value and the tolerance of a score are chosen, not measured.
+# Two implementations agree if at most this fraction of their detections is found by only one of
+# them. The fraction is not 0, because other libraries treat tied scores and negative corners
+# differently. Both values below are chosen, not measured.
 MAX_UNPAIRED_FRACTION = 0.01
 SCORE_TOLERANCE = 1e-5
 
@@ -33,9 +33,9 @@ def time_implementations(
 ) -> dict[str, float]:
     """Return the time that each implementation needs for one input, in milliseconds.
 
-    In each round, every implementation processes all inputs. The result is the median over the
-    rounds of the mean over the inputs. The implementations run in a new random order in each
-    round, so that a change in the machine's load does not favour any of them.
+    In each round, every implementation processes all inputs. Each round gives a mean time per
+    input, and the result is the median of those means. The implementations run in a new random
+    order in each round, so that a change in the machine's load does not favour any of them.
 
     Pass ``copy_input`` if an implementation overwrites its input. The copying is not timed.
     """
@@ -106,7 +106,8 @@ class ProcessCost(NamedTuple):
 def measure_process(command: Sequence[object], expected_status: int = 0) -> ProcessCost:
     """Run a command in a new process, and return its wall-clock time and its peak memory."""
     launcher = Path(__file__).with_name("process_launcher.py")
-    # The option -S keeps the launcher small, by not loading the installed packages' start-up code.
+    # The launcher's memory counts towards the command's peak. Python's -S keeps the launcher small,
+    # by not loading the installed packages' start-up code.
     launcher_command = [sys.executable, "-S", launcher, *[str(argument) for argument in command]]
     result = subprocess.run(launcher_command, capture_output=True, text=True)
     status, seconds, peak_bytes = result.stdout.split()

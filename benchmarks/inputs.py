@@ -1,8 +1,9 @@
 """The models, photos and network outputs that the benchmarks run on.
 
-If NPYOLOX_TEST_DATA is set, the benchmarks use the real models and COCO photos in that folder (see
-models/README.md). Otherwise they use `shapes`, the tiny model that ships inside the package, on
-generated scenes. Every file that a benchmark writes goes into a temporary folder.
+The test data is a folder of real models and COCO photos (see models/README.md). The benchmarks use
+that folder if the environment variable NPYOLOX_TEST_DATA names it. Otherwise they run `shapes`, the
+tiny model that ships inside the package, on generated scenes. Every file that a benchmark writes
+goes into a temporary folder.
 """
 
 from __future__ import annotations

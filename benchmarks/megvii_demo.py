@@ -2,8 +2,8 @@
 
 Usage: python megvii_demo.py MODEL PHOTO OUTPUT_PHOTO
 
-The cold-start benchmark times this script as a process, so it has the demo's imports and steps and
-imports nothing else. Other benchmarks call its functions.
+``deployment.py`` times this script as a new process, imports included, so it imports nothing
+beyond what the demo needs. Other benchmarks call the script's functions.
 """
 
 import sys

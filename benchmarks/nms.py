@@ -1,7 +1,8 @@
 """Benchmark suite: NMS and IoU on generated boxes, on one thread.
 
-It compares npyolox with other libraries, and checks that time and memory grow in proportion to the
-number of boxes even for the arrangements that are hardest for NMS.
+It compares npyolox with its peers (other libraries), and checks that time and memory grow in
+proportion to the number of boxes even for the arrangements that are hardest for NMS. A scene is one
+generated set of boxes.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ IOU_THRESHOLD = 0.45
 MAX_DIFFERING_FRACTION = 0.001
 
 WEIGHTED_NMS = "weighted_nms"
-R_TREE = "powerboxes"
+R_TREE = "powerboxes"  # the label of the library whose NMS uses an R-tree
 PEER_FUNCTIONS = {
     "torchvision": peers.nms_torchvision,
     "OpenCV": peers.nms_opencv,
@@ -174,7 +175,7 @@ def generate_random_heads(
 
 
 def measure_peak_megabytes(function: Callable[[Any], object], argument: object) -> float:
-    """Return the largest amount of memory that one call has allocated at any moment."""
+    """Return the most memory that one call of the function holds at any moment."""
     tracemalloc.start()
     function(argument)
     _, peak_bytes = tracemalloc.get_traced_memory()
@@ -183,5 +184,5 @@ def measure_peak_megabytes(function: Callable[[Any], object], argument: object) 
 
 
 def call_with(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
-    """Call a function with several arguments. The timing functions pass only one value."""
+    """Call a function with unpacked arguments, because `harness` passes it only one value."""
     return function(*arguments)

@@ -1,8 +1,8 @@
-"""The peers: other implementations of npyolox's work, against which the benchmarks time it.
+"""The peers: other implementations of npyolox's work, which the benchmarks compare npyolox with.
 
-``install_peers.sh`` installs the libraries that they need. This module can be imported without
-those libraries, but its functions can only be called if `INSTALLED` is true. Importing it limits
-PyTorch and OpenCV to one thread.
+``install_peers.sh`` installs the libraries that the peers need. This module can be imported without
+those libraries, but its functions can only be called if `INSTALLED` is true. Importing the module
+limits PyTorch and OpenCV to one thread.
 
 Every ``postprocess_*`` function takes the network's outputs, the side of its square input, and the
 confidence and IoU thresholds. The outputs are either one flat ``[batch, anchors, 5 + classes]``
@@ -59,7 +59,7 @@ def preprocess_megvii(bgr: np.ndarray, input_size: int) -> np.ndarray:
 def postprocess_megvii_numpy(
     outputs: Outputs, input_size: int, conf: float, iou: float
 ) -> np.ndarray:
-    """Run the steps of Megvii's ONNX demo, which npyolox's preset `megvii-onnx` reproduces."""
+    """Run the steps of Megvii's ONNX demo, which ``preset="megvii-onnx"`` reproduces."""
     (detections,) = postprocess_megvii_numpy_batch(outputs, input_size, conf, iou)
     return detections
 
@@ -79,7 +79,7 @@ def postprocess_megvii_numpy_batch(
 def postprocess_megvii_torch(
     outputs: Outputs, input_size: int, conf: float, iou: float
 ) -> np.ndarray:
-    """Run Megvii's PyTorch decoding and NMS, which npyolox's preset `megvii` reproduces."""
+    """Run Megvii's PyTorch decoding and NMS, which ``preset="megvii"`` reproduces."""
     (detections,) = postprocess_megvii_torch_batch(outputs, input_size, conf, iou)
     if detections is None:
         return np.empty((0, 6))
@@ -92,14 +92,14 @@ def postprocess_megvii_torch(
 def postprocess_megvii_torch_batch(
     outputs: Outputs, input_size: int, conf: float, iou: float
 ) -> list[torch.Tensor | None]:
-    """Return Megvii's ``[N, 7]`` tensor for each image of a batch, or None if it has no objects."""
+    """Return Megvii's ``[N, 7]`` tensor for each image of a batch, or None for an empty image."""
     if len(outputs) == 1:
         predictions = torch.from_numpy(outputs[0])
     else:
         channels_first = _join_heads_in_torch(outputs)
         channels_first[:, OBJECTNESS:].sigmoid_()
         predictions = channels_first.permute(0, 2, 1)
-    # The method `decode_outputs` reads only these two attributes, so no real head is needed.
+    # `YOLOXHead.decode_outputs` reads only `hw` and `strides`, so a stand-in can replace the head.
     grid_shapes = [(input_size // stride, input_size // stride) for stride in STRIDES]
     head = SimpleNamespace(hw=grid_shapes, strides=STRIDES)
     decoded = YOLOXHead.decode_outputs(head, predictions, predictions.type())
@@ -121,7 +121,7 @@ def run_megvii_loop(session: Any, paths: list[str]) -> list[np.ndarray]:
 class OpenVinoSession:
     """Runs a model on OpenVINO at its default precision, in place of an onnxruntime session.
 
-    It has only the two methods that Megvii's demo calls.
+    This class has only the two methods that Megvii's demo calls.
     """
 
     def __init__(self, model_path: str, input_size: int) -> None:
@@ -181,11 +181,12 @@ def postprocess_hand_tuned(
 
     class_ids = predictions[:, FIRST_CLASS:].argmax(axis=1)
     objectness = predictions[:, OBJECTNESS]
-    best_class = predictions[np.arange(len(predictions)), class_ids + FIRST_CLASS]
+    best_class_value = predictions[np.arange(len(predictions)), class_ids + FIRST_CLASS]
     if has_raw_heads:
-        scores = 1 / ((1 + np.exp(-objectness)) * (1 + np.exp(-best_class)))  # two sigmoids
+        # Both values are logits, so the score is the product of their sigmoids.
+        scores = 1 / ((1 + np.exp(-objectness)) * (1 + np.exp(-best_class_value)))
     else:
-        scores = objectness * best_class
+        scores = objectness * best_class_value
 
     candidates = (scores >= conf).nonzero()[0]
     scores = scores.take(candidates)
@@ -219,7 +220,7 @@ def postprocess_torch_weighted(
 ) -> np.ndarray:
     """Do the work of npyolox's `decode_outputs` and `non_max_suppression` in PyTorch.
 
-    Like those functions, it takes raw heads and returns boxes as fractions of the input size.
+    Like those two functions, this one takes raw heads and gives boxes as fractions of the input.
     """
     logits = _join_heads_in_torch(heads)[0].T
     cells, strides = _split_grid(torch.from_numpy(_make_grid(input_size)))

@@ -19,7 +19,7 @@ class Table:
         self.title = title
         self.header = header
         self.rows: list[Sequence[object]] = []
-        self.speed_ups: dict[str, float] = {}  # the bars of the plot, by their labels
+        self.speed_ups: dict[str, float] = {}  # the bars that run.py plots, by their labels
 
     def add_row(self, *cells: object) -> None:
         """Append a row and print it."""

@@ -1,7 +1,7 @@
 """Run the benchmark suites, and print their results.
 
 A suite is a module in this folder with a function `run_suite`, which returns a list of tables. The
-suites compare npyolox with its peers: other libraries that do the same work, if they are installed.
+suites compare npyolox with its peers (other libraries that do the same work), if installed.
 With --write, the tables and a plot replace those in the docs. docs/benchmarks.md gives the method.
 """
 
@@ -16,8 +16,8 @@ import platform
 import re
 from pathlib import Path
 
-# NumPy and onnxruntime read these variables when they are imported. Every implementation gets one
-# BLAS thread, and onnxruntime sends no telemetry.
+# NumPy and onnxruntime read these variables on import, so this line precedes the imports below. It
+# gives every implementation one BLAS thread, and turns off onnxruntime's telemetry.
 os.environ.update(OPENBLAS_NUM_THREADS="1", ORT_DISABLE_TELEMETRY="1")
 
 import peers
@@ -104,7 +104,7 @@ def describe_machine() -> str:
 
 
 def read_cpu_name() -> str:
-    """Return the CPU's model name. On Linux, `platform.processor` does not give it."""
+    """Return the CPU's model name, which on Linux is in /proc and not in `platform.processor`."""
     cpu_info = Path("/proc/cpuinfo")
     if cpu_info.exists():
         model_name = re.search(r"model name\s*: (.*)", cpu_info.read_text())

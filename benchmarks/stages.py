@@ -2,6 +2,9 @@
 
 Post-processing is timed on a real model's outputs for each photo. Before any timing, each peer
 (another library's implementation) is checked to give the same results as npyolox.
+
+A model's outputs are either flat (one row for each anchor) or raw heads (one map of logits for each
+stride). The test data is the folder of real models and photos that NPYOLOX_TEST_DATA names.
 """
 
 from __future__ import annotations
@@ -79,10 +82,11 @@ def run_suite() -> list[ComparisonTable]:
 def add_postprocess_rows(
     table: ComparisonTable, work: str, model_name: str, conf: float, iou: float
 ) -> None:
-    """Compare `postprocess` with the common peers, with the hand-tuned peer, and with hard NMS.
+    """Compare `postprocess` with the ordinary peers, with the hand-tuned peer, and with hard NMS.
 
     By default `postprocess` runs weighted NMS, which averages overlapping boxes. The peers run
-    hard NMS, which only drops them, so the third row shows what the averaging costs.
+    hard NMS, which only drops the weaker boxes. The third row compares npyolox's weighted NMS with
+    its own hard NMS, to show what the averaging costs.
     """
     outputs_by_photo, input_size = compute_network_outputs(model_name)
     postprocess = partial(
@@ -162,7 +166,7 @@ def combine_scores(detections: np.ndarray) -> np.ndarray:
 
 
 def add_preprocess_rows(table: ComparisonTable) -> None:
-    """Compare `preprocess` with Megvii's, for two photo sizes and two input sizes."""
+    """Compare `preprocess` with Megvii's `preproc`, for two photo sizes and two input sizes."""
     for width, height in [(640, 480), (1920, 1080)]:
         images = [np.array(open_rgb(path).resize((width, height))) for path in photo_paths()[:24]]
         for input_size in [416, 640]:

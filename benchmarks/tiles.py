@@ -1,9 +1,9 @@
 """Benchmark suite: finding small objects in very large images.
 
 With ``--tile``, npyolox cuts an image into overlapping tiles, detects objects in each tile and
-merges the results. This suite compares that with shrinking the image to the model's input size,
-with one pass at full resolution, and with the tiling library sahi. The images are mosaics of the
-COCO photos, so the suite needs the test data.
+merges the results. This suite compares ``--tile`` with shrinking the image to the model's input
+size, with one pass at full resolution, and with the tiling library sahi. The images are mosaics of
+COCO photos, so the suite needs the test data, which is the folder that NPYOLOX_TEST_DATA names.
 """
 
 from __future__ import annotations
@@ -65,7 +65,7 @@ def run_suite() -> list[Table]:
     held_out_set = write_mosaics("held-out", seeds=[3, 4], cell_size=(750, 570))
 
     prepared_model = TEMP_FOLDER / "tiles.onnx"
-    npyolox.prepare(model_path(), prepared_model)  # a prepared model accepts any input size
+    npyolox.prepare(model_path(), prepared_model)  # this copy accepts any input size
     variants = {
         "no tiles": Variant(model_path(), {}, []),
         # 6016 is the mosaic's width, rounded up to a multiple of the largest stride.
@@ -186,7 +186,7 @@ def wrap_in_sahi(detect_tile: Callable[[np.ndarray], Detections]) -> Callable[[s
 
 
 def write_mosaics(name: str, seeds: list[int], cell_size: tuple[int, int]) -> MosaicSet:
-    """Write one mosaic for each seed into a new folder, with the annotations of all of them."""
+    """Write one mosaic for each seed into a new folder, and one annotation file for the set."""
     coco = json.loads(annotations_path().read_text())
     folder = make_temp_subfolder(f"mosaics-{name}")
     image_entries = []
@@ -208,8 +208,8 @@ def build_mosaic(
 ) -> tuple[Image.Image, list[dict[str, Any]]]:
     """Return a mosaic of shuffled photos, and its COCO annotations with ``seed`` as the image id.
 
-    Each photo is scaled to fit a cell of (width, height) pixels. If there are more cells than
-    photos, the photos are repeated.
+    Each photo is scaled to fit one cell of a grid, and ``cell_size`` is (width, height) in pixels.
+    If there are more cells than photos, the photos are repeated.
     """
     cell_width, cell_height = cell_size
     cell_origins = [

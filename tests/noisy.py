@@ -1,6 +1,6 @@
 """Imitations of the numerical noise that other hardware and other JPEG decoders cause.
 
-A correct port (another implementation of the steps around the network) rarely reproduces our
+A correct port (another implementation of the steps around the network) rarely reproduces npyolox's
 numbers exactly. The tests of ``npyolox compare`` add these kinds of noise to the port in
 ``opencv_port.py``, to check that noise is not reported as a fault and does not hide a fault.
 This module does not import npyolox.
@@ -77,7 +77,7 @@ def read_with_decoder_noise(path, flags):
 
 
 class Noise(NamedTuple):
-    """One kind of noise. The first two fields are the arguments of `simulate_low_precision`."""
+    """One kind of noise: the arguments for `simulate_low_precision`, and a photo reader."""
 
     mantissa_bits: int | None = None  # None leaves the model unchanged
     rounds_everywhere: bool = False
@@ -94,7 +94,7 @@ NOISES = {
 
 
 def noisy_port(path, noise, centered=False):
-    """Return a port for the model at ``path``, with the noise that a key of `NOISES` names."""
+    """Return a port for the model at ``path``, with the noise ``NOISES[noise]`` added."""
     mantissa_bits, rounds_everywhere, decoder = NOISES[noise]
     if mantissa_bits is None:
         return OpenCvPort(path, centered, decoder)

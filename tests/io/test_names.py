@@ -15,10 +15,11 @@ from npyolox.model.official import SHAPES_MODEL
 # would turn "no" into False and "007" into 7, "red car" has a space, and "猫" is not ASCII.
 NAMES = ("no", "red car", "猫", "007", "e", "f", "g", "h", "i")
 
-# The ids have gaps, as COCO's do.
+# The category ids have gaps, as COCO's do, so they cannot serve as class ids.
 CATEGORIES = [
     {"id": 3 * i + 1, "name": name, "supercategory": "all"} for i, name in enumerate(NAMES)
 ]
+# Roboflow's exports start with a category that is only the supercategory of the real classes.
 ROBOFLOW_DUMMY_CATEGORY = {"id": 0, "name": "all"}
 
 TEXT_BY_FILE_NAME = {
@@ -41,7 +42,10 @@ TEXT_BY_FILE_NAME = {
 
 @pytest.fixture
 def model_with_unused_classes(tmp_path):
-    """The path of the nine-class shapes model, exported with outputs for 80 classes."""
+    """The path of the nine-class shapes model, exported with outputs for 80 classes.
+
+    The tests below call this a custom model with 80 outputs. Only nine of the outputs are trained.
+    """
     return derive_model(SHAPES_MODEL, "megvii", tmp_path, 80)
 
 

@@ -1,8 +1,9 @@
 """The ``--form`` option of ``npyolox compare``, which describes the files of a port.
 
-A port is a user's own implementation of the YOLOX pipeline. Its files do not always show what
-their numbers mean: four numbers may be two corners, or a corner and a size. The user states such
-facts with ``--form field=value,...``, and the readers of tables and tensors apply them.
+A port is a user's own implementation of the YOLOX pipeline. The files that a port writes do not
+always show what their numbers mean: four numbers may be two corners, or a corner and a size. The
+user settles such questions with ``--form field=value,...``, which the readers of tables and tensors
+then follow.
 """
 
 from __future__ import annotations
@@ -33,16 +34,17 @@ class PortFormat:
             ``class:score:y1:x1:y2:x2``.
         box: The format of the four numbers of a box.
         units: Whether boxes are in pixels of the photo, in pixels of the model's input, or in
-            fractions of one of these.
+            fractions of the photo's or the input's size.
         scores: Whether scores go up to 1 or up to 100.
-        dtype: The data type of the values in raw output files.
+        dtype: The data type of the values in raw output files, which are headerless dumps of the
+            model's output tensors.
         scale: The quantisation scale of the outputs: one value for all of them, or one for each
             output, as in ``0.1/0.2/0.1``.
         zero_point: The quantisation zero point of the outputs, written like ``scale``.
         input_scale: The quantisation scale of the input tensor.
         input_zero_point: The quantisation zero point of the input tensor.
-        transposed: Whether raw output files have the channel axis at the opposite end from the
-            model's outputs, such as ``[1, 85, 8400]`` instead of ``[1, 8400, 85]``.
+        transposed: Whether raw output files have the channel axis first where the model has it
+            last, or the reverse, such as ``[1, 85, 8400]`` instead of ``[1, 8400, 85]``.
     """
 
     columns: str = ""
@@ -64,7 +66,7 @@ class PortFormat:
         """Parse ``field=value,...``. Fields that the text does not mention keep their defaults."""
         if not text:
             return cls()
-        # NamedConventions parses "name,field=value,...", so the defaults are given a name.
+        # NamedConventions parses "name,field=value,...", so register the defaults under a name.
         return NamedConventions("form", {"default": cls()}).resolve(f"default,{text}")
 
     def quantization(self, index: int, count: int) -> tuple[float, float]:

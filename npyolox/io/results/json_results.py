@@ -1,7 +1,7 @@
-"""Read results from JSON text, for `readers.read_results`.
+"""Read stored detections from JSON text, for `readers.read_results`.
 
 The text may be one list, JSON Lines, pretty-printed objects, or several such files joined
-together. Its items are in one of three formats:
+together. The items are in one of three formats:
 
 - npyolox's JSONL records: one object for each image, with a list of ``"detections"``;
 - COCO results: one object for each detection, with an ``"image_id"``;
@@ -39,7 +39,8 @@ def read_json_results(
 ) -> ResultStream:
     """Recognise the format from the keys of the first object, and return the file's entries.
 
-    ``form`` and ``class_names`` apply only to a table; see `table.read_text_table`.
+    ``form`` (the user's description of the columns and boxes) and ``class_names`` are used only if
+    the items are the rows of a table; see `table.read_text_table`.
     """
     if not text.strip() and path.suffix.lower() == ".json":
         raise InputError(f"{path}: not valid JSON: the file is empty; write [] for no detections")
@@ -76,8 +77,8 @@ def _read_entries(
     soon as the object is decoded. For 500,000 COCO detections in a 53 MB file, the process then
     peaks at 219 MB, compared with 331 MB for a plain ``json.load``.
 
-    A malformed object is left in place and parsed again in the loop, so that the error is raised
-    when the caller reaches that entry and can report the entry's number.
+    A malformed object stays a dict and is parsed again when it is yielded. The error is then raised
+    only when the caller reaches that entry, so the caller can report the entry's number.
     """
 
     def parse_if_entry(json_object: JsonObject) -> ResultEntry | JsonObject:
@@ -147,5 +148,5 @@ def _parse_coco_result(result: JsonObject) -> ResultEntry:
     image_id = result["image_id"]
     if isinstance(image_id, float):
         image_id = int(image_id)
-    image_key = sys.intern(str(image_id))  # All detections of an image share one string.
+    image_key = sys.intern(str(image_id))  # One shared string for each image saves memory.
     return ResultEntry(image_key, array("d", [left, top, right, bottom, score, category_id]))

@@ -2,7 +2,7 @@
 
 This is the second step of reading a table of detections (see `table`). The columns are taken from
 the ``--form columns=...`` option if the user gave it, otherwise from the header. A table without
-a header must have the default order of columns.
+a header must have the default order: x1, y1, x2, y2, confidence, class_id.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from npyolox.io.results.rows import ROW_COLUMN_NAMES, ROW_LENGTH
 from npyolox.io.results.table_numbers import count_numbers, looks_like_number
 
 # The names that a header may use for each column, after `normalize_column_name`. If a header has
-# several aliases of one column, the alias that is listed first is used.
+# several aliases of one column, the alias that is listed first here is used.
 _COLUMN_ALIASES = {
     "source": ("source", "image", "file", "filename", "imagename", "path"),
     "x1": ("x1", "xmin", "left"),
@@ -50,8 +50,8 @@ class TableColumns(NamedTuple):
 
     Attributes:
         cell_count: How many cells the first line of the table has.
-        number_indices: The index of each number of a result row, by column name. The order is that
-            of a result row: the four box columns, ``confidence`` and ``class_id``.
+        number_indices: The index of each of a detection's six numbers, by column name. The keys are
+            in this order: the four box columns, ``confidence`` and ``class_id``.
         box_form: The format of the four box columns. It is never ``auto``.
         source_index: The index of the photo's name, if the table has that column.
         class_name_index: The index of the class name, if the table has that column.
@@ -75,7 +75,8 @@ def is_header(first_cells: list[str]) -> bool:
 def map_columns(first_cells: list[str], form: PortFormat, location: str) -> TableColumns:
     """Return the meaning of a table's columns, given the cells of its first line.
 
-    ``location`` names the file and that line, for error messages.
+    ``form`` holds the user's ``--form`` option. ``location`` names the file and the first line, for
+    error messages.
     """
     if form.columns:
         stated_header = form.columns.split(":")
@@ -112,7 +113,7 @@ def normalize_column_name(name: str) -> str:
 
 
 def find_known_columns(header: list[str]) -> dict[str, int]:
-    """Return the index of each column that the header has, by the column's standard name."""
+    """Return the index of each column that the header has, by its `_COLUMN_ALIASES` key."""
     normalized_header = [normalize_column_name(cell) for cell in header]
     indices = {}
     for name, aliases in _COLUMN_ALIASES.items():
@@ -136,10 +137,11 @@ def _indices_from_header(header: list[str], location: str) -> dict[str, int]:
     indices = find_known_columns(header)
     if "class_name" in indices:
         if "class_id" not in indices:
-            # The row parser looks up each name among the model's classes to get the id.
+            # The row parser in `table` gets the id by finding the name among the model's classes.
             indices["class_id"] = indices["class_name"]
         elif indices["class_id"] == indices["class_name"]:
-            # A "label" column matched both. Its cells may be numbers, so they are not class names.
+            # "label" is an alias of both columns. Such a column may hold ids rather than names, so
+            # treat it only as the class_id column.
             del indices["class_name"]
 
     required = ("confidence", "class_id") if _find_box_columns(indices) else ROW_COLUMN_NAMES
@@ -156,7 +158,7 @@ def _indices_from_header(header: list[str], location: str) -> dict[str, int]:
 
 
 def _indices_in_default_order(first_cells: list[str], location: str) -> dict[str, int]:
-    """Return the indices for a table without a header: an optional source, then six numbers."""
+    """Return the indices for a table without a header: an optional photo name, six numbers."""
     has_extra_cells = any(first_cells[ROW_LENGTH:])
     has_source = has_extra_cells and not looks_like_number(first_cells[0])
     names = ("source", *ROW_COLUMN_NAMES) if has_source else ROW_COLUMN_NAMES

@@ -2,8 +2,9 @@
 
 The point or comma before the decimals is called the decimal mark. The other of the two characters
 may separate thousands, so a coordinate such as ``1,250`` can mean 1.25 or 1250. The mark is taken
-from a number that has only one meaning, and is never guessed from the size of the values. `table`
-calls this module before it parses the numbers of a batch of lines.
+from a number that can be read in only one way; such a number is said to show the mark. The mark is
+never guessed from the size of the values. The module `table` asks for the mark before it parses
+each batch of lines.
 """
 
 from __future__ import annotations
@@ -42,8 +43,8 @@ class DecimalMarkFinder:
     def uses_decimal_comma(self, lines: list[TableLine]) -> bool:
         """Return whether a batch has decimal commas.
 
-        A batch in which no number shows the mark has the mark of the earlier batches. If those did
-        not show the mark either, a point is a decimal point, and a comma raises `InputError`.
+        A batch in which no number shows the mark has the mark of the earlier batches. If no batch
+        has shown the mark yet, a point is a decimal point, and a comma raises `InputError`.
         """
         self._decimal_mark = self._find_decimal_mark(lines) or self._decimal_mark
         if self._decimal_mark is None:
@@ -62,7 +63,7 @@ class DecimalMarkFinder:
                 return mark
 
         marks = {_read_decimal_mark(cell.text) for cell in self._find_cells_with_marks(lines)}
-        # If both marks occur, the point is taken, so that the parser refuses the decimal commas.
+        # If both marks occur, take the point. `table` then refuses the numbers with decimal commas.
         for mark in (".", ","):
             if mark in marks:
                 return mark
@@ -79,7 +80,7 @@ class DecimalMarkFinder:
                 )
 
     def _find_cells_with_marks(self, lines: Iterable[TableLine]) -> Iterator[_NumberCell]:
-        """Yield each number that has a point or a comma. The parser reports malformed cells."""
+        """Yield each number that has a point or a comma. `table` reports malformed cells."""
         for line in lines:
             for column_name, index in self._number_indices.items():
                 text = line.cells[index] if index < len(line.cells) else ""
@@ -89,7 +90,7 @@ class DecimalMarkFinder:
 
 
 def _read_decimal_mark(number: str) -> str | None:
-    """Return the mark that a number with a point or comma shows, or ``None`` if it is ambiguous."""
+    """Return the decimal mark of a number with a point or comma, or ``None`` if ambiguous."""
     if _AMBIGUOUS_NUMBER.fullmatch(number):
         return None
     # A character that occurs twice separates thousands, so the other character is the mark.

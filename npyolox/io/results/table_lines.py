@@ -27,13 +27,13 @@ _DELIMITERS = (";", "\t", "|", ",", " ")
 _SAMPLE_CHARACTERS = 5000
 _SAMPLE_LINES = 50
 
-# A line is part of the table, and not a title, if it has this many numbers or this many known
-# column names. Both limits are chosen, not measured.
+# A line is part of the table, and not a title, if it has at least this many numbers or at least
+# this many known column names. Both limits are chosen, not measured.
 _MIN_NUMBERS_IN_DATA_LINE = 3
 _MIN_KNOWN_COLUMNS_IN_HEADER = 2
 
-# A JSON object may hold a box as a list of four numbers. This table gives the column names of
-# those numbers for each key that such a list may have.
+# A JSON object may hold a box as a list of four numbers, under one of these keys. The key gives
+# the column names of the four numbers.
 _COLUMNS_OF_JSON_BOX = {
     "box": ("x1", "y1", "x2", "y2"),
     "bbox": ("x1", "y1", "x2", "y2"),
@@ -89,7 +89,7 @@ def lines_from_items(items: list[Any], path: Path) -> Iterator[TableLine]:
 
 
 def _find_delimiter(text: str) -> str:
-    """Return the delimiter under which the most lines look like a header or like data."""
+    """Return the delimiter that makes the most lines look like a header or like data."""
     sample = text[:_SAMPLE_CHARACTERS]
 
     def count_table_lines(delimiter: str) -> int:
@@ -118,8 +118,8 @@ def _split_lines(text: str, delimiter: str) -> Iterator[TableLine]:
             if any(cells):
                 yield TableLine(reader.line_num, cells)
     except csv.Error:
-        # Do not raise here, because the delimiter may only be a wrong candidate. If the delimiter
-        # is right, the row parser rejects this one-cell line and reports its number.
+        # Do not raise here, because `_find_delimiter` also tries wrong delimiters. If the delimiter
+        # is right, the row parser in `table` rejects this one-cell line and reports its number.
         yield TableLine(reader.line_num, ["unreadable"])
 
 

@@ -1,6 +1,6 @@
-"""Read results from YOLO label files, for `readers.read_results`.
+"""Read stored detections from YOLO label files, for `readers.read_results`.
 
-Each photo has a ``.txt`` file that is named after it, with one ``class cx cy w h confidence`` line
+Each photo has a ``.txt`` file with the same stem, which has one ``class cx cy w h confidence`` line
 for each detection. The box is given in fractions of the photo's size. These files do not state
 that size, so the boxes stay fractions until `Results.detections` is called with the photo's shape.
 """
@@ -24,9 +24,9 @@ def is_label_file(path: Path) -> bool:
 def looks_like_yolo_labels(text: str) -> bool:
     """Return whether the first line of a text is a YOLO label rather than a row of a table.
 
-    A label starts with an integer class id and ends with a fraction, whereas a table row ends with
-    the class id. A label without a confidence is recognised too, so that `parse_yolo_results` can
-    report that the confidence is missing.
+    A label starts with an integer class id and ends with a fraction, whereas a row of a CSV-like
+    table ends with the class id. A label without a confidence is recognised too, so that
+    `parse_yolo_results` can report that the confidence is missing.
     """
     first_line, _, _ = text.lstrip().partition("\n")
     values = first_line.split()

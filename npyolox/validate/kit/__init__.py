@@ -1,7 +1,8 @@
 """The conformance kit: test cases, written as files, that a port in any language can answer.
 
 A port is another implementation of the YOLOX pipeline. ``npyolox vectors`` writes the kit, the port
-adds its answers, and ``npyolox vectors --check`` grades them. docs/vectors.md describes the files.
+adds its own results, called answers, and ``npyolox vectors --check`` grades the answers.
+docs/vectors.md describes the files.
 
 - `case` defines a test case.
 - `cases` lists the standard cases, which the modules named ``*_cases`` build.

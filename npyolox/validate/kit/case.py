@@ -1,7 +1,8 @@
 """Define a test case of the conformance kit, and the helpers that the case builders share.
 
-A case tests one stage of the pipeline, such as preprocessing or NMS. Its expected results normally
-come from `npyolox.reference`, the plain implementation that serves as the specification.
+The kit is a folder of test cases for a port, which is another implementation of the YOLOX pipeline.
+A case tests one stage, such as preprocessing or NMS. The expected results normally come from
+`npyolox.reference`, the plain implementation that serves as the specification.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from npyolox.stages.preprocess import resize_into
 
 NamedArrays = dict[str, Array]
 
-# Few models need these fields of a layout, so a case lists them only where they are set.
+# Few models need these fields of a layout, so a case lists each field only if it is set.
 _OPTIONAL_LAYOUT_FIELDS = ("root", "columns")
 
 
@@ -31,10 +32,10 @@ class Case:
     Attributes:
         name: The case's unique name, which is also the name of its folder in the kit.
         stage: The stage that the case tests, one of `npyolox.validate.kit.selection.STAGES`.
-        rule: What the case tests, in words. It is shown when a port fails the case.
+        rule: What the case tests, in words. This text is shown when a port fails the case.
         inputs: The input arrays by name.
         expected: The expected arrays by name, or ``None`` if a port must refuse the inputs.
-        settings: The stage's parameters, such as the preprocessing recipe, as JSON data.
+        settings: The stage's parameters, such as its thresholds, as JSON data.
         files: The inputs that are not arrays, such as an image file, by file name.
     """
 
@@ -76,10 +77,10 @@ def name_outputs(outputs: list[Array]) -> NamedArrays:
 def reference_preprocess(
     image: Array, input_shape: Shape, recipe: Recipe
 ) -> tuple[Array, reference.Letterbox]:
-    """Return the ``[1, 3, H, W]`` input tensor for an RGB image, and the image's letterbox.
+    """Return the ``[1, 3, H, W]`` input tensor for an RGB image, and the image's place in it.
 
     `npyolox.reference` implements only OpenCV's linear resize. If the recipe (the preprocessing
-    settings) names another filter, the reference is given npyolox's regular resize function.
+    settings) names another filter, the reference borrows the resize function that `Detector` uses.
     """
     if recipe.resize == "opencv-linear":
         return reference.preprocess(image, input_shape, recipe)

@@ -1,6 +1,8 @@
 """Write one case of the conformance kit to its folder, and describe it for the kit's manifest.
 
-`npyolox.validate.kit.folder.write_kit` calls `write_case` for each case. The folder holds:
+The kit is a set of test cases for a port, which is another implementation of the YOLOX pipeline.
+The manifest is the JSON file that lists the cases. `npyolox.validate.kit.folder.write_kit` calls
+`write_case` for each case. A case's folder holds:
 
     settings.txt    the stage and its settings, one name and value on each line
     inputs/         each input array as NAME.npy, NAME.bin and NAME.shape, and any input files
@@ -19,8 +21,8 @@ import numpy as np
 from npyolox._base.arrays import Array
 from npyolox.validate.kit.case import Case, NamedArrays
 
-# A float in an answer passes if it is within atol + rtol * |expected|. These tolerances allow for
-# float32 rounding in a different order of operations. They are chosen, not measured.
+# A float from a port passes if its error is at most atol + rtol * |expected|. The tolerances allow
+# for float32 rounding in a different order of operations. They are chosen, not measured.
 _FLOAT_TOLERANCES_BY_STAGE = {
     "preprocess": {"atol": 1e-4, "rtol": 0},
     "inference": {"atol": 1e-3, "rtol": 1e-3},
@@ -66,7 +68,7 @@ def _write_arrays(folder: Path, arrays: NamedArrays) -> dict[str, dict[str, Any]
     specs = {}
     for name, array in arrays.items():
         stored_array = np.ascontiguousarray(array, _stored_dtype(array))
-        # np.save writes to memory first, because it does not always report a full disk.
+        # Save to memory first, because np.save on a file does not always report a full disk.
         npy_buffer = io.BytesIO()
         np.save(npy_buffer, stored_array)
         (folder / f"{name}.npy").write_bytes(npy_buffer.getvalue())

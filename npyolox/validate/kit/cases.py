@@ -1,4 +1,8 @@
-"""List the standard cases of the conformance kit, which ``npyolox vectors -o DIR`` writes."""
+"""List the standard cases of the conformance kit, which ``npyolox vectors -o DIR`` writes.
+
+The kit is a folder of test cases for other implementations of the YOLOX pipeline. Some cases use
+the embedded model, which is the tiny model that ships inside the package.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +36,7 @@ def standard_cases() -> Iterator[Case]:
 
 
 def _sigmoid_case() -> Case:
-    # In float32, the sigmoid of 17 rounds to exactly 1, and exp(89) overflows.
+    # 17 and 89 are limits of float32: the sigmoid of 17 rounds to exactly 1, and exp(89) overflows.
     logits = np.array([-np.inf, -1000, -89, -17, -1, 0, 1e-4, 1, 17, 89, 1000], np.float32)
     return make_case(
         stage="sigmoid",

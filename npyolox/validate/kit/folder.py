@@ -1,8 +1,9 @@
 """Write a conformance kit to a folder, and grade the answers that a port has added to it.
 
-A port is another implementation of the YOLOX pipeline, in any language. The ``npyolox vectors``
-command calls both functions. A kit has a subfolder for each case, and a manifest.json that lists
-the cases. docs/vectors.md describes the format.
+A kit is a set of test cases for a port, which is another implementation of the YOLOX pipeline. The
+answers are the port's results. A kit has a subfolder for each case, and a manifest.json that lists
+the cases; docs/vectors.md describes the format. The ``npyolox vectors`` command calls `write_kit`
+and `grade_kit`.
 """
 
 from __future__ import annotations
@@ -34,7 +35,8 @@ class Grade(NamedTuple):
 
     Attributes:
         case: The name of the case.
-        verdict: ``pass``, ``fail``, or ``skipped`` if the port answered no case of that stage.
+        verdict: ``pass``, ``fail``, or ``skipped`` if the port answered no case of the same
+            pipeline stage.
         reason: Why the case failed. It is empty for the other verdicts.
     """
 
@@ -77,8 +79,8 @@ def grade_kit(folder: PathLike, selection: CaseSelection | None = None) -> list[
     """Grade a port's answers, and return a grade for each selected case.
 
     The expected values are read from the kit and not recomputed, so a kit stays valid with later
-    releases. A port may leave out whole stages. But once it has answered one case of a stage, every
-    unanswered case of that stage fails, so that a crash cannot pass unnoticed.
+    releases. A port may leave out whole stages. But once the port has answered one case of a stage,
+    every unanswered case of that stage fails, so that a crash cannot pass unnoticed.
     """
     entries = _read_manifest_entries(folder)
     if selection is not None:

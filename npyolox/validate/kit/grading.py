@@ -1,7 +1,9 @@
 """Compare a port's answers to one case of the conformance kit with the case's expected values.
 
-`npyolox.validate.kit.folder.grade_kit` calls `describe_failure` for each case. The expected values
-and the tolerances are read from the kit, where `npyolox.validate.kit.case_files` wrote them.
+The kit is a folder of test cases for a port, which is another implementation of the YOLOX pipeline.
+The answers are the arrays that the port computed. `npyolox.validate.kit.folder.grade_kit` calls
+`describe_failure` for each case. The expected values and the tolerances are read from the kit,
+where `npyolox.validate.kit.case_files` wrote them.
 """
 
 from __future__ import annotations
@@ -62,6 +64,7 @@ def _describe_difference(answer: Array, expected: Array, spec: dict[str, Any]) -
     if answer.size != expected.size:
         return f"expected {expected.size} values, got {answer.size}"
     answer = reshape_to_expected(answer, expected.shape, "the answer").astype(np.float64)
+    # `case_files` gives a score tolerance only to the arrays that hold detections.
     is_detection_table = "score_atol" in spec
     if is_detection_table:
         return _describe_missing_detection(answer, expected, spec)
@@ -78,7 +81,7 @@ def _describe_difference(answer: Array, expected: Array, spec: dict[str, Any]) -
 
 
 def _describe_missing_detection(answer: Array, expected: Array, spec: dict[str, Any]) -> str | None:
-    """Name an expected detection that the answer lacks, or return ``None`` if it has them all.
+    """Name an expected detection that the answer lacks, or return ``None`` if none is missing.
 
     Both arrays are ``[N, 6]`` rows with the same ``N``, and the rows may be in any order.
     """

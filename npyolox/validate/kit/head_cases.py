@@ -1,8 +1,10 @@
 """Build the conformance kit's ``decode`` and ``postprocess`` cases from synthetic model outputs.
 
+The kit is a folder of test cases for a port, which is another implementation of the YOLOX pipeline.
+
 The outputs are the raw heads of a model with three classes: one ``[1, 8, h, w]`` tensor of logits
 for each stride. Each cell of a head is an anchor, which predicts one box. Most cases set a few
-anchors by hand, and leave all the others without an object.
+anchors of the finest head (stride 8) by hand, and leave all the other anchors without an object.
 
 A case also names a layout, which is the form in which a model returns its outputs, and a preset,
 which is a set of thresholds and NMS settings. All shapes are (height, width).
@@ -41,7 +43,7 @@ class _Prediction(NamedTuple):
     """One anchor's raw values. The defaults are a confident object of class 0 that fills a cell."""
 
     centre_offset: tuple[float, float] = (0.5, 0.5)  # x and y, in cells
-    log_size: tuple[float, float] = (0, 0)  # width and height, in cells
+    log_size: tuple[float, float] = (0, 0)  # the logarithms of the width and height in cells
     objectness_logit: float = 9
     class_logits: tuple[float, float, float] = (9, -9, -9)
 
@@ -51,7 +53,7 @@ class _Prediction(NamedTuple):
 
 
 class _DecodingEdgeCase(NamedTuple):
-    """A rule of decoding in words, and the predictions that test it, by anchor index."""
+    """A rule of decoding in words, and the predictions (by anchor index) that test the rule."""
 
     name: str
     rule: str
@@ -87,7 +89,7 @@ _DECODING_EDGE_CASES = [
             )
         },
     ),
-    # In float32, the sigmoid of each of these class logits is exactly 1.
+    # In float32, the sigmoid of each of these class logits is exactly 1, so the classes tie.
     _DecodingEdgeCase(
         name="saturated-classes",
         rule="among classes with equal probabilities, the lowest class id is chosen",
@@ -126,7 +128,7 @@ def postprocess_cases() -> Iterator[Case]:
 
 
 def _output_format_cases() -> Iterator[Case]:
-    """Yield cases on the class count, on wrong input sizes, and on outputs that are decoded."""
+    """Yield cases on the class count, on wrong input sizes, and on already decoded outputs."""
     heads_for_416 = _make_heads((416, 416), {161: _Prediction()})
     rule = "an output of shape [1, 3549, 8] has 3 classes"
     yield _postprocess_case("three-classes", rule, heads_for_416, input_shape=(416, 416))
@@ -143,7 +145,8 @@ def _output_format_cases() -> Iterator[Case]:
 def _non_finite_cases() -> Iterator[Case]:
     """Yield cases in which some or all of the anchors hold NaN or infinity."""
     rule = "an anchor that holds NaN is left out, and does not affect other anchors"
-    # Anchor 9 has the same centre as anchor 8, and a higher score.
+    # Anchor 9 has the same centre as anchor 8 and a higher score, so a port that keeps anchor 9
+    # may let it suppress anchor 8.
     nan_width = _Prediction(
         centre_offset=(-0.5, 0.5), log_size=(nan, 0), objectness_logit=12, class_logits=(12, -9, -9)
     )
@@ -178,7 +181,7 @@ def _confidence_threshold_cases() -> Iterator[Case]:
 
 
 def _crowd_cases() -> Iterator[Case]:
-    """Yield cases that run every named preset on the same random, heavily overlapping boxes."""
+    """Yield cases that run every built-in preset on the same random, heavily overlapping boxes."""
     rng = np.random.default_rng(1)
     heads = _make_heads(_WIDE_INPUT, {})
     for head in heads:
@@ -193,7 +196,7 @@ def _crowd_cases() -> Iterator[Case]:
 
 def _scaled_photo_cases() -> Iterator[Case]:
     """Yield cases whose boxes must be mapped back to a photo that is larger than the input."""
-    # Anchors 13 and 62 are in columns 1 and 2, which both photos cover.
+    # Anchors 13 and 62 are in columns 1 and 2, so they lie left of the portrait photo's padding.
     heads = _make_heads(_WIDE_INPUT, {13: _Prediction(), 62: _Prediction(log_size=(0.5, 0.25))})
     for orientation, image_shape in [("landscape", (250, 480)), ("portrait", (480, 250))]:
         rule = f"boxes are mapped back to the pixels of a {orientation} photo"
@@ -203,9 +206,9 @@ def _scaled_photo_cases() -> Iterator[Case]:
 
 
 def _many_candidates_cases() -> Iterator[Case]:
-    """Yield cases in which a port loses an object if it keeps only the best candidates for NMS."""
-    # The finest head has 16 rows and 24 columns. All its anchors but the last predict one box in
-    # the first cell, so NMS leaves one of them. The last anchor is a second, less certain object.
+    """Yield cases in which a port loses an object if it passes only the best boxes to NMS."""
+    # The finest head has 16 rows and 24 columns. All its anchors but the last predict the same box,
+    # which NMS keeps once. The last anchor predicts a second object, and has the lowest score.
     input_shape = (128, 192)
     num_rows, num_columns = 16, 24
     last_anchor = num_rows * num_columns - 1
@@ -221,7 +224,7 @@ def _many_candidates_cases() -> Iterator[Case]:
 
 
 def _make_heads(input_shape: Shape, predictions: Mapping[int, _Prediction]) -> list[Array]:
-    """Return raw heads that hold no object, apart from these anchors of the finest head."""
+    """Return raw heads that hold no object, apart from ``predictions`` in the finest head."""
     height, width = input_shape
     heads = []
     for stride in _STRIDES:
@@ -235,7 +238,7 @@ def _make_heads(input_shape: Shape, predictions: Mapping[int, _Prediction]) -> l
 
 
 def _decode_case(name: str, rule: str, heads: list[Array], input_shape: Shape) -> Case:
-    """Return a case that expects ``[1, A, 5+C]`` rows, with boxes divided by the input's size."""
+    """Return a case that expects one row for each anchor, with boxes as fractions of the input."""
     height, width = input_shape
 
     def compute_expected() -> NamedArrays:

@@ -1,8 +1,9 @@
 """Build the conformance kit's ``preprocess`` and ``unletterbox`` cases.
 
+The kit is a folder of test cases for a port, which is another implementation of the YOLOX pipeline.
 In a ``preprocess`` case a port resizes, pads and normalises an image into the model's input tensor.
-In an ``unletterbox`` case it maps a box from that tensor back to the image. Both stages depend on
-the recipe, which is the set of preprocessing settings that a model was trained with.
+In an ``unletterbox`` case the port maps a box from that tensor back to the image. Both stages
+depend on the recipe, which is the set of preprocessing settings that a model was trained with.
 
 All shapes are (height, width).
 """
@@ -19,7 +20,7 @@ from npyolox._base.arrays import Shape
 from npyolox.conventions.recipes import RECIPES
 from npyolox.validate.kit.case import Case, NamedArrays, make_case, reference_preprocess
 
-# No named recipe stretches the image to fill the input, so the kit adds a recipe that does.
+# No built-in recipe stretches the image to fill the input, so the kit adds a recipe that does.
 _TESTED_RECIPES = {**RECIPES, "stretch": RECIPES.resolve("megvii,placement=stretch")}
 
 
@@ -73,7 +74,7 @@ def _preprocess_case(
 
 
 def _unletterbox_case(recipe_name: str, image_shape: Shape, input_shape: Shape) -> Case:
-    """Return a case whose input is a known box of the image, mapped into the model's input."""
+    """Return a case that gives a box in the model's input pixels, and expects image pixels."""
     recipe = _TESTED_RECIPES[recipe_name]
     letterbox = reference.fit(image_shape, input_shape, recipe)
     scale_x, scale_y = letterbox.scale

@@ -1,6 +1,8 @@
 """Build the conformance kit's ``load`` cases, in which a port reads an image file as upright RGB.
 
-`npyolox.reference` does not read files, so the expected pixels come from `load_image`.
+The kit is a folder of test cases for a port, which is another implementation of the YOLOX pipeline.
+Other cases take their expected values from `npyolox.reference`, but that module does not read
+files, so the expected pixels come from `load_image`.
 """
 
 from __future__ import annotations
@@ -63,7 +65,7 @@ def load_cases() -> Iterator[Case]:
 
 
 def _load_case(file_name: str, rule: str, file_data: bytes) -> Case:
-    """Return a case whose only input is this image file, and which is named after the file."""
+    """Return a case that is named after an image file and has that file as its only input."""
     file_stem, _, _ = file_name.partition(".")
     case = make_case(
         stage="load",

@@ -1,9 +1,13 @@
 """Build conformance kit cases that follow one photo through a real model, stage by stage.
 
-The standard kit has these cases for the embedded model, and ``npyolox vectors -m MODEL IMAGE``
-writes them for a user's model. The network runs in onnxruntime, and `npyolox.reference` computes
-the other stages. The settings come from the model's `Pipeline`: its recipe (how the photo is
-preprocessed), its layout (how the outputs are arranged) and its preset (thresholds and NMS).
+The kit is a folder of test cases for a port, which is another implementation of the YOLOX pipeline.
+The standard kit has these cases for the tiny model that is embedded in the package, and
+``npyolox vectors -m MODEL IMAGE`` writes them for a user's model.
+
+The network runs in onnxruntime, and `npyolox.reference` computes the other stages. The settings
+come from the model's `Pipeline`: the recipe (how the photo is preprocessed), the layout (how the
+outputs are arranged) and the preset (thresholds and NMS). In shapes, A is the number of anchors and
+C is the number of classes.
 """
 
 from __future__ import annotations
@@ -45,15 +49,15 @@ def model_cases(pipeline: Pipeline, image: ImageLike, name: str) -> Iterator[Cas
     """Yield a ``preprocess``, an ``inference``, a ``candidates`` and a ``postprocess`` case.
 
     Args:
-        name: The end of each case's name, as in ``preprocess-NAME``. If it is the embedded model's
-            name, the ``inference`` case includes the model file, which a port would not have.
+        name: The end of each case's name, as in ``preprocess-NAME``. For the embedded model's
+            name, the ``inference`` case includes the model file, because a port has no other copy.
     """
     pixels = load_image(image)
     input_shape = pipeline.input_shape_for(pixels)
     tensor, letterbox = _preprocess(pipeline, pixels)
     recipe_settings = {
         "recipe": asdict(pipeline.info.recipe),
-        "scaled_for": pipeline.info.input_shape,
+        "scaled_for": pipeline.info.input_shape,  # the input shape that sets the photo's scale
     }
     yield Case(
         name=f"preprocess-{name}",
@@ -64,8 +68,8 @@ def model_cases(pipeline: Pipeline, image: ImageLike, name: str) -> Iterator[Cas
         settings=recipe_settings,
     )
 
-    # No confidence threshold is passed, so even a model from `npyolox prepare` computes the class
-    # scores of every anchor, as it does when a port runs it.
+    # Given a confidence threshold, a model from `npyolox prepare` may skip the class scores of some
+    # anchors. A port gets every score from the model, so no threshold is passed here.
     outputs = pipeline.infer(tensor)
     model_file = pipeline.model.file
     model_file_name = Path(model_file.name).name
@@ -119,14 +123,14 @@ def model_cases(pipeline: Pipeline, image: ImageLike, name: str) -> Iterator[Cas
 
 
 def _preprocess(pipeline: Pipeline, pixels: Array) -> tuple[Array, reference.Letterbox]:
-    """Return the ``[1, 3, H, W]`` input tensor for a photo, and the photo's letterbox."""
+    """Return the ``[1, 3, H, W]`` input tensor for a photo, and the photo's place in it."""
     info = pipeline.info
     tensor, letterbox = reference_preprocess(pixels, info.input_shape, info.recipe)
     if not pipeline.rect:
         return tensor, letterbox
 
     # With ``rect``, the photo is scaled as usual but padded only to the next multiple of the
-    # stride. The reference has no such option, so crop the excess padding from its tensor.
+    # stride. The reference always pads to the full input size, so crop the excess padding.
     height, width = pipeline.input_shape_for(pixels)
     rect_offset = pipeline.letterbox_for(pixels).offset
     left, top = np.subtract(letterbox.offset, rect_offset)
@@ -147,7 +151,8 @@ def _decode_any_layout(heads: Heads) -> Array:
         return np.array([[0, 0, 0, 0, _BELOW_ANY_THRESHOLD, 1]], np.float32)
 
     if not layout.activated:
-        # `reference.flatten` applies the sigmoid. It takes heads, so pass the rows as [1, 5+C, A].
+        # The scores are still logits. `reference.flatten` applies the sigmoid, but needs the
+        # channels first, so pass the rows as [1, 5+C, A].
         rows = reference.flatten([rows.T[np.newaxis]])
     if layout.root:  # this model's score is the square root of objectness x class probability
         rows[:, _PROBABILITY_COLUMNS] **= 0.5

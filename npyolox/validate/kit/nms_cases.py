@@ -1,5 +1,7 @@
 """Build the conformance kit's ``nms``, ``weighted-nms`` and ``iou`` cases.
 
+The kit is a folder of test cases for a port, which is another implementation of the YOLOX pipeline.
+
 Both forms of NMS sort the boxes into groups, each consisting of a kept box and the boxes that it
 suppresses. Hard NMS returns the indices of the kept boxes. Weighted NMS also returns the weighted
 mean of each group's boxes. Most of the inputs come from `npyolox.validate.kit.nms_edge_cases`.
@@ -51,12 +53,13 @@ def _make_crowd() -> NmsInput:
     boxes = np.hstack([top_lefts, top_lefts + box_sizes]).astype(np.float32)
     scores = (rng.permutation(box_count) / box_count).astype(np.float32)
     class_ids = rng.integers(3, size=box_count)
-    # Boxes with small integer corners can have an IoU of exactly 0.45, but not of 0.4501.
+    # If an IoU equalled the threshold, rounding would decide whether a box is kept. Boxes with
+    # small integer corners can have an IoU of exactly 0.45, but not of 0.4501.
     return NmsInput(boxes, scores, iou_threshold=0.4501, class_ids=class_ids)
 
 
 def _cases_for_input(name: str, rule: str, nms_input: NmsInput) -> Iterator[Case]:
-    """Yield a hard NMS case, a weighted NMS case and, for some names, an IoU case."""
+    """Yield a hard NMS case, a weighted NMS case and, for `_IOU_CASE_NAMES`, an IoU case."""
     yield _hard_nms_case(name, rule, nms_input)
     # The weights differ from the scores, so a port that uses the scores as weights fails.
     weights = as_floats("scores", nms_input.scores) ** 2
@@ -104,7 +107,7 @@ def _iou_case(name: str, rule: str, boxes: Array) -> Case:
 
 
 def _to_case_inputs(nms_input: NmsInput) -> dict[str, Any]:
-    """Return the inputs of an NMS case, with float16 widened and the class ids filled in."""
+    """Return the inputs of an NMS case, with float16 as float32 and missing class ids as 0."""
     class_ids = nms_input.class_ids
     if class_ids is None:
         class_ids = np.zeros(len(nms_input.boxes), int)

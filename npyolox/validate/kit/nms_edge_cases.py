@@ -1,7 +1,7 @@
 """Small NMS inputs, each of which tests one rule that implementations often get wrong.
 
-The conformance kit turns them into cases in `npyolox.validate.kit.nms_cases`, and
-`npyolox.testing.check_nms` runs a user's Python function on them.
+`npyolox.validate.kit.nms_cases` turns these inputs into test cases for implementations in any
+language, and `npyolox.testing.check_nms` runs a user's Python function on the same inputs.
 """
 
 from __future__ import annotations

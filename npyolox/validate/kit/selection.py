@@ -1,5 +1,6 @@
 """Select the conformance kit's cases that apply to one port.
 
+The kit is a folder of test cases for a port, which is another implementation of the YOLOX pipeline.
 A port usually implements only some stages, with one recipe (preprocessing settings), one preset
 (thresholds and NMS settings) and one layout (arrangement of the model's outputs).
 ``npyolox vectors`` builds a `CaseSelection` from its options, both to write and to grade a kit.
@@ -38,7 +39,7 @@ class CaseSelection:
     Attributes:
         stages: The stages whose cases are kept.
         recipe, preset, layout: A name, or ``None`` to accept any. A case that uses a different
-            recipe, preset or layout is left out. A case that uses none is kept.
+            recipe, preset or layout is left out. A case that needs no such setting is kept.
     """
 
     stages: Sequence[str] = STAGES
@@ -56,8 +57,8 @@ class CaseSelection:
         if stage not in self.stages:
             return False
 
-        # A weighted NMS case has no preset of its own, but a port whose preset uses hard NMS has
-        # no reason to implement that stage.
+        # A weighted NMS case lists no preset, so the loop below would always keep the case. But a
+        # port needs weighted NMS only if the selected preset uses it.
         if stage == "weighted-nms" and self.preset:
             return bool(selected_settings["preset"]["merge"] == "weighted")
 

@@ -1,4 +1,4 @@
-"""Tests of the names that photos have in result files, both when writing and when reading."""
+"""Tests of the names that photos get in output files, and of pairing such names with photos."""
 
 import pytest
 
@@ -13,8 +13,8 @@ def test_photos_are_paired_with_names_that_were_written_on_another_machine():
         "/srv/right/a.jpg": "right/a.jpg",
         "/srv/b.png": "b",
     }
-    photos_without_a_name = ["/srv/middle/a.jpg", "c.jpg"]
-    photos = [*name_by_photo, *photos_without_a_name]
+    photos_that_match_no_name = ["/srv/middle/a.jpg", "c.jpg"]
+    photos = [*name_by_photo, *photos_that_match_no_name]
     assert pair_names(photos, name_by_photo.values()) == name_by_photo
 
 

@@ -1,4 +1,4 @@
-"""Tests that `read_results` reads tables and JSON in their usual forms, and explains bad files."""
+"""Tests that `read_results` reads detections from tables and JSON, and explains bad files."""
 
 import json
 from pathlib import Path
@@ -21,7 +21,10 @@ SECOND_ROW = [5, 6, 7, 8, 0.5, 0]
 
 
 def write_and_read(file_name, text):
-    """Save the text as a results file, and return the rows that are read back, by image key."""
+    """Save the text as a results file, and return the rows that are read back for each image.
+
+    The key is the image's name or id, or None if the file does not name an image.
+    """
     Path(file_name).write_bytes(text.encode())
     return {key: rows.tolist() for key, rows in read_results(file_name).rows.items()}
 
@@ -144,6 +147,7 @@ def test_a_record_whose_source_is_not_a_string_is_refused(source):
         write_and_read("a.jsonl", json.dumps({"source": source, "detections": []}))
 
 
+# One image's record in version 1 of npyolox's JSONL format.
 VERSION_1_LINE = (
     '{"version": 1, "source": "a.jpg", "width": 9, "height": 9, "detections": [{"box": '
     '[5.0, 6.0, 7.0, 8.0], "confidence": 0.5, "class_id": 0, "class_name": "person"}]}\n'
@@ -174,7 +178,7 @@ JSON_VARIANTS = {
 
 
 @pytest.mark.parametrize("variant", JSON_VARIANTS)
-def test_every_variant_of_json_gives_the_same_rows(variant):
+def test_every_variant_of_coco_json_gives_the_same_rows(variant):
     assert write_and_read("a.json", JSON_VARIANTS[variant]) == {"1": [FIRST_ROW], "2": [SECOND_ROW]}
 
 

@@ -1,7 +1,11 @@
 """Test the conformance kit: the cases that ``npyolox vectors`` writes, and how it grades answers.
 
-A port is another implementation of the pipeline, which writes its results into each case's
-``answers`` folder. Here the tests, npyolox's own functions and a C program play that role.
+The kit is a folder of test cases for a port, which is another implementation of the pipeline. A
+port writes its results, called answers, into each case's ``answers`` folder. Here the port is
+played by copies of the expected files, by npyolox's own functions, or by a C program.
+
+A case may specify a recipe (preprocessing settings), a preset (thresholds and NMS settings) and a
+layout (the arrangement of the model's outputs). "shapes" is the tiny model inside the package.
 """
 
 import json
@@ -151,7 +155,7 @@ def test_correct_answers_pass_and_wrong_or_missing_answers_fail(kit, cli, suffix
 
 
 def answer_with_npyolox(stage, inputs, settings):
-    """Answer a case with npyolox's public functions. A stage that has none gets no answer."""
+    """Answer a case with npyolox's public functions. Return {} if the stage has no function."""
     recipe = npyolox.Recipe(**settings.get("recipe", {}))
     input_shape = tuple(inputs.get("input_shape", ()))
     outputs = [array for name, array in inputs.items() if name.startswith("output")]
@@ -256,8 +260,8 @@ def test_a_model_without_a_photo_is_refused(cli):
 
 
 def test_plain_onnxruntime_passes_the_kit_of_a_prepared_model(cli, photos):
-    # A prepared model can skip the class scores of anchors that cannot reach the threshold. The
-    # kit must expect the full outputs, even with a threshold this high.
+    # A model from `prepare` can skip the class scores of anchors that cannot reach the threshold.
+    # Plain onnxruntime skips nothing, so the kit must expect every score, even at --conf 0.99.
     npyolox.prepare("shapes", "prepared.onnx")
     run = cli("vectors", "-o", "kit", "-m", "prepared.onnx", photos / "1.jpg", "--conf", 0.99)
     assert run.status == 0
@@ -270,7 +274,7 @@ def test_plain_onnxruntime_passes_the_kit_of_a_prepared_model(cli, photos):
 
 
 def assert_kit_expects_the_detectors_results(cli, model, photo, extra_flags=(), **extra_options):
-    """Write a model's kit with a class filter and a detection limit, and check its detections."""
+    """Check that a kit written with a class filter and a detection limit matches `Detector`."""
     flags = ["--classes", "0,1,2,8", "--max-det", 3, *extra_flags]
     detector = npyolox.Detector(model, classes=[0, 1, 2, 8], max_det=3, **extra_options)
     assert cli("vectors", "-o", "kit", "-m", model, photo, *flags).status == 0
@@ -288,7 +292,9 @@ def test_the_kit_agrees_with_the_detector_for_other_output_layouts(
 
 
 def test_the_kit_agrees_with_the_detector_for_rect_padding(cli, photos):
-    npyolox.prepare("shapes", "prepared.onnx")  # rect needs a model with a dynamic input size
+    # rect pads a photo only to the next multiple of the stride. That needs a model that accepts
+    # any input size, which `prepare` writes.
+    npyolox.prepare("shapes", "prepared.onnx")
     recipe = "megvii,placement=center,resize=pillow-bicubic"
     flags = ["--rect", "--recipe", recipe]
     assert_kit_expects_the_detectors_results(
@@ -305,7 +311,7 @@ def answer_nms_cases_in_c(kit, source_code):
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="no C compiler")
-def test_the_c_program_in_the_docs_passes_until_its_comparison_is_changed(kit):
+def test_the_c_program_in_the_docs_passes_but_fails_if_it_suppresses_at_the_threshold(kit):
     page_text = VECTORS_PAGE.read_text(encoding="utf-8")
     (source_code,) = re.findall(r"```c\n(.*?)```", page_text, re.DOTALL)
     answer_nms_cases_in_c(kit, source_code)
@@ -333,7 +339,7 @@ def test_a_port_that_keeps_only_the_best_candidates_for_nms_fails(kit, limit):
         if settings["layout"]["arrangement"] == "flat":
             (rows,) = inputs["output0"]
             scores = rows[:, 4] * rows[:, 5:].max(axis=1)
-            rows[np.argsort(-scores)[limit:], 4] = 0
+            rows[np.argsort(-scores)[limit:], 4] = 0  # an objectness of 0 drops the candidate
         return answer_with_npyolox("postprocess", inputs, settings)
 
     answer_stage(kit, "postprocess", answer)
@@ -351,7 +357,8 @@ def test_a_port_that_keeps_only_the_best_candidates_for_nms_fails(kit, limit):
 def test_a_port_that_always_takes_the_scale_from_the_width_fails(kit, stage, case_name):
     def answer(inputs, settings):
         height, width = inputs["image_shape"]
-        if height > width:  # With this height, it is the width that sets the scale.
+        if height > width:
+            # Pretend that the photo is 1 pixel tall, so that its width sets the scale.
             inputs["image_shape"] = np.array([1, width])
         return answer_with_npyolox(stage, inputs, settings)
 
