@@ -37,13 +37,13 @@ LOCAL_LINK = re.compile(r"\]\((?!http)([^)#]+)")
 CODE_BLOCK = re.compile(r"```(\w+)\n(.*?)```", re.DOTALL)
 # Captures the arguments of an npyolox command in a shell block, without any trailing comment.
 NPYOLOX_ARGUMENTS = re.compile(r"(?:^|bin/)npyolox ([^#\n]*)", re.MULTILINE)
-# Matches the commands that need a cluster, a compiled program or a shell variable. Other test
-# files cover those features.
+# Matches the commands that are not run here, because they need a cluster, a compiled program or a
+# shell variable. Other test files cover those features.
 TESTED_ELSEWHERE = re.compile(r"--scheduler|--check |\$")
 
 
 def write_stand_in_model(folder):
-    """Write a copy of the `shapes` model that has COCO's 80 classes, and return its path."""
+    """Write a copy of the embedded `shapes` model with COCO's 80 classes, and return its path."""
     path = derive_model(official.SHAPES_MODEL, "megvii", folder, len(COCO_NAMES))
     model = onnx.load(path)
     onnx.helper.set_model_props(model, {"names": str(COCO_NAMES)})
@@ -52,7 +52,10 @@ def write_stand_in_model(folder):
 
 
 def write_port_results(model_path, photo_path):
-    """Write the input tensor and the detections of a correct port, for the `compare` examples."""
+    """Write the input tensor and the detections of a correct port, for the `compare` examples.
+
+    A port is another implementation of the preprocessing and the post-processing.
+    """
     result = OpenCvPort(model_path)(photo_path)
     Path("port").mkdir()
     result["input"].tofile("port/input.bin")
@@ -73,7 +76,8 @@ def write_annotations(path):
 def write_video_of_moving_person(path):
     """Write a video in which a red ellipse moves from left to right.
 
-    A red ellipse is class 0 of the `shapes` model, and class 0 of COCO is "person".
+    The stand-in model reports the ellipse as a person, because a red ellipse is class 0 of the
+    `shapes` model, and class 0 of COCO is "person".
     """
     frames = []
     for frame_index in range(40):
@@ -124,7 +128,7 @@ def test_examples_run_without_errors(page, example_files, cli):
                     assert result.status == 0, (arguments, result)
 
 
-def test_every_command_and_every_cause_of_compare_is_documented():
+def test_every_command_and_every_cause_that_compare_can_report_is_documented():
     manual = "".join(page.read_text(encoding="utf-8") for page in PAGES)
     undocumented_commands = [name for name in COMMANDS if f"npyolox {name}" not in manual]
     undocumented_causes = [cause_id for cause_id in CAUSES if f"`{cause_id}`" not in manual]
@@ -165,6 +169,7 @@ def test_help_refers_to_no_markdown_file(help_text):
 
 
 def test_help_names_every_layout_preset_and_recipe(help_text):
+    """A layout describes a model's outputs, a preset post-processing, a recipe preprocessing."""
     for name in [*LAYOUTS, *PRESETS, *RECIPES]:
         assert name in help_text
 

@@ -7,8 +7,8 @@ This module gives the commands three guarantees:
 - An output never replaces one of the command's inputs.
 - An output never replaces anything but a regular file. A device or a named pipe is left alone.
 
-A command that writes a single file uses `OutputFile`. Batch jobs, which write many files, call the
-functions below it directly.
+A command that writes a single file uses `OutputFile`. Batch jobs, which write many files, call
+`atomic_write` and the other functions of this module directly.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ from npyolox.errors import InputError
 # faster, although it flushes the whole system. The limit was chosen, not measured.
 _MAX_FILES_TO_SYNC_INDIVIDUALLY = 50
 
-# The name of a temporary file contains this many hexadecimal digits (64 bits) of a hash.
+# A temporary file's name contains this many hexadecimal digits (64 bits) of the final name's hash.
 _TEMPORARY_NAME_DIGITS = 16
 
 
@@ -58,6 +58,8 @@ class OutputFile:
         is_written_as_folder = os.path.basename(self.name) in ("", ".", "..")
         if is_written_as_folder or os.path.isdir(self._real_path):
             raise InputError(f"{self.name} is a folder; give the name of a file")
+        # Both paths are checked, because they can lead to different files. For example, only the
+        # resolved path of "missing/../pipe" exists.
         _refuse_non_regular_file(self.name, follow_symlinks=True)
         _refuse_non_regular_file(self._real_path, follow_symlinks=True)
         if os.path.exists(self._real_path) and not overwrite:
@@ -72,7 +74,7 @@ class OutputFile:
         with atomic_write(self._real_path, writer_id=str(os.getpid())) as temporary_path:
             yield temporary_path
             sync_to_disk([temporary_path])
-        # The rename has changed the folder, so the folder must be flushed again.
+        # `sync_to_disk` flushed the folder before the rename, so the new name is not on disk yet.
         _sync_path(os.path.dirname(self._real_path))
 
     def write(self, data: bytes) -> None:
@@ -91,7 +93,7 @@ def atomic_write(path: PathLike, writer_id: str = "") -> Iterator[Path]:
     Args:
         path: The final path of the file.
         writer_id: Text to include in the temporary name, so that two processes that write the same
-            ``path`` do not share a temporary file. A caller that holds a lock does not need it.
+            ``path`` do not share a temporary file. A caller that holds a lock needs no id.
     """
     temporary_path = temporary_path_for(path, writer_id)
     try:
@@ -114,7 +116,7 @@ def atomic_write(path: PathLike, writer_id: str = "") -> Iterator[Path]:
 
 @contextlib.contextmanager
 def name_file_in_errors(path: PathLike) -> Iterator[None]:
-    """Add ``path`` to any `OSError` from the ``with`` block that does not name a file.
+    """If the ``with`` block raises an `OSError` without a file name, set that name to ``path``.
 
     Errors from writing to an open file, such as "No space left on device", have no file name.
     """
@@ -127,7 +129,7 @@ def name_file_in_errors(path: PathLike) -> Iterator[None]:
 
 
 def temporary_path_for(path: PathLike, writer_id: str = "") -> Path:
-    """Return the hidden file, in the same folder, that `atomic_write` uses to write ``path``."""
+    """Return the hidden temporary file, next to ``path``, that `atomic_write` writes to."""
     folder, name = os.path.split(path)
     # The final name is hashed rather than extended, because it may already have the maximum length
     # that the file system allows.
@@ -153,7 +155,7 @@ def refuse_to_overwrite_inputs(
     """Raise `InputError` if an output is the same file as an input.
 
     The check also recognises a file that is reached through a different path or through a link.
-    ``message`` is the text of the error; a ``{}`` in it is replaced by the path of the output.
+    ``message`` is the text of the error, in which ``{}`` stands for the path of the output.
     """
     outputs_by_file_id = {_get_file_id(path): path for path in outputs if os.path.exists(path)}
     if not outputs_by_file_id:

@@ -137,6 +137,7 @@ def _add_large_job_options(parser: argparse.ArgumentParser) -> None:
 
 
 def _parse_shard(text: str) -> tuple[int, int]:
+    """Parse ``I/N``, which selects part I of the files after they are split into N parts."""
     match = re.fullmatch(r"(\d+)/(\d+)", text)
     if not match or int(match[1]) >= int(match[2]):
         raise argparse.ArgumentTypeError(
@@ -164,6 +165,7 @@ def _write_results(job: Job) -> None:
     try:
         job.write()
     except KeyboardInterrupt:
+        # `npyolox.cli.main` prints the exception's text as advice.
         raise KeyboardInterrupt("to finish, run it again with --resume") from None
 
 
@@ -175,11 +177,11 @@ def _print_results(job: Job) -> None:
 
 
 def _print_summary(summary: JobSummary, folder: str | None) -> int:
-    """Print the notes and the totals of a finished job, and return the exit status."""
+    """Print the advice and the totals of a finished job, and return the exit status."""
     for note in summary.notes():
         print_message(f"npyolox: note: {note}")
     if summary.only_source_failed:
-        return 2
+        return 2  # The job's `on_error` callback has already printed the reason.
     if summary.kept_earlier_run:
         raise InputError(f"no source could be read, so {folder} is left as it was")
     if folder or summary.num_errors:
@@ -194,7 +196,7 @@ def _print_summary(summary: JobSummary, folder: str | None) -> int:
 
 @contextlib.contextmanager
 def _progress_bar(job: Job) -> Iterator[Callable[[int], object]]:
-    """Show a progress bar where that is useful, and yield the function that advances it."""
+    """Yield a function that advances a progress bar, or that does nothing if no bar is shown."""
     # Results that are printed to the terminal would be mixed up with the bar.
     prints_to_terminal = not job.output.folder and sys.stdout.isatty()
     if prints_to_terminal or not job.has_several_images or not sys.stderr.isatty():
@@ -203,9 +205,10 @@ def _progress_bar(job: Job) -> Iterator[Callable[[int], object]]:
     from tqdm import tqdm
     from tqdm.contrib import DummyTqdmFile
 
+    # The bar counts photos and video frames, so a job with videos has no total in advance.
     total = None if job.videos else len(job.shard_paths)
     with (
         tqdm(total=total, unit="image") as bar,
-        contextlib.redirect_stderr(DummyTqdmFile(sys.stderr)),
+        contextlib.redirect_stderr(DummyTqdmFile(sys.stderr)),  # Messages appear above the bar.
     ):
         yield bar.update

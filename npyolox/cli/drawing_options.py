@@ -1,7 +1,7 @@
 """Define the options of ``npyolox detect`` that control how boxes and labels are drawn.
 
 Each option sets a keyword argument of `draw_boxes`. An option that the user leaves out has the
-value ``None`` and is not passed on, so that `draw_boxes` applies its default.
+value ``None`` and is not passed on, so that `draw_boxes` applies its own default.
 """
 
 from __future__ import annotations

@@ -1,6 +1,7 @@
-"""Show how a model's input is prepared and how its outputs are read, with the evidence for each.
+"""Show the settings that npyolox uses for a model, with the evidence for each setting.
 
-The last line is a Detector call that states these settings.
+The settings include the recipe (how a photo becomes the input tensor) and the layout (how the
+model's outputs are arranged). The last line is a Detector call that states the settings.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from npyolox.model.facts import PARTS_CHECKED_ON_PHOTOS
 if TYPE_CHECKING:
     from npyolox.deploy.detector import Detector
 
-_MAX_PRINTED_NAMES = 5
+_MAX_PRINTED_CLASS_NAMES = 5
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -40,6 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
     detector = make_detector(arguments, photos=arguments.photos)
     info = detector.info
     evidence = info.evidence
+    # Some parts of the recipe, such as the channel order, may be guesses that photos could check.
     if not arguments.photos and info.assumed.intersection(PARTS_CHECKED_ON_PHOTOS):
         evidence["recipe"] += " Give photos after MODEL to check all of this except the padding."
     report = {
@@ -67,8 +69,11 @@ def _detector_call(detector: Detector, arguments: argparse.Namespace) -> str:
     """Return Python code that makes the same detector with explicit options."""
     info = detector.info
     call_arguments = [repr(arguments.model)]
-    # A model without paths was cut at its raw heads, so its layout is not that of the user's file.
-    if detector.model.file.paths:
+    # If `Detector` cannot use a model's outputs, it runs an in-memory copy of the model that ends
+    # at the detection heads. Such a copy has no file paths. `info.layout` then describes the copy,
+    # and would be wrong for the user's file.
+    runs_users_file = bool(detector.model.file.paths)
+    if runs_users_file:
         call_arguments.append(f"layout={LAYOUTS.to_text(info.layout)!r}")
     call_arguments.append(f"recipe={RECIPES.to_text(info.recipe)!r}")
     if not detector.model.input.has_fixed_size:
@@ -93,8 +98,8 @@ def _print_report(report: dict[str, Any]) -> None:
 
 
 def _describe_classes(num_classes: int | None, names: tuple[str, ...]) -> str:
-    printed_names = list(names[:_MAX_PRINTED_NAMES])
-    if len(names) > _MAX_PRINTED_NAMES:
+    printed_names = list(names[:_MAX_PRINTED_CLASS_NAMES])
+    if len(names) > _MAX_PRINTED_CLASS_NAMES:
         printed_names.append("...")
     return f"{num_classes or len(names)} ({', '.join(printed_names)})"
 

@@ -52,7 +52,7 @@ class _RaisingArgumentParser(argparse.ArgumentParser):
 class _NamedStdout:
     """A wrapper for standard output that puts `STDOUT_NAME` in each `OSError` from writing.
 
-    Such an error has no file name otherwise, and could not be told apart from unrelated errors.
+    Without that name, `main` could not tell a failure to print from any other `OSError`.
     """
 
     def __init__(self, stream: TextIO) -> None:
@@ -101,13 +101,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
         return _ERROR_STATUS
     except KeyboardInterrupt as interrupt:
-        # A command may put advice in the exception's arguments, such as how to resume.
+        # A command may put advice, such as how to resume, in the exception's arguments.
         print_message("; ".join(["npyolox: interrupted", *interrupt.args]))
         return _INTERRUPTED_STATUS
 
 
 def _report_os_error(error: OSError) -> int:
-    """Print an error of the operating system, with its file if known, and return the status."""
+    """Print an `OSError`, with its file name if it has one, and return the exit status."""
     _flush_or_discard_stdout()
     if isinstance(error, BrokenPipeError) and error.filename in (STDOUT_NAME, STDERR_NAME):
         # The program that reads the output has exited, as in `npyolox detect photos | head`.
@@ -123,7 +123,8 @@ def _dispatch(argv: list[str]) -> int:
     """Run the command that ``argv`` starts with, or else handle the program's global options."""
     if argv and argv[0] in COMMANDS:
         return _run_command(argv[0], argv[1:])
-    # Without a command, the parser prints the help or the version and exits, or raises an error.
+    # Without a command, `parse_args` does not return: it exits after printing the help or the
+    # version, or it raises `InputError`.
     _make_top_level_parser().parse_args(argv)
     return _ERROR_STATUS
 

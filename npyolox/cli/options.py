@@ -227,7 +227,7 @@ def make_detector(arguments: argparse.Namespace, **overrides: Any) -> Detector:
 
     Args:
         arguments: The parsed command line.
-        overrides: Further keyword arguments for `Detector`. They take precedence over the options.
+        overrides: Keyword arguments for `Detector` that take precedence over the command line.
     """
     from npyolox.deploy.detector import Detector
 

@@ -17,8 +17,8 @@ def add_output_file_options(
 
     Args:
         parser: The command's parser.
-        flags: The option's flags, such as ``--plot``. The path is always stored in
-            ``arguments.output``.
+        flags: The option's flags, such as ``--plot``. Whatever the flags are, the path is stored
+            in ``arguments.output``.
         help: The option's help text.
         required: Whether the user must name an output file.
     """
@@ -33,8 +33,8 @@ def get_output_file(
 ) -> OutputFile | None:
     """Return the output file that the user named, or ``None`` if the option was left out.
 
-    This raises `InputError` if the file is one of ``input_paths``, or if the file exists and the
-    user did not pass ``--overwrite``. A command should therefore call this before its slow work.
+    `InputError` is raised if the file is one of ``input_paths``, or if the file exists and the user
+    did not pass ``--overwrite``. To fail early, a command calls this function before its slow work.
     """
     if arguments.output is None:
         return None

@@ -2,9 +2,9 @@
 
 The new model has a dynamic batch size and input size, ends at the raw outputs of the detection
 heads, and runs faster. Its metadata describes its input and outputs, so npyolox does not have to
-infer them each time it loads the model. Each change is kept only if the detections stay the same.
-With --int8 the model is also quantised, provided that the quantised model is faster and its
-detections agree closely enough with those of the float model.
+examine the model each time it is loaded. Each change to the model is kept only if the detections
+stay the same. With --int8 the model is also quantised, provided that the quantised model is faster
+and its detections agree closely enough with the float model's detections.
 """
 
 from __future__ import annotations

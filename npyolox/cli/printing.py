@@ -17,7 +17,8 @@ if TYPE_CHECKING:
     from npyolox.detections import Detections
     from npyolox.io.results.writers import Record
 
-# An `OSError` from writing to one of the two streams gets this text as its file name.
+# An `OSError` from printing gets one of these texts as its file name, so that `npyolox.cli.main`
+# can tell which stream failed.
 STDOUT_NAME = "standard output"
 STDERR_NAME = "standard error"
 
@@ -42,7 +43,7 @@ def _escape_character(character: str) -> str:
 
 
 def print_message(message: str) -> None:
-    """Print one line to standard error, with passwords removed and its length limited."""
+    """Print a message to standard error as one line of limited length, with passwords removed."""
     with name_file_in_errors(STDERR_NAME):
         print(sanitize_message(escape_unprintable(message)), file=sys.stderr)
 
@@ -56,7 +57,7 @@ def print_results(
     Args:
         results: The detections of each photo or video frame.
         format_lines: A function that converts the results, given as `Detections.to_dict` records,
-            to the lines of a format such as CSV. If this is ``None``, a short summary of each
+            to the lines of a format such as CSV. If no function is given, a short summary of each
             result is printed instead.
     """
     if format_lines is None:

@@ -1,7 +1,7 @@
 """Measure the time of each stage of detection, and of the slowest operators in the network.
 
 If you give photos, the command also measures the speed and accuracy of faster settings: a model
-from `npyolox prepare`, --rect, smaller input sizes and int8 quantisation.
+optimised by `npyolox prepare`, --rect, smaller input sizes and int8 quantisation.
 """
 
 from __future__ import annotations
@@ -96,7 +96,7 @@ def _print_report(report: Profile, uses_tiles: bool) -> None:
     # show how many threads that detector should use.
     if not uses_tiles:
         print(f"Recommended for one image at a time: --threads {report.recommended_threads}")
-    if report.options:
+    if report.options:  # `Profile.options` holds the measurements of the faster settings.
         print()
         _print_faster_settings(report)
     for hint in report.hints:
@@ -140,7 +140,7 @@ def _print_times_by_thread_count(report: Profile) -> None:
 
 
 def _print_faster_settings(report: Profile) -> None:
-    """Print the speed of each setting, and then the commands that run the model with it.
+    """Print the speed of each setting, and then the shell commands that apply each setting.
 
     The agreement, from 0 to 1, says how closely a setting reproduces the original detections.
     """

@@ -1,12 +1,12 @@
 """Write a test kit for a port (another implementation of the YOLOX pipeline), or grade the port.
 
 A kit is a folder of test cases, each with the inputs and expected outputs of one pipeline stage.
-Write the kit with -o, let the port save its answers in the kit, and grade them with --check. Exit
-status 1 means that a case failed.
+Write the kit with -o, let the port save its own outputs (its answers) in the kit, and grade the
+answers with --check. Exit status 1 means that a case failed.
 
-Without IMAGE, the kit has the standard cases, and --stage, --recipe, --preset and --layout select
-which cases are written or graded. With IMAGE, the kit records the stages of one model on that
-photo.
+Without IMAGE, the kit has the standard cases. Select which of them are written or graded with
+--stage, --recipe (preprocessing rules), --preset (post-processing rules) and --layout (arrangement
+of the model's outputs). With IMAGE, the cases record each stage of running one model on that photo.
 """
 
 from __future__ import annotations
@@ -30,7 +30,8 @@ from npyolox.validate.kit.selection import STAGES, CaseSelection
 if TYPE_CHECKING:
     from npyolox.validate.kit.folder import Grade
 
-# Without IMAGE no model is loaded. These model options then select cases, and the rest are refused.
+# Without IMAGE, no model is loaded. These three `Detector` options then select cases, and all other
+# `Detector` options are refused.
 _CASE_SELECTING_OPTIONS = {"recipe", "preset", "layout"}
 
 
@@ -131,7 +132,7 @@ def _get_case_selection(arguments: argparse.Namespace) -> CaseSelection:
 def _print_grades(grades: list[Grade]) -> None:
     """Print a line for each case that was graded, and then the totals."""
     for grade in grades:
-        if grade.verdict == "skipped":  # The port answered no case of this stage.
+        if grade.verdict == "skipped":  # The port saved no answers for this case's whole stage.
             continue
         line = f"{grade.verdict}  {grade.case}"
         if grade.reason:

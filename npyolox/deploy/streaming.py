@@ -3,8 +3,8 @@
 `Detector.stream` uses this module in three steps:
 
 1. `expand_to_items` turns the user's sources (images, folders and videos) into one `StreamItem` per
-image.
-2. `local_workers` starts a pool of threads. For a Dask cluster, `cluster.cluster_workers` is used.
+   image.
+2. `local_workers` starts a pool of threads, or `cluster.cluster_workers` provides Dask workers.
 3. `detect_in_order` sends batches of items to those workers, and yields the results.
 
 The workers decode the images and run a pipeline on them. A pipeline is a loaded model together with
@@ -63,9 +63,9 @@ class StreamItem(NamedTuple):
     """One photo or video frame of a stream.
 
     Attributes:
-        image: Usually the image, or its path. It can also be a function that returns one of those,
-            which lets a worker do the reading. If a source could not be read, this is the error,
-            which then reaches the caller at that source's position in the stream.
+        image: Usually the image or its path. A function that returns an image or a path is also
+            allowed, so that a worker can do the reading. If a source could not be read, this field
+            holds the error, which reaches the caller at that source's position in the stream.
         source: The path of the photo or video, or ``None`` for an image that was given in memory.
         frame: The number of a video frame.
         timestamp: The time of a video frame, in seconds.
@@ -84,7 +84,7 @@ class WorkerPool(NamedTuple):
         executor: Runs tasks on the workers. Each task is one batch of items.
         get_pipeline: Returns the pipeline. This function is called on a worker.
         get_capacity: Returns how many tasks the pool can work on at this moment.
-        can_read_local_files: Whether the workers can open the paths that this process can.
+        can_read_local_files: Whether the workers can open this process's files by their paths.
         threads_per_inference: The number of threads that one inference uses.
         wait_for_results: Waits until a task has finished, and returns one result per item.
     """
@@ -171,7 +171,8 @@ def _list_photos(folder: str) -> list[str]:
     try:
         paths = expand_source(folder, skipped_counts)
     except InputError as error:
-        # An ImageError affects only this source, so an empty folder does not end the stream.
+        # An InputError, as for an empty folder, would end the stream. `expand_to_items` catches an
+        # ImageError instead, and reports it for this source alone.
         raise ImageError(str(error)) from None
     num_videos = skipped_counts[SKIPPED_VIDEOS]
     if num_videos:
@@ -283,11 +284,12 @@ def _process_batch(
 ) -> list[Any]:
     """Decode one batch and detect in it. This is the task that runs on a worker.
 
-    An image that cannot be read gets its `ImageError` as its result, and the others are processed.
+    An image that cannot be read gets an `ImageError` as its result, and does not stop the batch.
     """
     pipeline = get_pipeline()
     items = [_call_image_function(item) for item in items]
-    # A callback receives the pixels, so they must not have unused bytes between them.
+    # Unless it is `packed`, a large JPEG is decoded with an unused fourth byte after each pixel.
+    # That saves a copy, but a callback should receive an array without such gaps.
     photos_or_errors = [_decode(pipeline, item, packed=callback is not None) for item in items]
     images = [photo.pixels for photo in photos_or_errors if isinstance(photo, Photo)]
     try:
@@ -310,7 +312,8 @@ def _decode(pipeline: AnyPipeline, item: StreamItem, packed: bool) -> Photo | Im
     try:
         return pipeline.read(item.image, name=item.source, packed=packed)  # type: ignore[arg-type]
     except ImageError as error:
-        # The original error's traceback would keep the partly decoded photo in memory.
+        # Return a new error, because the traceback of the original error would keep the partly
+        # decoded photo in memory.
         return ImageError(str(error))
 
 
@@ -325,7 +328,8 @@ def _make_result(
     if callback is None:
         return detections
     was_decoded_at_reduced_size = photo.full_shape is not None
-    if was_decoded_at_reduced_size:  # The boxes refer to the full size, so the pixels must too.
+    if was_decoded_at_reduced_size:
+        # The boxes refer to the full-size photo, so the callback needs the full-size pixels.
         photo = read_photo(item.image, name=item.source)  # type: ignore[arg-type]
     return callback(photo.pixels, detections)
 

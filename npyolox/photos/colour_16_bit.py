@@ -3,9 +3,9 @@
 Pillow has no 16-bit colour mode, so it keeps only the high byte of each value. Many sensors use
 only the lowest 10 or 12 bits, and their images then come out nearly black. For such an image, this
 module decodes the low bytes too, and scales the complete values to 8 bits.
-`npyolox.photos.decoding` calls it.
+`npyolox.photos.decoding` calls this module.
 
-Pillow describes how a file stores its pixels by a "raw mode". For example, ``RGB;16B`` means
+Pillow uses a "raw mode" to describe how a file stores its pixels. For example, ``RGB;16B`` means
 16-bit RGB with big-endian bytes, and ``RGB;16L`` means the same with little-endian bytes.
 """
 
@@ -42,8 +42,9 @@ def rescale_16_bit_colour(picture: ImageFile.ImageFile, file: IO[bytes]) -> None
         file: The file that the image was loaded from.
     """
     values_without_low_bytes = np.asarray(picture).astype(np.uint16) << 8
+    # The white level is the value that represents white, such as 4095 in a 12-bit image.
     if find_white_level(values_without_low_bytes[..., :3]) > _MAX_12_BIT_VALUE:
-        return  # The image uses all 16 bits, so the high bytes are already correct.
+        return  # The image uses more than 12 bits, so its high bytes serve as the 8-bit values.
 
     values = values_without_low_bytes | _decode_low_bytes(file)
     colours = values[..., :3]
@@ -61,8 +62,8 @@ def _decode_low_bytes(file: IO[bytes]) -> Array:
     raw_mode = _read_raw_mode(picture)
 
     if raw_mode == _GREY_ALPHA_RAW_MODE:
-        # Pillow has no little-endian variant of this raw mode. Instead, the four bytes of a pixel
-        # are read as if they were four 8-bit channels.
+        # The byte order cannot be swapped as it is below, because Pillow has no "LA;16L". Instead,
+        # the four bytes of a pixel are read as if they were four 8-bit channels.
         _set_raw_mode(picture, "RGBA")
         _grey_high, grey_low, _alpha_high, alpha_low = np.moveaxis(np.asarray(picture), 2, 0)
         return np.dstack([grey_low, grey_low, grey_low, alpha_low])

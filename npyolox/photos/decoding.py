@@ -1,8 +1,8 @@
 """This module decodes the pixels of an image file with Pillow.
 
-It differs from plain Pillow in how it treats damage: a JPEG that lacks only its end marker is
-accepted, and a PNG with a wrong checksum is refused. It can also save time and memory on large
-JPEGs. `npyolox.photos.images` calls it, and then converts the result to upright RGB.
+Unlike plain Pillow, this module accepts a JPEG that lacks only its end marker, and refuses a PNG
+with a wrong checksum. It can also save time and memory on large JPEGs. `npyolox.photos.images`
+calls `decode_image_file`, and then converts the result to upright RGB.
 """
 
 from __future__ import annotations
@@ -21,14 +21,14 @@ from npyolox.errors import ImageError
 from npyolox.photos.colour_16_bit import is_16_bit_colour, rescale_16_bit_colour
 from npyolox.photos.headers import open_without_size_check, read_header
 
-# MPO is Pillow's name for a JPEG that has further images appended, as many cameras write it.
+# MPO is Pillow's name for a JPEG with further images appended. Many cameras write such files.
 _JPEG_FORMATS = ("JPEG", "MPO")
 # JPEG and HEIC are not listed, because their further images are only previews and HDR gain maps.
 _MULTI_PAGE_FORMATS = ("TIFF", "GIF", "PNG", "WEBP", "AVIF")
 
 # A JPEG with more pixels than this (about 2 megapixels) can be decoded directly into a NumPy array,
 # which saves a copy. The value is chosen, not measured.
-_IN_PLACE_THRESHOLD_PIXELS = 2**21
+_DECODE_INTO_ARRAY_ABOVE_PIXELS = 2**21
 
 # Every JPEG marker is this byte followed by a byte that gives the marker's type.
 _JPEG_MARKER_PREFIX = b"\xff"
@@ -78,7 +78,7 @@ def decode_image_file(file: IO[bytes], min_long_side: int | None, packed: bool) 
     page_count = _count_pages(picture, file)
     if picture.format == "PNG":
         _verify_png_checksums(file)
-    # This test must come first, because loading discards the description of the stored pixels.
+    # The bit depth must be checked before `load`, which discards that information.
     needs_rescaling = is_16_bit_colour(picture)
     picture.load()
     if needs_rescaling:
@@ -94,7 +94,7 @@ def _decode_jpeg(
     if picture.mode == "RGB":
         if min_long_side:
             full_size = _request_reduced_decoding(picture, min_long_side)
-        if not packed and picture.width * picture.height > _IN_PLACE_THRESHOLD_PIXELS:
+        if not packed and picture.width * picture.height > _DECODE_INTO_ARRAY_ABOVE_PIXELS:
             pixels = _attach_pixel_array(picture)
     try:
         picture.load()
@@ -120,7 +120,8 @@ def _request_reduced_decoding(
         return None
     min_width = max(full_width * min_long_side // full_long_side, 1)
     min_height = max(full_height * min_long_side // full_long_side, 1)
-    # Pillow's `draft` selects the strongest reduction that keeps this size, and updates `size`.
+    # Pillow's `draft` selects the strongest reduction that keeps at least this size. It also
+    # changes `picture.size` to the reduced size.
     picture.draft(mode=None, size=(min_width, min_height))
     reduction_factor = round(full_long_side / max(picture.size))
     return (full_width, full_height) if reduction_factor > 1 else None
@@ -128,7 +129,7 @@ def _request_reduced_decoding(
 
 def _attach_pixel_array(picture: ImageFile.ImageFile) -> Array:
     """Make Pillow decode an RGB image into a new array, and return an ``[H, W, 3]`` view of it."""
-    # Pillow stores an RGB pixel in four bytes, a layout that it calls RGBX.
+    # Pillow stores an RGB pixel in four bytes, a format that it calls RGBX.
     rgbx = np.empty((picture.height, picture.width, 4), np.uint8)
     # The last four arguments make Pillow share the array's memory instead of copying it.
     picture.im = Image.frombuffer("RGBX", picture.size, rgbx, "raw", "RGBX", 0, 1).im
@@ -179,7 +180,7 @@ def _count_pages(picture: ImageFile.ImageFile, file: IO[bytes]) -> int:
 
 
 def _verify_png_checksums(file: IO[bytes]) -> None:
-    """Raise `ImageError` if a PNG's pixel data is damaged. Pillow skips these checksums."""
+    """Raise `ImageError` if a PNG's pixel data fails its checksums, which Pillow ignores."""
     file.seek(_PNG_SIGNATURE_BYTES)
     while True:
         header = file.read(_PNG_CHUNK_HEADER.size)

@@ -1,7 +1,7 @@
 """This module reads the EXIF orientation of a photo, and defines what each orientation means.
 
-A camera stores the pixels as its sensor recorded them. It adds an orientation code from 1 to 8,
-which says how to rotate or mirror them for display. `npyolox.photos.images` applies that code.
+A camera stores the pixels as its sensor recorded them, and adds an orientation code from 1 to 8
+that says how to rotate or mirror the pixels for display. `npyolox.photos.images` applies that code.
 """
 
 from __future__ import annotations
@@ -12,8 +12,8 @@ from npyolox.ops.pixels import Orientation
 
 EXIF_UPRIGHT = 1
 
-# Each entry says how to turn the stored pixels upright. Its fields are whether to swap rows and
-# columns, the step through the rows, and the step through the columns.
+# Each `Orientation` says how to turn the stored pixels upright. Its three fields are: whether to
+# swap rows and columns, the row step, and the column step. A step of -1 reverses the order.
 ORIENTATION_BY_EXIF_CODE = {
     EXIF_UPRIGHT: Orientation(False, 1, 1),
     2: Orientation(False, 1, -1),  # Mirror left to right.
@@ -29,8 +29,8 @@ EXIF_CODES_THAT_SWAP_AXES = (5, 6, 7, 8)
 
 def read_exif_orientation(picture: Image.Image) -> int:
     """Return the orientation code of a PIL image, or `EXIF_UPRIGHT` if it has no usable code."""
-    # An image that was derived from another, for example by `rotate` or `crop`, inherits the code
-    # even if it is upright already. The code is therefore trusted only on an image from a file.
+    # The result of a PIL method such as `rotate` or `crop` inherits the orientation code, even if
+    # its pixels are upright already. The code is therefore trusted only on an image from a file.
     if not isinstance(picture, ImageFile.ImageFile):
         return EXIF_UPRIGHT
     try:

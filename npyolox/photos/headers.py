@@ -1,7 +1,7 @@
-"""This module identifies an image file by its content, and checks its size before it is decoded.
+"""This module identifies an image file by its content, and checks the pixel count before decoding.
 
-It replaces ``PIL.Image.open``, which warns about or refuses photos as large as those of current
-phones. Pillow's limit can be raised only for the entire process, which a library should not do.
+It replaces ``PIL.Image.open``, which warns about or refuses the largest photos of current phones.
+Pillow's limit can be raised only for the entire process, and a library should not do that.
 """
 
 from __future__ import annotations
@@ -75,7 +75,8 @@ def _try_opening_as(
         return None
 
     open_picture, accepts_signature = Image.OPEN[format_name]
-    # A plugin whose codec is not installed returns a warning text instead of True.
+    # Only True counts as acceptance, because a plugin whose codec is missing returns a warning
+    # text, and a text is truthy.
     if accepts_signature is None or accepts_signature(signature) is not True:
         return None
     file_name = ""
@@ -111,8 +112,11 @@ def _check_size(picture: Image.Image) -> None:
 
 
 def _allocate_tiff_pixels(picture: ImageFile.ImageFile) -> None:
-    """Allocate a TIFF's pixel memory, since Pillow checks its limit again if it has to allocate."""
-    # The memory must have the stored size, whereas `picture.size` is the size after rotation.
+    """Allocate a TIFF's pixel memory in advance, so that Pillow does not apply its pixel limit.
+
+    Pillow checks that limit when it has to allocate the memory itself.
+    """
+    # The memory must have the image's size in the file. `picture.size` is the size after rotation.
     tags = picture.getexif()
     stored_size = (tags[ExifTags.Base.ImageWidth], tags[ExifTags.Base.ImageLength])
     picture.im = Image.new(picture.mode, stored_size).im

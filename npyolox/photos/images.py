@@ -1,8 +1,8 @@
 """This module reads a photo, in any form that a user may pass, into upright uint8 RGB pixels.
 
 Reading is the first step of a detection, and `npyolox.stages.preprocess` comes next. `load_image`
-is the public entry point. The module also reads single facts from a photo's header, and converts
-arrays back to PIL images for drawing and resizing.
+is the public entry point. The module also reads the size or the orientation from a photo's header,
+and converts arrays back to PIL images for drawing and resizing.
 """
 
 from __future__ import annotations
@@ -86,8 +86,8 @@ def read_photo(
         return Photo(as_rgb(image, channels))
     if isinstance(image, Image.Image):
         with name_image_in_errors(getattr(image, "filename", "") or "the PIL image"):
-            # Pillow rotates a TIFF while loading it, and then removes the orientation code. Loading
-            # before the code is read prevents a second rotation.
+            # Pillow rotates a TIFF while loading it, and then removes the orientation code. Load
+            # first, so that `_convert_to_photo` finds no code and does not rotate the TIFF again.
             image.load()
             return _convert_to_photo(DecodedImage(image), upright)
     with _open_image_file(image, name) as file:
@@ -166,8 +166,8 @@ def _describe_error(error: Exception) -> str:
         return str(error)
     if isinstance(error, MemoryError):
         return "out of memory; scale the image down, or process fewer images at once"
-    # Errors of the operating system, such as a missing file, have a `strerror`. Others come from
-    # a decoder.
+    # Errors of the operating system, such as a missing file, have a `strerror`. An error without
+    # a `strerror` comes from a decoder.
     return getattr(error, "strerror", None) or f"damaged or truncated ({error})"
 
 
@@ -207,7 +207,8 @@ def _make_seekable(file: IO[bytes]) -> IO[bytes]:
         return file
     if not stat.S_ISFIFO(file_mode):
         raise ImageError("a device, not an image file")
-    # A blocking read waits for a writer to finish, but returns at once if there is no writer.
+    # The pipe was opened without blocking. Switch to blocking, so that `read` waits for the writer
+    # to finish. If there is no writer, `read` still returns at once.
     os.set_blocking(file.fileno(), True)
     content = file.read()
     if not content:
@@ -250,7 +251,7 @@ def _convert_strip_to_rgb(strip: Image.Image, white: float | None) -> Array:
     """Return a strip of an image, or an entire small image, as uint8 RGB ``[H, W, 3]``.
 
     Args:
-        white: For grey with more than 8 bits, the value that becomes 255. Otherwise it is None.
+        white: For grey with more than 8 bits, the value that becomes 255. None for other images.
     """
     if white is not None:
         return as_rgb(to_8_bits(np.asarray(strip), white))

@@ -1,5 +1,5 @@
 """Measure where the time of a detection goes, and what would make detection faster.
 
-`timings` has the public function `profile`. It times the stages of a detection with `stage_times`,
-and tries faster settings with `options`. `plot` draws the result.
+The public function `profile` is in the module `timings`. The module `stage_times` times the stages
+of a detection, `options` tries faster ways to run the model, and `plot` draws the result.
 """

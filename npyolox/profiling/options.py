@@ -1,8 +1,12 @@
 """Try faster ways to run a model, and measure the speed and the accuracy of each.
 
-`profile` calls `try_options` last. Every option starts from a prepared model, which is the result
-of `npyolox prepare`, in float or in int8. Accuracy is measured as agreement: a score from 0 to 1
-for how similar an option's detections are to those of the user's detector.
+An *option* here is one way to run the model, such as "in int8" or "at a smaller input size". It is
+not a command-line flag. The first option is the user's unchanged detector, called the *original*.
+Every other option uses a *prepared* model: a float or int8 model optimised by `npyolox prepare`.
+Some options add ``rect``, which pads a photo only to a multiple of the largest stride.
+
+Accuracy is measured as *agreement*: a score from 0 to 1 for how similar an option's detections are
+to the original's detections. `profile` calls `try_options` as its last step.
 """
 
 from __future__ import annotations
@@ -28,7 +32,7 @@ from npyolox.stages.agreement import agreement_over_photos
 
 # All the numbers in this module are chosen, not measured.
 
-# Each option is timed on at most this many photos, in this many rounds. Its best round counts.
+# Each option is timed on at most this many photos, in this many rounds. The fastest round counts.
 _MAX_TIMED_PHOTOS = 24
 _TIMING_ROUNDS = 3
 # The smaller input sizes that are tried are these fractions of the usual height and width.
@@ -42,10 +46,10 @@ class Option:
     Attributes:
         name: A short description, such as ``prepared, rect``.
         ms: The milliseconds per image in `Detector.stream`, which uses all the detector's threads.
-        speed_up: How many times as fast this is as the user's detector.
+        speed_up: The time of the user's detector divided by the time of this option.
         agreement: How similar the detections are to those of the user's detector, from 0 to 1.
             This is the same score that `compare` reports.
-        command: The shell commands that detect in this way. It is empty for the user's detector.
+        command: The shell commands that run the model in this way, or "" for the user's detector.
     """
 
     name: str
@@ -56,7 +60,12 @@ class Option:
 
 
 class _PreparedFormat(NamedTuple):
-    """A type of prepared model, with its name in the profile and its file name in commands."""
+    """A number format (float or int8) in which to make a prepared model.
+
+    Attributes:
+        name: The first word in the name of each option that uses the model.
+        file_name: The name of the model's file in the suggested shell commands.
+    """
 
     name: str
     file_name: str
@@ -98,7 +107,7 @@ def try_options(
     """Build and time the options.
 
     Args:
-        source_argument: The text that stands for the images in the options' commands.
+        source_argument: The text that stands for the images in the suggested shell commands.
 
     Returns:
         The options, of which the first is ``detector`` itself, and a hint for each prepared model
@@ -146,8 +155,8 @@ def _options_for_prepared_model(
     base_detector = Detector(model_data, **shared_arguments, **base_change.arguments)
     changes_and_detectors = [(base_change, base_detector)]
 
-    # The other settings change the input size, which must therefore be dynamic. They are left out
-    # for a detector with tiles, because tiles have their own sizes and need the full resolution.
+    # The remaining changes alter the input size, so they need a model with a dynamic size. They are
+    # left out for a detector with tiles, which has its own sizes and needs the full resolution.
     if original.tiling is None and base_detector.model.input.has_dynamic_size:
         changes = [_DetectorChange(["rect"], {"rect": True}, ["--rect"])]
         if not prepared_format.is_int8:
@@ -170,9 +179,10 @@ def _options_for_prepared_model(
 def _arguments_to_match(original: Detector) -> dict[str, Any]:
     """Return the `Detector` arguments for the thresholds, filters and threads of ``original``."""
     pipeline = original.pipeline
-    # A preset is a set of post-processing rules. The default preset of a model with built-in NMS
-    # does no NMS, so it would be wrong for the prepared model, which has a default of its own.
-    # The preset is therefore passed on only if the user changed more than its confidence.
+    # A preset is a set of post-processing rules, and each model has a default preset. If the
+    # original model has built-in NMS, its default preset does no NMS. That preset would be wrong
+    # for the prepared model, from which the NMS was removed. The preset is therefore passed on only
+    # if the user changed something other than the confidence threshold.
     uses_default_preset = (
         replace(original.info.preset, conf=pipeline.preset.conf) == pipeline.preset
     )
@@ -189,8 +199,8 @@ def _arguments_to_match(original: Detector) -> dict[str, Any]:
 def _tiling_to_match(original: Detector) -> _DetectorChange:
     """Return the settings that turn tiles on if ``original`` has them, and otherwise no settings.
 
-    The tile size and the overlap are passed on only if they are not the original's defaults,
-    because a prepared model has different defaults, which are faster.
+    The tile size and the overlap are passed on only if they differ from the original's defaults.
+    Otherwise the prepared model uses its own defaults, which are faster.
     """
     tiling = original.tiling
     if tiling is None:
@@ -210,7 +220,7 @@ def _tiling_to_match(original: Detector) -> _DetectorChange:
 
 
 def _default_tiling(detector: Detector, tile_size: int | None = None) -> Tiling:
-    """Return the tiling that the detector's model gets if the user gives at most a tile size."""
+    """Return the model's default tiling or, given ``tile_size``, the default for that size."""
     return Tiling.from_options(
         tile_size,
         overlap=None,
@@ -221,11 +231,12 @@ def _default_tiling(detector: Detector, tile_size: int | None = None) -> Tiling:
 
 
 def _reduced_decode_changes(original: Detector, sample_image: ImageLike) -> list[_DetectorChange]:
-    """Return the change that decodes at a reduced size, if the image is a large enough JPEG."""
+    """Return the change that decodes JPEGs at a reduced size, if it affects ``sample_image``."""
     photo = read_photo(sample_image, min_long_side=max(original.info.input_shape))
     was_reduced = photo.full_shape is not None
     if not was_reduced:
         return []
+    # The recipe is the set of rules that turn a photo into the input tensor.
     recipe = replace(original.info.recipe, decode="reduced")
     change = _DetectorChange(
         labels=["rect", "reduced decode"],

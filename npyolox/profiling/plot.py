@@ -1,4 +1,8 @@
-"""Draw a `Profile` with matplotlib, for `npyolox profile --plot`."""
+"""Draw a `Profile` with matplotlib, for `npyolox profile --plot`.
+
+An *option* is one way to run the model, such as in int8. Its *agreement*, from 0 to 1, says how
+closely it reproduces the detections of the user's own detector.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +19,7 @@ if TYPE_CHECKING:
 
 _PANEL_WIDTH_INCHES = 4
 _PANEL_HEIGHT_INCHES = 3.6
-# These are matplotlib's codes for marker shapes. A profile has at most eight options.
+# These are matplotlib's codes for marker shapes. Eight suffice for all the options of a profile.
 _OPTION_MARKERS = ("o", "^", "v", "<", ">", "s", "D", "P")
 
 

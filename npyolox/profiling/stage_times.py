@@ -20,8 +20,8 @@ from npyolox.stages.taps import Stage
 # These are the stages that a profile reports, in the order in which they run.
 TIMED_STAGES = ("load", "resize", "inference", "decode", "nms", "draw")
 
-# When the tap receives one of these results, the corresponding timed stage has just ended.
-_STAGE_ENDED_BY_TAP: dict[Stage, str] = {
+# Each key names a result that the tap receives. Its value is the timed stage that has just ended.
+_ENDED_STAGE_BY_RESULT: dict[Stage, str] = {
     "input": "resize",
     "outputs": "inference",
     "candidates": "decode",
@@ -60,19 +60,19 @@ class _StageTimer:
         self._stage_start = time.perf_counter()
 
     def end_stage(self, name: str) -> None:
-        """Add the time since the end of the previous stage to this stage."""
+        """Add the time since the end of the previous stage to the stage called ``name``."""
         now = time.perf_counter()
         self.result.stage_ms[name] += (now - self._stage_start) * 1000
         self._stage_start = now
 
     def tap(self, stage: Stage, value: Any) -> Any:
         """Record an intermediate result of the pipeline, and return it unchanged."""
-        if stage in _STAGE_ENDED_BY_TAP:
-            self.end_stage(_STAGE_ENDED_BY_TAP[stage])
+        if stage in _ENDED_STAGE_BY_RESULT:
+            self.end_stage(_ENDED_STAGE_BY_RESULT[stage])
 
         if stage == "input":
             self.result.num_tiles += 1
-        elif stage == "heads":
+        elif stage == "heads":  # The value is a `Heads`, which holds the anchors in blocks.
             for block in value.blocks:
                 _, anchors_in_block = value.view_objectness(block).shape
                 self.result.num_anchors += anchors_in_block

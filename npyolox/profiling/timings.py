@@ -1,7 +1,8 @@
 """`profile` measures where the time of a detection goes, and returns the figures as a `Profile`.
 
 It times the stages of the pipeline, the inference with different thread counts, and the operators
-of the network. It then adds hints about likely mistakes, and tries faster settings. The command
+of the network. It then adds hints about likely mistakes, and tries *options*. An option is a way to
+run the model that may be faster, such as int8 or a smaller input size. The command
 `npyolox profile` prints the result.
 """
 
@@ -37,7 +38,7 @@ _MAX_OPERATOR_RUNS = 5
 # A profile lists this many operator types.
 _MAX_LISTED_OPERATORS = 8
 
-# The recommended thread count is the lowest whose time is at most this multiple of the best time.
+# A profile recommends the lowest thread count whose time is at most this multiple of the best time.
 # A smaller gain does not justify more threads, because free CPUs can work on other images.
 _MAX_ACCEPTED_SLOWDOWN = 1.1
 # A hint warns if more than this fraction of the anchors pass the confidence threshold.
@@ -65,9 +66,10 @@ class Profile:
         recommended_threads: The lowest thread count that is within 10% of the fastest.
         operators: The operator types that take the most time, each with its ``ms`` and its
             ``share`` of the time of all operators.
-        hints: Sentences about likely mistakes, and about options that could not be tried.
-        options: The current settings, followed by the settings that were tried. Each has a
-            ``name``, ``ms``, ``speed_up``, ``agreement`` and ``command``.
+        hints: Sentences about likely mistakes, and about faster settings that could not be tried.
+        options: The ways to run the model that were measured: first the current settings, and then
+            settings that may be faster. Each option has a ``name``, ``ms``, ``speed_up``,
+            ``agreement`` (with the current detections, from 0 to 1) and ``command``.
     """
 
     runs: int
@@ -99,9 +101,11 @@ def profile(
     Args:
         model: A `Detector`, or a model's name or path.
         images: Photos, folders or videos. The default is a generated picture.
-        runs: How many detections to time. If there are more images, they are sampled evenly.
-        options: Whether to also try `prepare`, ``rect``, smaller sizes and int8. This needs
-            ``images``. For a detector with tiles, only `prepare` and int8 are tried.
+        runs: How many detections to time. If there are more images than runs, the images are
+            sampled evenly.
+        options: Whether to also try faster ways to run the model: `prepare`, ``rect``, smaller
+            input sizes and int8. They are tried only if ``images`` is given. For a detector with
+            tiles, only `prepare` and int8 are tried.
         on_progress: A function that is called with a short message about each slow step.
     """
     runs = as_count("runs", runs)
@@ -130,7 +134,7 @@ def _source_argument(sources: Sequence[ImageLike]) -> str:
 
 
 def _measure(detector: Detector, images: list[ImageLike], runs: int) -> Profile:
-    """Return the profile of the detector's current settings, with hints but without options."""
+    """Return the profile of the detector's current settings. `Profile.options` is left empty."""
     timed_runs = _time_detections(detector, images, runs)
     input_tensor, _ = detector.pipeline.preprocess(load_image(images[0]))
     ms_by_thread_count = _time_thread_counts(detector.pipeline, input_tensor, runs)
@@ -151,7 +155,7 @@ def _measure(detector: Detector, images: list[ImageLike], runs: int) -> Profile:
     )
     result.hints += _workload_hints(result, detector)
     if detector.tiling is None:
-        result.hints += _single_pass_hints(result, detector)
+        result.hints += _untiled_hints(result, detector)
     else:
         result.hints += _tiling_hints(timed_runs, detector)
     return result
@@ -182,10 +186,12 @@ def _percentiles(milliseconds: list[float]) -> dict[str, float]:
 
 
 def _time_thread_counts(pipeline: Pipeline, input_tensor: Array, runs: int) -> dict[int, float]:
-    """Return the milliseconds of one inference with 1, 2, 4... threads, up to the model's count."""
+    """Return the milliseconds of one inference with 1, 2, 4... threads, up to `model.threads`."""
     model = pipeline.model
     powers_of_two = [2**exponent for exponent in range(model.threads.bit_length())]
     thread_counts = sorted({*powers_of_two, model.threads})
+    # A model from `prepare` can skip the class scores of anchors whose objectness is below this
+    # floor. Passing the floor makes the timed inference do the same work as a real detection.
     objectness_floor = pipeline.objectness_floor(pipeline.preset.conf)
     runs = min(runs, _MAX_RUNS_PER_THREAD_COUNT)
     return {
@@ -215,7 +221,8 @@ def _time_operators(
 def _workload_hints(result: Profile, detector: Detector) -> list[str]:
     """Return hints for a suspicious number of candidates, and for photos that are slow to load."""
     hints = []
-    # A model with built-in NMS has no strides. It outputs final boxes, all of which may well pass.
+    # A model with built-in NMS, for which `info.strides` is empty, outputs only its final boxes.
+    # It is normal for all of those boxes to pass the confidence threshold.
     outputs_every_anchor = bool(detector.info.strides)
     max_plausible_candidates = _MAX_PLAUSIBLE_CANDIDATE_FRACTION * result.anchors
     if outputs_every_anchor and result.candidates > max_plausible_candidates:
@@ -237,7 +244,7 @@ def _workload_hints(result: Profile, detector: Detector) -> list[str]:
     return hints
 
 
-def _single_pass_hints(result: Profile, detector: Detector) -> list[str]:
+def _untiled_hints(result: Profile, detector: Detector) -> list[str]:
     """Return the hints about batches and threads for a detector without tiles."""
     hints = []
     batch_size = detector.model.input.batch_size or 1

@@ -1,9 +1,9 @@
-"""Agreement: a score from 0 to 1 for how similar two sets of detections of the same photos are.
+"""Agreement: a score from 0 to 1 for the similarity of two sets of detections of the same photos.
 
 The score needs no ground-truth labels. npyolox uses it to compare a quantised model with the float
-model, faster settings with the original settings, and a user's implementation with the reference.
+model, faster settings with the original settings, and a user's implementation with npyolox itself.
 `agreement_over_photos` compares two lists of results. To work on one photo at a time instead, call
-`agreement_sums` for each photo, add up the results, and pass the total to `agreement`.
+`agreement_sums` for each photo, add up those sums, and pass the total to `agreement`.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from npyolox.ops.boxes import box_iou
 # thresholds from 0.5 to 0.95.
 _MAX_BOXES_PER_PHOTO = 100
 _NO_CREDIT_IOU = 0.5
-_IOU_RANGE_TO_FULL_CREDIT = 0.45
+_IOU_RANGE_TO_FULL_CREDIT = 0.45  # A match gets full credit at IoU 0.5 + 0.45 = 0.95.
 
 
 def agreement_over_photos(
@@ -39,8 +39,8 @@ def agreement_sums(first: Detections, second: Detections) -> Array:
 
     The weight of a box is its squared confidence, and the total weight is the sum over both sets.
     Two boxes, one from each set, match if they have the same class and each is the other's best
-    overlap. For both boxes of a match, the smaller of their two weights counts as matched,
-    multiplied by a credit that rises linearly from 0 at IoU 0.5 to 1 at IoU 0.95.
+    overlap. A match adds ``2 * credit * the smaller of its two weights`` to the matched weight.
+    The credit rises linearly from 0 at IoU 0.5 to 1 at IoU 0.95.
     """
     first = _keep_most_confident(first)
     second = _keep_most_confident(second)

@@ -7,7 +7,8 @@ anchor. The arrays are NumPy views of the outputs wherever possible, because pos
 on to read only the few anchors that pass the confidence threshold.
 
 In array shapes, ``B`` is the batch size, ``C`` the number of classes, ``A`` the number of anchors
-of an image, and ``n`` the number of anchors in one block (see `Heads`).
+of an image, and ``n`` the number of anchors in one block (see `Heads`). A *level* is the grid of
+anchors that have the same stride.
 """
 
 from __future__ import annotations
@@ -41,14 +42,15 @@ Outputs = Sequence[ArrayLike] | Array
 # something else, such as a logit or a coordinate. The margin was chosen, not measured.
 MAX_SIGMOID_OVERSHOOT = 0.01
 
-# The value of `Heads.grid` when the rows do not belong to known grid cells.
+# The value of `Heads.grid` when the predictions have no known grid cells, as after a built-in NMS.
 EMPTY_GRID = np.empty((3, 0), np.float32)
 
-# The score given to rows that only pad a table of detections. It is below every threshold, even 0.
+# A model with built-in NMS may pad its table of detections to a fixed size. The padding rows get
+# this score, which is below every confidence threshold, even 0.
 _PADDING_SCORE = -1
 
-# A box side is raised to at least this many grid cells before its logarithm is taken, so that the
-# result is finite for an empty or inverted box. The value was chosen, not measured.
+# A box's width and height count as at least this many grid cells, so that their logarithms are
+# finite even for an empty or inverted box. The value was chosen, not measured.
 _MIN_SIDE_IN_CELLS = 1e-6
 
 
@@ -68,10 +70,10 @@ class Heads:
     or probabilities, and how the boxes are encoded. Most code reads the values through `views`.
 
     Attributes:
-        blocks: A block is a run of consecutive anchors that the model stores together: one level,
-            or all anchors if the model returns a single flat array. Each block is a list of
-            arrays. The list holds one ``[B, n, 5+C]`` array or, if the layout is split, three
-            arrays that would give ``[B, n, 5+C]`` when concatenated along the last axis.
+        blocks: A block is a range of consecutive anchors that the model stores together: one level,
+            or all anchors if the model returns a single flat array. Each block is a list that
+            normally holds one ``[B, n, 5+C]`` array. If the layout is *split*, the list instead
+            holds three arrays, which have the box, objectness and class channels separately.
         channels: The positions of the box, the objectness and the classes among the 5 + C channels.
         layout: How the model arranges and encodes its predictions.
         input_shape: The (height, width) of the input tensor.
@@ -93,7 +95,7 @@ class Heads:
 
     @property
     def num_classes(self) -> int | None:
-        """The number of classes, or None for a model with built-in NMS, whose outputs lack it."""
+        """The number of classes, or None if the model has built-in NMS, which hides that number."""
         if self.layout.arrangement == "final":
             return None
         class_channels = self.channels.classes
@@ -164,7 +166,7 @@ def arrange_heads(outputs: list[Array], input_shape: Shape, layout: Layout) -> H
 def view_as_heads(structure: OutputStructure, outputs: list[Array]) -> Heads:
     """Return a model's outputs as `Heads`, given what `match_structure` found for their shapes."""
     layout, input_shape, strides, outputs_per_level, channels = structure
-    if layout.arrangement == "final":
+    if layout.arrangement == "final":  # The outputs are the detections of a built-in NMS.
         predictions = _convert_final_detections(outputs, layout.columns)
         empty_heads = Heads([], channels, layout, input_shape, strides, EMPTY_GRID)
         return empty_heads.with_views([predictions], activated=True)
@@ -278,11 +280,11 @@ def _convert_final_detections(outputs: list[Array], columns: str) -> BlockPredic
 
 
 def _are_valid_scores_and_class_ids(scores: Array, class_ids: Array) -> bool:
-    """Return False if the values show that the columns of a table were assigned wrongly."""
-    # An infinite score shows a numerical failure in the model, and says nothing about the columns.
+    """Return False if the values cannot be scores and class ids, as when columns are mixed up."""
+    # An infinite score is ignored here. It shows a numerical failure in the model, not a mix-up.
     has_score_above_one = ((scores > 1 + MAX_SIGMOID_OVERSHOOT) & np.isfinite(scores)).any()
     has_fractional_id = (class_ids % 1 > 0).any()
-    # The limit is a float32, because NumPy would convert a Python int to the dtype of the ids, and
-    # the limit overflows float16.
+    # Compare in float32. NumPy would convert a plain int to the dtype of `class_ids`, which may be
+    # float16, and MAX_CLASSES overflows float16.
     has_huge_id = (class_ids > np.float32(MAX_CLASSES)).any()
     return not (has_score_above_one or has_fractional_id or has_huge_id)

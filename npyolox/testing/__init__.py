@@ -1,7 +1,7 @@
 """Helpers for testing another Python implementation of YOLOX post-processing against npyolox.
 
 `assert_detections_close` needs no extra package. The NMS check and the input generators need
-Hypothesis, which the ``testing`` extra of npyolox installs.
+Hypothesis, which is installed with ``npyolox[testing]``.
 """
 
 from __future__ import annotations

@@ -8,7 +8,7 @@ from npyolox.detections import Detections
 from npyolox.io.results.readers import as_detections
 from npyolox.validate.matching import Tolerance, match_detections, min_tolerance_to_match
 
-# The failure message lists at most this many missing detections, and as many extra ones.
+# The failure message lists at most this many missing detections and this many extra detections.
 _MAX_LISTED_DETECTIONS = 10
 
 

@@ -26,8 +26,8 @@ Nms = Callable[..., Any]  # The function under test. `nms_departures` describes 
 _ProblemFinder = Callable[[NmsInput], str | None]
 
 _GREEDY_RULE = "a box is dropped if and only if a better kept box overlaps it"
-# Random inputs use these thresholds. No IoU of two small boxes with integer corners equals any of
-# them, so the random inputs do not depend on how the function treats an IoU at the threshold.
+# Random inputs use these IoU thresholds, which no IoU of two small boxes with integer corners can
+# equal. The result then does not depend on how the function treats an IoU exactly at the threshold.
 _RANDOM_THRESHOLDS = (0.4501, 0.2001, 0.7001)
 
 
@@ -88,12 +88,12 @@ def nms_departures(function: Nms, *, batched: bool = False, examples: int = 200)
     greedy_example = _search_for_failure(strategies["greedy"], find_problem, examples)
     if greedy_example is not None:
         departures.append(_make_departure("greedy", _GREEDY_RULE, greedy_example, find_problem))
-    # A function that fails on ordinary inputs would fail the other random searches for the same
-    # reason, so those searches would only report the same mistake under the wrong name.
+    # A function that fails the "greedy" search, which has only ordinary inputs, would fail the
+    # other random searches too. They are then skipped, because they would blame the wrong rule.
     passes_ordinary_inputs = greedy_example is None
 
     for name, (rule, edge_case) in NMS_EDGE_CASES.items():
-        if name == "classes" and not batched:
+        if name == "classes" and not batched:  # Only a batched function receives class ids.
             continue
         failing_input = None
         if find_problem(edge_case):
@@ -188,7 +188,7 @@ def _find_problem(function: Nms, batched: bool, nms_input: NmsInput) -> str | No
             result = function(*passed_arrays, iou_threshold)
             kept_indices = np.asarray(result).astype(int).ravel().tolist()
         except Exception as error:
-            # An error is required for an invalid threshold, and acceptable for non-finite values.
+            # Raising is correct for an invalid threshold, and acceptable for non-finite values.
             if expected_indices is None or not _is_finite(nms_input):
                 return None
             return f"the function raised {type(error).__name__}: {str(error)[:150]}"
@@ -212,6 +212,7 @@ def _run_reference(nms_input: NmsInput) -> list[int] | None:
         groups = reference.nms(as_floats("boxes", boxes), scores, class_ids, iou_threshold)
     except ValueError:
         return None
+    # Each group is a kept box, followed by the boxes that it suppresses.
     return [group[0] for group in groups]
 
 
@@ -240,8 +241,8 @@ def _describe_wrong_indices(
     for dropped_index in all_indices - set(kept_indices):
         if not is_overlapping[kept_indices, dropped_index].any():
             return "the function dropped a box that no kept box overlaps above the threshold"
-    # The overlaps are consistent, so the function did not visit the boxes in order of highest score
-    # and then lowest index.
+    # No two kept boxes overlap, and each dropped box overlaps a kept box. The only mistake that
+    # remains is the order in which the function visited the boxes.
     return "the function did not prefer the highest score and then the lowest index"
 
 

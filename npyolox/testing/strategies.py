@@ -1,8 +1,8 @@
 """Hypothesis strategies that generate boxes, NMS inputs and raw YOLOX outputs for property tests.
 
 The generated inputs are small and crowded on purpose, so that overlaps and ties are common and a
-failing example is easy to read. All ranges in this module are chosen for that, not measured from
-real models.
+failing example is easy to read. All ranges in this module are chosen for that purpose, not measured
+from real models.
 """
 
 from __future__ import annotations
@@ -24,11 +24,11 @@ else:
 _MAX_TOP_LEFT = 12
 _MAX_SIDE = 16
 # When ties are wanted, the scores take only this many different values.
-_TIED_SCORE_LEVELS = 4
+_NUM_TIED_SCORE_VALUES = 4
 
 _STRIDES = (8, 16, 32)
-# These describe the normal distributions of tx, ty, tw and th. A typical box is centred in its cell
-# and is about three cells wide, so the boxes of neighbouring cells overlap.
+# These are the means and standard deviations of the raw box predictions tx, ty, tw and th. A
+# typical box is centred in its cell and is about three cells wide, so neighbouring boxes overlap.
 _BOX_MEANS = (0.5, 0.5, 1, 1)
 _BOX_STDS = (0.7, 0.7, 0.4, 0.4)
 # This is the standard deviation of the objectness logit and of the class logits.
@@ -86,11 +86,11 @@ def nms_inputs(
         return draw(st.lists(values, min_size=box_count, max_size=box_count))
 
     if ties:
-        ranks = draw_integer_per_box(_TIED_SCORE_LEVELS)
+        ranks = draw_integer_per_box(_NUM_TIED_SCORE_VALUES)
     else:
         ranks = draw(st.permutations(range(box_count)))
     # Rank 0 gets the score 0.9, and the other ranks get evenly spaced scores that stay above 0.1.
-    scores = 0.9 - 0.8 * np.array(ranks) / max(box_count, _TIED_SCORE_LEVELS)
+    scores = 0.9 - 0.8 * np.array(ranks) / max(box_count, _NUM_TIED_SCORE_VALUES)
     class_ids = np.array(draw_integer_per_box(classes), np.int64)
     iou_threshold = draw(st.sampled_from(thresholds))
     return NmsInput(drawn_boxes, scores.astype(np.float32), iou_threshold, class_ids)

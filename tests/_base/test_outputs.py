@@ -1,7 +1,7 @@
 """No command overwrites one of its inputs, or anything that is not a regular file.
 
-The ``cli`` fixture runs a command in an empty working folder. The method ``refused(text)`` of its
-result checks that the command failed with a one-line message that contains the text.
+The ``cli`` fixture runs a command in an empty working folder. ``cli(...).refused(text)`` is true if
+the command failed with a one-line message that contains the text.
 """
 
 import os
@@ -17,7 +17,7 @@ from npyolox.model.official import SHAPES_MODEL
 
 MODEL_OPTIONS = "-m model.onnx --names names.txt"
 
-# Each command ends with the option that takes the output path, and maps to a valid output name.
+# Each key is a command that lacks only its output path. Its value is a valid name for that output.
 OUTPUT_NAME_BY_COMMAND = {
     "prepare model.onnx --names names.txt --check-image photo.jpg -o": "new.onnx",
     f"grid photo.jpg {MODEL_OPTIONS} -o": "new.png",
@@ -28,8 +28,9 @@ OUTPUT_NAME_BY_COMMAND = {
 
 @pytest.fixture
 def input_files(photos):
-    """Create the commands' inputs. Return the content of those that all commands read, by name."""
-    # The external weights are named like a picture, so that the name is valid for an output too.
+    """Create the commands' inputs. Return {name: content} for the files that all commands read."""
+    # The model's weights go into a separate file, which is one more input. That file is named like
+    # a picture, so that a command that writes a picture would accept the name for its output.
     export = Export(SHAPES_MODEL)
     export.save(
         "model.onnx", export.head_maps(), save_as_external_data=True, location="weights.png"

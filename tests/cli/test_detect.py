@@ -1,7 +1,7 @@
 """Test which sources ``npyolox detect`` accepts, its result formats, and its usage errors.
 
-The ``detect`` fixture, in conftest.py, runs the command on the embedded model. The ``shapes``
-fixture is a `Detector` for the same model, which provides the expected detections.
+The ``detect`` fixture, in conftest.py, runs the command on the embedded model. The expected
+detections come from the ``shapes_detector`` fixture, a `Detector` for the same model.
 """
 
 import csv
@@ -26,7 +26,7 @@ PHOTO_HEIGHT = 240
 PHOTO_WIDTH = 320
 
 
-def get_sources(jsonl_text):
+def get_photo_paths(jsonl_text):
     """Return the path of the photo in each line of JSON Lines results."""
     return [json.loads(line)["source"] for line in jsonl_text.splitlines()]
 
@@ -71,7 +71,7 @@ def test_printed_results_equal_saved_results(detect, result_format, source, save
     assert detect(source, "--format", result_format).out == Path(saved_path).read_text()
 
 
-def test_the_coco_format_has_ids_and_a_corner_and_size_in_pixels(detect, shapes_detector):
+def test_the_coco_format_has_ids_and_an_xywh_box_in_pixels(detect, shapes_detector):
     expected = shapes_detector("photos/1.jpg")
     x1, y1, x2, y2 = expected.xyxy[0]
 
@@ -103,7 +103,7 @@ def test_the_csv_format_starts_with_a_header(detect):
 
 
 # A spreadsheet would evaluate a cell that starts with "=" or "+" as a formula. The CSV writer puts
-# an apostrophe before such text, and also before text that already looks escaped in this way.
+# an apostrophe before such text, and also before text that already looks escaped ("'@a").
 @pytest.mark.parametrize(
     ("file_name", "expected_csv_cell"),
     [
@@ -156,7 +156,7 @@ def test_damaged_photos_are_reported_and_the_rest_of_the_folder_is_processed(det
 
 def test_a_glob_is_expanded_and_a_photo_that_is_named_twice_is_processed_once(detect):
     run = detect("**/[12].jpg", "./photos/2.jpg", "--format", "jsonl")
-    assert get_sources(run.out) == ["photos/1.jpg", "photos/2.jpg"]
+    assert get_photo_paths(run.out) == ["photos/1.jpg", "photos/2.jpg"]
 
 
 @pytest.mark.parametrize(
@@ -170,7 +170,7 @@ def test_paths_are_read_from_standard_input(detect, monkeypatch, stdin_bytes):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin_bytes)))
     run = detect("-", "--format", "jsonl")
     assert run.status == 1
-    assert get_sources(run.out) == ["photos/3.jpg"]
+    assert get_photo_paths(run.out) == ["photos/3.jpg"]
     assert "missing.jpg" in run.err
 
 

@@ -1,8 +1,9 @@
 """Test how ``npyolox detect -o DIR`` treats its output folder.
 
-These tests cover the protection of existing files, ``--resume``, ``--overwrite`` and shards. With
-``--shard I/N``, the files are split into N parts, called shards, and only part I is processed. The
-``detect`` fixture, in conftest.py, runs the command on the embedded model.
+These tests cover ``--resume``, ``--overwrite``, shards, and the protection of existing files. With
+``--shard I/N``, the photos are split into N parts, called shards, and only part I is processed. The
+``detect`` fixture, in conftest.py, runs the command on the embedded model, in a folder that holds
+photos/0.jpg to photos/3.jpg.
 """
 
 import shutil
@@ -47,7 +48,7 @@ def test_overwrite_replaces_neither_the_users_files_nor_the_inputs(detect):
     assert read_all_files("out") == files_before
 
 
-def test_an_earlier_run_is_changed_only_with_overwrite(detect):
+def test_the_results_of_an_earlier_command_are_changed_only_with_overwrite(detect):
     output_option = ["-o", "photos/out"]
     detect("photos", *output_option, "--draw")
     files_before = read_all_files("photos")
@@ -93,7 +94,7 @@ def test_resume_refuses_a_different_model(detect, cli):
     assert run.refused("SHA-256")
 
 
-def test_drawn_pictures_are_used_as_sources_only_if_their_folder_is_named(
+def test_drawn_pictures_are_used_as_sources_only_if_the_user_names_their_folder(
     detect, cli, shapes_detector
 ):
     # The fifth photo has a name close to the file system's limit of 255 bytes.
@@ -109,14 +110,14 @@ def test_drawn_pictures_are_used_as_sources_only_if_their_folder_is_named(
     assert detect("photos/out/drawn/*.jpg").out.count("\n") == num_photos
 
 
-def test_shards_in_one_folder_together_equal_a_complete_run(detect):
+def test_the_results_of_all_shards_together_equal_the_results_without_shards(detect):
     for shard_index in range(3):
         assert detect("photos", "-o", "out", "--shard", f"{shard_index}/3", "--draw").status == 0
 
     shard_files = Path("out").glob("detections-*-of-3.jsonl")
     text_of_all_shards = "".join(path.read_text() for path in shard_files)
-    complete_run = detect("photos", "--format", "jsonl")
-    assert sorted(text_of_all_shards.splitlines()) == complete_run.out.splitlines()
+    unsharded_run = detect("photos", "--format", "jsonl")
+    assert sorted(text_of_all_shards.splitlines()) == unsharded_run.out.splitlines()
     assert len(read_results("out").rows) == 4
 
     # A shard of a two-part split cannot be added to the results of a three-part split.
@@ -130,7 +131,7 @@ def test_a_shard_without_photos_succeeds_and_prints_nothing(detect):
     assert run.err == ""
 
 
-def test_results_with_a_missing_shard_are_refused(detect, cli):
+def test_compare_refuses_results_with_a_missing_shard(detect, cli):
     detect("photos", "-o", "out", "--shard", "0/2", "--format", "yolo")
     assert cli("compare", "photos", "out", "-m", "shapes").refused("shard 1/2 is missing")
 

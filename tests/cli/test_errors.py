@@ -1,4 +1,7 @@
-"""Test how the commands report empty paths, unusable options and errors of the operating system."""
+"""Test how the commands report empty paths, unusable options and errors of the operating system.
+
+``cli(...).refused(*texts)`` is true if the command failed with one line that contains the texts.
+"""
 
 import argparse
 import errno
@@ -56,7 +59,7 @@ def test_an_empty_path_as_a_positional_argument_is_refused(cli, arguments, place
     assert cli(*arguments).refused(placeholder, "the path is empty")
 
 
-def test_vectors_refuses_json_when_it_writes_a_kit(cli):
+def test_the_vectors_command_refuses_json_when_it_writes_test_cases(cli):
     assert cli("vectors", "-o", "kit", "--json").refused("--json", "--check")
     assert not os.path.exists("kit")
 
@@ -78,7 +81,7 @@ def test_an_os_error_without_a_file_name_is_not_blamed_on_standard_output(
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the test writes to /dev/full")
 @pytest.mark.parametrize("unbuffered", ["", "1"], ids=["buffered", "unbuffered"])
-def test_a_failure_to_print_names_standard_output(unbuffered):
+def test_the_error_for_a_failure_to_print_names_standard_output(unbuffered):
     environment = {**os.environ, "PYTHONUNBUFFERED": unbuffered}
     with open("/dev/full", "w") as full_device:
         process = subprocess.run(

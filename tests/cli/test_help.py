@@ -9,7 +9,7 @@ from npyolox import LAYOUTS, PRESETS, RECIPES, Layout, Preset, Recipe
 from npyolox.cli.main import COMMANDS, main
 
 # This program runs npyolox with the arguments that it is given, and fails if a library that is
-# slow to import was loaded. It needs a new process, because the tests import these libraries.
+# slow to import was loaded. It needs a new process, because the tests have loaded those libraries.
 IMPORT_CHECK_PROGRAM = """
 import contextlib, sys
 from npyolox.cli.main import main
@@ -38,6 +38,7 @@ def test_each_command_has_a_help_text(capsys, command):
 
 
 def test_a_new_layout_recipe_or_preset_appears_in_the_help(capsys, monkeypatch):
+    """A layout describes a model's outputs, a recipe preprocessing, a preset post-processing."""
     monkeypatch.setenv("COLUMNS", "1000")  # A wide terminal prevents line breaks in the help.
     monkeypatch.setitem(LAYOUTS, "new-layout", Layout())
     monkeypatch.setitem(RECIPES, "new-recipe", Recipe())

@@ -1,6 +1,7 @@
 """`Detector` accepts every form of image, singly, in lists and in streams.
 
 The tests use the embedded ``shapes`` model, which detects coloured shapes in generated scenes.
+`derive_model` writes a copy of that model with other inputs or outputs, such as a fixed batch size.
 """
 
 import itertools
@@ -126,7 +127,8 @@ def test_an_endless_stream_reads_few_frames_ahead_and_stops_its_threads_when_clo
 
     def endless_camera():
         nonlocal num_frames_read
-        buffer = np.empty_like(frames[0])  # OpenCV can also write every frame into one buffer.
+        # Every frame overwrites the same buffer, as in OpenCV, so the stream must copy each frame.
+        buffer = np.empty_like(frames[0])
         for frame in itertools.cycle(frames):
             num_frames_read += 1
             buffer[:] = frame
@@ -179,7 +181,7 @@ def test_a_stream_yields_its_earlier_results_before_the_error_of_a_failing_sourc
 
 
 @pytest.mark.parametrize("num_images", [0, 2, 3, 4])
-def test_a_stream_processes_the_incomplete_batch_of_a_failing_source(
+def test_a_stream_yields_the_results_of_an_incomplete_batch_when_its_source_fails(
     shapes_detector, tmp_path, num_images
 ):
     def failing_camera():

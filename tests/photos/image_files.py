@@ -38,8 +38,8 @@ def build_rgb565_bmp(values):
     height, width = values.shape
     pixel_data = values[::-1].astype("<u2").tobytes()  # The bottom row is stored first.
     colour_masks = struct.pack("<III", 0xF800, 0x07E0, 0x001F)
-    # The fields are the header's size, the image's size, 1 plane, 16 bits per pixel, and the code
-    # for "colour masks follow". The remaining 20 bytes may be zero.
+    # The fields are the header's length, the width, the height, 1 plane, 16 bits per pixel, and the
+    # code for "colour masks follow". The remaining 20 bytes may be zero.
     image_header = struct.pack("<IiiHHI20x", 40, width, height, 1, 16, 3)
     file_header = struct.Struct("<2sI4xI")
     pixel_offset = file_header.size + len(image_header) + len(colour_masks)
@@ -50,7 +50,10 @@ def build_rgb565_bmp(values):
 
 
 def build_png(width, height, bit_depth=8, colour_type=PNG_COLOUR_TYPE_RGB, scanlines=None):
-    """Return the bytes of a PNG that Pillow cannot write. Without scanlines, it has no pixels."""
+    """Return the bytes of a PNG, for variants that Pillow cannot write.
+
+    ``scanlines`` is the uncompressed pixel data. Without it, the PNG only declares its size.
+    """
     # The last three fields select the default compression, filtering and interlacing.
     header = struct.pack(">IIBBBBB", width, height, bit_depth, colour_type, 0, 0, 0)
     pixel_data = zlib.compress(scanlines) if scanlines else b""

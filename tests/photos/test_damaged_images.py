@@ -11,7 +11,7 @@ from npyolox.scenes import make_scene
 
 
 def make_png_with_erased_pixels():
-    """Return a PNG in which 100 bytes of pixel data are zeroed, and only the checksum shows it."""
+    """Return a PNG with 100 zeroed bytes of pixel data. Only the checksum shows the damage."""
     content = encode_image(PIXELS, "PNG", compress_level=0)
     return content[:-200] + bytes(100) + content[-100:]
 

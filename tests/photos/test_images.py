@@ -104,10 +104,12 @@ def test_grey_of_any_bit_depth_equals_the_8_bit_original(file_format, grey_value
     np.testing.assert_array_equal(loaded, np.dstack([GREY, GREY, GREY]))
 
 
-@pytest.mark.parametrize(("grey_values", "above_white"), [(GREY_12_BIT, 4096), (GREY_0_TO_1, 2)])
-def test_one_pixel_above_white_does_not_darken_the_other_pixels(grey_values, above_white):
+@pytest.mark.parametrize(
+    ("grey_values", "value_above_white"), [(GREY_12_BIT, 4096), (GREY_0_TO_1, 2)]
+)
+def test_one_pixel_above_white_does_not_darken_the_other_pixels(grey_values, value_above_white):
     with_hot_pixel = grey_values.copy()
-    with_hot_pixel[0, 0] = above_white
+    with_hot_pixel[0, 0] = value_above_white
     loaded = load_image(encode_image(with_hot_pixel, "TIFF"))
     np.testing.assert_array_equal(loaded[1:, :, 0], GREY[1:])
 
@@ -187,7 +189,7 @@ def test_each_format_is_recognised_by_its_content(
 
 
 @pytest.mark.parametrize("orientation", [1, EXIF_ROTATE_CLOCKWISE])
-def test_heic_is_read_only_if_its_extra_is_installed(orientation, monkeypatch):
+def test_reading_heic_needs_pillow_heif(orientation, monkeypatch):
     stored_image = make_stored_image(orientation)
     exif = make_exif(orientation).tobytes()
     file = io.BytesIO()
@@ -196,7 +198,7 @@ def test_heic_is_read_only_if_its_extra_is_installed(orientation, monkeypatch):
     )
 
     assert_close_to_original(load_image(file.getvalue()))
-    # Registering the HEIF plugin would change Pillow for the entire application.
+    # npyolox must not register the HEIF plugin, which would change Pillow for the whole process.
     assert "HEIF" not in Image.OPEN
 
     monkeypatch.setitem(sys.modules, "pillow_heif", None)  # This makes the import fail.
@@ -204,6 +206,7 @@ def test_heic_is_read_only_if_its_extra_is_installed(orientation, monkeypatch):
         load_image(file.getvalue())
 
 
+# A recipe is a set of rules for resizing and padding a photo into the input tensor.
 @pytest.mark.parametrize("recipe", ["megvii", "centered"])
 @pytest.mark.parametrize("shape", [(1, 5000), (5000, 1), (1, 1)])
 def test_an_image_with_a_side_of_one_pixel_is_accepted(shape, recipe):

@@ -1,4 +1,8 @@
-"""Tests of the size limits for photos, and of the shortcuts that are taken for large JPEGs."""
+"""Tests of the size limits for photos, and of the two shortcuts for large JPEGs.
+
+One shortcut decodes directly into an array that has a padding byte after each pixel. The other,
+which the user must ask for with ``decode=reduced``, decodes at a reduced size.
+"""
 
 import io
 import subprocess
@@ -18,7 +22,8 @@ from npyolox.testing import assert_detections_close
 LARGE_HEIGHT = 1921
 LARGE_WIDTH = 2563
 
-# This script loads big.jpg with only as many more bytes of memory as its argument allows.
+# This script loads big.jpg under a memory limit. Its argument is the number of bytes that it may
+# allocate on top of the memory that it already uses.
 LOAD_WITH_MEMORY_LIMIT = """
 import resource
 import sys
@@ -60,7 +65,9 @@ def test_a_pixel_limit_that_the_application_set_is_enforced(monkeypatch):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("file_format", ["PNG", "TIFF", "JPEG", "BMP"])
-def test_pillows_default_limit_is_exceeded_without_ever_being_assigned(file_format, monkeypatch):
+def test_pillows_limit_is_not_changed_even_temporarily_to_read_a_larger_image(
+    file_format, monkeypatch
+):
     content = encode_image(PIXELS, file_format, compression="tiff_lzw")
     # Pretend that Pillow's default limit is so low that the small test image exceeds it.
     monkeypatch.setattr(headers, "_PILLOW_DEFAULT_MAX_PIXELS", 1000)
@@ -113,6 +120,7 @@ def test_a_stream_callback_gets_pixels_without_a_padding_byte(shapes_detector, l
 
 def test_decoding_at_a_reduced_size_gives_boxes_in_the_full_photo(shapes_detector, large_jpeg):
     detector = Detector("shapes", recipe="megvii,decode=reduced")
+    # A tap is a callback that receives the name and the result of each stage of a detection.
     intermediate_values = {}
     detections = detector(large_jpeg, tap=intermediate_values.setdefault)
     assert intermediate_values["image"].shape[:2] == (241, 321)  # This is 1/8 of the full size.

@@ -1,4 +1,9 @@
-"""Tests of `profile` and its command. They check the form of the results, and never a speed."""
+"""Tests of `profile` and its command. They check the form of the results, and never a speed.
+
+An *option* is one way to run the model that `profile` measures, such as in int8. The option named
+"prepared" uses the model as optimised by `npyolox prepare`. An option's *agreement*, from 0 to 1,
+says how closely it reproduces the detections of the unchanged model.
+"""
 
 import json
 import shlex
@@ -14,8 +19,8 @@ from npyolox.model.tiled_pipeline import TiledPipeline
 from npyolox.scenes import make_scene
 
 STAGE_NAMES = ["load", "resize", "inference", "decode", "nms", "draw"]
-# The shapes model has a 256x256 input, and levels of 32x32, 16x16 and 8x8 cells.
-ANCHORS_PER_PASS = 1344
+# The embedded `shapes` model has a 256x256 input, and grids of 32x32, 16x16 and 8x8 cells.
+ANCHORS_PER_INFERENCE = 1344
 LARGE_IMAGE = make_scene(1, (480, 640)).image
 
 
@@ -39,7 +44,7 @@ def test_the_command_reports_stages_counts_threads_and_operators(cli, photos):
     assert sum(stage["share"] for stage in result["stages"].values()) == pytest.approx(1)
     for stage in result["stages"].values():
         assert 0 < stage["p50"] <= stage["p95"]
-    assert result["anchors"] == ANCHORS_PER_PASS
+    assert result["anchors"] == ANCHORS_PER_INFERENCE
     assert result["candidates"] < result["anchors"]
     assert 1 < result["detections"] < result["candidates"]
     assert list(result["sweep"]) == ["1", "2"]
@@ -93,8 +98,8 @@ def test_the_counts_of_a_tiled_detector_are_sums_over_its_tiles():
     assert num_tiles > 1
 
     result = profile(detector, [LARGE_IMAGE], runs=1, options=False)
-    assert result.anchors == num_tiles * ANCHORS_PER_PASS
-    assert result.candidates == num_tiles * ANCHORS_PER_PASS
+    assert result.anchors == num_tiles * ANCHORS_PER_INFERENCE
+    assert result.candidates == num_tiles * ANCHORS_PER_INFERENCE
     assert result.detections == len(detector(LARGE_IMAGE))
     assert any(f"sums over {num_tiles} tiles run one after" in hint for hint in result.hints)
 
@@ -103,7 +108,8 @@ def test_the_stage_times_of_tiles_are_added_up_and_their_merge_counts_as_nms(mon
     detector = Detector("shapes", tile=True, threads=1)
     num_tiles = len(list(detector.tiling.tiles((480, 640))))
 
-    # The clock stands still, except that each inference takes 1 second and the merge takes 100.
+    # The clock stands still, except that each inference takes 1 second and merging the tiles'
+    # detections takes 100 seconds.
     clock = {"seconds": 0.0}
 
     def advance_clock_on_call(owner, method_name, seconds):
@@ -145,25 +151,26 @@ def test_the_command_accepts_tiles_and_recommends_threads_only_without_them(
 def test_a_hint_says_if_the_images_are_too_small_to_be_tiled():
     small_image = make_scene(1, (200, 200)).image
     result = profile(Detector("shapes", tile=True, threads=1), [small_image], runs=1, options=False)
-    assert result.anchors == ANCHORS_PER_PASS
+    assert result.anchors == ANCHORS_PER_INFERENCE
     assert any("fits into one tile" in hint for hint in result.hints)
 
 
 def test_the_options_of_a_tiled_detector_use_tiles(cli, monkeypatch):
     fake_int8_speed_up(monkeypatch, 2.0)
     video = write_scene_video("scenes.mp4")
-    tiled_model_sizes = set()
+    # The length of a model's file, in bytes, tells the original, prepared and int8 models apart.
+    model_file_lengths = set()
     detect = TiledPipeline.detect
 
     def detect_and_record_model(pipeline, *arguments, **keywords):
-        tiled_model_sizes.add(len(pipeline.model.file.data))
+        model_file_lengths.add(len(pipeline.model.file.data))
         return detect(pipeline, *arguments, **keywords)
 
     monkeypatch.setattr(TiledPipeline, "detect", detect_and_record_model)
     result = profile(Detector("shapes", tile=True, threads=1), video, runs=1)
 
     assert [option.name for option in result.options] == ["as it is", "prepared", "int8"]
-    assert len(tiled_model_sizes) == 3  # Each of the three models has detected with tiles.
+    assert len(model_file_lengths) == 3  # Each of the three models has detected with tiles.
     for option in result.options[1:]:
         assert option.command.endswith(".onnx --tile")
         assert_commands_succeed(cli, option.command)

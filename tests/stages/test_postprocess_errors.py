@@ -1,4 +1,9 @@
-"""`postprocess` reports invalid arguments and broken model outputs with a helpful message."""
+"""`postprocess` reports invalid arguments and broken model outputs with a helpful message.
+
+``make_maps(input_shape, {anchor index: values})`` makes model outputs in which all other anchors
+are background. A *layout* is an arrangement of such outputs in tensors. `in_both_layouts` runs a
+test twice: with one map per stride (``heads``), and with one row per anchor (``megvii``).
+"""
 
 import numpy as np
 import pytest
@@ -49,7 +54,8 @@ def test_a_batch_in_which_one_image_holds_only_nan_is_an_error():
 @pytest.mark.parametrize("bad_value", [np.nan, np.inf])
 @pytest.mark.parametrize("channel", [0, 2, 4, 6], ids=["tx", "tw", "objectness", "class"])
 def test_a_non_finite_anchor_is_dropped_with_a_warning(to_layout, bad_value, channel):
-    # Anchors 9 and 10 predict the same box, so NMS would merge the bad value into the result.
+    # Anchors 9 and 10 predict the same box. If anchor 10 were not dropped, NMS would merge the two
+    # boxes, and the bad value would spoil the result.
     outputs = to_layout(make_maps((64, 64), {9: make_anchor(), 10: make_anchor(tx=-0.5)}))
     if to_layout is to_heads_layout:
         row, column = divmod(10, 8)  # The finest level has 8 columns.
@@ -63,7 +69,10 @@ def test_a_non_finite_anchor_is_dropped_with_a_warning(to_layout, bad_value, cha
 
 
 def make_nms_table():
-    """Return the output of a model with built-in NMS, in the layout ``ti``, for two objects."""
+    """Return the output of a model with built-in NMS for two objects.
+
+    Each row is x1, y1, x2, y2, score, class. That layout is named ``ti``.
+    """
     return np.array([[[8, 8, 16, 16, 0.9, 1], [30, 30, 40, 40, 0.8, 2]]], np.float32)
 
 

@@ -1,4 +1,7 @@
-"""Tests of `npyolox.testing`: the NMS check and the assertion on detections."""
+"""Tests of `npyolox.testing`: the NMS check and the assertion on detections.
+
+The NMS check reports a *departure* for each rule of NMS that the checked function breaks.
+"""
 
 import subprocess
 import sys
@@ -48,7 +51,7 @@ def test_an_nms_whose_only_mistake_is_tie_breaking_gets_exactly_one_departure():
 
 
 def test_the_check_finds_that_opencv_suppresses_across_classes():
-    # OpenCV separates classes by adding an offset to the boxes, which fails below coordinate 0.
+    # OpenCV separates classes by offsetting the boxes. That fails for negative coordinates.
     def opencv_nms(boxes, scores, class_ids, threshold):
         top_lefts = boxes[:, :2]
         sizes = boxes[:, 2:] - top_lefts

@@ -1,11 +1,13 @@
 """Find an int8 version of a model that is both accurate and faster than the float model.
 
-This is the last, optional step of `prepare`. Some of the user's photos calibrate the quantisation,
-and the others test its result. Accuracy is measured as agreement: a score from 0 to 1 for how
-similar the detections of the two models are, which needs no labels.
+This is the last, optional step of `prepare`, which optimises a model for deployment. Some of the
+user's photos calibrate the quantisation, and the other photos test the quantised model. The photos
+need no labels, because accuracy is measured as agreement: a score from 0 to 1 for how similar the
+detections of the int8 model and the float model are.
 
 If the agreement is too low, the model is quantised again with more of its layers kept in float.
-`quantization` converts the graph, and `sensitivity` decides which layers to keep in float first.
+The module `quantization` converts the graph, and the module `sensitivity` ranks the layers by their
+sensitivity to rounding. The most sensitive layers are the first to be kept in float.
 """
 
 from __future__ import annotations
@@ -40,7 +42,8 @@ DEFAULT_MIN_AGREEMENT = 0.9
 
 # A quantised model is accepted only if it is at least this many times as fast as the float model.
 _MIN_SPEED_UP = 1.1
-# Each attempt keeps the next of these fractions of the convolutions in float.
+# These are the fractions of the convolutions that stay in float in the first attempt, the second
+# attempt, and so on.
 _FLOAT_LAYER_FRACTIONS = (0, 0.06, 0.15, 0.3)
 
 # With fewer photos, or fewer detections in the test photos, the agreement would mean too little.
@@ -62,8 +65,8 @@ class Int8Attempt:
     Attributes:
         variant: The quantised model.
         num_float_layers: How many convolutions were kept in float because they are sensitive to
-            rounding. The prediction layers always stay in float, in addition to these.
-        agreement: The agreement of its detections with those of the float model.
+            rounding. The prediction layers always stay in float, and are not counted here.
+        agreement: The agreement between the detections of the quantised model and the float model.
         speed_up: The float model's inference time divided by the quantised model's.
         num_test_photos: How many photos the agreement was measured on.
     """
@@ -131,9 +134,10 @@ def quantize(
     """Return the first attempt that is fast enough and reaches ``min_agreement``.
 
     Args:
-        float_variant: The model to quantise. It must end at its raw heads and have no ``If`` nodes.
+        float_variant: The model to quantise. Its outputs must be the unprocessed maps of the
+            detection heads, and it must have no ``If`` nodes.
         float_pipeline: The fastest float version of that model, to compare each attempt with.
-        final_rewrite: If given, this is applied to each quantised model before it is evaluated.
+        final_rewrite: An optional function that edits each quantised model before its evaluation.
 
     Raises:
         RejectedModelError: No attempt is both fast enough and accurate enough.
@@ -150,7 +154,8 @@ def quantize(
     quantizer = Quantizer(float_variant.proto, float_pipeline.model, calibration_tensors)
 
     attempts = []
-    # The ranking needs a fully quantised model, so it is made after the first attempt.
+    # Ranking the layers needs the quantised model from the first attempt, which keeps no ranked
+    # layer in float. The list is empty until then.
     layers_by_sensitivity: list[str] = []
     for float_fraction in _FLOAT_LAYER_FRACTIONS:
         num_float_layers = math.ceil(float_fraction * len(layers_by_sensitivity))
@@ -218,7 +223,7 @@ def _measure_speed_up(
 
 
 def _time_inference(pipeline: Pipeline, tensor: Array) -> float:
-    """Return the seconds of an inference on one thread, which is how `Detector.stream` runs it."""
+    """Return the seconds that an inference takes on one thread, as in `Detector.stream`."""
     start = time.perf_counter()
     pipeline.infer(tensor, threads=1, conf=pipeline.preset.conf)
     return time.perf_counter() - start
