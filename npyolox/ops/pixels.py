@@ -123,9 +123,9 @@ def find_white_level(values: Array) -> float:
     finite_values = values[np.isfinite(values)] if is_float else values.ravel()
     if is_float and np.count_nonzero(finite_values >= _UNIT_SCALE_LIMIT) <= max_hot_values:
         return 1
-    for find_white_level in _STANDARD_WHITE_LEVELS:
-        if np.count_nonzero(finite_values > find_white_level) <= max_hot_values:
-            return find_white_level
+    for white_level in _STANDARD_WHITE_LEVELS:
+        if np.count_nonzero(finite_values > white_level) <= max_hot_values:
+            return white_level
     # In ascending order the hot pixels come last, so take the value just before them.
     brightest_index = -max_hot_values - 1
     return float(np.partition(finite_values, brightest_index)[brightest_index])
