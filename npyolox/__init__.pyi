@@ -29,9 +29,9 @@ from npyolox.stages.preprocess import preprocess as preprocess
 from npyolox.stages.taps import Stage as Stage
 from npyolox.validate.compare.comparison import compare as compare
 from npyolox.validate.compare.report import Report as Report
-from npyolox.validate.evaluate.evaluation import Evaluation as Evaluation
 from npyolox.validate.evaluate.evaluation import evaluate as evaluate
 from npyolox.validate.evaluate.plot import plot_evaluation as plot_evaluation
+from npyolox.validate.evaluate.report import Evaluation as Evaluation
 from npyolox.validate.grid import plot_grid as plot_grid
 
 __version__: str

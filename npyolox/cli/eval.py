@@ -11,10 +11,12 @@ import contextlib
 import json
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from npyolox._base.extras import import_optional
 from npyolox._base.outputs import OutputFile
-from npyolox.cli.argument_types import parse_path
+from npyolox.cli.argument_types import parse_comma_list
 from npyolox.cli.options import (
     add_model_options,
     add_postprocess_options,
@@ -30,7 +32,8 @@ from npyolox.errors import InputError
 
 if TYPE_CHECKING:
     from npyolox.deploy.detector import Detector
-    from npyolox.validate.evaluate.evaluation import Evaluation
+    from npyolox.io.annotation_table import Annotations
+    from npyolox.validate.evaluate.report import Evaluation
     from npyolox.validate.evaluate.scoring import Threshold
 
 # These are the confidence and NMS thresholds at which YOLOX's AP is conventionally reported. The
@@ -45,12 +48,33 @@ _OPTIONS_ALLOWED_WITH_RESULTS = {"model", "names", "classes"}
 def configure(parser: argparse.ArgumentParser) -> None:
     """Add the command's arguments to its parser."""
     add = parser.add_argument
-    add("images", type=parse_path, metavar="IMAGES", help="a folder of photos")
+    add(
+        "images",
+        nargs="?",
+        metavar="IMAGES",
+        help="a folder of photos (default: the photos that the data set points to)",
+    )
     add(
         "annotations",
         type=parse_path,
         metavar="ANNOTATIONS",
-        help="the ground truth: a COCO JSON file, or the data.yaml or folder of a YOLO data set",
+        help="the ground truth: a COCO JSON file, a YOLO data.yaml, or the folder of a COCO, YOLO "
+        "or Pascal VOC data set",
+    )
+    add("--split", help="the part of the data set to score, such as test (default: val)")
+    add(
+        "--map",
+        type=parse_comma_list,
+        action="extend",
+        metavar="CATEGORY=CLASS,...",
+        help="pair annotated classes with the model's classes, as in pedestrian=person "
+        "(default: pair equal names)",
+    )
+    add(
+        "--long-rows",
+        choices=["box", "polygon"],
+        help="whether a YOLO row with more than five numbers starts with a box, as with keypoints, "
+        "or is a polygon; needed only if the data set leaves that open",
     )
     add(
         "--results",
@@ -58,6 +82,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="score these saved detections instead of running a model; --model then supplies only "
         "the class names",
+    )
+    add(
+        "--ids",
+        choices=["annotations", "model"],
+        help="whether COCO --results hold the ids of the annotations, or the photos' stems and the "
+        "model's class ids; needed only if the file leaves that open",
     )
     add("--json", action="store_true", help="print the report as JSON")
     add(
@@ -89,13 +119,22 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     """Run the command, and return its exit status."""
     from npyolox.io.sources import expand_source
+    from npyolox.validate.evaluate.ground_truth import read_ground_truth
 
-    photo_paths = expand_source(arguments.images)
+    import_optional("hotcoco", "eval")
+    given_photos = None if arguments.images is None else expand_source(arguments.images)
+    truth = read_ground_truth(
+        arguments.annotations, given_photos, arguments.split, arguments.long_rows
+    )
     other_paths = [arguments.annotations, arguments.results, arguments.model, arguments.names]
-    input_paths = photo_paths + [path for path in other_paths if path]
+    input_paths = [
+        *(given_photos or []),
+        *(image.name for image in truth.images),
+        *(path for path in other_paths if path),
+    ]
     plot_file = get_output_file(arguments, input_paths)
 
-    evaluation = _evaluate(arguments, photo_paths)
+    evaluation = _evaluate(arguments, truth, given_photos)
 
     for note in evaluation.notes:
         print_message(f"npyolox: note: {note}")
@@ -110,25 +149,44 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _evaluate(arguments: argparse.Namespace, photo_paths: list[str]) -> Evaluation:
+def _evaluate(
+    arguments: argparse.Namespace, truth: Annotations, given_photos: list[str] | None
+) -> Evaluation:
     """Score the saved results if ``--results`` was given, and otherwise run and score the model."""
-    from npyolox.validate.evaluate.evaluation import evaluate
+    from npyolox.validate.evaluate.evaluation import score_against
 
+    class_map = _parse_class_map(arguments.map or [])
     if arguments.results:
         _refuse_options_without_effect_on_results(arguments)
         results_or_detector = arguments.results
         class_names = _load_model_class_names(arguments) if arguments.model else arguments.names
     else:
+        photo_paths = [image.name for image in truth.images]
         results_or_detector = _make_evaluation_detector(arguments, photo_paths)
         class_names = None  # The detector already has its class names.
-    return evaluate(
-        arguments.images,
-        arguments.annotations,
+    return score_against(
+        truth,
         results_or_detector,
+        given_photos,
         class_names,
         classes=arguments.classes,
         worst=arguments.worst,
+        class_map=class_map,
+        ids=arguments.ids,
     )
+
+
+def _parse_class_map(pairs: list[str]) -> dict[str, list[str]]:
+    """Return the classes of each category, from texts such as ``vehicle=car``."""
+    classes_by_category: dict[str, list[str]] = {}
+    for pair in pairs:
+        category, _, class_name = pair.rpartition("=")
+        if not category.strip() or not class_name.strip():
+            raise InputError(
+                f"--map: expected CATEGORY=CLASS, as in pedestrian=person, got {pair!r}"
+            )
+        classes_by_category.setdefault(category.strip(), []).append(class_name.strip())
+    return classes_by_category
 
 
 def _refuse_options_without_effect_on_results(arguments: argparse.Namespace) -> None:
@@ -160,9 +218,10 @@ def _make_evaluation_detector(arguments: argparse.Namespace, photo_paths: list[s
     detector = Detector(**options, photos=RecipeSample(photo_paths, stop_early=True))
 
     # --classes may name categories of the annotations that the model knows by other names. In that
-    # case the detector keeps all classes, and `evaluate` selects the categories.
-    with contextlib.suppress(InputError):
-        detector = with_overrides(detector, classes=arguments.classes)
+    # case the detector keeps all classes, and the evaluation selects the categories.
+    if not arguments.map:
+        with contextlib.suppress(InputError):
+            detector = with_overrides(detector, classes=arguments.classes)
 
     # A model that was exported with NMS comes with a preset (a set of post-processing rules) that
     # reproduces that NMS. That preset's IoU threshold is kept, unless the user passed --preset.
@@ -176,6 +235,8 @@ def _make_evaluation_detector(arguments: argparse.Namespace, photo_paths: list[s
 
 
 def _print_report(evaluation: Evaluation) -> None:
+    _print_what_was_scored(evaluation)
+    print()
     _print_class_table(evaluation)
     if evaluation.worst:
         print()
@@ -187,6 +248,16 @@ def _print_report(evaluation: Evaluation) -> None:
     print()
     num_classes = len(evaluation.classes)
     print(f"on {evaluation.images} images, {evaluation.boxes} boxes and {num_classes} class(es)")
+
+
+def _print_what_was_scored(evaluation: Evaluation) -> None:
+    rows = [
+        ("labels", f"{evaluation.labels} ({evaluation.label_format})"),
+        ("split", evaluation.split or "none"),
+        ("photos", evaluation.images),
+        ("classes", f"paired {evaluation.class_pairing}"),
+    ]
+    print_table(rows, left_aligned_columns=2)
 
 
 def _print_class_table(evaluation: Evaluation) -> None:
@@ -229,6 +300,7 @@ def _draw_worst_photos(
     evaluation: Evaluation, folder: str, input_paths: list[str], overwrite: bool
 ) -> None:
     """Save the photos with the most errors in ``folder``, with their errors marked."""
+    from npyolox.io.drawn_pictures import record_drawn_picture
     from npyolox.io.output_names import output_stems
     from npyolox.render.encoding import save_picture
     from npyolox.render.verdicts import draw_evaluation
@@ -243,4 +315,5 @@ def _draw_worst_photos(
     for photo, picture_file in zip(evaluation.worst, picture_files, strict=True):
         picture = draw_evaluation(photo.source, photo.hits, photo.missed, photo.false_alarms)
         save_picture(picture, picture_file)
+        record_drawn_picture(Path(picture_file.name))
     print_message(f"saved {len(picture_files)} picture(s) in {folder}")

@@ -9,6 +9,7 @@ for a model with built-in NMS.
 from __future__ import annotations
 
 import difflib
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -153,5 +154,6 @@ def per_class_thresholds(
 
 def normalize_class_name(name: str) -> str:
     """Return a form of a name for comparisons: ``Traffic_Light`` becomes ``traffic light``."""
-    words = name.casefold().replace("_", " ").split()
+    # An accented letter can be stored as one character or as two, and NFC makes both forms equal.
+    words = unicodedata.normalize("NFC", name).casefold().replace("_", " ").split()
     return " ".join(words)

@@ -1,32 +1,31 @@
-"""Ground-truth annotations, and the reader for COCO's JSON format.
+"""Parse COCO's JSON format for annotations.
 
-`Annotations` is the form in which ``npyolox eval`` uses ground truth, whether it was read here or
-by `yolo_dataset`. Labelling tools write COCO files in slightly different ways. `read_coco` accepts
-harmless differences, such as numbers written as text, and rejects anything ambiguous.
+Labelling tools write COCO files in slightly different ways. `read_coco` accepts harmless
+differences, such as numbers written as text, and rejects anything ambiguous. `coco_dataset` then
+matches the images that the file lists with the photos on disk.
 """
 
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from npyolox._base.arrays import Array, Shape
 from npyolox._base.files import PathLike, parse_json, read_text
 from npyolox.conventions.class_names import COCO_IDS, COCO_NAMES, normalize_class_name
 from npyolox.errors import InputError
+from npyolox.io.annotation_table import (
+    PRELABEL_COCO_DESCRIPTION,
+    AnnotatedBox,
+    AnnotatedImage,
+    Annotations,
+    Category,
+    check_dataset_version,
+    stack_boxes,
+)
 
-# The columns of `Annotations.boxes`, which are the fields of `AnnotatedBox` in order.
-LTWH_COLUMNS = slice(0, 4)  # left, top, width, height
-AREA_COLUMN = 4
-IS_CROWD_COLUMN = 5
-IMAGE_INDEX_COLUMN = 6
-CATEGORY_INDEX_COLUMN = 7
-
-# The accepted values of "iscrowd", as lower-case text. A missing or null value becomes "none".
+# The accepted values of a flag such as "iscrowd", in lower case. A missing value becomes "none".
 _FALSE_TEXTS = ("0", "0.0", "false", "none", "")
 _TRUE_TEXTS = ("1", "1.0", "true")
 
@@ -36,94 +35,11 @@ _MAX_CATEGORY_ID_DIGITS = 15  # float64 holds every integer of this length exact
 _MAX_IMAGE_ID_DIGITS = 30  # a longer image id is kept as text
 
 
-class AnnotatedImage(NamedTuple):
-    """An image's id, its file name, and its (height, width) if the annotations state the size."""
-
-    id: int | str
-    name: str
-    shape: Shape | None
-
-
-class Category(NamedTuple):
-    """A class of objects, with the id that the annotations use for the class."""
-
-    id: int
-    name: str
-
-
-class AnnotatedBox(NamedTuple):
-    """One row of `Annotations.boxes`. Positions and sizes are in pixels.
-
-    Attributes:
-        is_crowd: Whether the box surrounds a group of objects instead of a single object.
-        image_index: The position of the box's image in `Annotations.images`.
-        category_index: The position of the box's category in `Annotations.categories`.
-    """
-
-    left: float
-    top: float
-    width: float
-    height: float
-    area: float
-    is_crowd: bool
-    image_index: int
-    category_index: int
-
-
-@dataclass
-class Annotations:
-    """The images, categories and ground-truth boxes of a data set.
-
-    Attributes:
-        images: The annotated images.
-        categories: The categories, sorted by id.
-        boxes: A float64 array of shape ``[N, 8]``, whose columns are the fields of `AnnotatedBox`.
-        notes: Sentences that tell the user what was left out or assumed.
-    """
-
-    images: list[AnnotatedImage]
-    categories: list[Category]
-    boxes: Array
-    notes: list[str] = field(default_factory=list)
-
-    @property
-    def box_counts(self) -> Array:
-        """The number of boxes in each category, in the order of `categories`."""
-        category_indices = self.boxes[:, CATEGORY_INDEX_COLUMN].astype(np.intp)
-        return np.bincount(category_indices, minlength=len(self.categories))
-
-    def possible_first_class_indices(self) -> tuple[int, ...]:
-        """Return the indices of the categories that could be a model's class 0.
-
-        Roboflow's exports start with a dummy category that has no boxes. If the first category is
-        empty, the model may therefore have been trained either with or without that category.
-        """
-        if len(self.categories) > 1 and self.box_counts[0] == 0:
-            return (0, 1)
-        return (0,)
-
-    def category_index_by_name(self) -> dict[str, int]:
-        """Map each normalised category name to the category's index.
-
-        If two categories have the same name, the name refers to the category with more boxes.
-        """
-        # Later entries of the dict replace earlier ones, so the largest category must come last.
-        indices_by_box_count = np.argsort(self.box_counts, kind="stable").tolist()
-        return {
-            normalize_class_name(self.categories[index].name): index
-            for index in indices_by_box_count
-        }
-
-
-def stack_boxes(boxes: Sequence[AnnotatedBox]) -> Array:
-    """Return boxes as the ``[N, 8]`` array that `Annotations.boxes` holds."""
-    return np.array(boxes, np.float64).reshape(-1, len(AnnotatedBox._fields))
-
-
 class _CocoFile(NamedTuple):
-    """The path of a COCO annotations file, and the file's three lists of JSON objects."""
+    """The three lists of a COCO annotations file, and whether `npyolox detect` wrote the file."""
 
     path: PathLike
+    started_as_prelabels: bool
     images: list[dict[str, Any]]
     categories: list[dict[str, Any]]
     annotations: list[dict[str, Any]]
@@ -135,8 +51,12 @@ def read_coco(*paths: PathLike) -> Annotations:
     images = _read_images(files)
     categories = _read_categories(files)
     boxes = _read_boxes(files, images, categories)
-    annotations = Annotations(images, categories, stack_boxes(boxes))
-    _merge_categories_with_same_name(annotations)
+    annotations = Annotations(
+        images, categories, stack_boxes(boxes), "COCO", [os.fspath(path) for path in paths]
+    )
+    annotations.started_as_prelabels = any(file.started_as_prelabels for file in files)
+    if len(categories) > 1 and categories[0].id == 0:
+        annotations.has_dummy_category = bool(annotations.box_counts[0] == 0)
 
     skipped_count = sum(len(file.annotations) for file in files) - len(boxes)
     if skipped_count:
@@ -157,7 +77,19 @@ def _load_coco_file(path: PathLike) -> _CocoFile:
         entries = contents.get(key)
         if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
             raise InputError(f"{path}: not COCO annotations, which have a list of {key}")
-    return _CocoFile(path, contents["images"], contents["categories"], contents["annotations"])
+
+    info = contents.get("info")
+    started_as_prelabels = False
+    if isinstance(info, dict) and info.get("description") == PRELABEL_COCO_DESCRIPTION:
+        check_dataset_version(str(info.get("version")), path)
+        started_as_prelabels = True
+    return _CocoFile(
+        path,
+        started_as_prelabels,
+        contents["images"],
+        contents["categories"],
+        contents["annotations"],
+    )
 
 
 def _read_images(files: list[_CocoFile]) -> list[AnnotatedImage]:
@@ -227,7 +159,7 @@ def _read_boxes(
     image_indices = {str(image.id): index for index, image in enumerate(images)}
     category_indices = {str(category.id): index for index, category in enumerate(categories)}
     valid_category_ids = set(category_indices)
-    if _are_coco_categories(categories):
+    if are_coco_categories(categories):
         valid_category_ids.update(str(category_id) for category_id in COCO_IDS)
 
     boxes = []
@@ -248,7 +180,7 @@ def _read_boxes(
     return boxes
 
 
-def _are_coco_categories(categories: Sequence[Category]) -> bool:
+def are_coco_categories(categories: Sequence[Category]) -> bool:
     """Return whether every category has the id and the name of a category of the COCO data set."""
     coco_name_by_id = dict(zip(COCO_IDS, COCO_NAMES, strict=True))
     return all(
@@ -257,25 +189,16 @@ def _are_coco_categories(categories: Sequence[Category]) -> bool:
     )
 
 
-def _merge_categories_with_same_name(annotations: Annotations) -> None:
-    """Where categories share a name, move all their boxes to the category with the most boxes."""
-    index_by_name = annotations.category_index_by_name()
-    new_indices = np.array(
-        [index_by_name[normalize_class_name(category.name)] for category in annotations.categories]
-    )
-    old_indices = annotations.boxes[:, CATEGORY_INDEX_COLUMN].astype(np.intp)
-    annotations.boxes[:, CATEGORY_INDEX_COLUMN] = new_indices[old_indices]
-
-
 def _parse_image(entry: dict[str, Any], location: str) -> AnnotatedImage:
     name = entry.get("file_name")
     image_id = _integral_float_to_int(entry.get("id"))
     if not isinstance(name, str) or not name.strip() or not isinstance(image_id, int | str):
         raise InputError(f"{location} needs an id, and a file_name as text")
-    height = round(_parse_pixels(entry.get("height") or 0, "height", location))
-    width = round(_parse_pixels(entry.get("width") or 0, "width", location))
+    height = round(parse_pixels(entry.get("height") or 0, "height", location))
+    width = round(parse_pixels(entry.get("width") or 0, "width", location))
     shape = (height, width) if height and width else None
-    return AnnotatedImage(image_id, name.strip(), shape)
+    original_name = str(entry["original_name"]) if "original_name" in entry else None
+    return AnnotatedImage(image_id, name.strip(), shape, original_name)
 
 
 def _parse_category(entry: dict[str, Any], location: str) -> Category:
@@ -294,24 +217,28 @@ def _parse_box(
     bbox = entry.get("bbox")
     if not isinstance(bbox, list) or len(bbox) != 4:
         raise InputError(f"{location} needs four numbers as its bbox")
-    left, top, width, height = [_parse_pixels(value, "bbox", location) for value in bbox]
+    left, top, width, height = [parse_pixels(value, "bbox", location) for value in bbox]
     if width < 0 or height < 0:
         raise InputError(
             f"{location}: the bbox has a negative size; a bbox is left, top, width, height"
         )
 
-    crowd_text = str(entry.get("iscrowd")).strip().lower()
-    is_crowd = crowd_text in _TRUE_TEXTS
-    if not is_crowd and crowd_text not in _FALSE_TEXTS:
-        raise InputError(f"{location}: iscrowd is {entry['iscrowd']!r}, not 0 or 1")
-
-    area = _parse_pixels(entry.get("area") or 0, "area", location)
+    is_crowd = parse_flag(entry.get("iscrowd"), "iscrowd", location)
+    area = parse_pixels(entry.get("area") or 0, "area", location)
     if area <= 0:
         area = width * height
-    return AnnotatedBox(left, top, width, height, area, is_crowd, image_index, category_index)
+    return AnnotatedBox((left, top, width, height), area, image_index, category_index, is_crowd)
 
 
-def _parse_pixels(value: Any, field_name: str, location: str) -> float:
+def parse_flag(value: Any, field_name: str, location: str) -> bool:
+    """Return a field that is 0 or 1, which the file may give in several forms or leave out."""
+    text = str(value).strip().lower()
+    if text not in _TRUE_TEXTS + _FALSE_TEXTS:
+        raise InputError(f"{location}: {field_name} is {value!r:.50}, not 0 or 1")
+    return text in _TRUE_TEXTS
+
+
+def parse_pixels(value: Any, field_name: str, location: str) -> float:
     """Return a coordinate, size or area, which the file may give as a number or as text."""
     try:
         number = float(value)

@@ -11,6 +11,7 @@ from __future__ import annotations
 import ast
 import os
 import re
+import reprlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -116,6 +117,8 @@ def _name_lists_from_mapping(mapping: Mapping[Any, Any], location: PathLike) -> 
     pairs = list(mapping.items())
     swapped_pairs = [(value, key) for key, value in pairs]
     for id_name_pairs in (pairs, swapped_pairs):
+        if any(isinstance(class_id, list | Mapping) for class_id, _ in id_name_pairs):
+            continue
         id_texts = {str(class_id) for class_id, _ in id_name_pairs}
         are_all_integers = all(text.isdecimal() for text in id_texts)
         starts_at_0_or_1 = "0" in id_texts or "1" in id_texts
@@ -244,7 +247,10 @@ def _parse_first_assignment(source_code: str, path: Path) -> Any:
 def _clean_name(value: Any, location: PathLike) -> str:
     """Return a class name as text without surrounding spaces. An integer is a valid name too."""
     if not isinstance(value, str | int | np.integer) or not str(value).strip():
-        raise InputError(f"{location}: a class name is {value!r}; give each class a name")
+        # YAML's aliases can make a small file hold an enormous list, which reprlib abbreviates.
+        raise InputError(
+            f"{location}: a class name is {reprlib.repr(value)}; give each class a name"
+        )
     return str(value).strip()
 
 

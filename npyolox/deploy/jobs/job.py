@@ -8,7 +8,6 @@ import functools
 import hashlib
 import itertools
 import os
-import shutil
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -33,6 +32,7 @@ from npyolox.deploy.jobs.summary import MAX_USEFUL_DOWNSCALE, JobSummary
 from npyolox.detections import Detections
 from npyolox.errors import ImageError, InputError
 from npyolox.io.annotations import read_coco
+from npyolox.io.dataset_photos import copy_suffix, needs_conversion, write_copy
 from npyolox.io.output_names import output_stems, relative_names, source_root
 from npyolox.io.results import datasets, writers
 from npyolox.io.results.coco import CocoIds
@@ -195,7 +195,11 @@ class Job:
             return (line for record in records for line in writers.yolo_lines(record))
         if kind == "coco-dataset":
             files = relative_names(self.paths, self.root)
-            return datasets.annotation_lines(records, files, self._names, self.shard)
+            stems = self._plan.mirror or {}
+            copies = {source: stem + copy_suffix(source) for source, stem in stems.items()}
+            return datasets.annotation_lines(records, files, self._names, self.shard, copies)
+        if kind == "class-list":
+            return iter([datasets.classes_text(self._names)])
         if kind == "yolo-dataset":
             return iter([datasets.data_yaml(self._names)])
         return map(writers.jsonl_line, records)
@@ -288,9 +292,9 @@ class Job:
                     else "".join(writers.yolo_lines(record))
                 )
                 folder.ledger.write(label, text.encode())
-            if copy and wanted(copy):
+            if copy and (wanted(copy) or _is_unconverted_copy(folder, source, copy)):
                 with folder.ledger.drafting(copy) as draft:
-                    shutil.copyfile(source, draft)
+                    write_copy(source, draft)
 
     def _draw_video(self, folder: RunFolder, video: str) -> None:
         """Draw from the journal, so that a resumed video is drawn whole."""
@@ -362,6 +366,13 @@ class Job:
             "style": {name: own for name, own in self.output.style.items() if name != "font"}
             or None,
         }
+
+
+def _is_unconverted_copy(folder: RunFolder, source: str, copy: str) -> bool:
+    """Return whether a copy is one that trainers misread, as in a data set of format version 1."""
+    ledger = folder.ledger
+    is_exact_copy = ledger.readings[source].digest in ledger.written.get(copy, ())
+    return is_exact_copy and needs_conversion(source) and ledger.owns(copy)
 
 
 def _fingerprint(paths: list[str]) -> str:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from npyolox.errors import InputError
+from npyolox.io.dataset_photos import copy_suffix
 from npyolox.io.results.run_files import EXPORT_FILE_NAMES
 from npyolox.io.results.writers import Record
 from npyolox.io.sources import is_video
@@ -47,6 +47,7 @@ class OutputPlan:
         }
         if self.mirror is not None and self.tag[:3] in ("", "-0-"):  # one shard writes it for all
             tables["yolo-dataset"] = "data.yaml"
+            tables["class-list"] = "classes.txt"
         return tables
 
     @property
@@ -63,7 +64,7 @@ class OutputPlan:
         """Return a photo's copy in a YOLO data set."""
         if self.mirror is None:
             return None
-        return f"images/{self.mirror[source]}{os.path.splitext(source)[1]}"
+        return f"images/{self.mirror[source]}{copy_suffix(source)}"
 
     def picture(self, source: str) -> str | None:
         """Return the drawn copy of a photo or a video."""

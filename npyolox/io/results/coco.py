@@ -10,10 +10,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from npyolox.conventions.class_names import COCO_IDS, normalize_class_name
+from npyolox.conventions.class_names import COCO_IDS
 from npyolox.errors import InputError
-from npyolox.io.annotations import Annotations
-from npyolox.io.pairing import pair_names
+from npyolox.io.annotation_table import Annotations
+from npyolox.io.class_pairing import ModelClasses, pair_classes
+from npyolox.io.coco_dataset import match_photos
 
 
 @dataclass(frozen=True)
@@ -50,8 +51,7 @@ class CocoIds:
             annotations: The ground truth whose ids the results should use.
         """
         if annotations is None:
-            class_count = len(names) if names else num_classes
-            category_ids = COCO_IDS if class_count == len(COCO_IDS) else None
+            category_ids = default_category_ids(len(names) if names else num_classes)
             return cls(_image_ids_from_stems(stems), category_ids)
         return cls(
             _image_ids_from_annotations(list(stems), annotations),
@@ -82,6 +82,11 @@ class CocoIds:
         return [class_id_by_category[category_id] for category_id in category_ids]
 
 
+def default_category_ids(class_count: int | None) -> Sequence[int] | None:
+    """Return `CocoIds.category_ids` for results that are written without annotations."""
+    return COCO_IDS if class_count == len(COCO_IDS) else None
+
+
 def _image_ids_from_stems(stems: dict[str, str]) -> dict[str, int | str]:
     """Use the stems as ids: as integers if every stem is a different number, otherwise as text."""
     numeric_ids = {path: int(stem) for path, stem in stems.items() if stem.isdecimal()}
@@ -94,50 +99,37 @@ def _image_ids_from_stems(stems: dict[str, str]) -> dict[str, int | str]:
 def _image_ids_from_annotations(
     photos: list[str], annotations: Annotations
 ) -> dict[str, int | str]:
-    id_by_name = {image.name: image.id for image in annotations.images}
-    name_by_photo = pair_names(photos, id_by_name)
+    image_index_by_photo = match_photos(photos, annotations)
     for photo in photos:
-        if photo not in name_by_photo:
+        if photo not in image_index_by_photo:
             raise InputError(f"{photo}: the annotations list no such image")
-    return {photo: id_by_name[name] for photo, name in name_by_photo.items()}
+    return {photo: annotations.images[index].id for photo, index in image_index_by_photo.items()}
 
 
 def _category_ids_from_annotations(
     annotations: Annotations, num_classes: int | None, class_names: Sequence[str]
 ) -> list[int | None]:
-    """Return the category id of each class, matched by name if possible and otherwise by order."""
-    category_ids = [category.id for category in annotations.categories]
-    index_by_name = annotations.category_index_by_name()
-    # For each class, the index of the category with the same name, or None if there is none.
-    name_matches = [index_by_name.get(normalize_class_name(name)) for name in class_names]
-    if _are_name_matches_sufficient(name_matches, annotations):
-        return [None if index is None else category_ids[index] for index in name_matches]
+    """Return the category id of each class, or ``None`` for a class that has no category."""
+    # A model with built-in NMS does not show its number of classes.
+    class_count = len(class_names) or num_classes or len(annotations.categories)
+    model_classes = ModelClasses(dict(enumerate(class_names)), class_count)
+    pairing = pair_classes(model_classes, annotations, can_use_map_option=False)
 
-    # YOLOX's training code numbers the classes in the order of their category ids.
-    class_count = num_classes or len(class_names) or None
-    for first_index in annotations.possible_first_class_indices():
-        order_agrees_with_names = all(
-            category_index is None or category_index == first_index + class_id
-            for class_id, category_index in enumerate(name_matches)
-        )
-        category_count = len(category_ids) - first_index
-        count_agrees = class_count is None or category_count in (class_count, len(class_names))
-        if order_agrees_with_names and count_agrees:
-            return list(category_ids[first_index:])
-    raise InputError(
-        f"cannot match the model's {class_count} classes to the {len(category_ids)} categories of "
-        "the annotations; give --names with the categories' names in training order"
-    )
+    # If classes and categories are both left over, they may be the same objects under different
+    # names. Writing the results would then silently drop the detections of those classes.
+    paired_categories = set(pairing.category_by_class.values())
+    if len(pairing.category_by_class) < class_count:
+        has_boxes = annotations.box_counts > 0
+        for index, merged_index in enumerate(pairing.merged_categories):
+            # In annotations without any boxes, every category must have a class.
+            needs_class = has_boxes[index] or not has_boxes.any()
+            if needs_class and merged_index not in paired_categories:
+                raise InputError(
+                    f"the model has no class for the category {annotations.categories[index].name}"
+                    "; give --names with the categories' names in training order"
+                )
 
-
-def _are_name_matches_sufficient(name_matches: list[int | None], annotations: Annotations) -> bool:
-    """Return whether the names match every class, or every category that has boxes."""
-    matched_categories = {index for index in name_matches if index is not None}
-    if not matched_categories:
-        return False
-    if None not in name_matches:
-        return True
-    required_categories = {index for index, count in enumerate(annotations.box_counts) if count}
-    if not required_categories:  # In annotations without boxes, every category must be matched.
-        required_categories = set(annotations.category_index_by_name().values())
-    return required_categories.issubset(matched_categories)
+    category_ids: list[int | None] = [None] * class_count
+    for class_id, category_index in pairing.category_by_class.items():
+        category_ids[class_id] = annotations.categories[category_index].id
+    return category_ids

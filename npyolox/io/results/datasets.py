@@ -14,9 +14,12 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from npyolox.io.annotation_table import (
+    DATASET_VERSION,
+    PRELABEL_COCO_DESCRIPTION,
+    PRELABEL_YAML_HEADER,
+)
 from npyolox.io.results.writers import PIXEL_DECIMALS, Record, to_coco_bbox, yolo_lines
-
-FORMAT_VERSION = 1
 
 # Matches, within a relative path, a folder whose name is "images" plus any number of underscores.
 _IMAGES_FOLDER = re.compile(r"(^|(?<=/))(?P<folder>images_*)/")
@@ -63,22 +66,31 @@ def dataset_stems(relative_names: dict[str, str]) -> dict[str, str]:
     return stems
 
 
+def restore_source_folders(stem: str) -> str:
+    """Undo the renaming of ``images`` folders in a stem that `dataset_stems` returned."""
+    return _IMAGES_FOLDER.sub(lambda match: match["folder"].removesuffix("_") + "/", stem)
+
+
 def class_folders(names: Sequence[str]) -> list[str]:
     """Return a folder name for each class name that is valid on every operating system.
 
     The class id is put in front of a name that two classes would share, or that Windows reserves.
+    If another class already has the resulting name, underscores are appended.
     """
     safe_names = [
         _UNSAFE_IN_FOLDER_NAME.sub("_", name[:_MAX_FOLDER_NAME_LENGTH]) or "_" for name in names
     ]
     name_counts = Counter(name.casefold() for name in safe_names)
+    used_names = set(name_counts)
     folders = []
     for class_id, name in enumerate(safe_names):
-        is_shared = name_counts[name.casefold()] > 1
-        if is_shared or _WINDOWS_DEVICE_NAME.fullmatch(name):
-            folders.append(f"{class_id}_{name}")
-        else:
-            folders.append(name)
+        folder = name
+        if name_counts[name.casefold()] > 1 or _WINDOWS_DEVICE_NAME.fullmatch(name):
+            folder = f"{class_id}_{name}"
+            while folder.casefold() in used_names:
+                folder += "_"
+            used_names.add(folder.casefold())
+        folders.append(folder)
     return folders
 
 
@@ -93,19 +105,29 @@ def label_text(record: Record, num_classes: int) -> str:
 def data_yaml(names: Sequence[str]) -> str:
     """Return the text of a YOLO data set's ``data.yaml``.
 
-    The file has no ``path`` key, so data loaders look for ``images`` next to the file itself.
+    The file has no ``path`` key, so data loaders look for ``images`` next to the file itself. It
+    has no ``nc`` key either, because CVAT takes every key that it does not know for a split.
     """
     import yaml
 
-    settings = {"train": "images", "val": "images", "nc": len(names), "names": list(names)}
+    settings = {"train": "images", "val": "images", "names": list(names)}
     # safe_dump escapes characters outside ASCII, which matters because data loaders open the file
     # in the system's default encoding.
     settings_text = yaml.safe_dump(settings, sort_keys=False)
-    return f"# npyolox data set, version {FORMAT_VERSION}\n{settings_text}"
+    return f"{PRELABEL_YAML_HEADER}{DATASET_VERSION}\n{settings_text}"
+
+
+def classes_text(names: Sequence[str]) -> str:
+    """Return the text of ``classes.txt``, from which Label Studio reads one name per line."""
+    return "".join(" ".join(name.splitlines()) + "\n" for name in names)
 
 
 def annotation_lines(
-    records: Iterable[Record], files: dict[str, str], names: Sequence[str], shard: tuple[int, int]
+    records: Iterable[Record],
+    files: dict[str, str],
+    names: Sequence[str],
+    shard: tuple[int, int],
+    copies: dict[str, str],
 ) -> Iterator[str]:
     """Yield the text of a COCO annotations file in pieces.
 
@@ -114,9 +136,11 @@ def annotation_lines(
 
     Args:
         records: The results of this shard.
-        files: Maps each photo's path to its ``file_name``, for the photos of all shards.
+        files: Maps each photo's path to its name in the data set, for the photos of all shards.
         names: The class names.
         shard: The index of this shard, and the number of shards.
+        copies: Maps each photo's path to the name of its copy in ``images/``, if the run makes
+            copies. The file then lists the copies, because trainers can read all of those.
     """
     sorted_sources = sorted(files, key=lambda source: files[source])
     image_ids = {source: image_id for image_id, source in enumerate(sorted_sources, 1)}
@@ -124,7 +148,7 @@ def annotation_lines(
     shard_index, shard_count = shard
     annotation_id = shard_index + 1
 
-    info = {"description": "Model-labelled by npyolox", "version": str(FORMAT_VERSION)}
+    info = {"description": PRELABEL_COCO_DESCRIPTION, "version": str(DATASET_VERSION)}
     categories = [{"id": class_id + 1, "name": name} for class_id, name in enumerate(names)]
     yield f'{{"info": {json.dumps(info)}, "licenses": [],\n'
     yield f'"categories": {json.dumps(categories)},\n"annotations": ['
@@ -134,12 +158,15 @@ def annotation_lines(
     separator = "\n"
     for record in records:
         image_id = image_ids[record["source"]]
+        original_name = files[record["source"]]
         image = {
             "id": image_id,
-            "file_name": files[record["source"]],
+            "file_name": copies.get(record["source"], original_name),
             "width": record["width"],
             "height": record["height"],
         }
+        if image["file_name"] != original_name:
+            image["original_name"] = original_name
         image_lines.append(json.dumps(image))
         for detection in _trainable_detections(record, len(names)):
             yield separator + json.dumps(_to_coco_annotation(detection, annotation_id, image_id))

@@ -13,6 +13,7 @@ import os
 from collections.abc import Collection
 from pathlib import Path
 
+from npyolox.io.drawn_pictures import read_drawn_names
 from npyolox.io.results.run_files import PICTURE_FOLDERS, saved_pictures
 
 
@@ -41,7 +42,8 @@ class RunPictureFilter:
 
     def _find_names_to_skip(self, folder: str) -> set[str]:
         real_folder = Path(os.path.realpath(folder))
-        names: set[str] = set()
+        # `npyolox eval --draw` can write into any folder, and lists its pictures there.
+        names = set() if self._was_requested(real_folder) else read_drawn_names(real_folder)
         # Pictures can be nested, as in crops/CLASS/, so any ancestor may be the picture folder.
         for ancestor in (real_folder, *real_folder.parents):
             if ancestor.name in PICTURE_FOLDERS and not self._was_requested(ancestor):

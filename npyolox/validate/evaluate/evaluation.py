@@ -1,292 +1,332 @@
-"""Score a model or its results against annotations, and say what was scored."""
+"""Score a model, or its saved results, against a data set.
+
+`evaluate` is the public entry point. A *class* is an output of the model, and a *category* is a
+class of the ground truth. Once the two are paired, everything is scored by category. ``boxes`` are
+all annotated boxes, and ``objects`` are those that a model must find: neither crowds nor difficult.
+"""
 
 from __future__ import annotations
 
 import os
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from pathlib import Path
 
 import numpy as np
 
 from npyolox._base.arrays import Array, as_count
 from npyolox._base.extras import import_optional
-from npyolox._base.files import PathLike
-from npyolox.conventions.class_names import Classes, get_class_ids, normalize_class_name
+from npyolox._base.files import PathLike, common_folder
+from npyolox.conventions.class_names import Classes
 from npyolox.deploy.detector import Detector
 from npyolox.detections import Detections
 from npyolox.errors import InputError
-from npyolox.io.annotations import Annotations
-from npyolox.io.names import Names, read_name_lists
+from npyolox.io.annotation_table import Annotations
+from npyolox.io.class_pairing import ClassMap
+from npyolox.io.names import Names
 from npyolox.io.results.form import to_corners
+from npyolox.io.results.rows import BOX_COLUMNS, CLASS_ID_COLUMN, CONFIDENCE_COLUMN
+from npyolox.io.results.writers import PIXEL_DECIMALS
 from npyolox.io.sources import expand_source
+from npyolox.io.yolo_labels import LongRows
 from npyolox.validate.evaluate import scoring
-from npyolox.validate.evaluate.predictions import Predictions, from_detector, from_file
-from npyolox.validate.evaluate.scoring import Matches, Threshold
-from npyolox.validate.evaluate.truth import narrow, read_annotations
+from npyolox.validate.evaluate.class_selection import select_categories
+from npyolox.validate.evaluate.coco_results import IdScheme
+from npyolox.validate.evaluate.ground_truth import read_ground_truth
+from npyolox.validate.evaluate.predictions import Predictions, run_detector
+from npyolox.validate.evaluate.report import Evaluation, PhotoErrors
+from npyolox.validate.evaluate.saved_results import read_saved_results
+from npyolox.validate.evaluate.scoring import Matches, is_required
 
-_COCO_CAP = 100  # detections of one class in one photo
-_CUT = 0.02  # results whose lowest score is above this have been through a threshold
-# Which IoUs, and which sizes, each figure is the mean of.
-_SUMMARY = {
-    "AP": (slice(None), 0),
-    "AP50": (slice(0, 1), 0),
-    "AP75": (slice(5, 6), 0),
-    "AP_small": (slice(None), 1),
-    "AP_medium": (slice(None), 2),
-    "AP_large": (slice(None), 3),
-}
+# COCO counts at most this many detections of one category in one photo.
+_COCO_MAX_DETECTIONS = 100
 
+# If no confidence is below this, the results have been filtered by a threshold that lowers their
+# AP. The value is chosen, not measured.
+_MAX_UNFILTERED_CONFIDENCE = 0.02
 
-@dataclass
-class PhotoErrors:
-    """One photo at the best threshold. ``missed`` are annotated boxes, with no confidence."""
+# These are positions along two axes of the array that `scoring.compute_precision` returns. Its IoU
+# thresholds are 0.5, 0.55, ..., 0.95.
+_IOU_50 = 0
+_IOU_75 = 5
+_ALL_SIZES, _SMALL, _MEDIUM, _LARGE = range(4)
 
-    source: str
-    hits: Detections
-    missed: Detections
-    false_alarms: Detections
-
-
-@dataclass
-class Evaluation:
-    """Average precision in percent, and what helps to choose a threshold.
-
-    Attributes:
-        images, boxes: How many were scored.
-        overall, per_class: AP. ``None`` means that no such object was scored.
-        best: The one confidence with the best F1 over all classes: its ``conf``, ``precision``,
-            ``recall``, ``f1`` and ``instances``.
-        classes: The same for each class that was scored.
-        worst: The photos with the most errors at ``best.conf``: each one's ``source``, ``hits``,
-            ``missed`` and ``false_alarms``.
-        curves: For each class, its precision at IoU 0.5 for 101 recalls from 0 to 1.
-        confusion: Counts at ``best.conf``, by annotated and then by detected class, in the order
-            of ``classes``. The last row and column are background.
-    """
-
-    images: int
-    overall: dict[str, float | None]
-    per_class: dict[str, float | None]
-    notes: list[str]
-    boxes: int
-    best: Threshold
-    classes: dict[str, Threshold]
-    worst: list[PhotoErrors] = field(repr=False)
-    curves: dict[str, Array] = field(repr=False)
-    confusion: Array = field(repr=False)
-
-    def to_dict(self) -> dict[str, Any]:
-        """Return what ``eval --json`` prints."""
-        return {
-            "images": self.images,
-            "boxes": self.boxes,
-            **self.overall,
-            "per_class": self.per_class,
-            "best": asdict(self.best),
-            "classes": {name: asdict(own) for name, own in self.classes.items()},
-            "worst": [
-                {
-                    "source": own.source,
-                    "missed": len(own.missed),
-                    "false_alarms": len(own.false_alarms),
-                }
-                for own in self.worst
-            ],
-            "notes": self.notes,
-        }
+# The category index of a box or a detection that is not scored.
+_NO_CATEGORY = -1
 
 
 def evaluate(
-    images: PathLike,
+    images: PathLike | None,
     annotations: PathLike,
     scored: Detector | PathLike,
     names: Names | None = None,
     *,
     classes: Classes | None = None,
     worst: int = 10,
+    split: str | None = None,
+    class_map: ClassMap | None = None,
+    ids: IdScheme | None = None,
+    long_rows: LongRows | None = None,
 ) -> Evaluation:
-    """Measure COCO AP on the photos that are both in the folder and in the annotations.
+    """Measure the COCO average precision of a model, or of its saved results, on a data set.
 
     Args:
-        images: A folder of photos.
-        annotations: Their boxes: COCO JSON, or a YOLO data set's ``data.yaml`` or folder.
+        images: A folder of photos, or ``None`` if the data set says where its photos are.
+        annotations: The data set: a COCO JSON file, a YOLO ``data.yaml``, or the folder of a COCO,
+            YOLO or Pascal VOC data set.
         scored: A `Detector`, best made with ``conf=0.001, iou=0.65``; or a results file or folder.
         names: The class names of a results file that has none, in any form that `Detector` takes.
-        classes: Score only these: categories by name, or the model's classes by name or id.
-        worst: How many of the worst photos to keep.
+        classes: Score only these classes, given by their annotated names, or by the model's names
+            or ids.
+        worst: How many of the photos with the most errors to keep.
+        split: The part of the data set to score. The default is ``val``.
+        class_map: The model's class, or list of classes, for each annotated class that the model
+            calls something else, as in ``{"pedestrian": "person"}``.
+        ids: Whether COCO results hold the ids of the ``annotations``, or those that ``detect``
+            writes from the ``model`` alone. This is needed only if the file leaves it open.
+        long_rows: Whether a YOLO row with more than five numbers starts with a ``box``, or is a
+            ``polygon``. This is needed only if the data set leaves it open.
     """
     import_optional("hotcoco", "eval")
-    worst, photos = as_count("worst", worst, minimum=0), expand_source(os.fspath(images))
-    listed = read_annotations(annotations, photos)
-    truth = narrow(listed, photos, annotations)
-    if isinstance(scored, Detector):
-        predictions = from_detector(scored, truth)
-    else:
-        predictions = from_file(
-            scored, truth, listed, photos, [] if names is None else read_name_lists(names)
-        )
-    notes = [*truth.notes, *predictions.notes]
-
-    labels = [category.name for category in truth.categories]
-    everything = _detections(predictions)
-    chosen, absent = _classes_to_score(truth, predictions, everything, classes, notes)
-    places = np.full(len(labels) + 1, -1)  # the last is that of a class without a category
-    # A class with no objects has no AP, but its detections are false alarms all the same.
-    in_play = [*chosen, *absent]
-    places[in_play] = range(len(in_play))
-    boxes, detections = (_renumbered(own, places) for own in (truth.boxes, everything))
-    if len(everything) and (lowest := everything[:, 4].min()) > _CUT:
-        notes.append(
-            f"No confidence is below {lowest:.2f}. Results that were cut at a threshold have a "
-            "lower AP than those at 0.001, for which it is usually quoted."
-        )
-    del predictions, everything
-
-    cap = _COCO_CAP
-    if (most := _most_alike(boxes[boxes[:, 5] == 0, 6:])) > cap:
-        cap = max(_most_alike(detections[:, 5:]), most)
-        notes.append(f"A photo has {most} objects of one class, so COCO's cap of 100 was lifted.")
-    precision = scoring.precision_table(boxes, detections, len(in_play), cap)
-    matches = scoring.match(boxes, detections, len(in_play), cap)
-    counted = boxes[boxes[:, 5] == 0, 7]
-    best = scoring.best_threshold(detections[:, 4], matches.verdicts, len(counted))
-
-    played_names = tuple(labels[index] for index in in_play)
-    per_class: dict[str, float | None] = dict.fromkeys(labels)
-    thresholds, curves = {}, {}
-    for index, name in enumerate(played_names[: len(chosen)]):
-        own, instances = detections[:, 6] == index, int((counted == index).sum())
-        per_class[name], curves[name] = _mean(precision[:, :, index, 0]), precision[0, :, index, 0]
-        thresholds[name] = scoring.best_threshold(
-            detections[own, 4], matches.verdicts[own], instances
-        )
-    conf = 0 if best.conf is None else best.conf
-    return Evaluation(
-        len(truth.images),
-        {name: _mean(precision[ious, :, :, size]) for name, (ious, size) in _SUMMARY.items()},
-        per_class,
-        notes,
-        len(counted),
-        best,
-        thresholds,
-        _worst_photos(truth, boxes, detections, matches, conf, played_names, worst),
-        curves,
-        scoring.confusion(boxes, detections, len(chosen), conf),
+    photos = None if images is None else expand_source(os.fspath(images))
+    truth = read_ground_truth(annotations, photos, split, long_rows)
+    return score_against(
+        truth, scored, photos, names, classes=classes, worst=worst, class_map=class_map, ids=ids
     )
 
 
-def _detections(predictions: Predictions) -> Array:
-    """Return ``[M, 7]`` left, top, width, height, confidence, image and category (or -1)."""
-    table = np.concatenate(predictions.tables)
-    images = np.repeat(np.arange(len(predictions.tables)), list(map(len, predictions.tables)))
-    numbers, inverse = np.unique(table[:, 5], return_inverse=True)
-    categories = np.array([predictions.categories.get(int(own), -1) for own in numbers])[inverse]
-    sizes = (table[:, 2:4] - table[:, :2]).round(3)
-    return np.column_stack([table[:, :2], sizes, table[:, 4], images, categories])
-
-
-def _classes_to_score(
+def score_against(
     truth: Annotations,
-    predictions: Predictions,
-    detections: Array,
+    scored: Detector | PathLike,
+    given_photos: list[str] | None,
+    names: Names | None,
+    *,
     classes: Classes | None,
-    notes: list[str],
-) -> tuple[list[int], list[int]]:
-    """Return the categories that were asked for and could be found: with objects, and without."""
-    labels = [category.name for category in truth.categories]
+    worst: int,
+    class_map: ClassMap | None,
+    ids: IdScheme | None,
+) -> Evaluation:
+    """Score a detector or saved results against ground truth that has been read already.
 
-    def listing(indices: set[int]) -> str:
-        return ", ".join(labels[own] for own in sorted(indices)[:5]) + " and more" * (
-            len(indices) > 5
+    ``given_photos`` are the photos that the user gave, if any. `evaluate` describes the other
+    arguments.
+    """
+    worst_count = as_count("worst", worst, minimum=0)
+    if ids not in (None, "annotations", "model"):
+        raise InputError(f"ids must be 'annotations' or 'model', got {ids!r}")
+    if isinstance(scored, Detector):
+        if ids:
+            raise InputError("--ids applies only to saved --results; leave --ids out")
+        predictions = run_detector(scored, truth, class_map)
+    else:
+        predictions = read_saved_results(Path(scored), truth, given_photos, names, class_map, ids)
+
+    # Some categories are scored as one, for example if they have the same name.
+    boxes = truth.boxes.copy()
+    boxes["category_index"] = np.take(
+        predictions.pairing.merged_categories, boxes["category_index"]
+    )
+    detections = _stack_detections(predictions)
+    selection = select_categories(
+        truth,
+        predictions,
+        annotated=_categories_in(boxes[is_required(boxes)]),
+        detected=_categories_in(detections),
+        requested_classes=classes,
+    )
+    notes = [*truth.notes, *predictions.notes, *selection.notes, *_describe_filtering(detections)]
+    class_pairing = predictions.pairing.description
+    del predictions  # This frees the first copy of the detections, which can be large.
+
+    # From here on, the categories are numbered by their position in this list.
+    kept_categories = selection.with_objects + selection.without_objects
+    boxes = _keep_categories(boxes, kept_categories, len(truth.categories))
+    detections = _keep_categories(detections, kept_categories, len(truth.categories))
+    kept_names = tuple(truth.categories[index].name for index in kept_categories)
+    names_with_ap = kept_names[: len(selection.with_objects)]
+    objects = boxes[is_required(boxes)]
+
+    max_detections, limit_notes = _choose_detection_limit(objects, detections)
+    precision = scoring.compute_precision(boxes, detections, len(kept_names), max_detections)
+    matches = scoring.match_detections(boxes, detections, len(kept_names), max_detections)
+    best = scoring.find_best_threshold(detections["confidence"], matches.outcomes, len(objects))
+    best_conf = best.conf or 0
+    is_confident = detections["confidence"] >= best_conf
+    confident_detections = detections[is_confident & (matches.outcomes != scoring.IGNORED)]
+
+    ap_by_name: dict[str, float | None] = dict.fromkeys(truth.category_names)
+    curve_by_name = {}
+    for index, name in enumerate(names_with_ap):
+        ap_by_name[name] = _mean_in_percent(precision[:, :, index, _ALL_SIZES])
+        curve_by_name[name] = precision[_IOU_50, :, index, _ALL_SIZES]
+
+    return Evaluation(
+        labels=_describe_label_location(truth),
+        label_format=truth.label_format,
+        split=truth.split,
+        class_pairing=class_pairing,
+        images=len(truth.images),
+        boxes=len(objects),
+        overall=_summarize(precision),
+        per_class=ap_by_name,
+        notes=notes + limit_notes,
+        best=best,
+        classes=_find_class_thresholds(objects, detections, matches, names_with_ap),
+        worst=_find_worst_photos(
+            truth, boxes, detections, matches, best_conf, kept_names, worst_count
+        ),
+        curves=curve_by_name,
+        confusion=scoring.count_confusions(boxes, confident_detections, len(names_with_ap)),
+    )
+
+
+def _describe_label_location(truth: Annotations) -> str:
+    """Return the COCO file, or the folder that holds all label files."""
+    if truth.label_format == "COCO" and len(truth.label_files) == 1:
+        return os.path.abspath(truth.label_files[0])
+    return common_folder(os.path.dirname(os.path.abspath(file)) for file in truth.label_files)
+
+
+def _stack_detections(predictions: Predictions) -> Array:
+    """Return the detections of all photos as one array of `scoring.DETECTION_DTYPE`."""
+    rows = np.concatenate(predictions.rows_by_image)
+    class_ids = rows[:, CLASS_ID_COLUMN].astype(np.intp)
+    category_by_class = np.array(
+        [
+            predictions.pairing.category_by_class.get(class_id, _NO_CATEGORY)
+            for class_id in range(class_ids.max(initial=0) + 1)
+        ]
+    )
+    row_counts = [len(image_rows) for image_rows in predictions.rows_by_image]
+    top_left, bottom_right = np.hsplit(rows[:, BOX_COLUMNS], 2)
+    detections = np.empty(len(rows), scoring.DETECTION_DTYPE)
+    detections["ltwh"] = np.hstack([top_left, (bottom_right - top_left).round(PIXEL_DECIMALS)])
+    detections["confidence"] = rows[:, CONFIDENCE_COLUMN]
+    detections["image_index"] = np.repeat(np.arange(len(row_counts)), row_counts)
+    detections["category_index"] = category_by_class[class_ids]
+    return detections
+
+
+def _categories_in(table: Array) -> set[int]:
+    """Return the indices of the categories that occur among boxes or detections."""
+    return set(np.unique(table["category_index"]).tolist()) - {_NO_CATEGORY}
+
+
+def _describe_filtering(detections: Array) -> list[str]:
+    """Return a note if the detections have been filtered by a high confidence threshold."""
+    if len(detections) == 0:
+        return []
+    lowest_confidence = detections["confidence"].min()
+    if lowest_confidence <= _MAX_UNFILTERED_CONFIDENCE:
+        return []
+    return [
+        f"No confidence is below {lowest_confidence:.2f}. Results that were cut at a threshold "
+        "have a lower AP than those at 0.001, for which it is usually quoted."
+    ]
+
+
+def _keep_categories(table: Array, kept_categories: list[int], category_count: int) -> Array:
+    """Return the boxes or detections of these categories, numbered by position in the list."""
+    new_index_by_old_index = np.zeros(category_count, np.intp)
+    new_index_by_old_index[kept_categories] = np.arange(len(kept_categories))
+    kept_rows: Array = table[np.isin(table["category_index"], kept_categories)]
+    kept_rows["category_index"] = new_index_by_old_index[kept_rows["category_index"]]
+    return kept_rows
+
+
+def _choose_detection_limit(objects: Array, detections: Array) -> tuple[int, list[str]]:
+    """Return how many detections of one category count in one photo, and a note if not COCO's 100.
+
+    With COCO's limit, even a perfect model could not find all objects in a very crowded photo.
+    """
+    max_objects = _count_largest_group(objects)
+    if max_objects <= _COCO_MAX_DETECTIONS:
+        return _COCO_MAX_DETECTIONS, []
+    note = f"A photo has {max_objects} objects of one class, so COCO's cap of 100 was lifted."
+    return max(max_objects, _count_largest_group(detections)), [note]
+
+
+def _count_largest_group(table: Array) -> int:
+    """Return the largest number of boxes or detections that share a photo and a category."""
+    category_count = table["category_index"].max(initial=0) + 1
+    group_ids = table["image_index"] * category_count + table["category_index"]
+    _, group_sizes = np.unique(group_ids, return_counts=True)
+    return int(group_sizes.max(initial=0))
+
+
+def _summarize(precision: Array) -> dict[str, float | None]:
+    return {
+        "AP": _mean_in_percent(precision[..., _ALL_SIZES]),
+        "AP50": _mean_in_percent(precision[_IOU_50, ..., _ALL_SIZES]),
+        "AP75": _mean_in_percent(precision[_IOU_75, ..., _ALL_SIZES]),
+        "AP_small": _mean_in_percent(precision[..., _SMALL]),
+        "AP_medium": _mean_in_percent(precision[..., _MEDIUM]),
+        "AP_large": _mean_in_percent(precision[..., _LARGE]),
+    }
+
+
+def _mean_in_percent(precision: Array) -> float | None:
+    """Return the mean without the entries of -1, which mean that there were no such objects."""
+    defined_values = precision[precision >= 0]
+    return round(100 * float(defined_values.mean()), 3) if defined_values.size else None
+
+
+def _find_class_thresholds(
+    objects: Array, detections: Array, matches: Matches, names: tuple[str, ...]
+) -> dict[str, scoring.Threshold]:
+    object_counts = np.bincount(objects["category_index"]).tolist()
+    # The loop reads these columns once for each category, which is faster from compact copies.
+    category_indices = detections["category_index"].copy()
+    confidences = detections["confidence"].copy()
+    threshold_by_name = {}
+    for index, name in enumerate(names):
+        is_of_category = category_indices == index
+        threshold_by_name[name] = scoring.find_best_threshold(
+            confidences[is_of_category],
+            matches.outcomes[is_of_category],
+            object_counts[index],
         )
-
-    wanted = set(np.unique(truth.boxes[truth.boxes[:, 5] == 0, 7]).astype(int).tolist())
-    absent = set(np.unique(detections[:, 6]).astype(int).tolist()) - wanted - {-1}
-    if classes is not None:
-        asked = _asked(classes, labels, predictions)
-        wanted, absent = wanted & asked, absent & asked
-    if predictions.covered is not None:
-        if lacking := wanted - set(predictions.by_class.values()):
-            notes.append(
-                f"The model lacks {len(lacking)} class(es), which were not scored: "
-                f"{listing(lacking)}."
-            )
-        wanted &= predictions.covered
-    elif len(detections) and (silent := wanted - set(np.unique(detections[:, 6]).tolist())):
-        which = f"{len(silent)} of the {len(wanted)} annotated classes ({listing(silent)})"
-        if classes is None and len(silent) > max(len(wanted) / 2, 1):
-            raise InputError(
-                f"the results hold nothing of {which}, and do not say whether the model has "
-                "them; name its classes with --names, or those to score with --classes"
-            )
-        notes.append(f"The results hold nothing of {which}. They count as 0; see --classes.")
-    if not wanted:
-        raise InputError("none of the classes to score has an annotated object in these photos")
-    return sorted(wanted), sorted(absent)
+    return threshold_by_name
 
 
-def _asked(classes: Classes, labels: list[str], predictions: Predictions) -> set[int]:
-    """Return the categories that ``classes`` stand for."""
-    named = {normalize_class_name(label) for label in labels if not label.isdecimal()}
-    asked, count = set[int](), max(predictions.by_class, default=-1) + 1
-    for own in [classes] if isinstance(classes, str | int) else classes:
-        if normalize_class_name(str(own)) in named:
-            asked |= {
-                i
-                for i, label in enumerate(labels)
-                if normalize_class_name(label) == normalize_class_name(str(own))
-            }
-        else:
-            ids = get_class_ids(own, predictions.names or (), count)
-            asked |= {predictions.by_class.get(class_id, -1) for class_id in ids}
-    return asked
-
-
-def _renumbered(rows: Array, places: Array) -> Array:
-    """Return the rows whose category, in the last column, is scored; with its place among those."""
-    own = places[rows[:, -1].astype(np.intp)]
-    kept = rows[own >= 0]
-    kept[:, -1] = own[own >= 0]
-    return kept
-
-
-def _most_alike(pairs: Array) -> int:
-    """Return the most rows of ``[N, 2]`` that share an image and a category."""
-    keys = pairs[:, 0] * (pairs[:, 1].max(initial=0) + 1) + pairs[:, 1]
-    return int(np.unique(keys, return_counts=True)[1].max(initial=0))
-
-
-def _mean(precision: Array) -> float | None:
-    known = precision[precision >= 0]
-    return round(100 * float(known.mean()), 3) if known.size else None
-
-
-def _worst_photos(
+def _find_worst_photos(
     truth: Annotations,
     boxes: Array,
     detections: Array,
     matches: Matches,
     conf: float,
     names: tuple[str, ...],
-    count: int,
+    max_photos: int,
 ) -> list[PhotoErrors]:
-    confident = detections[:, 4] >= conf
-    hits, false_alarms = (detections[confident & (matches.verdicts == own)] for own in (1, 0))
-    missed = boxes[(matches.found_at < conf) & (boxes[:, 5] == 0)][:, [0, 1, 2, 3, 4, 6, 7]]
-    missed[:, 4] = np.nan
-    errors = np.bincount(np.r_[missed[:, 5], false_alarms[:, 5]].astype(np.intp))
+    """Return the photos with the most misses and false alarms at the threshold ``conf``."""
+    is_confident = detections["confidence"] >= conf
+    hits = detections[is_confident & (matches.outcomes == scoring.HIT)]
+    false_alarms = detections[is_confident & (matches.outcomes == scoring.FALSE_ALARM)]
+    missed = boxes[is_required(boxes) & (matches.found_confidences < conf)]
 
-    def of_photo(rows: Array, index: int) -> Detections:
-        own = rows[rows[:, 5] == index]
-        found = Detections.from_table(np.c_[to_corners(own[:, :4], "ltwh"), own[:, [4, 6]]])
-        found.names, found.image_shape = names, truth.images[index].shape
-        return found
-
+    error_counts = np.bincount(np.concatenate([missed["image_index"], false_alarms["image_index"]]))
+    most_errors_first = np.argsort(-error_counts, kind="stable").tolist()
     return [
         PhotoErrors(
-            truth.images[index].name,
-            *(of_photo(own, index) for own in (hits, missed, false_alarms)),
+            source=truth.images[image_index].name,
+            hits=_select_photo(hits, image_index, truth, names),
+            missed=_select_photo(missed, image_index, truth, names),
+            false_alarms=_select_photo(false_alarms, image_index, truth, names),
         )
-        for index in np.argsort(-errors, kind="stable")[:count].tolist()
-        if errors[index]
+        for image_index in most_errors_first[:max_photos]
+        if error_counts[image_index] > 0
     ]
+
+
+def _select_photo(
+    table: Array, image_index: int, truth: Annotations, names: tuple[str, ...]
+) -> Detections:
+    """Return the boxes or detections of one photo. Annotated boxes get NaN as their confidence."""
+    rows = table[table["image_index"] == image_index]
+    are_detections = table.dtype == scoring.DETECTION_DTYPE
+    confidences = rows["confidence"] if are_detections else np.full(len(rows), np.nan)
+    corners = to_corners(rows["ltwh"], "ltwh")
+    detections = Detections.from_table(
+        np.column_stack([corners, confidences, rows["category_index"]])
+    )
+    detections.names = names
+    detections.image_shape = truth.images[image_index].shape
+    return detections

@@ -1,11 +1,12 @@
-"""COCO's precision and matches, from hotcoco, and the thresholds that follow from them.
+"""Match detections with annotated boxes by COCO's rules, and compute precision and thresholds.
 
-Boxes here are the ``[N, 8]`` of `Annotations`, and detections ``[M, 7]``: left, top, width, height,
-confidence, and the indices of image and category. Both are sorted by image.
+The hotcoco library does the matching. The functions here take two structured arrays, which are both
+sorted by image: ``boxes``, as in `Annotations.boxes`, and ``detections``, of `DETECTION_DTYPE`.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,13 +16,52 @@ import numpy as np
 from npyolox._base.arrays import Array
 from npyolox._base.extras import import_optional
 
+DETECTION_DTYPE = np.dtype(
+    [
+        ("ltwh", np.float64, 4),  # left, top, width and height, in pixels
+        ("confidence", np.float64),
+        ("image_index", np.intp),
+        ("category_index", np.intp),
+    ]
+)
+
+# For the thresholds and the lists of errors, a detection finds an object if their IoU reaches this.
 MATCH_IOU = 0.5
-_DETECTIONS_AT_ONCE = 50_000  # the library hands its matches over as dicts, of 600 bytes a box
+
+# The outcomes of a detection. COCO ignores, for example, a detection that lies within a crowd.
+HIT = 1
+FALSE_ALARM = 0
+IGNORED = -1
+
+# This stands in for the confidence with which an object was found, if no detection found it.
+_NOT_FOUND = -1.0
+
+# hotcoco returns its matches as dicts, which take about 600 bytes for each detection. To limit the
+# memory, the photos are matched in batches of about this many detections.
+_DETECTIONS_PER_BATCH = 50_000
+
+# hotcoco looks for labelling mistakes among the detections above a confidence. No detection reaches
+# this one, which turns that search off.
+_UNREACHABLE_CONFIDENCE = 2.0
+
+# COCO ignores an object whose area is outside the size range that is being scored, and also the
+# detection that finds it. Pascal VOC's "difficult" objects get this area, which is in no range.
+_IGNORED_AREA = 1e12
+
+# A suggested threshold is written with a number of decimals in this range.
+_MIN_THRESHOLD_DECIMALS = 2
+_MAX_THRESHOLD_DECIMALS = 8
 
 
 @dataclass(frozen=True)
 class Threshold:
-    """The confidence with the best F1, at IoU 0.5, and what it gives in percent."""
+    """The confidence threshold with the best F1 score at IoU 0.5, and the results there.
+
+    Attributes:
+        instances: The number of annotated objects.
+        precision, recall, f1: The results at the threshold, in percent.
+        conf: The threshold, or ``None`` if no detection found an object.
+    """
 
     instances: int
     precision: float
@@ -31,87 +71,155 @@ class Threshold:
 
 
 class Matches(NamedTuple):
-    """Who found what, at IoU 0.5.
+    """The result of matching detections with boxes at `MATCH_IOU`.
 
     Attributes:
-        verdicts: ``[M]``: 1 for a hit, 0 for a false alarm, and -1 for what COCO ignores.
-        found_at: ``[N]`` the confidence with which each box was found, or -1.
+        outcomes: For each detection, `HIT`, `FALSE_ALARM` or `IGNORED`.
+        found_confidences: For each box, the confidence of the detection that found it, or -1.
     """
 
-    verdicts: Array
-    found_at: Array
+    outcomes: Array
+    found_confidences: Array
 
 
-def precision_table(boxes: Array, detections: Array, classes: int, cap: int) -> Array:
-    """Return precision by ``[IoU, recall, category, size]``; -1 if nothing is annotated."""
-    evaluator = _evaluated(boxes, detections, classes, cap)
+def is_required(boxes: Array) -> Array:
+    """Return whether a model must find each box, which is neither a crowd nor difficult."""
+    is_optional: Array = boxes["is_crowd"] | boxes["is_difficult"]
+    return ~is_optional
+
+
+def compute_precision(
+    boxes: Array, detections: Array, category_count: int, max_detections: int
+) -> Array:
+    """Return the precision by ``[IoU threshold, recall, category, size range]``.
+
+    An entry is -1 if there is no object of that category and size. Only the ``max_detections`` most
+    confident detections of each category in each photo count.
+    """
+    evaluator = _run_matching(boxes, detections, category_count, max_detections)
     evaluator.accumulate()
-    return np.array(evaluator.eval["precision"][..., -1])
+    # The last axis has one entry for each limit on the detections, and there is only one limit.
+    return np.array(evaluator.eval["precision"][..., 0])
 
 
-def match(boxes: Array, detections: Array, classes: int, cap: int) -> Matches:
-    """Return the library's matches."""
-    verdicts, found_at = np.full(len(detections), -1), np.full(len(boxes), -1.0)
-    images = [0, *np.unique(detections[_DETECTIONS_AT_ONCE::_DETECTIONS_AT_ONCE, 5]), np.inf]
-    box_edges, edges = boxes[:, 6].searchsorted(images), detections[:, 5].searchsorted(images)
-    for first, last, start, stop in zip(box_edges, box_edges[1:], edges, edges[1:], strict=False):
-        if start == stop:
-            continue
-        evaluator = _evaluated(boxes[first:last], detections[start:stop], classes, cap)
-        report = evaluator.image_diagnostics(MATCH_IOU, 2.0)  # no score reaches 2: no label advice
-        status, partners = report["dt_status"], report["gt_match"]
-        verdicts[start - 1 + np.fromiter(status, int)] = [own == "tp" for own in status.values()]
-        scores = detections[start - 1 + np.fromiter(partners.values(), int), 4]
-        found_at[first - 1 + np.fromiter(partners, int)] = scores
-    return Matches(verdicts, found_at)
+def match_detections(
+    boxes: Array, detections: Array, category_count: int, max_detections: int
+) -> Matches:
+    """Return which detections are hits, and with which confidence each box was found."""
+    outcomes = np.full(len(detections), IGNORED)
+    found_confidences = np.full(len(boxes), _NOT_FOUND)
+    for box_slice, detection_slice in _split_into_batches(boxes, detections):
+        batch = detections[detection_slice]
+        evaluator = _run_matching(boxes[box_slice], batch, category_count, max_detections)
+        diagnostics = evaluator.image_diagnostics(MATCH_IOU, _UNREACHABLE_CONFIDENCE)
+
+        # hotcoco's ids count from 1 within the batch. "tp" is its word for a true positive.
+        status_by_detection_id = diagnostics["dt_status"]
+        judged_detections = np.fromiter(status_by_detection_id, np.intp) - 1
+        outcomes[detection_slice.start + judged_detections] = [
+            HIT if status == "tp" else FALSE_ALARM for status in status_by_detection_id.values()
+        ]
+        detection_id_by_box_id = diagnostics["gt_match"]
+        found_boxes = np.fromiter(detection_id_by_box_id, np.intp) - 1
+        finding_detections = np.fromiter(detection_id_by_box_id.values(), np.intp) - 1
+        found_confidences[box_slice.start + found_boxes] = batch["confidence"][finding_detections]
+    return Matches(outcomes, found_confidences)
 
 
-def confusion(boxes: Array, detections: Array, classes: int, conf: float) -> Array:
-    """Return ``[C+1, C+1]`` counts by annotated and detected category; background is last."""
-    confident = detections[(detections[:, 4] >= conf) & (detections[:, 6] < classes)]
-    evaluator = _evaluator(boxes[boxes[:, 7] < classes], confident, classes)
-    return np.array(evaluator.confusion_matrix(MATCH_IOU, max(len(confident), 1))["matrix"], int)
+def count_confusions(boxes: Array, detections: Array, category_count: int) -> Array:
+    """Return ``[C + 1, C + 1]`` counts by annotated and by detected category.
+
+    Only the first ``category_count`` categories take part. The last row and column are background.
+    """
+    counted_boxes = boxes[(boxes["category_index"] < category_count) & ~boxes["is_difficult"]]
+    counted_detections = detections[detections["category_index"] < category_count]
+    evaluator = _make_evaluator(counted_boxes, counted_detections, category_count)
+    max_detections = max(len(counted_detections), 1)
+    return np.array(evaluator.confusion_matrix(MATCH_IOU, max_detections)["matrix"], int)
 
 
-def best_threshold(confidence: Array, verdicts: Array, instances: int) -> Threshold:
-    """Return the confidence at which these detections have their best F1."""
-    counted = verdicts >= 0
-    order = np.argsort(-confidence[counted], kind="stable")
-    scores, hits = confidence[counted][order], verdicts[counted][order].cumsum()
-    if not len(scores) or not hits[-1]:
-        return Threshold(instances, 0.0, 0.0, 0.0, None)
-    kept = np.arange(1, len(scores) + 1)
-    f1 = 2 * hits / (kept + instances)
-    f1[:-1][scores[:-1] == scores[1:]] = -1  # no threshold parts equal scores
-    best = int(f1.argmax())
-    below = scores[best + 1] if best + 1 < len(scores) else -1
-    # The shortest number that keeps exactly those detections.
-    shortened = (math.floor(scores[best] * 10**places) / 10**places for places in range(2, 9))
-    conf = next((own for own in shortened if below < own <= scores[best]), float(scores[best]))
-    figures = hits[best] / kept[best], hits[best] / instances, f1[best]
-    precision, recall, harmonic = (round(100 * float(own), 2) for own in figures)
-    return Threshold(instances, precision, recall, harmonic, conf)
+def find_best_threshold(confidences: Array, outcomes: Array, object_count: int) -> Threshold:
+    """Return the confidence threshold at which these detections have their best F1 score."""
+    is_judged = outcomes != IGNORED
+    most_confident_first = np.argsort(-confidences[is_judged], kind="stable")
+    sorted_confidences = confidences[is_judged][most_confident_first]
+    is_hit = outcomes[is_judged][most_confident_first] == HIT
+    if not is_hit.any():
+        return Threshold(object_count, precision=0.0, recall=0.0, f1=0.0, conf=None)
 
+    # Entry i of these arrays describes the threshold that keeps the detections 0 to i.
+    hit_counts = is_hit.cumsum()
+    kept_counts = np.arange(1, len(is_hit) + 1)
+    f1_scores = 2 * hit_counts / (kept_counts + object_count)
+    first_dropped_confidences = np.append(sorted_confidences[1:], -np.inf)
+    # No threshold can separate two detections that have the same confidence.
+    is_possible = sorted_confidences > first_dropped_confidences
+    best = int(np.where(is_possible, f1_scores, -1).argmax())
 
-def _evaluator(boxes: Array, detections: Array, classes: int) -> Any:
-    """Ids start at 1: of images, of categories, and of boxes in the order given."""
-    hotcoco = import_optional("hotcoco", "eval")
-    images = np.union1d(boxes[:, 6], detections[:, 5]).astype(int) + 1
-    truth = hotcoco.COCO.from_arrays(
-        [{"id": own, "file_name": "", "width": 0, "height": 0} for own in images.tolist()],
-        [{"id": own + 1, "name": str(own)} for own in range(classes)],
-        boxes[:, 6].astype(int) + 1,
-        boxes[:, 7].astype(int) + 1,
-        boxes[:, :4],
-        area=boxes[:, 4],
-        iscrowd=boxes[:, 5].astype(int),
+    return Threshold(
+        object_count,
+        precision=_to_percent(hit_counts[best] / kept_counts[best]),
+        recall=_to_percent(hit_counts[best] / object_count),
+        f1=_to_percent(f1_scores[best]),
+        conf=_shortest_threshold(sorted_confidences[best], first_dropped_confidences[best]),
     )
-    rows = np.c_[detections[:, 5] + 1, detections[:, :5], detections[:, 6] + 1]
-    return hotcoco.COCOeval(truth, truth.load_res(rows), "bbox")
 
 
-def _evaluated(boxes: Array, detections: Array, classes: int, cap: int) -> Any:
-    evaluator = _evaluator(boxes, detections, classes)
-    evaluator.params.max_dets = [cap]
+def _shortest_threshold(lowest_kept: float, highest_dropped: float) -> float:
+    """Return the number with the fewest decimals that separates the two confidences."""
+    for decimals in range(_MIN_THRESHOLD_DECIMALS, _MAX_THRESHOLD_DECIMALS + 1):
+        threshold: float = math.floor(lowest_kept * 10**decimals) / 10**decimals
+        if highest_dropped < threshold <= lowest_kept:
+            return threshold
+    return float(lowest_kept)
+
+
+def _to_percent(fraction: float) -> float:
+    return round(100 * float(fraction), 2)
+
+
+def _split_into_batches(boxes: Array, detections: Array) -> list[tuple[slice, slice]]:
+    """Return a slice of the boxes and a slice of the detections for each batch of whole photos."""
+    first_images = np.unique(detections["image_index"][::_DETECTIONS_PER_BATCH])
+    batches = []
+    for start_and_stop_image in itertools.pairwise([*first_images, np.inf]):
+        box_start, box_stop = boxes["image_index"].searchsorted(start_and_stop_image)
+        start, stop = detections["image_index"].searchsorted(start_and_stop_image)
+        batches.append((slice(box_start, box_stop), slice(start, stop)))
+    return batches
+
+
+def _run_matching(boxes: Array, detections: Array, category_count: int, max_detections: int) -> Any:
+    evaluator = _make_evaluator(boxes, detections, category_count)
+    evaluator.params.max_dets = [max_detections]
     evaluator.evaluate()
     return evaluator
+
+
+def _make_evaluator(boxes: Array, detections: Array, category_count: int) -> Any:
+    """Return a ``hotcoco.COCOeval``. Each of its ids is the corresponding index plus 1."""
+    hotcoco = import_optional("hotcoco", "eval")
+    image_ids = np.union1d(boxes["image_index"], detections["image_index"]) + 1
+    images = [
+        {"id": image_id, "file_name": "", "width": 0, "height": 0}
+        for image_id in image_ids.tolist()
+    ]
+    categories = [{"id": index + 1, "name": str(index)} for index in range(category_count)]
+    ground_truth = hotcoco.COCO.from_arrays(
+        images,
+        categories,
+        boxes["image_index"] + 1,
+        boxes["category_index"] + 1,
+        np.ascontiguousarray(boxes["ltwh"]),
+        area=np.where(boxes["is_difficult"], _IGNORED_AREA, boxes["area"]),
+        iscrowd=boxes["is_crowd"].astype(int),
+    )
+    result_rows = np.column_stack(
+        [
+            detections["image_index"] + 1,
+            detections["ltwh"],
+            detections["confidence"],
+            detections["category_index"] + 1,
+        ]
+    )
+    return hotcoco.COCOeval(ground_truth, ground_truth.load_res(result_rows), "bbox")

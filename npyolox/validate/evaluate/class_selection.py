@@ -1,0 +1,119 @@
+"""Decide which categories of the ground truth are scored. A category is given by its index."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from npyolox.conventions.class_names import Classes, get_class_ids, normalize_class_name
+from npyolox.errors import InputError
+from npyolox.io.annotation_table import Annotations
+from npyolox.io.class_pairing import list_names
+from npyolox.validate.evaluate.predictions import Predictions
+
+
+class CategorySelection(NamedTuple):
+    """The categories that take part in an evaluation.
+
+    Attributes:
+        with_objects: The categories that get an AP.
+        without_objects: Categories that were detected although no photo has such an object. They
+            have no AP, but their detections count as false alarms.
+        notes: Sentences that tell the user which categories were left out or never detected.
+    """
+
+    with_objects: list[int]
+    without_objects: list[int]
+    notes: list[str]
+
+
+def select_categories(
+    truth: Annotations,
+    predictions: Predictions,
+    annotated: set[int],
+    detected: set[int],
+    requested_classes: Classes | None,
+) -> CategorySelection:
+    """Select the categories that the user asked for and that the model looked for.
+
+    Args:
+        annotated: The categories that have at least one object.
+        detected: The categories that have at least one detection.
+        requested_classes: The value of ``--classes``.
+    """
+    with_objects = set(annotated)
+    without_objects = detected - annotated
+    if requested_classes is not None:
+        requested = _find_requested_categories(requested_classes, truth, predictions)
+        with_objects &= requested
+        without_objects &= requested
+
+    notes = []
+    category_by_class = predictions.pairing.category_by_class
+    if predictions.searched_classes is not None:
+        unpaired = with_objects - set(category_by_class.values())
+        if unpaired:
+            notes.append(
+                f"The model lacks {len(unpaired)} class(es), which were not scored: "
+                f"{_list_categories(unpaired, truth)}. If it calls them something else, pass "
+                "--map CATEGORY=CLASS."
+            )
+        with_objects &= {
+            category_by_class.get(class_id) for class_id in predictions.searched_classes
+        }
+    elif any(len(rows) for rows in predictions.rows_by_image):
+        notes += _check_undetected_categories(
+            with_objects, detected, truth, were_requested=requested_classes is not None
+        )
+
+    if not with_objects:
+        raise InputError("none of the classes to score has an annotated object in these photos")
+    return CategorySelection(sorted(with_objects), sorted(without_objects), notes)
+
+
+def _check_undetected_categories(
+    scored: set[int], detected: set[int], truth: Annotations, were_requested: bool
+) -> list[str]:
+    """Return a note about the categories that a results file does not mention.
+
+    The model may have missed all their objects, or it may not have these classes at all. If that
+    doubt covers most categories, the mean AP depends on it, and the results are refused.
+    """
+    undetected = scored - detected
+    if not undetected:
+        return []
+    description = (
+        f"{len(undetected)} of the {len(scored)} annotated classes "
+        f"({_list_categories(undetected, truth)})"
+    )
+    are_most_undetected = len(undetected) > 1 and len(undetected) > len(scored) / 2
+    if are_most_undetected and not were_requested:
+        raise InputError(
+            f"the results hold nothing of {description}, and do not say whether the model has "
+            "them; name its classes with --names, or those to score with --classes"
+        )
+    return [f"The results hold nothing of {description}. They count as 0; see --classes."]
+
+
+def _find_requested_categories(
+    classes: Classes, truth: Annotations, predictions: Predictions
+) -> set[int]:
+    """Look up each entry as a category's name, and otherwise as a class of the model."""
+    category_by_name = truth.category_index_by_name()
+    model_classes = predictions.model_classes
+    pairing = predictions.pairing
+    entries = [classes] if isinstance(classes, str | int) else classes
+
+    categories = set()
+    for entry in entries:
+        name = normalize_class_name(str(entry))
+        if name in category_by_name and not name.isdecimal():
+            categories.add(pairing.merged_categories[category_by_name[name]])
+            continue
+        for class_id in get_class_ids(entry, model_classes.name_list(), model_classes.class_count):
+            if class_id in pairing.category_by_class:
+                categories.add(pairing.category_by_class[class_id])
+    return categories
+
+
+def _list_categories(categories: set[int], truth: Annotations) -> str:
+    return list_names([truth.categories[index].name for index in sorted(categories)])

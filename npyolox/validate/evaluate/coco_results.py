@@ -1,0 +1,181 @@
+"""Interpret the image ids and category ids of a COCO results file, for `saved_results`.
+
+Such a file uses one of two id schemes:
+
+- ``annotations``: the ids of the COCO file that is the ground truth, as the format prescribes.
+- ``model``: the ids that ``npyolox detect --format coco`` writes if it is not given annotations.
+  An image id is then the stem of the photo's file name. A category id is the class id, except that
+  a model with 80 classes uses the ids of the COCO data set, which run from 1 to 90.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+import numpy as np
+
+from npyolox._base.arrays import Array
+from npyolox.conventions.class_names import COCO_IDS
+from npyolox.errors import InputError
+from npyolox.io.annotation_table import Annotations
+from npyolox.io.annotations import are_coco_categories
+from npyolox.io.class_pairing import ModelClasses, pair_classes
+from npyolox.io.output_names import output_stems
+from npyolox.io.results.coco import default_category_ids
+from npyolox.io.results.readers import Results
+from npyolox.io.results.rows import CLASS_ID_COLUMN
+
+IdScheme = Literal["annotations", "model"]
+
+ID_REMEDY = (
+    "pass --ids model and --names if the file has the photos' stems and the model's class ids, or "
+    "write results with `npyolox detect --format coco --annotations FILE`"
+)
+
+_NO_CLASS = -1
+
+
+def infer_id_scheme(results: Results, truth: Annotations, photos: list[str]) -> IdScheme:
+    """Return the only scheme that can explain the image ids, and refuse if there is no such scheme.
+
+    If both schemes lead to the same photos, the result is ``annotations``.
+    """
+    if truth.label_format != "COCO":  # The other formats have no ids.
+        return "model"
+    id_by_stem = _ids_from_stems(results, photos)
+    could_be_stems = results.rows.keys() <= set(id_by_stem.values())
+    could_be_annotation_ids = results.rows.keys() <= _all_annotation_ids(truth)
+    if could_be_stems and not could_be_annotation_ids:
+        return "model"
+    if could_be_stems and could_be_annotation_ids:
+        keys_by_stem = find_image_keys(results, truth, photos, "model")
+        if keys_by_stem != find_image_keys(results, truth, photos, "annotations"):
+            raise InputError(
+                f"{results.path}: cannot tell whether its image ids are those of the annotations "
+                "or the numbers in the photos' names; pass --ids annotations or --ids model"
+            )
+    return "annotations"
+
+
+def find_image_keys(
+    results: Results, truth: Annotations, photos: list[str], scheme: IdScheme
+) -> dict[str, str]:
+    """Map each scored photo that has results to its image id, as text."""
+    if scheme == "model":
+        id_by_photo = _ids_from_stems(results, photos)
+    elif truth.label_format != "COCO":
+        raise InputError(
+            f"{results.path}: its ids refer to a COCO annotations file, but the labels are in the "
+            f"{truth.label_format} format; give that COCO file as the ground truth"
+        )
+    else:
+        id_by_photo = {image.name: str(image.id) for image in truth.images}
+        unknown_ids = {str(key) for key in results.rows} - _all_annotation_ids(truth)
+        if unknown_ids:
+            raise InputError(
+                f"{results.path}: image_id {min(unknown_ids)} is not in the annotations; "
+                f"{ID_REMEDY}"
+            )
+    return {
+        image.name: id_by_photo[image.name]
+        for image in truth.images
+        if id_by_photo[image.name] in results.rows
+    }
+
+
+def convert_model_ids(
+    rows_by_image: list[Array], class_count: int | None, path: str
+) -> list[Array]:
+    """Return the rows with class ids in place of category ids of the ``model`` scheme."""
+    category_ids = default_category_ids(class_count)
+    if category_ids is None:
+        return rows_by_image
+    class_by_category_id = {
+        category_id: class_id for class_id, category_id in enumerate(category_ids)
+    }
+    unknown_ids = _used_ids(rows_by_image) - class_by_category_id.keys()
+    if unknown_ids:
+        raise InputError(
+            f"{path}: category_id {min(unknown_ids)} is not one of COCO's, which run from 1 to 90 "
+            "with gaps; write results with `npyolox detect --format coco --annotations FILE`"
+        )
+    return _replace_ids(rows_by_image, class_by_category_id)
+
+
+def convert_annotation_ids(
+    rows_by_image: list[Array], truth: Annotations, model_names: Sequence[str] | None, path: str
+) -> tuple[list[Array], Sequence[str] | None]:
+    """Replace the annotations' category ids in the rows by class ids.
+
+    Returns:
+        The rows, and the class names that their ids refer to. These are the model's names if every
+        detected category has a class of the model. Otherwise the names are ``None``, and the class
+        ids are the indices of the categories.
+    """
+    category_ids = [category.id for category in truth.categories]
+    index_by_category_id = dict(zip(category_ids, truth.merged_category_indices(), strict=True))
+    used_ids = _used_ids(rows_by_image)
+    unknown_ids = used_ids - index_by_category_id.keys()
+    if are_coco_categories(truth.categories):  # The annotations may be a subset of COCO's classes.
+        unknown_ids -= set(COCO_IDS)
+    if unknown_ids:
+        raise InputError(
+            f"{path}: category_id {min(unknown_ids)} is not in the annotations; {ID_REMEDY}"
+        )
+
+    class_by_category_index = _find_class_of_each_category(model_names or (), truth)
+    class_by_category_id = {
+        category_id: class_by_category_index[index]
+        for category_id, index in index_by_category_id.items()
+        if index in class_by_category_index
+    }
+    detected_ids = used_ids & index_by_category_id.keys()
+    if class_by_category_id and detected_ids <= class_by_category_id.keys():
+        return _replace_ids(rows_by_image, class_by_category_id), model_names
+    return _replace_ids(rows_by_image, index_by_category_id), None
+
+
+def _find_class_of_each_category(model_names: Sequence[str], truth: Annotations) -> dict[int, int]:
+    """Map category indices to class ids. The result is empty if the two cannot be paired."""
+    try:
+        pairing = pair_classes(ModelClasses(dict(enumerate(model_names)), len(model_names)), truth)
+    except InputError:
+        return {}
+    return {category: class_id for class_id, category in pairing.category_by_class.items()}
+
+
+def _all_annotation_ids(truth: Annotations) -> set[str]:
+    scored_ids = [image.id for image in truth.images]
+    return {str(image_id) for image_id in scored_ids + truth.unscored_image_ids}
+
+
+def _ids_from_stems(results: Results, photos: list[str]) -> dict[str, str]:
+    """Return each photo's image id in the ``model`` scheme. The id of 007.jpg is "007" or 7."""
+    stem_by_photo = output_stems(photos)
+    if results.rows.keys() <= set(stem_by_photo.values()):
+        return stem_by_photo
+    id_by_photo = {}
+    for photo, stem in stem_by_photo.items():
+        is_written_as_number = stem.isdecimal() and stem not in results.rows
+        id_by_photo[photo] = str(int(stem)) if is_written_as_number else stem
+    return id_by_photo
+
+
+def _used_ids(rows_by_image: list[Array]) -> set[int]:
+    all_ids = np.concatenate([rows[:, CLASS_ID_COLUMN] for rows in rows_by_image])
+    return {int(category_id) for category_id in np.unique(all_ids)}
+
+
+def _replace_ids(rows_by_image: list[Array], new_id_by_old_id: Mapping[int, int]) -> list[Array]:
+    """Return copies of the rows with new ids. A row whose id has no replacement is dropped."""
+    all_rows = np.concatenate(rows_by_image)
+    old_ids, position_in_old_ids = np.unique(all_rows[:, CLASS_ID_COLUMN], return_inverse=True)
+    new_ids = np.array([new_id_by_old_id.get(int(old_id), _NO_CLASS) for old_id in old_ids])
+    all_rows[:, CLASS_ID_COLUMN] = new_ids[position_in_old_ids]
+
+    image_ends = np.cumsum([len(rows) for rows in rows_by_image])
+    new_rows_by_image = np.split(all_rows, image_ends[:-1])
+    if _NO_CLASS in new_ids:
+        return [rows[rows[:, CLASS_ID_COLUMN] != _NO_CLASS] for rows in new_rows_by_image]
+    return new_rows_by_image

@@ -1,0 +1,91 @@
+"""The result of an evaluation, which ``npyolox eval`` prints and `npyolox.evaluate` returns."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from npyolox._base.arrays import Array
+from npyolox.detections import Detections
+from npyolox.validate.evaluate.scoring import Threshold
+
+
+@dataclass
+class PhotoErrors:
+    """The outcome for one photo, at the confidence threshold with the best overall F1 score.
+
+    Attributes:
+        source: The photo's path.
+        hits: The detections that found an object.
+        missed: The annotated objects that no detection found. Their confidence is NaN.
+        false_alarms: The detections that found no object.
+    """
+
+    source: str
+    hits: Detections
+    missed: Detections
+    false_alarms: Detections
+
+
+@dataclass
+class Evaluation:
+    """Average precision (AP) in percent, what was scored, and the best confidence thresholds.
+
+    Attributes:
+        labels: The file, or the folder of files, that the ground truth was read from.
+        label_format: ``COCO``, ``YOLO`` or ``Pascal VOC``.
+        split: The part of the data set that was scored, such as ``val``, if it has such parts.
+        class_pairing: How the model's classes were paired with the annotated classes, in words.
+        images, boxes: How many photos and annotated objects were scored.
+        overall: The means over all classes: ``AP``, ``AP50``, ``AP75``, ``AP_small``,
+            ``AP_medium`` and ``AP_large``. ``None`` means that no such object was scored.
+        per_class: The AP of each annotated class, or ``None`` if the class was not scored.
+        notes: Sentences that say what was left out, and what may distort the result.
+        best: The confidence threshold with the best F1 score over all classes. Its fields are
+            ``conf``, ``precision``, ``recall``, ``f1`` and ``instances``.
+        classes: The same as ``best``, for each class that was scored.
+        worst: The photos with the most errors at ``best.conf``. Each has the fields ``source``,
+            ``hits``, ``missed`` and ``false_alarms``.
+        curves: For each class, the precision at IoU 0.5 for 101 recalls from 0 to 1.
+        confusion: The counts at ``best.conf``, by annotated and then by detected class, in the
+            order of ``classes``. The last row and column are background.
+    """
+
+    labels: str
+    label_format: str
+    split: str | None
+    class_pairing: str
+    images: int
+    boxes: int
+    overall: dict[str, float | None]
+    per_class: dict[str, float | None]
+    notes: list[str]
+    best: Threshold
+    classes: dict[str, Threshold]
+    worst: list[PhotoErrors] = field(repr=False)
+    curves: dict[str, Array] = field(repr=False)
+    confusion: Array = field(repr=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return what ``eval --json`` prints."""
+        return {
+            "labels": self.labels,
+            "label_format": self.label_format,
+            "split": self.split,
+            "class_pairing": self.class_pairing,
+            "images": self.images,
+            "boxes": self.boxes,
+            **self.overall,
+            "per_class": self.per_class,
+            "best": asdict(self.best),
+            "classes": {name: asdict(threshold) for name, threshold in self.classes.items()},
+            "worst": [
+                {
+                    "source": photo.source,
+                    "missed": len(photo.missed),
+                    "false_alarms": len(photo.false_alarms),
+                }
+                for photo in self.worst
+            ],
+            "notes": self.notes,
+        }
