@@ -119,9 +119,13 @@ def test_a_relative_path_that_exists_in_two_places_is_refused(run_eval):
     assert run_eval("project/data.yaml").refused("could mean", "absolute path")
 
 
-def test_path_may_start_from_the_data_set_folder_of_ultralytics(run_eval, here, monkeypatch):
-    monkeypatch.setattr("platformdirs.user_config_path", lambda *_, **__: here / "config")
-    write_text("config/settings.json", json.dumps({"datasets_dir": str(here / "datasets")}))
+def test_path_may_start_from_the_data_set_folder_of_ultralytics(
+    run_eval, working_folder, monkeypatch
+):
+    monkeypatch.setattr("platformdirs.user_config_path", lambda *_, **__: working_folder / "config")
+    write_text(
+        "config/settings.json", json.dumps({"datasets_dir": str(working_folder / "datasets")})
+    )
     write_ultralytics_layout("datasets/pets")
     write_data_yaml("pets.yaml", path="pets", val="images/val")
     assert read_report(run_eval("pets.yaml"))["AP"] == 100

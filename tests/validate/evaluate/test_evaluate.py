@@ -133,17 +133,28 @@ def test_results_and_photos_that_do_not_match_the_annotations_are_refused(cli):
         ("scrambled-640", 34.20, 34.41),
     ],
 )
-def test_real_models_reach_their_recorded_ap(data, cli, model_name, hard_nms_ap, weighted_nms_ap):
-    model = data / "models" / f"nano-{model_name}.onnx"
-    command = ["eval", data / "coco/images", data / "coco/instances.json", "--json", "-m", model]
+def test_real_models_reach_their_recorded_ap(
+    real_data, cli, model_name, hard_nms_ap, weighted_nms_ap
+):
+    model = real_data / "models" / f"nano-{model_name}.onnx"
+    command = [
+        "eval",
+        real_data / "coco/images",
+        real_data / "coco/instances.json",
+        "--json",
+        "-m",
+        model,
+    ]
     for preset, expected_ap in [("megvii", hard_nms_ap), ("default,clip=none", weighted_nms_ap)]:
         report = read_report(cli(*command, "--preset", preset))
         assert report["AP"] == pytest.approx(expected_ap, abs=0.05)
 
 
-def test_coco_results_carry_cocos_own_ids(data, cli):
-    model = data / "models/nano-megvii-416.onnx"
+def test_coco_results_carry_cocos_own_ids(real_data, cli):
+    model = real_data / "models/nano-megvii-416.onnx"
     options = ["--preset", "megvii", "--conf", 0.001, "--iou", 0.65, "--format", "coco"]
-    Path("results.json").write_text(cli("detect", data / "coco/images", "-m", model, *options).out)
-    result = cli("eval", data / "coco/instances.json", "--results", "results.json")
+    Path("results.json").write_text(
+        cli("detect", real_data / "coco/images", "-m", model, *options).out
+    )
+    result = cli("eval", real_data / "coco/instances.json", "--results", "results.json")
     assert "\nAP         31.30\n" in result.out

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from dataset_files import read_report
-from outcomes import visible
+from outcomes import read_visible_files
 from PIL import Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
@@ -59,13 +59,13 @@ def shared_files(tmp_path_factory):
 
 
 @pytest.fixture
-def clean(shared_files, here):
+def clean(shared_files, working_folder):
     """Copy the files into the working directory, and return their evaluation.
 
     ``bare/`` has the same results as ``run/``, but lacks the hidden files that describe the run.
     """
     folder, evaluation = shared_files
-    shutil.copytree(folder, here, dirs_exist_ok=True)
+    shutil.copytree(folder, working_folder, dirs_exist_ok=True)
     shutil.copytree("run", "bare", ignore=shutil.ignore_patterns(".*"))
     return evaluation
 
@@ -293,7 +293,9 @@ def test_the_plot_and_the_worst_photos_are_saved(cli, clean):
     command = [*EVAL, "--results", "run", "--plot", "pr.png", "--draw", "worst", "--worst", 2]
     assert cli(*command).status == 0
     assert Image.open("pr.png").size == (1500, 750)
-    assert set(visible("worst")) == {Path(photo.source).name for photo in clean.worst[:2]}
+    assert set(read_visible_files("worst")) == {
+        Path(photo.source).name for photo in clean.worst[:2]
+    }
     assert cli(*command).refused("--overwrite")
     assert cli(*EVAL, "--results", "run", "--draw", "photos", "--overwrite").status == 2
     assert len(plot_evaluation(clean).axes[0].lines) == 10
@@ -323,10 +325,10 @@ def test_the_figures_equal_those_of_pycocotools(cli, clean):
     assert list(figures.values()) == pytest.approx(100 * reference.stats[:6], abs=0.001)
 
 
-def test_a_coco_model_is_scored_on_a_roboflow_file(cli, data):
+def test_a_coco_model_is_scored_on_a_roboflow_file(cli, real_data):
     names = ["things", "car", "dog", "person"]  # Roboflow sorts the names after its dummy.
     new_id_by_coco_id = {1: 3, 3: 1, 18: 2}
-    shutil.copyfile(data / "coco/instances.json", "truth.json")
+    shutil.copyfile(real_data / "coco/instances.json", "truth.json")
     with editing() as truth:
         truth["categories"] = [{"id": i, "name": name} for i, name in enumerate(names)]
         truth["annotations"] = [
@@ -334,8 +336,8 @@ def test_a_coco_model_is_scored_on_a_roboflow_file(cli, data):
             for box in truth["annotations"]
             if box["category_id"] in new_id_by_coco_id
         ]
-    photos = data / "coco/images"
-    model = ["-m", data / "models/nano-megvii-416.onnx"]
+    photos = real_data / "coco/images"
+    model = ["-m", real_data / "models/nano-megvii-416.onnx"]
     cli("detect", photos, *model, *AP_THRESHOLDS, "--format=yolo", "--format=coco", "-o", "run")
     shutil.copytree("run", "bare", ignore=shutil.ignore_patterns(".*"))
 
@@ -351,6 +353,6 @@ def test_a_coco_model_is_scored_on_a_roboflow_file(cli, data):
         report = read_report(cli(*command, *options))
         assert report["per_class"]["person"] == pytest.approx(41.08, abs=0.02)
         assert list(report["classes"]) == names[1:]
-    full_truth = data / "coco/instances.json"
+    full_truth = real_data / "coco/instances.json"
     result = cli("eval", photos, full_truth, *model, "--classes", "person", "--json")
     assert approximate_ap(result) == 41.08
