@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 
 from npyolox._base.extras import import_optional
 from npyolox._base.outputs import OutputFile
-from npyolox.cli.argument_types import parse_comma_list
+from npyolox.cli.argument_types import parse_comma_list, parse_path
 from npyolox.cli.options import (
     add_model_options,
     add_postprocess_options,
@@ -32,7 +32,7 @@ from npyolox.errors import InputError
 
 if TYPE_CHECKING:
     from npyolox.deploy.detector import Detector
-    from npyolox.io.annotation_table import Annotations
+    from npyolox.io.datasets.annotation_table import Annotations
     from npyolox.validate.evaluate.report import Evaluation
     from npyolox.validate.evaluate.scoring import Threshold
 

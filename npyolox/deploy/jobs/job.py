@@ -31,8 +31,8 @@ from npyolox.deploy.jobs.settings import detector_settings
 from npyolox.deploy.jobs.summary import MAX_USEFUL_DOWNSCALE, JobSummary
 from npyolox.detections import Detections
 from npyolox.errors import ImageError, InputError
-from npyolox.io.annotations import read_coco
-from npyolox.io.dataset_photos import copy_suffix, needs_conversion, write_copy
+from npyolox.io.datasets.coco_json import read_coco
+from npyolox.io.datasets.dataset_photos import copy_suffix, needs_conversion, write_copy
 from npyolox.io.output_names import output_stems, relative_names, source_root
 from npyolox.io.results import datasets, writers
 from npyolox.io.results.coco import CocoIds

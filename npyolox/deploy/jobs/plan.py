@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from npyolox.errors import InputError
-from npyolox.io.dataset_photos import copy_suffix
+from npyolox.io.datasets.dataset_photos import copy_suffix
 from npyolox.io.results.run_files import EXPORT_FILE_NAMES
 from npyolox.io.results.writers import Record
 from npyolox.io.sources import is_video

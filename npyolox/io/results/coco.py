@@ -12,9 +12,9 @@ from dataclasses import dataclass
 
 from npyolox.conventions.class_names import COCO_IDS
 from npyolox.errors import InputError
-from npyolox.io.annotation_table import Annotations
-from npyolox.io.class_pairing import ModelClasses, pair_classes
-from npyolox.io.coco_dataset import match_photos
+from npyolox.io.datasets.annotation_table import Annotations
+from npyolox.io.datasets.class_pairing import ModelClasses, pair_classes
+from npyolox.io.datasets.coco_dataset import match_photos
 
 
 @dataclass(frozen=True)

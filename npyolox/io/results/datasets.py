@@ -14,7 +14,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from npyolox.io.annotation_table import (
+from npyolox.io.datasets.annotation_table import (
     DATASET_VERSION,
     PRELABEL_COCO_DESCRIPTION,
     PRELABEL_YAML_HEADER,

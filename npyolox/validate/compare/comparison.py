@@ -11,7 +11,7 @@ from npyolox._base.files import PathLike
 from npyolox.conventions.presets import PRESETS, Preset, get_preset
 from npyolox.deploy.detector import Detector, as_detector
 from npyolox.errors import InputError
-from npyolox.io.annotations import read_coco
+from npyolox.io.datasets.coco_json import read_coco
 from npyolox.io.output_names import output_stems
 from npyolox.io.results.coco import CocoIds
 from npyolox.io.results.form import PortFormat

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from npyolox.conventions.class_names import Classes, get_class_ids, normalize_class_name
 from npyolox.errors import InputError
-from npyolox.io.annotation_table import Annotations
-from npyolox.io.class_pairing import list_names
+from npyolox.io.datasets.annotation_table import Annotations
+from npyolox.io.datasets.class_pairing import list_names
 from npyolox.validate.evaluate.predictions import Predictions
 
 

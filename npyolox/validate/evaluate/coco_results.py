@@ -18,9 +18,9 @@ import numpy as np
 from npyolox._base.arrays import Array
 from npyolox.conventions.class_names import COCO_IDS
 from npyolox.errors import InputError
-from npyolox.io.annotation_table import Annotations
-from npyolox.io.annotations import are_coco_categories
-from npyolox.io.class_pairing import ModelClasses, pair_classes
+from npyolox.io.datasets.annotation_table import Annotations
+from npyolox.io.datasets.class_pairing import ModelClasses, pair_classes
+from npyolox.io.datasets.coco_json import are_coco_categories
 from npyolox.io.output_names import output_stems
 from npyolox.io.results.coco import default_category_ids
 from npyolox.io.results.readers import Results

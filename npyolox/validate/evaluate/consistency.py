@@ -17,8 +17,8 @@ import numpy as np
 
 from npyolox._base.arrays import Array
 from npyolox.errors import InputError
-from npyolox.io.annotation_table import Annotations
-from npyolox.io.class_pairing import ClassPairing, ModelClasses
+from npyolox.io.datasets.annotation_table import Annotations
+from npyolox.io.datasets.class_pairing import ClassPairing, ModelClasses
 from npyolox.io.results.form import to_corners
 from npyolox.io.results.rows import BOX_COLUMNS, CLASS_ID_COLUMN, CONFIDENCE_COLUMN
 from npyolox.ops.boxes import box_iou

@@ -19,14 +19,14 @@ from npyolox.conventions.class_names import Classes
 from npyolox.deploy.detector import Detector
 from npyolox.detections import Detections
 from npyolox.errors import InputError
-from npyolox.io.annotation_table import Annotations
-from npyolox.io.class_pairing import ClassMap
+from npyolox.io.datasets.annotation_table import Annotations
+from npyolox.io.datasets.class_pairing import ClassMap
+from npyolox.io.datasets.yolo_labels import LongRows
 from npyolox.io.names import Names
 from npyolox.io.results.form import to_corners
 from npyolox.io.results.rows import BOX_COLUMNS, CLASS_ID_COLUMN, CONFIDENCE_COLUMN
 from npyolox.io.results.writers import PIXEL_DECIMALS
 from npyolox.io.sources import expand_source
-from npyolox.io.yolo_labels import LongRows
 from npyolox.validate.evaluate import scoring
 from npyolox.validate.evaluate.class_selection import select_categories
 from npyolox.validate.evaluate.coco_results import IdScheme

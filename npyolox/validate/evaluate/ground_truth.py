@@ -7,15 +7,15 @@ from pathlib import Path
 
 from npyolox._base.files import PathLike
 from npyolox.errors import ImageError, InputError
-from npyolox.io.annotation_table import AnnotatedImage, Annotations
-from npyolox.io.coco_dataset import check_box_format, read_coco_dataset
-from npyolox.io.label_files import has_suffix, list_photos_if_any
+from npyolox.io.datasets.annotation_table import AnnotatedImage, Annotations
+from npyolox.io.datasets.coco_dataset import check_box_format, read_coco_dataset
+from npyolox.io.datasets.label_files import has_suffix, list_photos_if_any
+from npyolox.io.datasets.splits import SPLIT_NAMES, choose_split, find_photos_in_splits
+from npyolox.io.datasets.voc_dataset import find_xml_folder, read_voc_dataset
+from npyolox.io.datasets.yolo_config import CONFIG_SUFFIXES, find_config_file
+from npyolox.io.datasets.yolo_dataset import read_yolo_dataset
+from npyolox.io.datasets.yolo_labels import LongRows, holds_labels
 from npyolox.io.results.run_files import RunFiles, check_finished
-from npyolox.io.splits import SPLIT_NAMES, choose_split, find_photos_in_splits
-from npyolox.io.voc_dataset import find_xml_folder, read_voc_dataset
-from npyolox.io.yolo_config import CONFIG_SUFFIXES, find_config_file
-from npyolox.io.yolo_dataset import read_yolo_dataset
-from npyolox.io.yolo_labels import LongRows, holds_labels
 from npyolox.photos.images import read_image_shape
 from npyolox.validate.evaluate.prelabels import describe_prelabels
 

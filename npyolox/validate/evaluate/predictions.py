@@ -12,8 +12,8 @@ import numpy as np
 
 from npyolox._base.arrays import Array
 from npyolox.deploy.detector import Detector
-from npyolox.io.annotation_table import Annotations
-from npyolox.io.class_pairing import ClassMap, ClassPairing, ModelClasses, pair_classes
+from npyolox.io.datasets.annotation_table import Annotations
+from npyolox.io.datasets.class_pairing import ClassMap, ClassPairing, ModelClasses, pair_classes
 from npyolox.io.results.rows import CLASS_ID_COLUMN
 from npyolox.io.results.writers import PIXEL_DECIMALS
 from npyolox.validate.evaluate.consistency import check_class_pairing

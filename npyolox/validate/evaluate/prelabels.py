@@ -10,7 +10,7 @@ import os
 from pathlib import Path
 
 from npyolox._base.files import common_folder, file_digest
-from npyolox.io.annotation_table import Annotations
+from npyolox.io.datasets.annotation_table import Annotations
 from npyolox.io.results.run_files import RunFiles, complete_json_lines
 
 _CONSEQUENCE = "AP on those measures agreement with the model that wrote them, not accuracy."

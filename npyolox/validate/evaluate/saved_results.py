@@ -16,8 +16,8 @@ import numpy as np
 from npyolox._base.arrays import Array
 from npyolox.conventions.class_names import COCO_NAMES, MAX_CLASSES
 from npyolox.errors import InputError
-from npyolox.io.annotation_table import Annotations
-from npyolox.io.class_pairing import ClassMap, ModelClasses, pair_classes
+from npyolox.io.datasets.annotation_table import Annotations
+from npyolox.io.datasets.class_pairing import ClassMap, ModelClasses, pair_classes
 from npyolox.io.names import NameLists, Names, read_name_lists
 from npyolox.io.pairing import pair_names
 from npyolox.io.results.coco import CocoIds

@@ -18,7 +18,7 @@ from pycocotools.coco import COCO
 from videos import write_scene_video
 
 from npyolox import Detector, load_image
-from npyolox.io import dataset_photos
+from npyolox.io.datasets import dataset_photos
 from npyolox.io.results.datasets import class_folders
 from npyolox.scenes import CLASS_NAMES, make_scene
 

@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 from npyolox.conventions.class_names import Classes, get_class_ids, normalize_class_name
 from npyolox.errors import InputError
-from npyolox.io.annotation_table import Annotations
+from npyolox.io.datasets.annotation_table import Annotations
 
 # The type of `--map`. It maps a category's name to one class or several, by name or by id.
 ClassMap = Mapping[str, Classes]

@@ -13,8 +13,8 @@ from typing import Literal, NamedTuple
 from npyolox._base.arrays import Shape
 from npyolox._base.files import read_text
 from npyolox.errors import InputError
-from npyolox.io.annotation_table import AnnotatedBox
-from npyolox.io.label_files import MAX_FILE_MEGABYTES, check_file_size
+from npyolox.io.datasets.annotation_table import AnnotatedBox
+from npyolox.io.datasets.label_files import MAX_FILE_MEGABYTES, check_file_size
 
 LongRows = Literal["box", "polygon"]
 

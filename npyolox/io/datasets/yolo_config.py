@@ -17,11 +17,11 @@ from typing import Any
 from npyolox._base.files import parse_json, read_text
 from npyolox.conventions.class_names import MAX_CLASSES
 from npyolox.errors import InputError
-from npyolox.io.annotation_table import PRELABEL_YAML_HEADER, check_dataset_version
-from npyolox.io.label_files import check_file_size
+from npyolox.io.datasets.annotation_table import PRELABEL_YAML_HEADER, check_dataset_version
+from npyolox.io.datasets.label_files import check_file_size
+from npyolox.io.datasets.splits import SPLIT_NAMES
 from npyolox.io.names import name_lists_from_data, read_name_lists, read_yaml
 from npyolox.io.sources import expand_source, unique_paths
-from npyolox.io.splits import SPLIT_NAMES
 
 CONFIG_SUFFIXES = (".yaml", ".yml", ".data")
 _YAML_FILE_NAMES = ("data.yaml", "data.yml", "dataset.yaml")

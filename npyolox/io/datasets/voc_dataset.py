@@ -16,15 +16,15 @@ from npyolox._base.arrays import Shape
 from npyolox._base.extras import import_optional
 from npyolox._base.files import read_text
 from npyolox.errors import InputError
-from npyolox.io.annotation_table import (
+from npyolox.io.datasets.annotation_table import (
     AnnotatedBox,
     AnnotatedImage,
     Annotations,
     Category,
     stack_boxes,
 )
-from npyolox.io.annotations import parse_flag, parse_pixels
-from npyolox.io.label_files import (
+from npyolox.io.datasets.coco_json import parse_flag, parse_pixels
+from npyolox.io.datasets.label_files import (
     check_file_size,
     check_unlabelled_photos,
     find_labels_by_name,
@@ -33,7 +33,7 @@ from npyolox.io.label_files import (
     list_photos_if_any,
     name_label_files,
 )
-from npyolox.io.splits import SPLIT_NAMES, choose_split
+from npyolox.io.datasets.splits import SPLIT_NAMES, choose_split
 
 if TYPE_CHECKING:
     from xml.etree.ElementTree import Element

@@ -14,8 +14,8 @@ from typing import NamedTuple
 from npyolox._base.files import common_folder
 from npyolox.conventions.class_names import MAX_CLASSES
 from npyolox.errors import InputError
-from npyolox.io.annotation_table import AnnotatedImage, Annotations, Category, stack_boxes
-from npyolox.io.label_files import (
+from npyolox.io.datasets.annotation_table import AnnotatedImage, Annotations, Category, stack_boxes
+from npyolox.io.datasets.label_files import (
     check_unlabelled_photos,
     find_labels_by_convention,
     find_labels_by_name,
@@ -26,17 +26,22 @@ from npyolox.io.label_files import (
     mirrored_photo_folder,
     name_label_files,
 )
-from npyolox.io.names import read_name_lists
-from npyolox.io.results.datasets import restore_source_folders
-from npyolox.io.splits import SPLIT_NAMES, choose_split, find_photos_in_splits
-from npyolox.io.yolo_config import MissingSplitError, YoloConfig, find_config_file, read_config
-from npyolox.io.yolo_labels import (
+from npyolox.io.datasets.splits import SPLIT_NAMES, choose_split, find_photos_in_splits
+from npyolox.io.datasets.yolo_config import (
+    MissingSplitError,
+    YoloConfig,
+    find_config_file,
+    read_config,
+)
+from npyolox.io.datasets.yolo_labels import (
     LongRows,
     holds_labels,
     prove_long_rows_are_polygons,
     read_label_rows,
     to_annotated_box,
 )
+from npyolox.io.names import read_name_lists
+from npyolox.io.results.datasets import restore_source_folders
 from npyolox.photos.images import read_image_shape
 
 # The names that labelImg and Label Studio, darknet and CVAT, and Roboflow give to a class list.

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from npyolox._base.files import PathLike, parse_json, read_text
 from npyolox.conventions.class_names import COCO_IDS, COCO_NAMES, normalize_class_name
 from npyolox.errors import InputError
-from npyolox.io.annotation_table import (
+from npyolox.io.datasets.annotation_table import (
     PRELABEL_COCO_DESCRIPTION,
     AnnotatedBox,
     AnnotatedImage,

@@ -12,8 +12,8 @@ import numpy as np
 
 from npyolox._base.arrays import Array
 from npyolox.errors import InputError
-from npyolox.io.annotation_table import Annotations
-from npyolox.io.annotations import read_coco
+from npyolox.io.datasets.annotation_table import Annotations
+from npyolox.io.datasets.coco_json import read_coco
 from npyolox.io.pairing import pair_names_strictly
 
 # Matches the start of "/data/a.jpg", of "C:/data/a.jpg" and of "https://host/a.jpg".
