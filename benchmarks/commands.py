@@ -1,4 +1,8 @@
-"""Benchmark suite: the time and the peak memory of npyolox's commands, each in a new process."""
+"""Benchmark suite: the time and the peak memory of npyolox's commands, each in a new process.
+
+`TEST_DATA` is the folder of real models and annotated photos that NPYOLOX_TEST_DATA names. If it is
+None, the commands run a tiny built-in model on generated pictures.
+"""
 
 from __future__ import annotations
 
@@ -38,13 +42,14 @@ EVAL_PHOTO_WIDTH = 640
 EVAL_PHOTO_HEIGHT = 480
 OBJECTS_PER_PHOTO = 8
 DETECTIONS_PER_PHOTO = 100
-CORRECT_CLASSES_PER_PHOTO = 20  # the other detections get a random class
+# In each photo, this many of the best detections have the correct class. The rest get a random one.
+CORRECTLY_CLASSIFIED_PER_PHOTO = 20
 
 
 def run_suite() -> list[Table]:
     photo = photo_paths()[0]
     large_photo = write_enlarged_photo(4000, 3000)
-    all_photos = f"{len(photo_paths())} photos"
+    photo_count_label = f"{len(photo_paths())} photos"
     table = Table("Commands", ("npyolox ...", "Seconds", "Peak MB"))
 
     add_command_row(table, "--help", ["--help"])
@@ -60,7 +65,7 @@ def run_suite() -> list[Table]:
     )
     add_command_row(
         table,
-        f"detect --draw, {all_photos}",
+        f"detect --draw, {photo_count_label}",
         ["detect", photo_folder(), *draw_options, *output_options("drawn-folder")],
     )
     add_command_row(table, "prepare", ["prepare", model_path(), *output_options("commands.onnx")])
@@ -74,7 +79,7 @@ def run_suite() -> list[Table]:
     dataset_options = ["--format", "coco-dataset", "--format", "yolo-dataset", "--crops"]
     add_command_row(
         table,
-        f"detect, both data sets and crops, {all_photos}",
+        f"detect, COCO and YOLO data sets and crops, {photo_count_label}",
         ["detect", photo_folder(), *MODEL_OPTION, *dataset_options, *output_options("datasets")],
     )
     return [table]
@@ -96,8 +101,9 @@ def output_options(name: str) -> list[object]:
 def add_compare_rows(table: Table, photo: str, large_photo: Path) -> None:
     """Time ``npyolox compare`` on results that are correct, and on results that have faults.
 
-    The faulty results come from npyolox itself, run with wrong pre-processing settings, which
-    ``--recipe`` selects. Each wrong setting is one fault.
+    That command checks another program's results against npyolox's, and searches for the cause of
+    any difference. Here the faulty results come from npyolox itself, run with wrong pre-processing
+    settings, which ``--recipe`` selects. Each wrong setting is one fault.
     """
 
     def add_row(
@@ -110,6 +116,7 @@ def add_compare_rows(table: Table, photo: str, large_photo: Path) -> None:
         arguments = ["compare", source, results, *MODEL_OPTION, *options]
         add_command_row(table, f"compare, {label}", arguments, expected_status)
 
+    # "megvii" names the correct settings, and each FIELD=VALUE after it changes one of them.
     one_fault = ["--recipe", "megvii,channels=rgb"]
     two_faults = ["--recipe", "megvii,channels=rgb,pad_value=0"]
     low_conf = ["--conf", "0.001"]
@@ -127,7 +134,7 @@ def add_compare_rows(table: Table, photo: str, large_photo: Path) -> None:
 
 
 def write_results(source: str | Path, *options: str) -> Path:
-    """Run ``npyolox detect``, and return the path of its results. Every call reuses the path."""
+    """Run ``npyolox detect``, and return its results file. The next call overwrites that file."""
     command = [*NPYOLOX_COMMAND, "detect", source, *MODEL_OPTION, "--format", "jsonl", *options]
     path = TEMP_FOLDER / "results-to-compare.jsonl"
     path.write_bytes(subprocess.check_output(command))
@@ -162,7 +169,8 @@ def add_eval_rows(table: Table) -> None:
 def write_eval_dataset(folder: Path, annotations_file: Path) -> dict[str, np.ndarray]:
     """Write blank photos, and COCO annotations of random objects in them.
 
-    Returns imitated ``[N, 6]`` detections of those objects, keyed by the path of each photo.
+    Returns made-up detections of those objects, keyed by the path of each photo. The detections
+    are ``[N, 6]`` rows of x1, y1, x2, y2, score and class id.
     """
     blank_photo = TEMP_FOLDER / "blank.jpg"
     Image.new("RGB", (EVAL_PHOTO_WIDTH, EVAL_PHOTO_HEIGHT)).save(blank_photo)
@@ -181,7 +189,7 @@ def write_eval_dataset(folder: Path, annotations_file: Path) -> dict[str, np.nda
                 "height": EVAL_PHOTO_HEIGHT,
             }
         )
-        ltwh = rng.uniform(10, 220, (OBJECTS_PER_PHOTO, 4))
+        ltwh = rng.uniform(10, 220, (OBJECTS_PER_PHOTO, 4))  # left, top, width and height
         class_ids = rng.integers(len(COCO_NAMES), size=OBJECTS_PER_PHOTO)
         for bbox, class_id in zip(ltwh.tolist(), class_ids.tolist(), strict=True):
             annotations.append({"image_id": image_id, "category_id": class_id + 1, "bbox": bbox})
@@ -204,7 +212,7 @@ def generate_detections_near(
     corners = object_corners[object_indices] + rng.normal(0, 3, (DETECTIONS_PER_PHOTO, 4))
     random_class_ids = rng.integers(len(COCO_NAMES), size=DETECTIONS_PER_PHOTO)
     class_ids = np.where(
-        ranks < CORRECT_CLASSES_PER_PHOTO, object_class_ids[object_indices], random_class_ids
+        ranks < CORRECTLY_CLASSIFIED_PER_PHOTO, object_class_ids[object_indices], random_class_ids
     )
     # The fourth power makes most scores low, as a real model's are.
     scores = np.sort(rng.random(DETECTIONS_PER_PHOTO) ** 4)[::-1]

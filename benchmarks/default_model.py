@@ -1,9 +1,10 @@
 """Benchmark suite: the speed and the AP of a model of the default size, YOLOX-S, on JPEG files.
 
-The model runs as it was exported, after `npyolox.prepare` has optimised its graph, and after int8
-quantisation. npyolox is compared with two peers (other implementations): a loop over Megvii's demo
-on onnxruntime, and the same loop on OpenVINO. The suite needs the test data, which is the folder of
-real models and photos that NPYOLOX_TEST_DATA names.
+npyolox runs three versions of the model: the original export, a copy whose graph `npyolox.prepare`
+has optimised, and a copy quantised to int8. It is compared with two peers (other implementations):
+a loop that runs Megvii's demo on each photo with onnxruntime, and the same loop with OpenVINO. The
+suite needs the test data, which is the folder of real models and photos that NPYOLOX_TEST_DATA
+names.
 """
 
 from __future__ import annotations
@@ -55,7 +56,7 @@ def run_suite() -> list[Table]:
 
     header = (
         "S size, a folder of JPEGs",
-        "ms an image",
+        "ms per image",
         "Against Megvii's loop",
         "Against OpenVINO",
         "AP",
@@ -67,7 +68,8 @@ def run_suite() -> list[Table]:
             f"{total_times[peer] / total_time:.2f}x" if peers.INSTALLED else ""
             for peer in (MEGVII_LOOP, OPENVINO_LOOP)
         ]
-        if name in options_by_variant:
+        is_npyolox = name in options_by_variant
+        if is_npyolox:
             average_precision = measure_average_precision(options_by_variant[name], photo_folder)
             table.add_row(
                 f"{NPYOLOX}, {name}", time_per_photo, *speed_up_cells, f"{average_precision:.2f}"
@@ -83,7 +85,7 @@ def run_suite() -> list[Table]:
 
 
 def copy_photos_not_used_for_calibration() -> Path:
-    """Return a new folder without the int8 calibration photos, which would flatter int8's AP."""
+    """Return a new folder of the photos to test on. Calibration photos would inflate int8's AP."""
     folder = make_temp_subfolder("not-calibrated")
     calibration_paths = sample_evenly(photo_paths(), CALIBRATION_PHOTO_COUNT)
     for path in photo_paths():
@@ -114,8 +116,8 @@ def write_model_variants() -> dict[str, dict[str, object]]:
 def open_peer_sessions() -> dict[str, object]:
     """Return the sessions on which Megvii's demo is run, by their labels in the table."""
     exported = model_path(YOLOX_S)
-    # By default `prepare` adds If nodes, which let npyolox skip class scores that it does not need.
-    # OpenVINO gets an int8 model without those nodes.
+    # By default `prepare` adds branches: If nodes that let npyolox skip class scores that it does
+    # not need. OpenVINO gets an int8 model without those nodes.
     quantized = TEMP_FOLDER / "s-int8-no-branches.onnx"
     prepare(exported, quantized, int8=True, photos=photo_paths(), branches=False)
     return {

@@ -1,8 +1,9 @@
 """Benchmark suite: the cases in which other libraries' NMS deviates from npyolox's rules.
 
-This suite measures correctness, not speed. It runs `npyolox.testing.nms_departures` on each
-of the peers (the other libraries), and makes a table with a row for each case that at least one
-library fails.
+This suite measures correctness, not speed. `npyolox.testing.nms_departures` runs an NMS function on
+test cases, such as tied scores, and returns a *departure* for each case in which the result differs
+from npyolox's. The suite does this for each of the peers (the other libraries), and makes a table
+with a row for each case that at least one library fails.
 """
 
 from __future__ import annotations
@@ -30,6 +31,7 @@ def run_suite() -> list[Table]:
         ),
         f"Megvii's `nms` {version('yolox')}": nms_departures(yolox.utils.nms),
     }
+    # Each value maps a library to a short description of what it did wrong in that case.
     problems_by_case: dict[str, dict[str, str]] = {}
     for library, departures in departures_by_library.items():
         for departure in departures:

@@ -1,9 +1,14 @@
 """Benchmark suite: complete jobs with YOLOX-Nano, from the files on disk to the detections.
 
-It measures the speed on a folder of photos, the cost of starting a new process, the gain from
-`npyolox.prepare` (which optimises a model's graph) and from ``rect`` (an input with the photo's
-aspect ratio), and whether memory grows with the size of a job. A "prepared" model is one that
-`prepare` wrote. The test data is the folder of real models and photos that NPYOLOX_TEST_DATA names.
+The suite measures:
+
+- the speed on a folder of photos, and the cost of starting a new process, each compared with
+  Megvii's demo if the module `peers` finds the other libraries installed;
+- the gain from `npyolox.prepare`, which writes a "prepared" model with an optimised graph;
+- the gain from ``rect``, which gives the input the photo's aspect ratio instead of a square;
+- whether memory grows with the size of a job.
+
+The test data is the folder of real models and photos that NPYOLOX_TEST_DATA names.
 """
 
 from __future__ import annotations
@@ -48,7 +53,8 @@ COLD_START_ROUNDS = 7
 FRAMES_PER_SECOND = 25
 PREPARED_MODEL = TEMP_FOLDER / "prepared.onnx"
 MEGVII_LOOP = "Megvii's loop"
-# Megvii's demo cannot read the outputs of `shapes`, the model that is used without the test data.
+# Without the test data, npyolox's tiny built-in model takes the place of YOLOX-Nano. Megvii's demo
+# cannot read the outputs of that model.
 CAN_RUN_MEGVII_DEMO = peers.INSTALLED and TEST_DATA is not None
 
 
@@ -77,6 +83,7 @@ def add_folder_rows(table: ComparisonTable) -> None:
         implementations[name] = partial(detect_all, detector)
     if CAN_RUN_MEGVII_DEMO:
         megvii_loop = partial(peers.run_megvii_loop, onnxruntime.InferenceSession(model_path()))
+        # This preset (a named set of post-processing rules) makes npyolox behave like the demo.
         expected = Detector(model_path(), preset="megvii-onnx")(distinct_paths)
         check_agreement(MEGVII_LOOP, expected, megvii_loop(distinct_paths))
         implementations[MEGVII_LOOP] = megvii_loop
@@ -85,7 +92,7 @@ def add_folder_rows(table: ComparisonTable) -> None:
     times = {name: total_time / len(paths) for name, total_time in total_times.items()}
     peer_times = {MEGVII_LOOP: times[MEGVII_LOOP]} if CAN_RUN_MEGVII_DEMO else {}
     for name in detectors:
-        table.add_comparison(f"{name}: {len(paths)} JPEGs, an image", times[name], peer_times)
+        table.add_comparison(f"{name}: {len(paths)} JPEGs, per image", times[name], peer_times)
 
 
 def add_cold_start_rows(table: ComparisonTable) -> None:
@@ -102,17 +109,18 @@ def add_cold_start_rows(table: ComparisonTable) -> None:
     for _ in range(COLD_START_ROUNDS):
         for name, command in commands.items():
             costs_by_name[name].append(measure_process(command))
-    seconds = {}
-    megabytes = {}
+    seconds_by_name = {}
+    megabytes_by_name = {}
     for name, costs in costs_by_name.items():
-        seconds[name] = median(cost.seconds for cost in costs)
-        megabytes[name] = median(cost.peak_megabytes for cost in costs)
+        seconds_by_name[name] = median(cost.seconds for cost in costs)
+        megabytes_by_name[name] = median(cost.peak_megabytes for cost in costs)
 
-    npyolox_seconds = seconds.pop(NPYOLOX)
-    npyolox_megabytes = megabytes.pop(NPYOLOX)
-    work = "one photo from a cold process"
-    table.add_comparison(f"{work}, time", npyolox_seconds, seconds, unit="s")
-    table.add_comparison(f"{work}, memory", npyolox_megabytes, megabytes, unit="MB")
+    # Once npyolox's entries are removed, the two dicts hold only the costs to compare with.
+    npyolox_seconds = seconds_by_name.pop(NPYOLOX)
+    npyolox_megabytes = megabytes_by_name.pop(NPYOLOX)
+    label = "one photo from a cold process"
+    table.add_comparison(f"{label}, time", npyolox_seconds, seconds_by_name, unit="s")
+    table.add_comparison(f"{label}, memory", npyolox_megabytes, megabytes_by_name, unit="MB")
 
 
 def measure_prepare_and_rect() -> Table:
@@ -140,12 +148,12 @@ def measure_prepare_and_rect() -> Table:
         time_implementations(detectors, images, rounds=5) for images in images_by_column.values()
     ]
 
-    header = ("One thread, ms an image", *images_by_column, "AP on the photos")
+    header = ("One thread, ms per image", *images_by_column, "AP on the photos")
     table = Table("What prepare and rect give", header)
     for variant, options in options_by_variant.items():
         times = [column[variant] for column in time_columns]
-        precision_cell = f"{measure_average_precision(**options):.2f}" if TEST_DATA else ""
-        table.add_row(variant, *times, precision_cell)
+        ap_cell = f"{measure_average_precision(**options):.2f}" if TEST_DATA else ""
+        table.add_row(variant, *times, ap_cell)
     return table
 
 
@@ -170,6 +178,7 @@ def measure_large_jobs() -> Table:
         "a 1080p video of 300 frames, `--draw`": [short_video, "--draw"],
         "a 1080p video of 900 frames, `--draw`": [long_video, "--draw"],
         "50 photos of 12 megapixels": [phone_photos],
+        # --recipe selects the pre-processing. decode=reduced decodes a JPEG at a smaller size.
         "the same, `--recipe megvii,decode=reduced`": [
             phone_photos,
             "--recipe",
@@ -179,6 +188,7 @@ def measure_large_jobs() -> Table:
         "one photo, with a model of S size": [photo_paths()[0], "-m", model_path(YOLOX_S)],
         "a 48-megapixel JPEG": [huge_photo],
         "a 48-megapixel JPEG, `--draw`": [huge_photo, "--draw"],
+        # The recipe "centered" resizes with Pillow's bicubic filter, and centres the photo.
         "a 48-megapixel JPEG, `--recipe centered`": [huge_photo, "--recipe", "centered"],
     }
     common_arguments = ["-m", model_path(), "-o", TEMP_FOLDER / "large-job", "--overwrite"]

@@ -61,13 +61,14 @@ def run_suite() -> list[Table]:
         assert_detections_close(detections, detections)
 
     draw_on_small_photo = partial(npyolox.draw_boxes, images[SMALL_PHOTO])
-    add_timed_row(table, "draw_boxes, by photo", draw_few_boxes, images)
-    add_timed_row(table, "draw_boxes, by boxes", draw_on_small_photo, detection_sets)
+    add_timed_row(table, "draw_boxes, varying the photo size", draw_few_boxes, images)
+    add_timed_row(table, "draw_boxes, varying the box count", draw_on_small_photo, detection_sets)
     add_timed_row(table, "str(detections)", str, detection_sets)
     add_timed_row(table, "assert_detections_close", compare_with_itself, detection_sets)
     add_file_format_rows(table, detection_sets)
     add_postprocess_rows(table)
 
+    # `check_nms` tests an NMS function on this many random examples.
     example_counts = {"20 examples": 20, "200 examples": 200}
     add_timed_row(
         table, "check_nms", lambda count: check_nms(npyolox.nms, examples=count), example_counts
@@ -95,12 +96,12 @@ def add_preprocess_rows(table: Table, images: dict[str, np.ndarray]) -> None:
     def preprocess_rotated(image: np.ndarray) -> object:
         return npyolox.preprocess(np.rot90(image), 640)
 
-    add_timed_row(table, "preprocess to 640, EXIF-turned", preprocess_rotated, images)
+    add_timed_row(table, "preprocess to 640, rotated by EXIF", preprocess_rotated, images)
 
 
 def add_file_format_rows(table: Table, detection_sets: dict[str, Detections]) -> None:
     """Time the formatting of detections as text in each file format, and reading the text back."""
-    coco_ids = CocoIds({PHOTO_NAME: 1}, None)
+    coco_ids = CocoIds(image_ids={PHOTO_NAME: 1}, category_ids=None)
     line_writers = {
         "jsonl": lambda record: [writers.jsonl_line(record)],
         "json": lambda record: writers.coco_lines([record], coco_ids),
@@ -122,6 +123,7 @@ def format_detections(write_lines: Callable[[Any], Iterable[str]], detections: D
 
 
 def add_postprocess_rows(table: Table) -> None:
+    """Time decoding and post-processing on YOLOX-Nano's undecoded outputs, for two batch sizes."""
     outputs_by_photo, input_size = compute_network_outputs(NANO_RAW_HEADS)
     batches = {
         f"batch {batch_size}": join_into_batch(outputs_by_photo[:batch_size])

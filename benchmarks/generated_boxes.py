@@ -1,8 +1,8 @@
 """Generated boxes and scores for the NMS benchmarks, in several arrangements.
 
 Clustered boxes resemble a detector's candidates. Each of the other arrangements is a worst case
-for some way of implementing NMS. Except for identical boxes, the covered area grows with the
-number of boxes.
+for some way of implementing NMS. In every arrangement but "identical", more boxes are spread over a
+larger area.
 """
 
 from __future__ import annotations
@@ -12,8 +12,11 @@ import numpy as np
 ARRANGEMENTS = ("clustered", "identical", "disjoint", "chain", "column", "row", "mixed sizes")
 
 BOXES_PER_CLUSTER = 10
-# All arrangements but "clustered" and "mixed sizes" consist of equal squares. These three lengths
-# are in pixels, and a spacing is the distance between the centres of neighbouring squares.
+
+# All arrangements but "clustered" and "mixed sizes" consist of equal squares. The squares lie in
+# one place ("identical"), overlap their neighbours in a line ("chain"), or lie apart from each
+# other in a grid ("disjoint"), a column or a row. The three lengths below are in pixels, and a
+# spacing is the distance between the centres of neighbouring squares.
 SQUARE_SIDE = 10.0
 DISJOINT_SPACING = 12  # squares that are this far apart do not touch
 CHAIN_SPACING = 3  # a square has an IoU of 0.54 with the next one, and 0.25 with the one after it
@@ -52,6 +55,7 @@ def _boxes_of_mixed_sizes(count: int, rng: np.random.Generator) -> tuple[np.ndar
     """Return the centres and sizes of boxes that range from one pixel to the size of the scene."""
     scene_side = 30 * count**0.5
     centres = rng.uniform(0, scene_side, (count, 2))
+    # The first factor is a log-uniform size, and the second factor varies the aspect ratio.
     sizes = scene_side ** rng.uniform(0, 1, (count, 1)) * rng.lognormal(0, 0.3, (count, 2))
     # The first ten boxes cover the entire scene, so they overlap every other box.
     centres[:10] = scene_side / 2

@@ -19,9 +19,11 @@ from npyolox.validate.matching import Tolerance, match_detections
 NPYOLOX_COMMAND = [sys.executable, "-m", "npyolox"]
 
 # Two implementations agree if at most this fraction of their detections is found by only one of
-# them. The fraction is not 0, because other libraries treat tied scores and negative corners
-# differently. Both values below are chosen, not measured.
+# them. The fraction is not 0, because other libraries' NMS differs from npyolox's for tied scores
+# and for boxes with negative coordinates. The value is chosen, not measured.
 MAX_UNPAIRED_FRACTION = 0.01
+# Two detections count as the same only if their scores differ by at most this value, which is also
+# chosen, not measured.
 SCORE_TOLERANCE = 1e-5
 
 
@@ -52,6 +54,7 @@ def _time_one_round(
     inputs: Sequence[Any],
     copy_input: Callable[[Any], Any] | None,
 ) -> float:
+    """Call the function on every input, and return the mean milliseconds per call."""
     # The copies are freed on return, so the next implementation's copies reuse the same memory.
     arguments = [copy_input(original) for original in inputs] if copy_input else inputs
     start = time.perf_counter()
@@ -106,8 +109,9 @@ class ProcessCost(NamedTuple):
 def measure_process(command: Sequence[object], expected_status: int = 0) -> ProcessCost:
     """Run a command in a new process, and return its wall-clock time and its peak memory."""
     launcher = Path(__file__).with_name("process_launcher.py")
-    # The launcher's memory counts towards the command's peak. Python's -S keeps the launcher small,
-    # by not loading the installed packages' start-up code.
+    # A process's peak memory includes the memory that its parent had at the fork. This process is
+    # large, so a small launcher script starts the command. Python's -S keeps the launcher small, by
+    # not loading the installed packages' start-up code.
     launcher_command = [sys.executable, "-S", launcher, *[str(argument) for argument in command]]
     result = subprocess.run(launcher_command, capture_output=True, text=True)
     status, seconds, peak_bytes = result.stdout.split()

@@ -1,9 +1,9 @@
 """The models, photos and network outputs that the benchmarks run on.
 
 The test data is a folder of real models and COCO photos (see models/README.md). The benchmarks use
-that folder if the environment variable NPYOLOX_TEST_DATA names it. Otherwise they run `shapes`, the
-tiny model that ships inside the package, on generated scenes. Every file that a benchmark writes
-goes into a temporary folder.
+that folder if the environment variable NPYOLOX_TEST_DATA names it. Otherwise they run the tiny
+model that ships inside the package, on generated pictures of geometric shapes, called scenes. Every
+file that a benchmark writes goes into a temporary folder.
 """
 
 from __future__ import annotations
@@ -30,10 +30,13 @@ NANO_FLAT = "nano-megvii-416"  # YOLOX-Nano with one output, which has a row for
 NANO_RAW_HEADS = "nano-heads-640"  # YOLOX-Nano with one map of logits for each stride
 YOLOX_S = "s-distilled-640"  # the architecture of YOLOX-S, with weights distilled from Nano
 
+# `Detector` accepts this name in place of a path, and then loads the model inside the package.
+BUILT_IN_MODEL = "shapes"
+
 
 def model_path(name: str = NANO_FLAT) -> str:
-    """Return the path of a model in the test data, or "shapes" if there is no test data."""
-    return str(TEST_DATA / "models" / f"{name}.onnx") if TEST_DATA else "shapes"
+    """Return the path of a model in the test data, or `BUILT_IN_MODEL` if there is no test data."""
+    return str(TEST_DATA / "models" / f"{name}.onnx") if TEST_DATA else BUILT_IN_MODEL
 
 
 def annotations_path() -> Path:

@@ -2,8 +2,8 @@
 
 Usage: python megvii_demo.py MODEL PHOTO OUTPUT_PHOTO
 
-``deployment.py`` times this script as a new process, imports included, so it imports nothing
-beyond what the demo needs. Other benchmarks call the script's functions.
+``deployment.py`` times this script as a new process, imports included. The script therefore imports
+only what the demo needs. Other benchmarks call the script's functions.
 """
 
 import sys
@@ -22,11 +22,11 @@ MIN_SCORE_TO_DRAW = 0.3
 
 
 def detect(
-    session: onnxruntime.InferenceSession, bgr: np.ndarray, conf: float = DEMO_CONF
+    session: onnxruntime.InferenceSession, bgr_photo: np.ndarray, conf: float = DEMO_CONF
 ) -> np.ndarray:
     """Return ``[N, 6]`` rows of x1, y1, x2, y2, score and class id, in the photo's pixels."""
     input_shape = session.get_inputs()[0].shape[2:]
-    tensor, scale = preproc(bgr, input_shape)
+    tensor, scale = preproc(bgr_photo, input_shape)
     outputs = session.run(None, {"images": tensor[None]})
     (predictions,) = demo_postprocess(outputs[0], input_shape)
     corners, scores = to_corners_and_scores(predictions)

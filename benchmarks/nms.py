@@ -1,8 +1,8 @@
 """Benchmark suite: NMS and IoU on generated boxes, on one thread.
 
 It compares npyolox with its peers (other libraries), and checks that time and memory grow in
-proportion to the number of boxes even for the arrangements that are hardest for NMS. A scene is one
-generated set of boxes.
+proportion to the number of boxes. That check uses the arrangements of boxes that are hardest for
+NMS, such as all boxes in one place or in one row. A scene is one generated set of boxes.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ PEER_FUNCTIONS = {
     "OpenCV": peers.nms_opencv,
     R_TREE: peers.nms_powerboxes_rtree,
 }
-MANY_CLASSES = "1,000 classes"
+MANY_CLASSES = "1,000 classes"  # the label of clustered boxes that go through per-class NMS
 
 
 def run_suite() -> list[Table]:
@@ -48,7 +48,10 @@ def run_suite() -> list[Table]:
 
 
 def add_nms_rows(table: ComparisonTable, box_count: int, scene_count: int, rounds: int) -> None:
-    """Compare `nms` with other libraries, and `weighted_nms` with `nms`, on clustered boxes."""
+    """Compare `nms` with other libraries, and `weighted_nms` with `nms`, on clustered boxes.
+
+    `weighted_nms` averages each kept box with the boxes that it suppresses.
+    """
     scenes = [generate_boxes("clustered", box_count, seed) for seed in range(scene_count)]
     scene_arguments = [(boxes, scores, IOU_THRESHOLD) for boxes, scores in scenes]
     functions = {NPYOLOX: npyolox.nms}
@@ -58,17 +61,20 @@ def add_nms_rows(table: ComparisonTable, box_count: int, scene_count: int, round
             functions[name] = function
     functions[WEIGHTED_NMS] = npyolox.weighted_nms
 
-    implementations = {name: partial(call_with, function) for name, function in functions.items()}
+    implementations = {
+        name: partial(call_unpacked, function) for name, function in functions.items()
+    }
     times = time_implementations(implementations, scene_arguments, rounds)
     nms_time = times.pop(NPYOLOX)
     weighted_nms_time = times.pop(WEIGHTED_NMS)
     r_tree_time = times.pop(R_TREE, None)
+    # `times` now holds only the remaining peers.
 
-    work = f"nms, {box_count:,} boxes"
-    table.add_comparison(work, nms_time, times)
+    label = f"nms, {box_count:,} boxes"
+    table.add_comparison(label, nms_time, times)
     # An R-tree is meant for very many boxes, so it is reported for the largest count only.
     if r_tree_time is not None and box_count == max(BOX_COUNTS):
-        table.add_comparison(f"{work}: the R-tree", nms_time, {R_TREE: r_tree_time})
+        table.add_comparison(f"{label}: the R-tree", nms_time, {R_TREE: r_tree_time})
     table.add_comparison(
         f"weighted_nms, {box_count:,} boxes",
         weighted_nms_time,
@@ -90,17 +96,17 @@ def check_same_boxes_are_kept(
 def add_iou_row(table: ComparisonTable) -> None:
     """Compare `box_iou` with torchvision's, on pairs of different scenes."""
     scene_pairs = []
-    for seed in range(8):
+    for seed in range(8):  # the first scenes have the seeds 0 to 7, and the second ones 9 to 16
         boxes1, _ = generate_boxes("clustered", 1000, seed)
         boxes2, _ = generate_boxes("clustered", 1000, seed + 9)
         scene_pairs.append((boxes1, boxes2))
-    implementations = {NPYOLOX: partial(call_with, npyolox.box_iou)}
+    implementations = {NPYOLOX: partial(call_unpacked, npyolox.box_iou)}
     if peers.INSTALLED:
         expected = npyolox.box_iou(*scene_pairs[0])
         actual = peers.box_iou_torchvision(*scene_pairs[0])
         if not np.allclose(expected, actual, atol=1e-6):
             raise SystemExit("torchvision's box_iou disagrees with npyolox")
-        implementations["torchvision"] = partial(call_with, peers.box_iou_torchvision)
+        implementations["torchvision"] = partial(call_unpacked, peers.box_iou_torchvision)
 
     times = time_implementations(implementations, scene_pairs)
     npyolox_time = times.pop(NPYOLOX)
@@ -163,12 +169,16 @@ def measure_postprocess_on_random_logits() -> Table:
 def generate_random_heads(
     rng: np.random.Generator, batch_size: int, input_size: int
 ) -> list[np.ndarray]:
-    """Return a ``[batch, 85, h, w]`` map of normally distributed logits for each stride."""
+    """Return a ``[batch, 85, h, w]`` map of normally distributed logits for each stride.
+
+    The 85 channels are four box values, the objectness and 80 classes.
+    """
     heads = []
     for stride in peers.STRIDES:
         grid_side = input_size // stride
         head = rng.standard_normal((batch_size, 85, grid_side, grid_side), np.float32)
-        head[:, peers.SIZE] += 1  # the boxes span several cells, so that neighbours overlap
+        # A larger log width and height make the boxes span several cells, so neighbours overlap.
+        head[:, peers.SIZE] += 1
         head[:, peers.OBJECTNESS] -= 3  # most anchors have a low objectness, as in a real model
         heads.append(head)
     return heads
@@ -183,6 +193,6 @@ def measure_peak_megabytes(function: Callable[[Any], object], argument: object) 
     return peak_bytes / 1e6
 
 
-def call_with(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
-    """Call a function with unpacked arguments, because `harness` passes it only one value."""
+def call_unpacked(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+    """Call a function with unpacked arguments. `time_implementations` can pass only one value."""
     return function(*arguments)

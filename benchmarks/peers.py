@@ -5,8 +5,11 @@ those libraries, but its functions can only be called if `INSTALLED` is true. Im
 limits PyTorch and OpenCV to one thread.
 
 Every ``postprocess_*`` function takes the network's outputs, the side of its square input, and the
-confidence and IoU thresholds. The outputs are either one flat ``[batch, anchors, 5 + classes]``
-tensor of probabilities, or a raw ``[batch, 5 + classes, h, w]`` head of logits for each stride.
+confidence and IoU thresholds. The outputs have undecoded boxes, and come in one of two forms:
+
+- *flat*: one ``[batch, anchors, 5 + classes]`` tensor, whose scores are probabilities;
+- *raw heads*: a ``[batch, 5 + classes, h, w]`` tensor for each stride, whose scores are logits.
+
 Unless its docstring says otherwise, such a function handles one image, and returns ``[N, 6]`` rows
 of x1, y1, x2, y2, score and class id in input pixels. It may overwrite the outputs.
 """
@@ -59,7 +62,7 @@ def preprocess_megvii(bgr: np.ndarray, input_size: int) -> np.ndarray:
 def postprocess_megvii_numpy(
     outputs: Outputs, input_size: int, conf: float, iou: float
 ) -> np.ndarray:
-    """Run the steps of Megvii's ONNX demo, which ``preset="megvii-onnx"`` reproduces."""
+    """Run the steps of Megvii's ONNX demo. npyolox does the same with ``preset="megvii-onnx"``."""
     (detections,) = postprocess_megvii_numpy_batch(outputs, input_size, conf, iou)
     return detections
 
@@ -79,11 +82,11 @@ def postprocess_megvii_numpy_batch(
 def postprocess_megvii_torch(
     outputs: Outputs, input_size: int, conf: float, iou: float
 ) -> np.ndarray:
-    """Run Megvii's PyTorch decoding and NMS, which ``preset="megvii"`` reproduces."""
+    """Run Megvii's PyTorch decoding and NMS. npyolox does the same with ``preset="megvii"``."""
     (detections,) = postprocess_megvii_torch_batch(outputs, input_size, conf, iou)
     if detections is None:
         return np.empty((0, 6))
-    # Megvii returns the two factors of the score in separate columns.
+    # Column 5 holds the class probability at first. Multiplying by objectness makes it the score.
     objectness_column, score_column, class_column = 4, 5, 6
     detections[:, score_column] *= detections[:, objectness_column]
     return detections.numpy()[:, [0, 1, 2, 3, score_column, class_column]]
@@ -99,10 +102,11 @@ def postprocess_megvii_torch_batch(
         channels_first = _join_heads_in_torch(outputs)
         channels_first[:, OBJECTNESS:].sigmoid_()
         predictions = channels_first.permute(0, 2, 1)
-    # `YOLOXHead.decode_outputs` reads only `hw` and `strides`, so a stand-in can replace the head.
+    # The method `decode_outputs` reads only `self.hw` and `self.strides`, so any object with those
+    # two attributes can be passed as `self`.
     grid_shapes = [(input_size // stride, input_size // stride) for stride in STRIDES]
-    head = SimpleNamespace(hw=grid_shapes, strides=STRIDES)
-    decoded = YOLOXHead.decode_outputs(head, predictions, predictions.type())
+    fake_head = SimpleNamespace(hw=grid_shapes, strides=STRIDES)
+    decoded = YOLOXHead.decode_outputs(fake_head, predictions, predictions.type())
     class_count = decoded.shape[2] - FIRST_CLASS
     return yolox.utils.postprocess(decoded, class_count, conf, iou)
 
@@ -151,6 +155,7 @@ def postprocess_numpy_opencv(
     (predictions,) = _flatten(outputs)
     cells, strides = _split_grid(_make_grid(input_size))
     sizes = np.exp(predictions[:, SIZE]) * strides
+    # OpenCV takes boxes as left, top, width and height.
     ltwh = np.hstack([(predictions[:, CENTRE] + cells) * strides - sizes / 2, sizes])
     class_scores = predictions[:, OBJECTNESS, None] * predictions[:, FIRST_CLASS:]
     class_ids = class_scores.argmax(axis=1)
@@ -170,7 +175,8 @@ def postprocess_hand_tuned(
 ) -> np.ndarray:
     """Filter by objectness before decoding anything, and then run torchvision's NMS.
 
-    This is the fastest peer. It uses the same strategy as npyolox, and does not check its input.
+    This is the fastest peer. npyolox also filters first, but this function, unlike npyolox, does
+    not check its input.
     """
     has_raw_heads = len(outputs) > 1
     if has_raw_heads:
@@ -220,7 +226,8 @@ def postprocess_torch_weighted(
 ) -> np.ndarray:
     """Do the work of npyolox's `decode_outputs` and `non_max_suppression` in PyTorch.
 
-    Like those two functions, this one takes raw heads and gives boxes as fractions of the input.
+    Like those two functions, this one takes raw heads, averages overlapping boxes (weighted NMS),
+    and gives boxes as fractions of the input size.
     """
     logits = _join_heads_in_torch(heads)[0].T
     cells, strides = _split_grid(torch.from_numpy(_make_grid(input_size)))
@@ -256,7 +263,7 @@ def _run_weighted_nms_in_torch(candidates: torch.Tensor, iou: float) -> np.ndarr
 
 
 def _flatten(outputs: Outputs) -> np.ndarray:
-    """Return the flat tensor of probabilities, converting the raw heads of one image if needed."""
+    """Return the outputs in the flat form. Raw heads are converted, and must be of one image."""
     if len(outputs) == 1:
         return outputs[0]
     joined = np.concatenate([head.reshape(1, head.shape[1], -1) for head in outputs], axis=2)
@@ -287,17 +294,19 @@ def _split_grid(grid: Any) -> tuple[Any, Any]:
 
 # NMS and IoU. Boxes are ``[N, 4]`` corners, and each NMS returns the indices of the kept boxes.
 
+NO_SCORE_THRESHOLD = 0.0  # OpenCV's and powerboxes' NMS require a minimum score
+
 
 def nms_torchvision(boxes: np.ndarray, scores: np.ndarray, iou: float) -> Any:
     return torchvision.ops.nms(torch.from_numpy(boxes), torch.from_numpy(scores), iou)
 
 
 def nms_opencv(boxes: np.ndarray, scores: np.ndarray, iou: float) -> Any:
-    return cv2.dnn.NMSBoxes(_to_ltwh(boxes), scores, 0, iou)
+    return cv2.dnn.NMSBoxes(_to_ltwh(boxes), scores, NO_SCORE_THRESHOLD, iou)
 
 
 def nms_powerboxes_rtree(boxes: np.ndarray, scores: np.ndarray, iou: float) -> Any:
-    return powerboxes.rtree_nms(boxes, scores.astype(np.float64), iou, 0.0)
+    return powerboxes.rtree_nms(boxes, scores.astype(np.float64), iou, NO_SCORE_THRESHOLD)
 
 
 def batched_nms_torchvision(
@@ -312,7 +321,9 @@ def batched_nms_opencv(
     boxes: np.ndarray, scores: np.ndarray, class_ids: np.ndarray, iou: float
 ) -> Any:
     ltwh = _to_ltwh(boxes)
-    return cv2.dnn.NMSBoxesBatched(ltwh.tolist(), scores.tolist(), class_ids.tolist(), 0, iou)
+    return cv2.dnn.NMSBoxesBatched(
+        ltwh.tolist(), scores.tolist(), class_ids.tolist(), NO_SCORE_THRESHOLD, iou
+    )
 
 
 def box_iou_torchvision(boxes1: np.ndarray, boxes2: np.ndarray) -> np.ndarray:

@@ -19,7 +19,8 @@ class Table:
         self.title = title
         self.header = header
         self.rows: list[Sequence[object]] = []
-        self.speed_ups: dict[str, float] = {}  # the bars that run.py plots, by their labels
+        # How many times as fast npyolox is, by label. run.py plots each entry as a bar.
+        self.speed_ups: dict[str, float] = {}
 
     def add_row(self, *cells: object) -> None:
         """Append a row and print it."""
@@ -51,8 +52,12 @@ class ComparisonTable(Table):
     ) -> None:
         """Append a row whose speed-up is the lowest of the other costs divided by npyolox's cost.
 
-        A cost is a time or an amount of memory. ``other_costs`` is keyed by the label of each
-        implementation, and is empty if the other libraries are not installed.
+        Args:
+            work: The row's label, which says what was measured.
+            npyolox_cost: npyolox's time or amount of memory, in ``unit``.
+            other_costs: The same measurement for each other implementation, by its label. The dict
+                is empty if the other libraries are not installed.
+            in_plot: Whether the speed-up also gets a bar in the plot.
         """
         npyolox_cell = f"{format_cell(npyolox_cost)} {unit}"
         if not other_costs:

@@ -1,8 +1,10 @@
 """Run the benchmark suites, and print their results.
 
 A suite is a module in this folder with a function `run_suite`, which returns a list of tables. The
-suites compare npyolox with its peers (other libraries that do the same work), if installed.
-With --write, the tables and a plot replace those in the docs. docs/benchmarks.md gives the method.
+suites compare npyolox with its peers (other libraries that do the same work), if those are
+installed. They run on the test data (a folder of real models and photos) if NPYOLOX_TEST_DATA names
+it. With --write, the new tables and plot replace the old ones in the docs. docs/benchmarks.md
+describes the method.
 """
 
 from __future__ import annotations
@@ -30,7 +32,8 @@ from npyolox.render.figures import new_figure, save_figure
 
 # The tables of these suites go into docs/benchmarks.md, in this order.
 SPEED_SUITES = ("default_model", "stages", "nms", "deployment", "tiles", "functions", "commands")
-# This suite checks correctness instead of speed, and its table goes into docs/vectors.md.
+# This suite lists the cases in which the peers' NMS gives other results than npyolox's. Its table
+# goes into docs/vectors.md, the page about test cases for other implementations.
 CORRECTNESS_SUITE = "departures"
 SUITES = (*SPEED_SUITES, CORRECTNESS_SUITE)
 

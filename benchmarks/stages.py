@@ -4,7 +4,8 @@ Post-processing is timed on a real model's outputs for each photo. Before any ti
 (another library's implementation) is checked to give the same results as npyolox.
 
 A model's outputs are either flat (one row for each anchor) or raw heads (one map of logits for each
-stride). The test data is the folder of real models and photos that NPYOLOX_TEST_DATA names.
+stride). The test data is the folder of real models and photos that NPYOLOX_TEST_DATA names. Without
+it, npyolox's tiny built-in model, which has raw heads, takes the place of every real model.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ import numpy as np
 import peers
 from harness import check_agreement, time_implementations
 from inputs import (
+    BUILT_IN_MODEL,
     NANO_FLAT,
     NANO_RAW_HEADS,
     TEST_DATA,
@@ -47,8 +49,8 @@ class Peer(NamedTuple):
 THRESHOLDS = (Thresholds(conf=0.25, iou=0.45), Thresholds(conf=0.001, iou=0.65))
 BATCH_SIZE = 16
 
-HAND_TUNED = "hand-tuned"
-HARD_NMS = "our hard NMS"
+HAND_TUNED = "hand-tuned"  # the label of a peer that was written to be as fast as possible
+HARD_NMS = "our hard NMS"  # the label of npyolox when it does not average overlapping boxes
 PEERS = {
     "Megvii NumPy": Peer(peers.postprocess_megvii_numpy, "megvii-onnx"),
     "Megvii PyTorch": Peer(peers.postprocess_megvii_torch, "megvii"),
@@ -63,15 +65,16 @@ BATCH_PEERS = {
 
 def run_suite() -> list[ComparisonTable]:
     if TEST_DATA:
+        # A label gives the form of the model's outputs and its input size.
         models_by_label = {"flat 416": NANO_FLAT, "raw 640": NANO_RAW_HEADS}
     else:
-        models_by_label = {"shapes": "shapes"}
+        models_by_label = {"built-in model": BUILT_IN_MODEL}
 
     table = ComparisonTable("Stages")
     for model_label, model_name in models_by_label.items():
         for conf, iou in THRESHOLDS:
-            work = f"postprocess, {model_label}, conf {conf}"
-            add_postprocess_rows(table, work, model_name, conf, iou)
+            label = f"postprocess, {model_label}, conf {conf}"
+            add_postprocess_rows(table, label, model_name, conf, iou)
     for conf, iou in THRESHOLDS:
         add_batch_row(table, conf, iou)
     add_decode_and_nms_row(table)
@@ -80,13 +83,14 @@ def run_suite() -> list[ComparisonTable]:
 
 
 def add_postprocess_rows(
-    table: ComparisonTable, work: str, model_name: str, conf: float, iou: float
+    table: ComparisonTable, label: str, model_name: str, conf: float, iou: float
 ) -> None:
-    """Compare `postprocess` with the ordinary peers, with the hand-tuned peer, and with hard NMS.
+    """Add three rows that compare `postprocess` with other ways to post-process.
 
-    By default `postprocess` runs weighted NMS, which averages overlapping boxes. The peers run
-    hard NMS, which only drops the weaker boxes. The third row compares npyolox's weighted NMS with
-    its own hard NMS, to show what the averaging costs.
+    The first row has all peers but the hand-tuned one, and the second row has the hand-tuned peer.
+    All peers run hard NMS, which only drops the weaker boxes, whereas `postprocess` by default runs
+    weighted NMS, which averages overlapping boxes. The third row therefore compares npyolox's
+    weighted NMS with its own hard NMS, to show what the averaging costs.
     """
     outputs_by_photo, input_size = compute_network_outputs(model_name)
     postprocess = partial(
@@ -105,9 +109,10 @@ def add_postprocess_rows(
     npyolox_time = times.pop(NPYOLOX)
     hard_nms_time = {HARD_NMS: times.pop(HARD_NMS)}
     hand_tuned_time = {HAND_TUNED: times.pop(HAND_TUNED)} if peers.INSTALLED else {}
-    table.add_comparison(work, npyolox_time, times)
-    table.add_comparison(f"{work}: hand-tuned peer", npyolox_time, hand_tuned_time)
-    table.add_comparison(f"{work}: weighted NMS", npyolox_time, hard_nms_time, in_plot=False)
+    # `times` now holds only the remaining peers.
+    table.add_comparison(label, npyolox_time, times)
+    table.add_comparison(f"{label}: hand-tuned peer", npyolox_time, hand_tuned_time)
+    table.add_comparison(f"{label}: weighted NMS", npyolox_time, hard_nms_time, in_plot=False)
 
 
 def add_batch_row(table: ComparisonTable, conf: float, iou: float) -> None:
@@ -121,7 +126,8 @@ def add_batch_row(table: ComparisonTable, conf: float, iou: float) -> None:
     implementations = {
         NPYOLOX: partial(npyolox.postprocess, input_shape=input_size, conf=conf, iou=iou)
     }
-    # The batch peers need flat outputs. Without the test data, the model has raw heads instead.
+    # The batch peers need flat outputs, so they cannot run on the built-in model that replaces
+    # NANO_FLAT when there is no test data.
     if peers.INSTALLED and TEST_DATA:
         for name, function in BATCH_PEERS.items():
             implementations[name] = partial(function, input_size=input_size, conf=conf, iou=iou)
@@ -129,8 +135,8 @@ def add_batch_row(table: ComparisonTable, conf: float, iou: float) -> None:
     batch_times = time_implementations(implementations, batches, rounds=15, copy_input=copy_outputs)
     times = {name: batch_time / BATCH_SIZE for name, batch_time in batch_times.items()}
     npyolox_time = times.pop(NPYOLOX)
-    work = f"postprocess, flat batches of {BATCH_SIZE}, conf {conf}, an image"
-    table.add_comparison(work, npyolox_time, times)
+    label = f"postprocess, flat batches of {BATCH_SIZE}, conf {conf}, per image"
+    table.add_comparison(label, npyolox_time, times)
 
 
 def add_decode_and_nms_row(table: ComparisonTable) -> None:
@@ -150,7 +156,7 @@ def add_decode_and_nms_row(table: ComparisonTable) -> None:
         )
         expected = [combine_scores(decode_and_suppress(outputs)) for outputs in outputs_by_photo]
         actual = [run_peer(outputs) for outputs in outputs_by_photo]
-        # The tolerance is small because these boxes are fractions of the input size.
+        # The tolerance is small because these coordinates are fractions of the input size.
         check_agreement("PyTorch", expected, actual, box_tolerance=1e-5)
         implementations["PyTorch"] = run_peer
 
@@ -183,5 +189,5 @@ def add_preprocess_rows(table: ComparisonTable) -> None:
 
             times = time_implementations(implementations, images)
             npyolox_time = times.pop(NPYOLOX)
-            work = f"preprocess, {width}x{height} to {input_size}"
-            table.add_comparison(work, npyolox_time, times)
+            label = f"preprocess, {width}x{height} to {input_size}"
+            table.add_comparison(label, npyolox_time, times)

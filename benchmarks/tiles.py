@@ -43,7 +43,7 @@ SAHI_AROUND_DETECTOR = "sahi around `Detector`"
 
 
 class Variant(NamedTuple):
-    """One way to run npyolox, with the same options for Python and for the command line."""
+    """One way to run npyolox, given both as `Detector` arguments and as command-line options."""
 
     model: str | Path
     detector_options: dict[str, Any]
@@ -60,12 +60,14 @@ class MosaicSet(NamedTuple):
 def run_suite() -> list[Table]:
     if not TEST_DATA:
         return []
-    # The defaults of npyolox's tiling were tuned on the first set, and not on the second.
+    # The defaults of npyolox's tiling were tuned on `tuning_set` only.
     tuning_set = write_mosaics("tuning", seeds=[1, 2], cell_size=(600, 400))
     held_out_set = write_mosaics("held-out", seeds=[3, 4], cell_size=(750, 570))
 
+    # The original model, YOLOX-Nano, has a fixed input size. `prepare` writes an optimised copy
+    # that accepts any input size.
     prepared_model = TEMP_FOLDER / "tiles.onnx"
-    npyolox.prepare(model_path(), prepared_model)  # this copy accepts any input size
+    npyolox.prepare(model_path(), prepared_model)
     variants = {
         "no tiles": Variant(model_path(), {}, []),
         # 6016 is the mosaic's width, rounded up to a multiple of the largest stride.
@@ -81,11 +83,12 @@ def run_suite() -> list[Table]:
     }
     has_sahi = find_spec("sahi") is not None
     if has_sahi:
+        # sahi only cuts the tiles and merges the results, so it is given a detector to run on them.
         detectors[SAHI_AROUND_DETECTOR] = wrap_in_sahi(detectors["no tiles"])
         detectors["sahi around Megvii's demo code"] = wrap_in_sahi(make_megvii_detector())
 
     mosaic_paths = sorted(str(path) for path in tuning_set.folder.iterdir())
-    milliseconds = time_implementations(detectors, mosaic_paths, rounds=3)
+    milliseconds_by_name = time_implementations(detectors, mosaic_paths, rounds=3)
 
     header = ("Nano on 24 megapixels", "AP", "AP, held out", "Seconds", "Against sahi", "Peak MB")
     table = Table("Tiles", header)
@@ -94,8 +97,10 @@ def run_suite() -> list[Table]:
             name,
             f"{measure_average_precision(detect, tuning_set):.1f}",
             f"{measure_average_precision(detect, held_out_set):.1f}",
-            milliseconds[name] / 1000,
-            f"{milliseconds[SAHI_AROUND_DETECTOR] / milliseconds[name]:.2f}x" if has_sahi else "",
+            milliseconds_by_name[name] / 1000,
+            f"{milliseconds_by_name[SAHI_AROUND_DETECTOR] / milliseconds_by_name[name]:.2f}x"
+            if has_sahi
+            else "",
             measure_peak_megabytes(variants[name], mosaic_paths[0]) if name in variants else "",
         )
     return [table]
@@ -153,7 +158,8 @@ def wrap_in_sahi(detect_tile: Callable[[np.ndarray], Detections]) -> Callable[[s
         def _create_object_prediction_list_from_original_predictions(
             self, shift_amount_list: list[int], full_shape_list: list[int] | None
         ) -> None:
-            # sahi passes a pair of numbers, or a list that holds one such pair.
+            # The arguments are the tile's offset and the whole image's shape. sahi passes each as
+            # a pair of numbers, or as a list that holds one such pair.
             tile_offset = np.ravel(shift_amount_list).tolist()
             full_shape = None if full_shape_list is None else np.ravel(full_shape_list).tolist()
             predictions = []

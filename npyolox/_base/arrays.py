@@ -64,9 +64,9 @@ def check_one_per_box(name: str, values: Array, num_boxes: int) -> Array:
 def as_fraction(name: str, value: float) -> float:
     """Return a number from 0 to 1, such as a threshold, as a Python float.
 
-    The conversion matters for comparisons. NumPy rounds a Python float to the precision of the
-    array that it is compared with, so a float32 score of 0.3 equals a threshold of 0.3. NumPy does
-    not always round a ``np.float64`` threshold, which would then differ from that score.
+    The type matters when the threshold is compared with float32 scores. NumPy first rounds a Python
+    float to float32, so a score of 0.3 equals a threshold of 0.3. If the threshold were a
+    ``np.float64``, NumPy might compare in float64, where the two values differ slightly.
     """
     try:
         if 0 <= value <= 1:

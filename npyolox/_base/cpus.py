@@ -32,8 +32,9 @@ def _find_cgroup_quotas() -> Iterator[int]:
         return
     for line in _PROCESS_CGROUPS_FILE.read_text().splitlines():
         _, controllers, cgroup_path = line.split(":", maxsplit=2)
-        # Version 1 of cgroups has a line for each set of controllers, such as "cpu,cpuacct" or
-        # "memory". Version 2 has a single line, whose list of controllers is empty.
+        # A controller manages one resource. Version 1 of cgroups has a line for each set of
+        # controllers, such as "cpu,cpuacct" or "memory". Version 2 has a single line, whose list of
+        # controllers is empty.
         is_version_1 = controllers != ""
         if is_version_1 and "cpu" not in controllers.split(","):
             continue
@@ -44,9 +45,12 @@ def _find_cgroup_quotas() -> Iterator[int]:
 
 
 def _list_cgroup_folders(controllers: str, cgroup_path: str) -> list[Path]:
-    """Return the possible folders of a cgroup and its ancestors. Their quotas all apply."""
-    # In version 1 the top folder is named after the controllers, but not always in the listed
-    # order: "cpuacct,cpu" may be mounted as "cpu,cpuacct".
+    """Return the folders that may hold the settings of a cgroup or of one of its ancestors.
+
+    The ancestors are included because their quotas limit the cgroup too.
+    """
+    # In version 1 the top folder is named after the controllers, but their order may differ:
+    # "cpuacct,cpu" may be mounted as "cpu,cpuacct". In version 2 both names below are empty.
     sorted_controllers = ",".join(sorted(controllers.split(",")))
     cgroup = Path(cgroup_path.lstrip("/"))
     folders = []

@@ -38,7 +38,7 @@ def read_text(path: PathLike, errors: str = "strict") -> str:
 
 
 def parse_json(text: str, source: object) -> Any:
-    """Parse JSON. If the text is invalid, raise an `InputError` that names its ``source``."""
+    """Parse JSON, or raise an `InputError` that starts with ``source``, such as the file's path."""
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:  # Very deep nesting causes a RecursionError.

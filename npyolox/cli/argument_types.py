@@ -13,7 +13,7 @@ from npyolox.conventions.class_names import OTHER_CLASSES
 
 
 def parse_path(text: str) -> str:
-    """Return a path unchanged, unless it is empty, as it is when a shell variable is not set."""
+    """Return a path unchanged. Refuse an empty path, which an unset shell variable can produce."""
     if not text:
         raise argparse.ArgumentTypeError("the path is empty; give the name of a file or folder")
     return text
@@ -40,6 +40,7 @@ def parse_conf_per_class(text: str) -> float | dict[str, float]:
     """Parse one confidence threshold, or thresholds by class such as ``0.3,person=0.5``.
 
     In the second form, the number without a class name applies to all classes that are not named.
+    The returned dict holds that number under the key `OTHER_CLASSES`.
     """
     syntax_error = argparse.ArgumentTypeError(
         f"expected 0.3, or one threshold per class as in 0.3,person=0.5,dog=0.2, got {text!r}"
@@ -49,7 +50,7 @@ def parse_conf_per_class(text: str) -> float | dict[str, float]:
         class_name, _, threshold_text = item.rpartition("=")
         if not class_name:
             class_name = OTHER_CLASSES
-        if class_name in thresholds:
+        if class_name in thresholds:  # The class was given twice.
             raise syntax_error
         try:
             thresholds[class_name] = float(threshold_text)

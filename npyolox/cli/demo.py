@@ -1,4 +1,4 @@
-"""Check the installation by running the embedded model on a generated picture of shapes.
+"""Check the installation by running a tiny built-in model on a generated picture of shapes.
 
 The demo needs no network connection. Exit status 1 means that fewer than half of the shapes were
 detected.
@@ -24,6 +24,9 @@ if TYPE_CHECKING:
 # A shape counts as detected if a box of its class has at least this IoU with the true box. This is
 # the conventional threshold of AP50, not a measured value.
 _MIN_MATCH_IOU = 0.5
+
+# `Detector` accepts this name in place of a path, and then loads the model inside the package.
+_BUILT_IN_MODEL = "shapes"
 
 
 class _ShapeMatch(NamedTuple):
@@ -54,12 +57,12 @@ def run(arguments: argparse.Namespace) -> int:
 
     if arguments.seed < 0:
         raise InputError(f"--seed must be 0 or more, got {arguments.seed}")
-    detector = Detector("shapes")
-    picture_file = get_output_file(arguments, detector.files)
+    detector = Detector(_BUILT_IN_MODEL)
+    picture_file = get_output_file(arguments, input_paths=detector.files)
     if picture_file is None:
         picture_file = OutputFile(_find_unused_picture_path())
 
-    scene = make_scene(arguments.seed)
+    scene = make_scene(arguments.seed)  # A scene is a picture with its true boxes and classes.
     detections = detector(scene.image)
     matches = _match_shapes(scene, detections)
     _print_shape_table(scene, detections, matches)

@@ -52,6 +52,7 @@ def add_drawing_options(parser: argparse.ArgumentParser) -> None:
         default=None,
         help="leave the confidence out of the labels",
     )
+    # --label and --no-labels set the same keyword, because `labels` takes a template or False.
     add(
         "--label",
         dest="labels",

@@ -52,6 +52,7 @@ def run(arguments: argparse.Namespace) -> int:
     from npyolox.validate.grid import plot_grid
 
     detector = make_detector(arguments)
+    # `OutputFile` refuses to overwrite any of the inputs: the photo, or the model's files.
     input_paths = [arguments.image, *detector.files]
     plot_file = OutputFile(arguments.output, input_paths, arguments.overwrite)
     figure = plot_grid(arguments.image, detector, level=arguments.level, cells=arguments.cell)

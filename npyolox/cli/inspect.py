@@ -1,7 +1,8 @@
 """Show the settings that npyolox uses for a model, with the evidence for each setting.
 
 The settings include the recipe (how a photo becomes the input tensor) and the layout (how the
-model's outputs are arranged). The last line is a Detector call that states the settings.
+model's outputs are arranged). The last printed line is Python code that makes a Detector with these
+settings.
 """
 
 from __future__ import annotations
@@ -40,8 +41,9 @@ def run(arguments: argparse.Namespace) -> int:
     """Run the command, and return its exit status."""
     detector = make_detector(arguments, photos=arguments.photos)
     info = detector.info
-    evidence = info.evidence
-    # Some parts of the recipe, such as the channel order, may be guesses that photos could check.
+    evidence = info.evidence  # For each setting, this dict has sentences on how it was found.
+    # `info.assumed` names the parts of the recipe that npyolox had to guess. Running the model on
+    # photos can check a guessed channel order or normalisation, but not a guessed padding.
     if not arguments.photos and info.assumed.intersection(PARTS_CHECKED_ON_PHOTOS):
         evidence["recipe"] += " Give photos after MODEL to check all of this except the padding."
     report = {
@@ -69,11 +71,11 @@ def _detector_call(detector: Detector, arguments: argparse.Namespace) -> str:
     """Return Python code that makes the same detector with explicit options."""
     info = detector.info
     call_arguments = [repr(arguments.model)]
-    # If `Detector` cannot use a model's outputs, it runs an in-memory copy of the model that ends
-    # at the detection heads. Such a copy has no file paths. `info.layout` then describes the copy,
-    # and would be wrong for the user's file.
-    runs_users_file = bool(detector.model.file.paths)
-    if runs_users_file:
+    # If `Detector` cannot interpret a model's outputs, it runs an in-memory copy of the model that
+    # is cut off at the detection heads. `info.layout` then describes the copy and not the user's
+    # file, so the call must leave the layout out.
+    is_in_memory_copy = not detector.model.file.paths
+    if not is_in_memory_copy:
         call_arguments.append(f"layout={LAYOUTS.to_text(info.layout)!r}")
     call_arguments.append(f"recipe={RECIPES.to_text(info.recipe)!r}")
     if not detector.model.input.has_fixed_size:
@@ -88,11 +90,11 @@ def _print_report(report: dict[str, Any]) -> None:
     for label, tensors in (("input", report["inputs"]), ("output", report["outputs"])):
         for tensor in tensors:
             _print_line(label, f"{tensor['name']}: {tensor['type']} {tensor['shape']}")
-    for topic, sentences in report["evidence"].items():
-        value = report[topic]
-        if topic == "classes" and report["names"]:
+    for setting, sentences in report["evidence"].items():
+        value = report[setting]
+        if setting == "classes" and report["names"]:
             value = _describe_classes(report["classes"], report["names"])
-        _print_line(topic, str(value or "none"))
+        _print_line(setting, str(value or "none"))
         _print_line("", f"  {sentences}")
     _print_line("call", report["call"])
 

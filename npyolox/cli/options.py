@@ -4,9 +4,9 @@ Most commands share these options. Each option has the name of a keyword argumen
 option that the user leaves out has the value ``None`` and is not passed on, so the defaults that
 the help texts mention are applied by `Detector` and not by argparse.
 
-Three options select a convention by name. A *recipe* says how a photo becomes the input tensor, a
-*layout* says how the model's outputs are arranged, and a *preset* is a set of post-processing
-rules. The help lists the names that `npyolox.conventions` defines.
+Three options select a predefined group of settings by its name, such as ``megvii``. A *recipe* says
+how a photo becomes the input tensor, a *layout* says how the model's outputs are arranged, and a
+*preset* is a set of post-processing rules. `npyolox.conventions` defines the names.
 """
 
 from __future__ import annotations
@@ -125,7 +125,7 @@ def add_postprocess_options(
     default_conf_text: str = "set by the preset",
     default_iou_text: str = "set by the preset",
 ) -> None:
-    """Add the options that decide which boxes are kept, and ``--rect``.
+    """Add the options that decide which boxes are kept, and ``--rect``, which reduces the padding.
 
     Args:
         parser: The command's parser.
@@ -240,8 +240,9 @@ def make_detector(arguments: argparse.Namespace, **overrides: Any) -> Detector:
 def print_recognition_notes(detector: Detector, arguments: argparse.Namespace) -> None:
     """Tell the user if npyolox inferred an unexpected recipe or layout for the model.
 
-    One note is printed if the user's photos showed that the assumed recipe was wrong. Another is
-    printed if the model was exported with a faulty arrangement of its outputs.
+    npyolox guesses the parts of a recipe that a model does not reveal, and compares that guess with
+    other recipes if the user gave photos. One note is printed if a comparison changed the recipe.
+    Another is printed if the model was exported with a faulty arrangement of its outputs.
     """
     info = detector.info
     reasons_for_change = [

@@ -17,8 +17,8 @@ def add_output_file_options(
 
     Args:
         parser: The command's parser.
-        flags: The option's flags, such as ``--plot``. Whatever the flags are, the path is stored
-            in ``arguments.output``.
+        flags: The option's flags, such as ``--plot``. The parsed path is always stored under the
+            name ``output``, so that `get_output_file` finds it for every command.
         help: The option's help text.
         required: Whether the user must name an output file.
     """

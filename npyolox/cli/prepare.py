@@ -1,10 +1,10 @@
 """Optimise an exported model for deployment.
 
-The new model has a dynamic batch size and input size, ends at the raw outputs of the detection
+The new model has a dynamic batch size and input size, outputs the undecoded maps of the detection
 heads, and runs faster. Its metadata describes its input and outputs, so npyolox does not have to
-examine the model each time it is loaded. Each change to the model is kept only if the detections
-stay the same. With --int8 the model is also quantised, provided that the quantised model is faster
-and its detections agree closely enough with the float model's detections.
+work those out each time it loads the model. Each change to the model is kept only if the detections
+stay the same. With --int8 the model is also quantised. It is then written only if it is faster than
+the float model and their detections agree closely enough.
 """
 
 from __future__ import annotations
@@ -36,7 +36,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--no-branches",
         action="store_true",
-        help="do not add ONNX If nodes, which some runtimes do not support",
+        help="do not add the ONNX If nodes (branches) that skip unneeded class scores; some "
+        "runtimes do not support such nodes",
     )
     parser.add_argument(
         "--photos",
@@ -92,8 +93,9 @@ def _add_int8_options(parser: argparse.ArgumentParser) -> None:
         "--min-agreement",
         type=float,
         metavar="X",
-        help="refuse the quantised model if the agreement of its detections with those of the "
-        "float model is below X, from 0 to 1 (default: 0.9, a loss of about one point of AP)",
+        help="refuse the quantised model if its agreement is below X; agreement measures from 0 to "
+        "1 how similar its detections are to the float model's (default: 0.9, a loss of about one "
+        "point of AP)",
     )
 
 

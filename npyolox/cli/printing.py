@@ -43,7 +43,10 @@ def _escape_character(character: str) -> str:
 
 
 def print_message(message: str) -> None:
-    """Print a message to standard error as one line of limited length, with passwords removed."""
+    """Print a message to standard error as one line of limited length.
+
+    If the message quotes a network address, such as a camera's, any password in it is removed.
+    """
     with name_file_in_errors(STDERR_NAME):
         print(sanitize_message(escape_unprintable(message)), file=sys.stderr)
 
@@ -73,7 +76,7 @@ def _format_summary_line(detections: Detections) -> str:
     image_name = str(detections.source)
     if detections.frame is not None:
         image_name += f" frame {detections.frame}"
-    if detections.time:
+    if detections.time:  # Only a frame from a live source, such as a camera, has a time.
         local_time = detections.time.astimezone()
         image_name += f" at {local_time:%H:%M:%S}"
     return escape_unprintable(f"{image_name}: {detections.summary()}") + "\n"

@@ -1,7 +1,7 @@
 """Measure the time of each stage of detection, and of the slowest operators in the network.
 
 If you give photos, the command also measures the speed and accuracy of faster settings: a model
-optimised by `npyolox prepare`, --rect, smaller input sizes and int8 quantisation.
+optimised by `npyolox prepare`, less padding (--rect), smaller input sizes and int8 quantisation.
 """
 
 from __future__ import annotations
@@ -53,13 +53,14 @@ def run(arguments: argparse.Namespace) -> int:
 
     image_paths = [path for source in arguments.images for path in expand_source(source)]
     detector = make_detector(arguments, photos=image_paths)
-    plot_file = get_output_file(arguments, [*detector.files, *image_paths])
+    plot_file = get_output_file(arguments, input_paths=[*detector.files, *image_paths])
 
+    measure_faster_settings = not arguments.no_options
     report = profile(
         detector,
         arguments.images,
         runs=arguments.runs,
-        options=not arguments.no_options,
+        options=measure_faster_settings,
         on_progress=_print_progress,
     )
 
@@ -92,8 +93,8 @@ def _print_report(report: Profile, uses_tiles: bool) -> None:
     _print_operator_times(report)
     print()
     _print_times_by_thread_count(report)
-    # A detector with tiles runs a tile on each thread, so the time of a single inference does not
-    # show how many threads that detector should use.
+    # The recommendation comes from timing one inference that is spread over several threads. It
+    # does not apply with --tile, where each thread runs its own inference on a tile of the photo.
     if not uses_tiles:
         print(f"Recommended for one image at a time: --threads {report.recommended_threads}")
     if report.options:  # `Profile.options` holds the measurements of the faster settings.
@@ -140,7 +141,7 @@ def _print_times_by_thread_count(report: Profile) -> None:
 
 
 def _print_faster_settings(report: Profile) -> None:
-    """Print the speed of each setting, and then the shell commands that apply each setting.
+    """Print the speed of each setting, and then the shell command that applies each setting.
 
     The agreement, from 0 to 1, says how closely a setting reproduces the original detections.
     """

@@ -4,9 +4,10 @@ A kit is a folder of test cases, each with the inputs and expected outputs of on
 Write the kit with -o, let the port save its own outputs (its answers) in the kit, and grade the
 answers with --check. Exit status 1 means that a case failed.
 
-Without IMAGE, the kit has the standard cases. Select which of them are written or graded with
---stage, --recipe (preprocessing rules), --preset (post-processing rules) and --layout (arrangement
-of the model's outputs). With IMAGE, the cases record each stage of running one model on that photo.
+Without IMAGE, the kit has npyolox's predefined cases. Use --stage, --recipe (preprocessing rules),
+--preset (post-processing rules) and --layout (arrangement of the model's outputs) to select which
+of them are written or graded. With IMAGE, the cases record each stage of running one model on that
+photo.
 """
 
 from __future__ import annotations
@@ -42,7 +43,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         type=parse_path,
         metavar="IMAGE",
-        help="make the cases by running --model on this photo (default: use the standard cases)",
+        help="make the cases by running --model on this photo (default: the predefined cases)",
     )
     write_or_check = parser.add_mutually_exclusive_group(required=True)
     write_or_check.add_argument(
@@ -86,8 +87,9 @@ def _write_kit(arguments: argparse.Namespace) -> None:
         raise InputError("--json applies only to the grades of --check; with -o, leave out --json")
     if arguments.image:
         detector = make_detector(arguments)
+        # `name` ends the name of each case, as in "preprocess-model".
         cases = model_cases(detector.pipeline, arguments.image, name="model")
-        # Here --recipe, --preset and --layout configure the detector, so they select no cases.
+        # Here --recipe, --preset and --layout configure the detector. Only --stage selects cases.
         selection = CaseSelection(arguments.stage or STAGES)
     else:
         selection = _get_case_selection(arguments)
@@ -121,7 +123,8 @@ def _grade_kit(arguments: argparse.Namespace) -> int:
 def _get_case_selection(arguments: argparse.Namespace) -> CaseSelection:
     """Return the filter that --stage, --recipe, --preset and --layout describe."""
     options = detector_options(arguments)
-    if not _CASE_SELECTING_OPTIONS.issuperset(options):
+    options_that_need_a_model = options.keys() - _CASE_SELECTING_OPTIONS
+    if options_that_need_a_model:
         raise InputError(
             "--model and its options apply only when a kit is written from a photo; give IMAGE "
             "and -o DIR, or leave those options out"
@@ -132,7 +135,7 @@ def _get_case_selection(arguments: argparse.Namespace) -> CaseSelection:
 def _print_grades(grades: list[Grade]) -> None:
     """Print a line for each case that was graded, and then the totals."""
     for grade in grades:
-        if grade.verdict == "skipped":  # The port saved no answers for this case's whole stage.
+        if grade.verdict == "skipped":  # The port answered no case of this stage.
             continue
         line = f"{grade.verdict}  {grade.case}"
         if grade.reason:

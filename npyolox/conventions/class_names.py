@@ -36,9 +36,9 @@ COCO_NAMES = (
 _UNUSED_COCO_IDS = (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)
 COCO_IDS = tuple(coco_id for coco_id in range(1, 91) if coco_id not in _UNUSED_COCO_IDS)
 
-# The limit for a class id that is read from a file or from a model's output. Lists are allocated up
-# to the largest id, so a corrupt id could otherwise exhaust the memory. The limit was chosen, not
-# measured.
+# The limit for a class id that is read from a file or from a model's output. Other modules make
+# lists with an entry for every id up to the largest, so without a limit a corrupt id could exhaust
+# the memory. The limit was chosen, not measured.
 MAX_CLASSES = 100_000
 
 # In a dict of confidence thresholds, this key stands for all classes that are not listed.
@@ -131,7 +131,7 @@ def _suggest_valid_class(unknown_class: str, names: list[str], num_classes: int 
 
 
 def default_threshold(conf: Conf | None) -> float | None:
-    """Return the threshold for the classes that ``conf`` does not list, or None if it is unset."""
+    """Return the threshold for classes without one of their own, or None if ``conf`` sets none."""
     if isinstance(conf, Mapping):
         return conf.get(OTHER_CLASSES)
     return conf

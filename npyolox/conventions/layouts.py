@@ -38,8 +38,9 @@ class Layout:
         arrangement: The form of the outputs. ``nchw`` means ``[B, K, h, w]`` maps and ``nhwc``
             means ``[B, h, w, K]`` maps; the levels may come in any order. ``flat`` means a single
             ``[B, A, K]`` array with one row for each anchor. ``scrambled`` has the same shape as
-            ``flat``, but its memory holds the ``[K, h, w]`` maps one after another. ``final``
-            means tables of detections from a model with built-in NMS.
+            ``flat``, but comes from an export that reshaped without transposing, so its memory
+            holds the ``[K, h, w]`` maps one after another. ``final`` means tables of detections
+            from a model with built-in NMS.
         order: The order of box, objectness and class among the channels. If ``split`` is true, it
             is the order of the three maps of a level.
         split: Whether each level has separate maps for box, objectness and class.
@@ -47,8 +48,8 @@ class Layout:
         boxes: How boxes are encoded. ``offsets`` are the raw predictions, relative to the anchor's
             grid cell. ``cxcywh`` and ``xyxy`` are in input pixels. ``normalized`` is cxcywh divided
             by the input's width and height.
-        finest_stride: The stride of the first level, for ``flat`` and ``scrambled`` outputs. Each
-            further level has twice the stride of the level before it.
+        finest_stride: The smallest stride, for ``flat`` and ``scrambled`` outputs. Its level comes
+            first, and each further level has twice the stride of the level before it.
         root: Whether a score is the square root of objectness x class probability, as in
             PaddleDetection.
         columns: The columns of ``final`` outputs, such as ``x1:y1:x2:y2:score/class``. A ``/``
@@ -77,6 +78,8 @@ class Layout:
     @property
     def is_raw_heads(self) -> bool:
         """Whether the outputs are the unprocessed maps of the network's last convolutions."""
+        # The default values describe those maps. `root` affects only how a score is computed from
+        # the outputs, so it may have either value.
         return self == Layout(root=self.root)
 
     def product(self, score: float) -> float:

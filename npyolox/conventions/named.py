@@ -1,9 +1,10 @@
 """Look up a recipe, preset or layout by name, and convert it to and from text.
 
-A recipe describes pre-processing, a preset post-processing, and a layout the arrangement of a
-model's outputs. Each of these *conventions* is a frozen dataclass. The text form of a convention is
-the name of a predefined instance, optionally followed by the fields that differ, such as
-``megvii,channels=rgb``. The command line and the metadata of a model both use the text form.
+A recipe holds pre-processing settings, a preset holds post-processing settings, and a layout says
+how a model's outputs are arranged. Each is a frozen dataclass, and this module calls an instance of
+any of them a *convention*. The text form of a convention is the name of a predefined instance,
+optionally followed by the fields that differ from that instance, such as ``megvii,channels=rgb``.
+The command line and the metadata of a model both use the text form.
 """
 
 from __future__ import annotations

@@ -74,8 +74,8 @@ PRESETS = NamedConventions(
 )
 
 
-# The default preset for a model with built-in NMS. No IoU is above 1, so this preset suppresses
-# nothing.
+# The default preset for a model that already runs NMS inside its graph. npyolox's own NMS would be
+# a second NMS on the same boxes, so this preset turns it off: no IoU is above 1.
 NO_SECOND_NMS = Preset(iou=1, clip="edge")
 
 
@@ -90,10 +90,10 @@ def get_preset(
 
     Each of ``conf``, ``iou`` and ``agnostic`` that is not None replaces the preset's value.
     """
-    is_nms_disabled = preset is None and default.iou == 1
+    is_nms_disabled = preset is None and default.iou == 1  # as with NO_SECOND_NMS as the default
     if is_nms_disabled and agnostic and iou is None:
-        # The user asked for class-agnostic NMS, which would have no effect at an IoU threshold of
-        # 1. Use the default threshold of the `Preset` class instead.
+        # The user asked for class-agnostic NMS, but an IoU threshold of 1 would suppress nothing.
+        # Use the default value of the field `Preset.iou` instead.
         iou = Preset.iou
 
     base_preset = default if preset is None else PRESETS.resolve(preset)

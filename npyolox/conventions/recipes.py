@@ -52,7 +52,7 @@ class Recipe:
         rounding: How the height and width of the resized photo are rounded to whole pixels.
         decode: ``full`` decodes every photo at its full size. ``reduced`` decodes a large JPEG at
             a half, a quarter or an eighth of its size, provided that the result is no smaller than
-            the input. Reduced decoding is faster, but changes the pixel values.
+            the model's input. Reduced decoding is faster, but changes the pixel values.
     """
 
     channels: Literal["rgb", "bgr"] = "bgr"
@@ -72,6 +72,7 @@ class Recipe:
 RECIPES = NamedConventions(
     "recipe",
     {
+        # Megvii is the maker of YOLOX. Its weights from before August 2021 need "legacy".
         "megvii": Recipe(),
         "legacy": Recipe(channels="rgb", normalization="imagenet"),
         "centered": Recipe(

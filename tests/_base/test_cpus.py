@@ -7,9 +7,10 @@ from npyolox._base import cpus
 CPUS_IN_AFFINITY_MASK = 16
 
 
-# A quota is the microseconds of CPU time that may be used in each period of 100000 microseconds.
-# Versions 1 and 2 of cgroups store it in different files. `process_cgroups` is the text of
-# /proc/self/cgroup, and `cgroup_files` holds the files under /sys/fs/cgroup.
+# A quota is the microseconds of CPU time that may be used in each period, so quota / period is a
+# number of CPUs. Version 2 of cgroups stores "quota period" in one file, and version 1 has a file
+# for each number. `process_cgroups` is the text of /proc/self/cgroup, in the form
+# "id:controllers:path", and `cgroup_files` holds the files under /sys/fs/cgroup.
 @pytest.mark.parametrize(
     ("process_cgroups", "cgroup_files", "expected_cpus"),
     [
@@ -33,7 +34,7 @@ CPUS_IN_AFFINITY_MASK = 16
             "3:cpuacct,cpu:/",
             {"cpu,cpuacct/cpu.cfs_quota_us": "200000", "cpu,cpuacct/cpu.cfs_period_us": "100000"},
             2,
-            id="version 1, controllers in another order",
+            id="version 1, folder name lists the controllers in reverse",
         ),
         pytest.param(
             "3:cpu:/",

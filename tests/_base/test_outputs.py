@@ -1,7 +1,8 @@
 """No command overwrites one of its inputs, or anything that is not a regular file.
 
 The ``cli`` fixture runs a command in an empty working folder. ``cli(...).refused(text)`` is true if
-the command failed with a one-line message that contains the text.
+the command failed with a one-line message that contains the text. The ``photos`` fixture is a
+folder of generated pictures. `SHAPES_MODEL` is the path of the tiny model that ships with npyolox.
 """
 
 import os
@@ -16,6 +17,8 @@ from npyolox import InputError
 from npyolox.model.official import SHAPES_MODEL
 
 MODEL_OPTIONS = "-m model.onnx --names names.txt"
+# A message is shortened to 1,000 characters. This limit leaves room for the command's prefix.
+MAX_PRINTED_ERROR_LENGTH = 1100
 
 # Each key is a command that lacks only its output path. Its value is a valid name for that output.
 OUTPUT_NAME_BY_COMMAND = {
@@ -29,8 +32,9 @@ OUTPUT_NAME_BY_COMMAND = {
 @pytest.fixture
 def input_files(photos):
     """Create the commands' inputs. Return {name: content} for the files that all commands read."""
-    # The model's weights go into a separate file, which is one more input. That file is named like
-    # a picture, so that a command that writes a picture would accept the name for its output.
+    # The model is saved again with its weights in a separate file, which is one more input. That
+    # file's name ends in .png, so that a command that writes a picture cannot refuse the name
+    # merely for its extension.
     export = Export(SHAPES_MODEL)
     export.save(
         "model.onnx", export.head_maps(), save_as_external_data=True, location="weights.png"
@@ -78,5 +82,6 @@ def test_writing_to_a_symbolic_link_replaces_its_target(cli):
 
 
 def test_a_very_long_error_message_is_shortened(cli):
-    assert len(str(InputError("x" * 100_000))) < 1100
-    assert len(cli("detect", "\x01" * 100_000).err) < 1100
+    assert len(str(InputError("x" * 100_000))) < MAX_PRINTED_ERROR_LENGTH
+    # The limit must also hold after each unprintable character is escaped as four characters.
+    assert len(cli("detect", "\x01" * 100_000).err) < MAX_PRINTED_ERROR_LENGTH

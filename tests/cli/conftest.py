@@ -5,12 +5,12 @@ import pytest
 
 @pytest.fixture
 def detect(cli, photos):
-    """Return a function that runs ``npyolox detect`` with the embedded ``shapes`` model.
+    """Return a function that runs ``npyolox detect`` with ``shapes``, a tiny built-in model.
 
-    The command runs in a temporary folder that contains photos/0.jpg to photos/3.jpg, each 320
-    pixels wide and 240 high. The function returns the exit ``status``, and the printed text as
-    ``out`` and ``err``. The result's ``refused(*fragments)`` is true if the command failed with
-    status 2 and a one-line message that contains all the fragments.
+    The command runs in a temporary folder, in which the ``photos`` fixture has written photos/0.jpg
+    to photos/3.jpg, each 320 pixels wide and 240 high. The function's result has the exit
+    ``status``, and the printed text as ``out`` and ``err``. Its method ``refused(*fragments)`` is
+    true if the command failed with status 2 and a one-line message that contains all the fragments.
     """
 
     def run_detect(*arguments):

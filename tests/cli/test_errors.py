@@ -1,6 +1,8 @@
 """Test how the commands report empty paths, unusable options and errors of the operating system.
 
-``cli(...).refused(*texts)`` is true if the command failed with one line that contains the texts.
+The ``cli`` fixture runs a command in an empty temporary folder. ``cli(...).refused(*texts)`` is
+true if the command failed with a one-line message that contains the texts. ``shapes`` is the name
+of the tiny built-in model. ``npyolox vectors -o kit`` writes test cases into the folder "kit".
 """
 
 import argparse
@@ -68,6 +70,7 @@ def test_the_vectors_command_refuses_json_when_it_writes_test_cases(cli):
 def test_an_os_error_without_a_file_name_is_not_blamed_on_standard_output(
     cli, monkeypatch, error_number
 ):
+    """Printing raises errors without a file name, but so do other operations, as imitated here."""
     reason = os.strerror(error_number)
 
     def fail(arguments):

@@ -38,7 +38,11 @@ def test_each_command_has_a_help_text(capsys, command):
 
 
 def test_a_new_layout_recipe_or_preset_appears_in_the_help(capsys, monkeypatch):
-    """A layout describes a model's outputs, a recipe preprocessing, a preset post-processing."""
+    """Each of these is a named group of settings.
+
+    A layout says how a model's outputs are arranged, a recipe says how a photo is preprocessed, and
+    a preset holds post-processing rules.
+    """
     monkeypatch.setenv("COLUMNS", "1000")  # A wide terminal prevents line breaks in the help.
     monkeypatch.setitem(LAYOUTS, "new-layout", Layout())
     monkeypatch.setitem(RECIPES, "new-recipe", Recipe())

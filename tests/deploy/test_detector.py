@@ -1,7 +1,9 @@
 """`Detector` accepts every form of image, singly, in lists and in streams.
 
-The tests use the embedded ``shapes`` model, which detects coloured shapes in generated scenes.
-`derive_model` writes a copy of that model with other inputs or outputs, such as a fixed batch size.
+The tests use ``shapes``, the tiny model that ships with npyolox. It detects nine classes of
+coloured shapes. A scene is a generated picture of such shapes, with their true boxes and classes.
+`derive_model` writes a copy of the model with other inputs or outputs, such as a fixed batch size.
+The ``photos`` fixture writes four scenes as photos/0.jpg to photos/3.jpg in the working folder.
 """
 
 import itertools
@@ -72,7 +74,7 @@ def test_detections_can_be_indexed_and_printed(shapes_detector, scene):
 
 def test_classes_can_be_selected_by_name_and_by_id(scene):
     detections = Detector("shapes", classes=["Red Ellipse", 8])(scene.image)
-    assert set(detections.class_id) == {0, 8}
+    assert set(detections.class_id) == {CLASS_NAMES.index("red ellipse"), 8}
 
 
 def test_the_names_and_max_det_options_are_applied(scene):
@@ -88,7 +90,9 @@ def test_the_names_and_max_det_options_are_applied(scene):
         ({"providers": ["Nope"]}, "CPUExecutionProvider"),
         ({"threads": 0}, "threads"),
         ({"classes": [9]}, "0 to 8"),
+        # `rect` needs a dynamic input size, which the command `npyolox prepare` gives a model.
         ({"rect": True}, "prepare"),
+        # The message lists the valid presets (named sets of post-processing rules).
         ({"preset": "fast"}, "megvii-cpp"),
     ],
 )
@@ -119,10 +123,8 @@ def test_a_list_is_run_in_the_largest_batches_that_the_model_takes(
     assert detector([]) == []
 
 
-def test_an_endless_stream_reads_few_frames_ahead_and_stops_its_threads_when_closed(
-    shapes_detector,
-):
-    frames = [image[:200] for image in IMAGES]
+def test_an_endless_stream_limits_its_read_ahead_and_can_be_closed(shapes_detector):
+    frames = [image[:200] for image in IMAGES]  # A camera's frames all have the same size.
     num_frames_read = 0
 
     def endless_camera():
@@ -140,12 +142,14 @@ def test_an_endless_stream_reads_few_frames_ahead_and_stops_its_threads_when_clo
     assert_each_result_close(itertools.islice(stream, len(expected_results)), expected_results)
     stream.close()
 
-    assert num_frames_read <= len(expected_results) + 2 * num_workers
+    max_frames_read_ahead = 2 * num_workers
+    assert num_frames_read <= len(expected_results) + max_frames_read_ahead
+    # Closing the stream has stopped its threads.
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("npyolox")]
 
 
 def test_a_stream_passes_unreadable_images_to_on_error_and_continues(shapes_detector, photos):
-    float_image = np.zeros((9, 9, 3))
+    float_image = np.zeros((9, 9, 3))  # This is unreadable because pixels must be uint8.
     sources = ["photos/0.jpg", "missing.jpg", float_image, "photos/1.jpg"]
     errors = []
     results = list(shapes_detector.stream(sources, on_error=errors.append))
@@ -168,7 +172,7 @@ def test_a_stream_accepts_one_folder_or_one_image_without_a_list(shapes_detector
     assert len(list(shapes_detector.stream(IMAGES[0]))) == 1
 
 
-def test_a_stream_yields_its_earlier_results_before_the_error_of_a_failing_source(shapes_detector):
+def test_a_stream_yields_all_results_before_it_raises_its_sources_error(shapes_detector):
     def failing_camera():
         yield from IMAGES[:3]
         raise OSError("unplugged")
@@ -181,9 +185,7 @@ def test_a_stream_yields_its_earlier_results_before_the_error_of_a_failing_sourc
 
 
 @pytest.mark.parametrize("num_images", [0, 2, 3, 4])
-def test_a_stream_yields_the_results_of_an_incomplete_batch_when_its_source_fails(
-    shapes_detector, tmp_path, num_images
-):
+def test_a_failing_source_does_not_lose_an_incomplete_batch(shapes_detector, tmp_path, num_images):
     def failing_camera():
         yield from IMAGES[:num_images]
         raise OSError("unplugged")

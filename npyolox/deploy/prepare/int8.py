@@ -7,7 +7,12 @@ detections of the int8 model and the float model are.
 
 If the agreement is too low, the model is quantised again with more of its layers kept in float.
 The module `quantization` converts the graph, and the module `sensitivity` ranks the layers by their
-sensitivity to rounding. The most sensitive layers are the first to be kept in float.
+sensitivity to rounding. The most sensitive layers are the first to be kept in float. The prediction
+layers, which are the last convolutions, always stay in float, so the messages count the sensitive
+layers as "more layers in float".
+
+A `ModelVariant` holds an ONNX graph. A `Pipeline` is a loaded model with its pre-processing and
+post-processing.
 """
 
 from __future__ import annotations
@@ -34,7 +39,7 @@ from npyolox.ops.letterbox import Letterbox
 from npyolox.photos.images import ImageLike, load_image
 from npyolox.stages.agreement import agreement_over_photos
 
-# This agreement corresponds to a loss of about one point of AP. That was measured on 63 COCO
+# An agreement of 0.9 corresponds to a loss of about one point of AP. That was measured on 63 COCO
 # photos, and docs/deploying.md has the table.
 DEFAULT_MIN_AGREEMENT = 0.9
 
@@ -136,8 +141,10 @@ def quantize(
     Args:
         float_variant: The model to quantise. Its outputs must be the unprocessed maps of the
             detection heads, and it must have no ``If`` nodes.
-        float_pipeline: The fastest float version of that model, to compare each attempt with.
-        final_rewrite: An optional function that edits each quantised model before its evaluation.
+        float_pipeline: The float model to compare each attempt with. It should be the fastest
+            version of ``float_variant``, and may have ``If`` nodes that skip unneeded work.
+        final_rewrite: An optional function that edits each quantised model before its evaluation,
+            for example to add those ``If`` nodes.
 
     Raises:
         RejectedModelError: No attempt is both fast enough and accurate enough.
@@ -154,8 +161,8 @@ def quantize(
     quantizer = Quantizer(float_variant.proto, float_pipeline.model, calibration_tensors)
 
     attempts = []
-    # Ranking the layers needs the quantised model from the first attempt, which keeps no ranked
-    # layer in float. The list is empty until then.
+    # The layers are ranked by examining the quantised model of the first attempt, so this list is
+    # filled only after that attempt. The first attempt does not need it, because its fraction is 0.
     layers_by_sensitivity: list[str] = []
     for float_fraction in _FLOAT_LAYER_FRACTIONS:
         num_float_layers = math.ceil(float_fraction * len(layers_by_sensitivity))
@@ -201,6 +208,7 @@ def _preprocess(pipeline: Pipeline, photo: ImageLike) -> _PreprocessedPhoto:
 
 
 def _detect(pipeline: Pipeline, photo: _PreprocessedPhoto) -> Detections:
+    # Given the confidence threshold, a model may skip the class scores that cannot reach it.
     outputs = pipeline.infer(photo.tensor, conf=pipeline.preset.conf)
     (detections,) = pipeline.postprocess(outputs, photo.letterbox.input_shape, [photo.letterbox])
     return detections
@@ -223,7 +231,7 @@ def _measure_speed_up(
 
 
 def _time_inference(pipeline: Pipeline, tensor: Array) -> float:
-    """Return the seconds that an inference takes on one thread, as in `Detector.stream`."""
+    """Return the seconds of an inference on one thread, which is how `Detector.stream` runs it."""
     start = time.perf_counter()
     pipeline.infer(tensor, threads=1, conf=pipeline.preset.conf)
     return time.perf_counter() - start

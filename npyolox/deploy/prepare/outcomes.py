@@ -1,8 +1,7 @@
-"""The steps of `prepare`, and the ways in which a step can end.
+"""The steps by which `prepare` optimises a model, and the ways in which a step can end.
 
-The values of the two enums are the public texts that `prepare` returns and that the command prints.
-
-The raw heads are the outputs of the network's last convolutions. Focus is YOLOX's first layer.
+The values of the two enums are the public texts that `prepare` returns and ``npyolox prepare``
+prints.
 """
 
 from __future__ import annotations
@@ -12,29 +11,35 @@ from collections.abc import Callable
 
 from npyolox.errors import ModelError
 
-# This function is called with a short message about each slow step.
+# The type of a function that `prepare` calls with a short message about each slow step.
 ProgressCallback = Callable[[str], object]
 
 
 class Step(enum.Enum):
     """A change that `prepare` tries to make to a model. The steps run in this order."""
 
+    # Remove an NMS that was exported as part of the model's graph.
     REMOVE_NMS = "own NMS cut off"
+    # End the graph at the raw heads, which are the outputs of the last convolutions.
     EXPOSE_RAW_HEADS = "raw heads exposed"
+    # Focus is YOLOX's first layer, which moves each 2x2 block of pixels into the channels.
     FOLD_FOCUS = "Focus folded into the first convolution"
+    # Compute each large max pool from the result of a smaller one.
     CHAIN_POOLS = "pools chained"
     DYNAMIC_SIZE = "dynamic size"
     DYNAMIC_BATCH = "dynamic batch"
+    # Compute class scores only for the cells whose objectness reaches the confidence threshold.
     SPARSE_CLASS_BRANCH = "class branch run only where objectness passes"
     INT8 = "int8"
 
 
 class Outcome(enum.Enum):
-    """Whether a step changed the model and, if it did not, the reason."""
+    """Whether a step changed the model and, if the step was left out, the reason."""
 
     DONE = "done"
     NOT_APPLICABLE = "does not apply"
     RESULTS_WOULD_CHANGE = "left out: the results would change"
+    # Only the step REMOVE_NMS can end in the following two ways.
     NO_HEADS_FOUND = "left out: no heads were found"
     NMS_SETTINGS_UNREADABLE = "left out: its rules cannot be read"
 

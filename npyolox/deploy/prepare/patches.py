@@ -1,11 +1,12 @@
-"""Build the ONNX nodes that run a class branch on patches of a feature map, for `sparse`.
+"""Build the ONNX nodes that run a class branch on patches of a feature map.
 
-The class branch is the part of YOLOX's head that only the class scores need. The class scores of a
-cell depend only on a small patch of features around it. In YOLOX the class branch has two 3x3
-convolutions, so the patch is 5x5 cells. The added nodes do three things:
+The class branch is the part of YOLOX's head that only the class scores need. To save time, the
+`sparse` module runs it only for the K *passing* cells, whose objectness passes a threshold. The
+class scores of a cell depend only on a small patch of features around it. In YOLOX the class branch
+has two 3x3 convolutions, so the patch is 5x5 cells. The added nodes do three things:
 
-1. They gather the patches of the K selected cells side by side, into a strip that is one patch high
-   and K patches wide. In the shapes below, ``side`` is the number of cells along a patch's edge.
+1. They gather the patches of the K cells side by side, into a strip that is one patch high and K
+   patches wide. In the shapes below, ``side`` is the number of cells along a patch's edge.
 2. They run the branch on the strip without padding. Before each convolution, a mask zeroes the
    cells that lie outside the feature map, which has the effect of the original zero padding. The
    last 3x3 convolution has a stride of one patch, so it outputs only the K centres.
@@ -40,7 +41,7 @@ class _SelectedCells(NamedTuple):
 
     rows: str  # [K]
     columns: str  # [K]
-    map_shape: str  # This tensor holds the values (B, 1, h, w).
+    map_shape: str  # [4]: the numbers B, 1, h and w
     map_height: str
     map_width: str
 
@@ -94,6 +95,7 @@ def _select_cells(subgraph: SubgraphBuilder, objectness: str, passing_cells: str
     map_shape = subgraph.add("Shape", objectness)
     map_height = subgraph.add("Gather", map_shape, _ROW_AXIS)
     map_width = subgraph.add("Gather", map_shape, _COLUMN_AXIS)
+    # `coordinates` is [4, K], and its entry i holds each cell's position along axis i of the map.
     rows = subgraph.add("Gather", coordinates, _ROW_AXIS)
     columns = subgraph.add("Gather", coordinates, _COLUMN_AXIS)
     return _SelectedCells(rows, columns, map_shape, map_height, map_width)
@@ -140,8 +142,9 @@ def _run_branch_on_strip(
             continue
         features = _add_convolution_input(subgraph, node, strip, removed_border)
         removed_border += radius
-        is_last_padded_convolution = removed_border == patch_radius
-        column_stride = patch_side if is_last_padded_convolution else 1
+        # The last convolution that is larger than 1x1 steps from one patch's centre to the next.
+        is_last_large_convolution = removed_border == patch_radius
+        column_stride = patch_side if is_last_large_convolution else 1
         output = subgraph.copy_node(node, features, pads=[0, 0, 0, 0], strides=[1, column_stride])
     return output
 
@@ -155,12 +158,14 @@ def _add_convolution_input(
         removed_border: How many cells the earlier convolutions have removed from each edge of the
             strip. It is 0 for the first convolution, whose input is still the full feature map.
     """
+    # `producer` is the node that computes the convolution's input in the main graph.
     producer = subgraph.main_graph.producers[convolution.input[0]]
     is_quantized = producer.op_type == "DequantizeLinear"
 
     features = subgraph.local_name(convolution.input[0])
     mask = strip.mask
     if removed_border > 0:
+        # The features are already a strip, so only the mask must be cropped to match.
         starts = [removed_border, removed_border]
         ends = [-removed_border, -removed_border]
         mask = subgraph.add("Slice", mask, starts, ends)
@@ -173,8 +178,9 @@ def _add_convolution_input(
     features = subgraph.add("Mul", features, mask)
 
     if is_quantized:
-        # onnxruntime runs a convolution on integers only if it directly follows DequantizeLinear.
-        # Quantising and dequantising again with the same parameters changes no value.
+        # onnxruntime runs a convolution on integers only if it directly follows DequantizeLinear,
+        # but the mask's Mul now lies between them. The masked features are therefore quantised and
+        # dequantised once more. With the same scale and zero point, that changes no value.
         scale_and_zero_point = [
             subgraph.main_graph.constant_value(name) for name in producer.input[1:]
         ]

@@ -24,8 +24,8 @@ from npyolox.model.session import Model
 _MIN_OPSET = 13
 _MIN_IR_VERSION = 7
 
-# This module measures the output range of these operators. onnxruntime measures the ranges of all
-# other operators.
+# This module measures the output ranges of these operators on all calibration photos. For any other
+# operator, onnxruntime measures the range itself, on only the first photo.
 _MEASURED_OPS = (
     "Conv",
     "Sigmoid",
@@ -51,8 +51,9 @@ class Quantizer:
     """Makes int8 versions of one float model.
 
     Args:
-        proto: The float model, whose outputs must be those of its last convolutions, undecoded.
-        loaded_model: Any loaded model. It supplies the threads and providers for the calibration.
+        proto: The float model. It must output the undecoded results of its last convolutions.
+        loaded_model: A model whose onnxruntime settings (threads and providers) are used to run
+            ``proto`` for the calibration. Its own graph is not used.
         calibration_tensors: The ``[1, 3, H, W]`` input tensors of the calibration photos.
 
     Attributes:
@@ -68,8 +69,8 @@ class Quantizer:
 
     def quantize(self, float_layers: Sequence[str]) -> onnx.ModelProto:
         """Return a quantised model, in which the convolutions with these names stay in float."""
-        # onnxruntime is imported here because npyolox.model.session must load it first, to turn off
-        # its telemetry.
+        # This import is not at the top of the file, because npyolox.model.session must turn off
+        # onnxruntime's telemetry before anything imports onnxruntime.
         from onnxruntime import quantization
 
         graph = Graph(self.float_proto)
@@ -119,7 +120,8 @@ def _make_quantizable_copy(proto: onnx.ModelProto) -> onnx.ModelProto:
             raise ModelError(
                 "the model is already prepared or quantised; start from the original export"
             )
-        # The quantiser identifies nodes by name, but only the names of outputs are always unique.
+        # The quantiser identifies nodes by name, but a node's name may be missing or repeated. The
+        # name of its output is always unique.
         node.name = node.output[0]
 
     quantizable = graph.to_model()
@@ -154,6 +156,7 @@ def _measure_ranges(
         max(tensor.max() for tensor in calibration_tensors),
     )
 
+    # The model ends before the sigmoids of the scores, so each Sigmoid is part of a SiLU.
     silu_inputs = {node.input[0] for node in graph.nodes if node.op_type == "Sigmoid"}
     overrides: _RangeOverrides = {}
     for name, (minimum, maximum) in ranges.items():
@@ -170,16 +173,18 @@ def _nodes_to_keep_in_float(graph: Graph, float_layers: Sequence[str]) -> set[st
     """Return the names of ``float_layers`` and of all other nodes that must not be quantised."""
     node_names = set(float_layers)
 
-    # The prediction layers stay in float, because boxes need more than 8 bits of precision and
-    # these layers take little time. Each output of the model is a Concat of prediction layers, and
-    # `_make_quantizable_copy` has named every node after its output.
+    # The prediction layers (the last convolutions) stay in float, because boxes need more than 8
+    # bits of precision and these layers take little time. Each output of the model is a Concat of
+    # prediction layers. Every node is named after its output, so the names of the Concat's inputs
+    # are also the names of those layers.
     for output_name in graph.output_names:
         concat = graph.producers[output_name]
         node_names.add(concat.name)
         node_names.update(concat.input)
 
-    # A quantised convolution rounds its input, which would undo the benefit of a float layer before
-    # it. The next convolutions, and the nodes on the way to them, therefore stay in float too.
+    # A quantised convolution rounds its input, so it would discard the precision of a float layer
+    # that feeds it. The convolutions that directly follow one of `float_layers`, and the nodes in
+    # between, therefore stay in float too.
     convolutions = [node for node in graph.nodes if is_convolution(node)]
     for convolution in convolutions:
         feeding_nodes = nodes_feeding(graph, convolution)

@@ -2,7 +2,7 @@
 
 A rewrite is a generator that yields proposals, which are edited copies of the model. It yields none
 if the graph lacks the pattern that it looks for, and several if the graph is ambiguous. A proposal
-may be wrong: `prepare` keeps it only if `RewriteVerifier` finds that it gives the original results.
+may be wrong: the caller, `prepare`, keeps it only if it gives the original results on test images.
 """
 
 from __future__ import annotations
@@ -32,7 +32,8 @@ class ModelVariant(NamedTuple):
     layout: Layout
 
 
-# A rewrite receives the variant to edit, and the pipeline of the model before any rewrite.
+# A rewrite receives the variant to edit, and the `Pipeline` of the original model. A pipeline holds
+# the loaded model and, as `info`, facts about it such as the input shape and the strides.
 Rewrite = Callable[[ModelVariant, Pipeline], Iterator[ModelVariant]]
 
 
@@ -40,7 +41,10 @@ def expose_raw_heads(variant: ModelVariant, original: Pipeline) -> Iterator[Mode
     """End the graph at its last convolutions, whose undecoded outputs are the raw heads."""
     for raw_heads in find_raw_heads(original.model, original.info.input_shape, variant.proto):
         if raw_heads.strides == original.info.strides:
-            yield ModelVariant(raw_heads.extract_model(), Layout(root=variant.layout.root))
+            # The default layout describes raw heads. `root`, which says whether a score is the
+            # square root of objectness x class probability, must stay as it was.
+            raw_heads_layout = Layout(root=variant.layout.root)
+            yield ModelVariant(raw_heads.extract_model(), raw_heads_layout)
 
 
 def fold_focus(variant: ModelVariant, original: Pipeline) -> Iterator[ModelVariant]:
@@ -70,7 +74,8 @@ def fold_focus(variant: ModelVariant, original: Pipeline) -> Iterator[ModelVaria
         first_conv.attribute.append(onnx.helper.make_attribute(name, doubled))
 
     if original.model.input.has_external_focus:
-        # The original's input was the result of Focus. The new input is the image itself.
+        # The original model left Focus to its caller, so its input had 12 channels and half the
+        # height and width. The new input is the image itself.
         _, channel_axis, height_axis, width_axis = _input_axes(graph)
         channel_axis.dim_value = 3
         height_axis.dim_value, width_axis.dim_value = original.info.input_shape
@@ -78,9 +83,10 @@ def fold_focus(variant: ModelVariant, original: Pipeline) -> Iterator[ModelVaria
 
 
 def _trace_focus_channels(variant: ModelVariant, original: Pipeline, focus_output: str) -> Array:
-    """Return ``[12]``: for each Focus channel, its flat index in a ``[3, 2, 2]`` block of pixels.
+    """Return, for each of Focus's 12 output channels, the value of a pixel block that it copies.
 
-    Exporters order these channels differently. To find the order, this function numbers the 12
+    Each value is given as a flat index into the ``[3, 2, 2]`` block of colour, row and column.
+    Exporters order the channels differently. To find the order, this function numbers the 12
     values in the top left block of an input, runs Focus, and reads where each number ends up.
     """
     numbered_input = np.zeros((1, 3, *original.info.input_shape), np.float32)
@@ -118,6 +124,7 @@ def chain_pools(variant: ModelVariant, original: Pipeline) -> Iterator[ModelVari
     graph_changed = False
     for (input_name, size), pool in pools.items():
         smallest_pool = pools.get((input_name, _SMALLEST_POOL_SIZE))
+        # Adding a 5x5 pool after another pool widens that pool's window by 4 cells.
         next_smaller_pool = pools.get((input_name, size - (_SMALLEST_POOL_SIZE - 1)))
         if smallest_pool is None or next_smaller_pool is None:
             continue
@@ -134,8 +141,9 @@ def make_size_dynamic(variant: ModelVariant, original: Pipeline) -> Iterator[Mod
     input_shape = original.info.input_shape
     largest_stride = max(original.info.strides, default=1)
     if round_up_to_stride(input_shape, largest_stride) != input_shape:
-        # The input is not a multiple of the largest stride, so the graph does not upsample by
-        # exactly 2. It upsamples to sizes that fit only this input.
+        # The code below makes every upsampling double its map. If the input size is not a multiple
+        # of the largest stride, some map is not exactly twice as large as the next coarser one, so
+        # the graph needs its fixed sizes.
         return
 
     graph = Graph(variant.proto)

@@ -1,8 +1,9 @@
 """Rank a model's convolutions by how much error their quantisation adds.
 
-When a fully quantised model is not accurate enough, the `int8` module keeps the first layers of
-this ranking in float. The ranking comes from running the float model and the quantised model on the
-same photos, and comparing the input and the output of every convolution.
+When a fully quantised model is not accurate enough, the `int8` module keeps the layers that add the
+most error in float. To rank the layers, the float model and the quantised model run on the same
+photos. The *error* of a tensor is the difference between its values in the two models, and it is
+measured at the input and at the output of every convolution.
 """
 
 from __future__ import annotations
@@ -31,8 +32,8 @@ def rank_layers_by_sensitivity(
 
     Args:
         float_proto, quantized_proto: The two models. A convolution has the same name in both.
-        loaded_model: Any loaded model. It supplies the threads and providers for running both
-            models.
+        loaded_model: A model whose onnxruntime settings (threads and providers) are used to run
+            the two models. Its own graph is not used.
         input_tensors: The ``[1, 3, H, W]`` inputs to compare the models on.
     """
     graph = Graph(float_proto)
@@ -50,9 +51,10 @@ def rank_layers_by_sensitivity(
             input_errors[index] += _relative_error(float_inputs[index], quantized_inputs[index])
             output_errors[index] += _relative_error(float_outputs[index], quantized_outputs[index])
 
-    # A layer's output is rounded after the point where it was measured, so some of the layer's
-    # error appears only at the inputs of the next layers. A layer's added error is therefore the
-    # largest increase from its input to its own output or to a next layer's input.
+    # `output_errors` is measured before a layer's output is rounded to 8 bits, so the error from
+    # that rounding appears only at the inputs of the following layers. The error that a layer adds
+    # is therefore the largest increase from its own input to either its output or the input of a
+    # convolution that directly follows it.
     added_errors = output_errors - input_errors
     for index, layer in enumerate(layers):
         for node in nodes_feeding(graph, layer):

@@ -1,4 +1,4 @@
-"""A rewrite that computes class scores only for the cells whose objectness is high enough.
+"""Rewrite a model's graph to compute class scores only for cells with a high enough objectness.
 
 YOLOX's head predicts on several feature maps, called levels. Each level has a class branch: a few
 convolutions that only the class scores depend on. Most cells of a level have such a low objectness
@@ -8,9 +8,9 @@ The rewrite puts each class branch into an ``If`` node. If few cells pass the ob
 the node runs the branch only on small patches around them, as the `patches` module describes.
 Otherwise it runs the branch on the full feature map.
 
-The threshold is a constant in the graph, whose name is `OBJECTNESS_FLOOR_INPUT`. npyolox overrides
-the constant in each inference. Its stored value is minus infinity, so other programs get every
-class score.
+The threshold is stored in the graph as a constant of minus infinity, so other programs get every
+class score. When npyolox loads the model, it turns that constant into an input, and passes the real
+threshold with each inference. `OBJECTNESS_FLOOR_INPUT` is the constant's name.
 """
 
 from __future__ import annotations
@@ -38,7 +38,15 @@ _BOX, _OBJECTNESS, _CLASSES = range(3)
 
 
 def make_class_branch_sparse(variant: ModelVariant, original: Pipeline) -> Iterator[ModelVariant]:
-    """Put each level's class branch into an ``If`` node that chooses patches or the full map."""
+    """Yield a copy of the model in which each level's class branch is inside an ``If`` node.
+
+    Nothing is yielded if the graph is unsuitable. It must end at its raw heads, which are the
+    undecoded outputs of the last convolutions.
+
+    Args:
+        variant: The model to edit.
+        original: Unused. All of `prepare`'s rewrites take the same arguments.
+    """
     graph = Graph(variant.proto)
     if not variant.layout.is_raw_heads or not _can_be_made_sparse(graph):
         return
@@ -92,6 +100,7 @@ def _add_if_node(
         objectness: The name of the level's ``[B, 1, h, w]`` objectness logits.
         threshold: The name of the constant that an objectness logit must reach.
     """
+    # The last positional argument of `add_node` is only used to name the node's output.
     is_below_threshold = graph.add_node("Less", [objectness, threshold], "below")
     is_passing = graph.add_node("Not", [is_below_threshold], "passing")
     # NonZero returns [4, K]: the batch index, channel, row and column of the K passing cells.
@@ -114,8 +123,8 @@ def _add_if_node(
 def _add_cost_comparison(graph: Graph, passing_cells: str, objectness: str) -> str:
     """Add nodes that test whether K patches cost less than the full map. Return the result's name.
 
-    The test is ``K * _PATCH_COST_IN_CELLS < number of cells``, with both sides multiplied by 4
-    because the size of the ``[4, K]`` tensor ``passing_cells`` is 4 * K.
+    The test is ``K * _PATCH_COST_IN_CELLS < number of cells``. The Size node of the ``[4, K]``
+    tensor ``passing_cells`` gives 4 * K instead of K, so the right side is multiplied by 4 too.
     """
     cost_per_patch = graph.add_constant("per_patch", np.array(_PATCH_COST_IN_CELLS))
     num_coordinates = graph.add_node("Size", [passing_cells], "size")
@@ -130,7 +139,7 @@ def _add_cost_comparison(graph: Graph, passing_cells: str, objectness: str) -> s
 def _run_branch_on_full_map(subgraph: SubgraphBuilder, branch: list[onnx.NodeProto]) -> str:
     """Copy the unchanged class branch into the subgraph, and return the name of its output."""
     # In a quantised model, onnxruntime runs a convolution on integers only if the DequantizeLinear
-    # node before it is in the same graph, so that node is copied too.
+    # node that feeds it is in the same subgraph, so that node is copied too.
     first_conv = next(node for node in branch if convolution_radius(node))
     producer = subgraph.main_graph.producers[first_conv.input[0]]
     if producer.op_type == "DequantizeLinear" and producer not in branch:

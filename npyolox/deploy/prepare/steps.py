@@ -6,7 +6,9 @@ metadata stores the recipe (how a photo becomes the input tensor) and the layout
 are arranged), so a `Detector` does not have to work them out.
 
 This module runs the steps in order. A step that would change the detections is left out, so an
-unusual graph gets fewer optimisations but never gives wrong results.
+unusual graph gets fewer optimisations but never gives wrong results. Most steps are *rewrites*:
+functions that edit a *variant*, which is an ONNX graph with its layout. A `Pipeline` is a loaded
+model with its pre-processing and post-processing.
 """
 
 from __future__ import annotations
@@ -41,8 +43,9 @@ from npyolox.model.pipeline import Pipeline
 from npyolox.photos.images import ImageLike, load_image
 from npyolox.scenes import make_scene
 
-# These rewrites are tried on every model, in this order. One more rewrite adds If nodes, called
-# branches. It is not listed here, because the user can turn it off.
+# These rewrites are tried on every model, in this order. `make_class_branch_sparse` is not listed,
+# because the user can turn it off. It adds *branches*: If nodes that skip the class scores of cells
+# with a low objectness.
 _BASIC_REWRITES: dict[Step, Rewrite] = {
     Step.EXPOSE_RAW_HEADS: rewrites.expose_raw_heads,
     Step.FOLD_FOCUS: rewrites.fold_focus,
@@ -87,9 +90,9 @@ def prepare(
         branches: Pass ``False`` to leave out the one step that adds ``If`` nodes to the graph.
         int8: Also quantise the model to 8 bits. If the quantised model is not both accurate enough
             and faster, `ModelError` is raised and nothing is written.
-        photos: Typical photos, folders or videos. If the model's channel order or normalisation
-            would have to be assumed, it is found out from these. With ``int8``, they are also used
-            to calibrate and to test the quantised model.
+        photos: Typical photos, folders or videos. If the model does not reveal which channel order
+            or normalisation it expects, the alternatives are compared on these photos. With
+            ``int8``, the photos are also used to calibrate and to test the quantised model.
         min_agreement: How similar the detections of the quantised model must be to those of the
             float model, from 0 to 1.
         on_progress: A function that is called with a short message about each slow step.
@@ -106,13 +109,13 @@ def prepare(
         image for image in (*check_images, *typical_photos) if isinstance(image, str | os.PathLike)
     ]
     output_file = OutputFile(output, [*detector.files, *image_paths], overwrite)
-    check_pixels = [load_image(image) for image in check_images]
+    loaded_check_images = [load_image(image) for image in check_images]
 
     with name_model_in_errors(detector.model.file.name):
         try:
             prepared = build_prepared_model(
                 detector,
-                check_images=check_pixels,
+                check_images=loaded_check_images,
                 branches=branches,
                 int8=int8,
                 photos=typical_photos,
@@ -144,7 +147,9 @@ def build_prepared_model(
     test_images = [*_generate_test_images(), *check_images]
     outcomes: dict[Step, Outcome | Int8Attempt] = {}
 
+    # `with_photos` checks any guessed channel order and normalisation on the photos.
     original = with_photos(detector, photos).pipeline
+    # Only a model with built-in NMS outputs a table of detections, whose columns the layout names.
     has_built_in_nms = bool(original.info.layout.columns)
     if has_built_in_nms:
         original, outcomes[Step.REMOVE_NMS] = remove_built_in_nms(original, test_images)
@@ -168,9 +173,11 @@ def build_prepared_model(
         # branches, and the branches are added again to each quantised model.
         _check_can_quantize(variant.layout, detector.model.input)
         add_branches = functools.partial(_add_branches, original=original, test_images=test_images)
+        # Without `rect`, every photo is padded to the model's full input size.
+        float_pipeline = replace(load_pipeline(variant, original), rect=False)
         attempt = quantize(
             variant_without_branches,
-            float_pipeline=replace(load_pipeline(variant, original), rect=False),
+            float_pipeline=float_pipeline,
             final_rewrite=add_branches if branches else None,
             photos=photos,
             min_agreement=min_agreement,
@@ -178,7 +185,8 @@ def build_prepared_model(
         )
         variant = attempt.variant
         outcomes[Step.INT8] = attempt
-        # Quantisation changes the results, so the last check compares with the quantised model.
+        # A quantised model cannot match the original exactly. The final check below therefore only
+        # confirms that adding the metadata and the output types leaves its results unchanged.
         verifier = RewriteVerifier(load_pipeline(variant, original), test_images)
 
     pipeline = load_pipeline(variant, original)
@@ -213,14 +221,16 @@ def _add_branches(
 
 
 def _declare_output_types(proto: onnx.ModelProto, pipeline: Pipeline) -> None:
-    """Declare the type and shape of each output of ``proto``, which ``pipeline`` has loaded.
+    """Declare the type and shape of each output of ``proto``.
 
-    The rewrites leave types and shapes undeclared, but a valid ONNX file must have them.
+    The rewrites leave types and shapes undeclared, but a valid ONNX file must have them. They are
+    found by running ``pipeline``, which holds the same model.
     """
     layout = pipeline.info.layout
     # In a model with built-in NMS, the first axis may count detections instead of images.
     first_axis: int | str | None = None
-    if not layout.columns:
+    has_built_in_nms = bool(layout.columns)
+    if not has_built_in_nms:
         first_axis = pipeline.model.input.batch_size or "batch"
 
     outputs = pipeline.model.run(np.zeros((1, 3, *pipeline.info.input_shape), np.float32))

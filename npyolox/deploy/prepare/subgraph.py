@@ -1,4 +1,4 @@
-"""Build the "then" or "else" subgraph of an ONNX ``If`` node, for the `sparse` module."""
+"""Build the "then" or "else" subgraph of an ONNX ``If`` node."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from npyolox.model.graph import Graph, node_attributes
 
 
 class SubgraphBuilder:
-    """Collects the nodes of a subgraph. Its nodes may read any tensor of the main graph by name.
+    """Collects the nodes of a subgraph, which may read any tensor of the main graph by name.
 
     Constants are copied into the subgraph, because onnxruntime does not optimise a node whose
     weights are in the main graph.
@@ -64,7 +64,7 @@ class SubgraphBuilder:
         return self._copied_names.get(name, name)
 
     def build(self, output_name: str) -> onnx.GraphProto:
-        """Return the subgraph, with only the nodes and constants that this float output needs."""
+        """Return a subgraph that outputs this float tensor, without unused nodes and constants."""
         needed_names = {output_name}
         needed_nodes = []
         for node in reversed(self._nodes):

@@ -1,9 +1,11 @@
 """Check that a rewritten model gives the same results as the original.
 
-A rewrite proposes edited copies of a model, called variants. `prepare` passes every variant through
-a `RewriteVerifier`. The verifier compares the box and the scores of every anchor, and not just the
-final detections. It can therefore find a wrong rewrite even if the test images contain no object
-that the model knows.
+`prepare` optimises a model with *rewrites*: functions that propose edited copies of the model,
+called variants. It passes every variant through a `RewriteVerifier`. The verifier compares the box
+and the scores of every anchor, and not just the final detections. It can therefore find a wrong
+rewrite even if the test images contain no object that the model knows.
+
+A `Pipeline` is a loaded model with its pre-processing and its post-processing rules (its preset).
 """
 
 from __future__ import annotations
@@ -40,9 +42,9 @@ _FLOAT16_TOLERANCE_FACTOR = 30
 # A model with a dynamic batch size is tested with this many images at a time.
 _TEST_BATCH_SIZE = 2
 # The model is also tested with confidence thresholds just below the scores of the best and of the
-# 30th best anchor. Each threshold is that anchor's confidence times `_THRESHOLD_FACTOR`.
-_THRESHOLD_RANKS = (1, 30)
-_THRESHOLD_FACTOR = 0.99
+# 30th best anchor.
+_RANKS_OF_THRESHOLD_ANCHORS = (1, 30)
+_THRESHOLD_AS_FRACTION_OF_CONFIDENCE = 0.99
 
 
 class RewriteVerifier:
@@ -108,19 +110,20 @@ def _thresholds_keep_best_anchors(
 ) -> bool:
     """Return whether the anchors above a confidence threshold are the same as without a threshold.
 
-    After the rewrite in `sparse`, a model skips class scores, but only if there is a threshold. A
-    comparison of all anchors therefore does not test the skipping.
+    One rewrite makes a model skip the class scores of anchors whose objectness is below the
+    threshold. The comparison of all anchors uses a threshold of 0, so it cannot test that skipping.
 
     Args:
         all_anchors: The pipeline's result for the image without a threshold, sorted best first.
     """
-    for rank in _THRESHOLD_RANKS:
+    for rank in _RANKS_OF_THRESHOLD_ANCHORS:
         if rank > len(all_anchors):
             break
         confidence = all_anchors.confidence[rank - 1]
-        preset = Preset(conf=confidence * _THRESHOLD_FACTOR, iou=1)
+        preset = Preset(conf=confidence * _THRESHOLD_AS_FRACTION_OF_CONFIDENCE, iou=1)
         (kept,) = replace(pipeline, preset=preset).detect([image])
-        if len(kept) < (all_anchors.confidence >= confidence).sum():
+        num_anchors_that_must_pass = (all_anchors.confidence >= confidence).sum()
+        if len(kept) < num_anchors_that_must_pass:
             return False
         if not _have_same_anchors(kept, all_anchors[: len(kept)], tolerance_factor):
             return False
@@ -133,12 +136,13 @@ def _runs_at_another_size(pipeline: Pipeline) -> bool:
         return True
     info = pipeline.info
     usual_height, usual_width = info.input_shape
-    fixed_height, fixed_width = pipeline.model.input.size
+    fixed_height, fixed_width = pipeline.model.input.size  # A side that is dynamic is None.
     # The two sides grow by different amounts, so that a graph that swaps them fails the check.
     height = fixed_height or usual_height + info.largest_stride
     width = fixed_width or usual_width + 2 * info.largest_stride
     outputs = pipeline.model.run(np.zeros((1, 3, height, width), np.float32))
-    return arrange_heads(outputs, (height, width), info.layout).strides == info.strides
+    measured_strides = arrange_heads(outputs, (height, width), info.layout).strides
+    return measured_strides == info.strides
 
 
 def _have_same_anchors(actual: Detections, expected: Detections, tolerance_factor: float) -> bool:

@@ -1,7 +1,8 @@
 """Tests of `prepare` with int8: a quantised model is written only if it is accurate and faster.
 
 Accuracy is measured as agreement: how similar the detections of the quantised and the float model
-are, from 0 to 1. The tests use `shapes`, the tiny model that ships with npyolox.
+are, from 0 to 1. The tests use `shapes`, the tiny model that ships with npyolox, on generated
+pictures called scenes. The ``cli`` fixture runs a command in an empty temporary folder.
 """
 
 import logging
@@ -16,7 +17,7 @@ from npyolox import Detector, ModelError, prepare
 from npyolox.deploy.prepare import int8
 from npyolox.model.official import SHAPES_MODEL
 from npyolox.scenes import make_scene
-from npyolox.stages.agreement import agreement, agreement_sums
+from npyolox.stages.agreement import agreement_over_photos
 
 # Of these 12 images, 4 are used for calibration and 8 for testing.
 SCENES = [make_scene(seed, (240, 320)).image for seed in range(12)]
@@ -40,21 +41,25 @@ def test_the_command_writes_an_accurate_model_with_7_bit_weights(cli, shapes_det
     Path("photos").mkdir()
     for index, image in enumerate(SCENES):
         Image.fromarray(image).save(f"photos/{index}.png")
+    # onnxruntime's quantiser must not add a logging handler to the calling program.
     handlers_before = list(logging.root.handlers)
 
     run = cli("prepare", "shapes", "-o", "int8.onnx", "--int8", "--photos", "photos")
     assert run.status == 0
-    assert "on 8 other photos" in run.out
+    assert "on 8 other photos" in run.out  # These are the photos not used for calibration.
     assert "quantising" in run.err
     assert logging.root.handlers == handlers_before
 
     quantized = Detector("int8.onnx")
     unseen_images = [make_scene(seed).image for seed in range(50, 60)]
-    sums = sum(agreement_sums(shapes_detector(image), quantized(image)) for image in unseen_images)
-    assert 0.9 < agreement(sums) < 1
+    float_results = [shapes_detector(image) for image in unseen_images]
+    int8_results = [quantized(image) for image in unseen_images]
+    # An agreement of exactly 1 would mean that nothing was quantised.
+    assert 0.9 < agreement_over_photos(float_results, int8_results) < 1
     assert quantized.info == shapes_detector.info
 
     graph = onnx.load("int8.onnx").graph
+    # The quantised model keeps the If nodes with which `prepare` skips unneeded class scores.
     assert "If" in {node.op_type for node in graph.node}
     constants = [onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer]
     int8_weights = [values for values in constants if values.dtype == np.int8]
@@ -92,6 +97,7 @@ def test_sensitive_layers_are_kept_in_float_until_the_agreement_is_reached(
     )
     attempt_reports = [message for message in messages if "agreement" in message]
     assert len(attempt_reports) > 1
+    # The outcome ends "with N more layers in float", where N counts the sensitive layers.
     assert "with 0 more" not in outcomes["int8"]
 
 
@@ -111,6 +117,7 @@ def test_a_slow_or_inaccurate_model_is_not_written(
 def test_too_few_photos_are_refused(cli, photos):
     command = ("prepare", "shapes", "-o", "int8.onnx", "--int8")
     assert cli(*command).refused("--photos")
+    # The fixture `photos` is a folder of only four photos.
     assert "8 photos or more" in cli(*command, "--photos", photos).err
 
 

@@ -1,11 +1,13 @@
 """Tests of `prepare` without int8: the prepared model must give the original's detections.
 
-Most tests use `shapes`, the tiny model that ships with npyolox. tests/exports.py rewrites it in the
-layouts of other export tools. A layout says how a model's outputs are arranged, and a recipe says
-how a photo becomes its input.
+Most tests use `shapes`, the tiny model that ships with npyolox, on a scene (a generated picture
+with its true boxes). A layout says how a model's outputs are arranged, and a recipe says how a
+photo becomes its input. `exports.derive_model` gives a model the layout of another export tool.
 
-A prepared model outputs its raw heads, which are the results of its last convolutions. Its branches
-are ``If`` nodes that skip the class scores of cells with low objectness.
+`prepare` writes an optimised copy of a model, called a prepared model. That copy outputs its raw
+heads, which are the results of its last convolutions and have the layout "heads". Its branches are
+``If`` nodes that skip the class scores of cells whose objectness logit is below a threshold, called
+the objectness floor.
 """
 
 import json
@@ -21,6 +23,7 @@ from npyolox import LAYOUTS, RECIPES, Detector, ModelError, prepare, preprocess
 from npyolox.deploy.prepare import steps
 from npyolox.deploy.prepare.outcomes import Step
 from npyolox.model.file import OBJECTNESS_FLOOR_DECLARATION, OBJECTNESS_FLOOR_INPUT
+from npyolox.model.metadata import FORMAT_VERSION
 from npyolox.model.official import SHAPES_MODEL
 from npyolox.model.session import Model
 from npyolox.scenes import make_scene
@@ -53,7 +56,10 @@ def set_values(tensor, values):
 
 
 def save_with_metadata_version(path, version):
-    """Save the shapes model with the metadata fields of version 1, labelled as ``version``."""
+    """Save the shapes model with metadata like `prepare`'s, and return the path.
+
+    The metadata always has the fields of format version 1, but claims to be of ``version``.
+    """
     stored_info = {
         "version": version,
         "input_shape": [256, 256],
@@ -88,12 +94,14 @@ def test_every_layout_keeps_its_detections(export_name, scene, tmp_path):
 def test_the_class_layer_is_found_when_it_is_as_wide_as_the_objectness_or_box_layer(
     num_classes, scene, tmp_path
 ):
+    """The objectness layer has 1 channel and the box layer has 4, so the widths are ambiguous."""
     model = onnx.load(SHAPES_MODEL)
     for tensor in model.graph.initializer:
         if ".classes." in tensor.name:
             set_values(tensor, onnx.numpy_helper.to_array(tensor)[:num_classes])
     model.graph.ClearField("value_info")
     onnx.save(model, tmp_path / "few_classes.onnx")
+    # In the layout "mmdet", the box, objectness and class maps are separate outputs.
     original = Detector(exports.derive_model(tmp_path / "few_classes.onnx", "mmdet", tmp_path))
 
     outcomes = prepare(original, tmp_path / "prepared.onnx")
@@ -120,7 +128,7 @@ def test_every_step_succeeds_on_real_models(real_data, coco_photos, model_name, 
         assert_detections_close(prepared(photo), original(photo))
 
 
-def test_a_prepared_model_is_recognised_without_running_it(
+def test_a_prepared_models_settings_are_read_without_running_it(
     prepared_path, shapes_detector, monkeypatch
 ):
     monkeypatch.setattr(Model, "run", None)  # Any inference would raise a TypeError.
@@ -135,7 +143,7 @@ def test_metadata_of_version_1_is_read(tmp_path):
 
 
 def test_metadata_of_a_newer_version_is_refused(tmp_path):
-    path = save_with_metadata_version(tmp_path / "model.onnx", 3)
+    path = save_with_metadata_version(tmp_path / "model.onnx", FORMAT_VERSION + 1)
     with pytest.raises(ModelError, match="upgrade npyolox"):
         Detector(path)
 
@@ -154,12 +162,14 @@ def test_plain_onnxruntime_gets_every_class_score_and_prints_no_warning(
 
 
 def test_the_objectness_floor_declaration_declares_one_float_input():
+    """npyolox appends these fixed bytes to a prepared model, to make the floor an input."""
     (declared_input,) = onnx.load_from_string(OBJECTNESS_FLOOR_DECLARATION).graph.input
     assert declared_input == onnx.helper.make_tensor_value_info(
         OBJECTNESS_FLOOR_INPUT, onnx.TensorProto.FLOAT, [1]
     )
 
 
+# A level skips cells only if few of them pass. With 239 of its 240 cells, it computes the full map.
 @pytest.mark.parametrize(
     ("num_passing_cells", "expects_skipped_cells"), [(0, True), (1, True), (5, True), (239, False)]
 )
@@ -169,6 +179,7 @@ def test_class_scores_are_correct_wherever_objectness_passes(
 ):
     model = Detector(prepared_path).model
     for seed in range(6):
+        # The model computes a passing cell's class scores from a patch of the cells around it.
         # With noise as the input, the passing cells can be anywhere. The finest level of this
         # small input has only 12 x 20 = 240 cells, so many patches reach beyond its border.
         random = np.random.default_rng(seed)
@@ -195,14 +206,17 @@ def test_rect_pads_to_the_next_multiple_of_the_stride(prepared_path, recipe):
     wide_scene = make_scene(3, (360, 640), count=2)
     tall_scene = make_scene(3, (640, 360), count=2)
 
+    # The detector calls `tap(stage, value)` with each intermediate result, which stores it here.
     stage_results = {}
     detector(wide_scene.image, tap=stage_results.setdefault)
+    # The 360 x 640 picture is scaled to 144 x 256, and the next multiple of 32 after 144 is 160.
     assert stage_results["input"].shape == (1, 3, 160, 256)
 
     results = detector([wide_scene.image, tall_scene.image])
     for detections, scene in zip(results, (wide_scene, tall_scene), strict=True):
         confidences = np.ones(len(scene.xyxy))
         ground_truth = np.column_stack([scene.xyxy, confidences, scene.class_id])
+        # Only the boxes and classes are compared, because a tolerance of 1 accepts any score.
         assert_detections_close(detections, ground_truth, box_tol=8, score_tol=1)
 
 
@@ -210,6 +224,7 @@ def test_a_rewrite_that_changes_the_results_is_left_out(
     shapes_detector, scene, tmp_path, monkeypatch
 ):
     def shift_boxes(variant, original):
+        """A faulty rewrite (an edit of the graph), which changes the bias of one box layer."""
         proto = onnx.ModelProto()
         proto.CopyFrom(variant.proto)
         constants = proto.graph.initializer
@@ -228,7 +243,8 @@ def test_a_rewrite_that_changes_the_results_is_left_out(
 def test_the_no_branches_option_is_refused_for_a_model_that_already_has_branches(
     cli, prepared_path
 ):
-    assert cli("prepare", prepared_path, "-o", "model.onnx", "--no-branches").refused("original")
+    run = cli("prepare", prepared_path, "-o", "model.onnx", "--no-branches")
+    assert run.refused("prepare the original export")
 
 
 def test_the_command_stores_names_and_can_leave_out_branches(cli):
