@@ -1,9 +1,9 @@
 """Train `shapes`, the tiny model that ships inside the package, and export it to ONNX.
 
 The model is a small YOLOX-style network that detects the coloured shapes drawn by
-`npyolox.scenes.make_scene`. A recipe is a set of pre-processing rules, such as the channel order.
-With --recipe, the script trains a variant of the model for the tests. The script needs PyTorch and
-onnx. README.md in this folder gives the commands that produced the shipped files.
+`npyolox.scenes.make_scene`. The tests also use variants of the model that were trained with another
+--recipe, that is, another set of pre-processing rules such as the channel order. The script needs
+PyTorch and onnx. README.md in this folder gives the commands that produced the shipped files.
 
 All sizes, loss weights and optimiser settings here are chosen values; no search for the best ones
 is recorded. In the shapes below, B is the batch size and C the number of classes.
@@ -27,7 +27,7 @@ from npyolox.scenes import CLASS_NAMES, make_scene
 
 
 class Level(NamedTuple):
-    """One output grid of the network, and the range of object sizes that the grid learns.
+    """One output grid of the network, and the range of object sizes that it is trained to detect.
 
     Each cell of the grid is called an anchor. An object's size is the square root of the area of
     its box, in input pixels.
@@ -50,7 +50,7 @@ NO_OBJECT = -1  # the class id that pads a scene's list of objects to MAX_OBJECT
 # An anchor is positive, which means that it must detect an object, if the object's centre is less
 # than this many grid cells from the anchor's centre on both axes.
 MAX_CENTRE_DISTANCE = 1.1
-# The logit of a probability of 1%. As in YOLOX, objectness and class scores start at this value.
+# As in YOLOX, the objectness and class logits start at this value, which is a probability of 1%.
 INITIAL_SCORE_BIAS = -4.6
 # Predicted log sizes are limited to this value, so that their exponential stays finite.
 MAX_LOG_SIZE = 6
@@ -152,8 +152,9 @@ class Head(nn.Module):
 class Network(nn.Module):
     """A Focus stem, a backbone, a top-down and bottom-up neck, and three heads.
 
-    The number in the name of a layer or a variable is the stride of its features. The layers'
-    names appear in the exported file, and their order decides their initial weights.
+    The number in the name of a layer or a variable is the stride of its features. Renaming or
+    reordering the layers would change the exported file: it holds their names, and the layers draw
+    their random initial weights in the order in which they are created.
     """
 
     def __init__(self) -> None:
@@ -169,10 +170,11 @@ class Network(nn.Module):
             Residual(separable_block(80, 80, kernel=5)),
             separable_block(80, 48, kernel=5),
         )
-        # The top-down path of the neck, from coarse features to fine features.
+        # The top-down path of the neck, from coarse to fine. "down" does not mean downsampling.
         self.down16 = nn.Sequential(conv_block(96, 48, kernel=1), separable_block(48, 48))
         self.down8 = nn.Sequential(conv_block(80, 32, kernel=1), separable_block(32, 32))
-        # The bottom-up path. The two `shrink` layers halve the resolution of their input.
+        # The bottom-up path, from fine to coarse. Each `shrink` layer halves the resolution, and is
+        # named after the stride of its input.
         self.shrink8 = separable_block(32, 48, stride=2)
         self.shrink16 = separable_block(48, 48, stride=2)
         self.up16 = separable_block(48, 48)
@@ -195,7 +197,7 @@ class Network(nn.Module):
 
 
 class Batch(NamedTuple):
-    """Pre-processed scenes. Each has `MAX_OBJECTS_PER_SCENE` slots, which hold its objects."""
+    """Pre-processed scenes. Each has `MAX_OBJECTS_PER_SCENE` slots of one object each."""
 
     images: Tensor  # [B, 3, H, W]
     boxes: Tensor  # [B, slots, 4]: x1, y1, x2, y2 in input pixels
@@ -271,7 +273,11 @@ def assign_targets(batch: Batch, level: Level) -> Targets:
 
 
 def compute_ious(positives: Tensor, targets: Targets) -> Tensor:
-    """Return the IoU of each positive anchor's predicted box with its target box."""
+    """Return the IoU of each positive anchor's predicted box with its target box.
+
+    ``positives`` holds the raw ``[positive anchors, 5 + C]`` predictions. Both boxes are measured
+    in cells, from the top-left corner of the anchor's cell.
+    """
     centres = positives[:, CENTRE_OFFSET]
     sizes = positives[:, LOG_SIZE].clamp(max=MAX_LOG_SIZE).exp()
     overlap_start = torch.maximum(targets.centre_offsets - targets.sizes / 2, centres - sizes / 2)

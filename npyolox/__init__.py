@@ -6,8 +6,9 @@ To detect objects, use `Detector`. To learn how pre- and post-processing work, r
 The package has these folders. Each folder imports only from the folders listed before it.
 
     _base/        argument checks, optional imports, the CPU count, and safe writing of files
-    conventions/  data that describes pre-processing (recipes), the arrangement of a model's
-                  outputs (layouts) and post-processing (presets); class names
+    conventions/  class names, and three kinds of settings: a "recipe" for pre-processing, a
+                  "layout" for the arrangement of a model's outputs, and a "preset" for
+                  post-processing
     ops/          fast implementations of the maths, such as resizing, decoding and NMS
     photos/       reading image files into upright RGB arrays
     io/           finding input files; reading video, class names and tensors; result formats
@@ -15,10 +16,10 @@ The package has these folders. Each folder imports only from the folders listed 
     render/       drawing boxes on a photo
     model/        loading and running an ONNX model, and recognising its recipe and layout
     deploy/       `Detector`, streaming, batch jobs, and optimising a model with `prepare`
-    validate/     checking another implementation (`compare`, and test cases with expected
-                  results), and measuring accuracy (`evaluate`)
+    validate/     checking a user's own implementation of YOLOX pre- and post-processing, with
+                  `compare` or with test cases; measuring accuracy with `evaluate`
     profiling/    timing each step of a detection
-    testing/      helpers for testing another implementation from Python
+    testing/      helpers for checking a user's own implementation in Python tests
     cli/          the command line, with one file for each command
 
 The public names are listed in ``__init__.pyi``. Each name is imported when it is first used, so

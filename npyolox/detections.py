@@ -56,7 +56,7 @@ class Detection(NamedTuple):
 
 @dataclass(eq=False, repr=False)
 class Detections:
-    """The ``N`` objects detected in one image, as parallel arrays sorted by falling confidence.
+    """The ``N`` objects detected in one image, as parallel arrays, highest confidence first.
 
     ``len(detections)`` is the number of objects. ``detections[index]`` returns a subset as a new
     `Detections`; the index may be a boolean mask, an array of indices, a slice or an integer.
@@ -65,18 +65,18 @@ class Detections:
         xyxy: ``[N, 4]`` box corners x1, y1, x2, y2, in pixels.
         confidence: ``[N]`` scores: objectness x class probability.
         class_id: ``[N]`` class ids, counted from 0.
-        objectness: ``[N]`` probabilities that the anchor contains an object of any class.
-        anchor_index: ``[N]`` indices of the anchors whose boxes survived NMS. Anchors are numbered
-            from the output map with the smallest stride to the map with the largest, and row by row
+        objectness: ``[N]`` probabilities that the box contains an object of any class.
+        anchor_index: ``[N]`` index of the anchor that predicted each object. An anchor is one cell
+            of an output map. Anchors are numbered map by map, smallest stride first, and row by row
             within a map.
         names: The model's class names, if it has any.
-        image_shape: The (height, width) of the upright photo, or None if the boxes are in the
-            pixels of the input tensor.
+        image_shape: The (height, width) of the photo after any EXIF rotation, or None if the boxes
+            are in the pixels of the model's input tensor.
         source: The file that the image came from.
         frame: For video, the index of the frame, counted from 0.
         timestamp: For video, the seconds since the first frame.
         pages: The number of pages or frames in the photo's file. Only the first page is read.
-        time: For a live source, the time at which the frame was decoded, in UTC.
+        time: For a live source such as a camera, the time at which the frame was decoded, in UTC.
         dropped: For a live source, the number of frames skipped since the previous result.
         pixels: The uint8 RGB ``[H, W, 3]`` image, if `Detector.stream` was called with
             ``pixels=True``.
@@ -108,7 +108,7 @@ class Detections:
         return np.array(labels, dtype=str)
 
     def summary(self) -> str:
-        """Return the number of objects of each class in one line, such as ``2 person, 1 dog``."""
+        """Return one line with the number of objects of each class, such as ``2 person, 1 dog``."""
         counts = Counter(self.class_name.tolist()).most_common()
         if not counts:
             return "no detections"
@@ -263,6 +263,7 @@ class Detections:
                 f"the boxes belong to a photo of shape {self.image_shape}, but the given photo has "
                 f"shape {(height, width)}"
             )
+        # Each row of `starts` and `stops` is an (x, y) pair.
         photo_size = np.array([width, height])
         top_left, bottom_right = np.hsplit(np.nan_to_num(self.xyxy), 2)
         starts = np.floor(top_left).clip(0, photo_size - 1).astype(int)

@@ -25,13 +25,15 @@ _ADDRESS = re.compile(
 # This pattern matches a scheme and its slashes, such as "rtsp://".
 _SCHEME = re.compile(r"\w+:/+")
 
-# This pattern matches the text after the scheme if that text starts with a host and not with a
-# login. An "@" later in such an address belongs to the path or the query.
+# This pattern is applied to an address without its scheme. It matches if the address starts with a
+# host instead of a login, in which case any "@" in the address belongs to the path or the query.
 _STARTS_WITH_HOST = re.compile(
     r"""
-    [^:@/?\#]* (?:[/?\#]|$)                  # a host with no port number:     camera/a@2x.jpg
-    | [^@/?\#]*:\d+ (?:/[^@?]*)? (?:\?|$)    # a host, a port, and no "@" before the query:
-                                             #                                 camera:80/a?b=c@d
+    # A host without a port number, as in camera/a@2x.jpg
+    [^:@/?\#]* (?:[/?\#]|$)
+    # A host with a port number, as in camera:80/a?b=c@d. No "@" may come before the query, because
+    # in user:80/a@camera, the text "80/a" could be a password.
+    | [^@/?\#]*:\d+ (?:/[^@?]*)? (?:\?|$)
     """,
     re.VERBOSE,
 )
@@ -39,8 +41,8 @@ _STARTS_WITH_HOST = re.compile(
 # This pattern matches a "name=value" parameter in the path or the query of an address.
 _PARAMETER = re.compile(r"(?P<name>[^?&/;=]*)=[^&]*")
 
-# Cameras use many different names for a password parameter, so every value is hidden unless the
-# parameter has one of the names in this pattern and its value consists only of letters and digits.
+# Cameras use many different names for a password parameter, so the value of every parameter is
+# hidden unless it matches this pattern: a known harmless name, and a value of letters and digits.
 _HARMLESS_PARAMETER = re.compile(r"(channel|subtype|stream|action|mode)=[^\W_]+")
 
 
@@ -60,8 +62,9 @@ def _remove_login(address: str) -> str:
     """Remove ``user:password@`` from the start of an address that has no scheme."""
     if "@" not in address or _STARTS_WITH_HOST.match(address):
         return address
-    # A password may contain any character, even "@" or "?". The query is therefore taken to start
-    # at the first "?" after the first "@", and the login to end at the last "@" before the query.
+    # A password may contain any character, even "@" or "?", as in me:a?b@c@camera/live?key=1. The
+    # query is therefore taken to start at the first "?" after the first "@". The login ends at the
+    # last "@" before that query.
     _, _, after_first_at_sign = address.partition("@")
     before_query, question_mark, query = after_first_at_sign.partition("?")
     _, _, host_and_path = before_query.rpartition("@")

@@ -5,10 +5,11 @@
     detections = postprocess(decode(rows, input_shape), letterbox, preset)
 
 A recipe holds the pre-processing settings, and a preset holds the post-processing settings.
-`npyolox.conventions` describes their fields. An anchor is one cell of an output map, and predicts
-one box as tx, ty (the centre's offset from the cell) and tw, th (the logarithm of the size). Shapes
-are (height, width), boxes are x1, y1, x2, y2, tensors are float32, and / is always floating-point
-division. The rest of npyolox is faster, and is tested against this file.
+`npyolox.conventions` describes their fields. An anchor is one cell of an output map. It predicts
+one box, in units of cells: tx, ty is the offset from the cell's top-left corner to the box's
+centre, and tw, th is the logarithm of the box's size. Shapes are (height, width), boxes are x1, y1,
+x2, y2, tensors are float32, and / is always floating-point division. The rest of npyolox is faster,
+and is tested against this file.
 """
 
 from collections.abc import Callable, Sequence
@@ -36,17 +37,17 @@ class Letterbox(NamedTuple):
 
 
 def linear_taps(d: int, source: int, target: int, horizontal: bool) -> tuple[int, int, int, int]:
-    """Return the taps of output pixel `d`: the indices and weights of its two source pixels.
+    """Return the indices and weights of the two source pixels (taps) that make one output pixel.
 
-    `source` and `target` are the lengths of the axis before and after resizing. A weight of 2048
-    stands for 1.0.
+    `d` is the output pixel's index on one axis. `source` and `target` are the lengths of that axis
+    before and after resizing. A weight of 2048 stands for 1.0.
     """
     # To match OpenCV, evaluate the whole expression in float64 and only then round it to float32.
     position = np.float32((d + 0.5) * (1 / (target / source)) - 0.5)
     index = int(np.floor(position))
     fraction = position - np.float32(index)
     if horizontal and (index < 0 or index >= source - 1):
-        fraction = np.float32(0)
+        fraction = np.float32(0)  # OpenCV does this at the left and right edges only.
     first_index, second_index = np.clip([index, index + 1], 0, source - 1)
     first_weight = int(np.rint((np.float32(1) - fraction) * 2048))  # rint rounds halves to even.
     second_weight = int(np.rint(fraction * 2048))
@@ -57,6 +58,7 @@ def resize_linear(image: Array, shape: Shape) -> Array:
     """Resize a uint8 [H, W, 3] image with exactly the arithmetic of OpenCV's INTER_LINEAR."""
     image_height, image_width = image.shape[:2]
     height, width = shape
+    # Each of the two passes multiplies by 2048 = 2**11. The shifts by 4, 16 and 2 bits undo that.
     pixels = image.astype(np.int32)
     rows = np.empty((image_height, width, 3), np.int32)
     for x in range(width):
@@ -68,7 +70,7 @@ def resize_linear(image: Array, shape: Shape) -> Array:
             y, image_height, height, horizontal=False
         )
         total = ((rows[top] * top_weight) >> 16) + ((rows[bottom] * bottom_weight) >> 16)
-        resized[y] = (total + 2) >> 2
+        resized[y] = (total + 2) >> 2  # Adding 2 makes the shift round to the nearest value.
     return resized
 
 
@@ -95,7 +97,7 @@ def preprocess(
 ) -> tuple[Array, Letterbox]:
     """Turn a uint8 [H, W, 3] photo into the [1, 3, height, width] input tensor.
 
-    If the recipe names a filter other than opencv-linear, pass that filter as `resize`.
+    If `recipe.resize` is not opencv-linear, pass a function that implements it as `resize`.
     """
     if recipe.resize != "opencv-linear" and resize is resize_linear:
         raise ValueError(
@@ -153,14 +155,14 @@ def decode(rows: Array, input_shape: Shape, strides: Sequence[int] = (8, 16, 32)
 
 
 def select(decoded: Array, preset: Preset) -> Array:
-    """Return the candidates for NMS, in anchor order, as [N, 7]: box, score, class, objectness."""
+    """Return the NMS candidates in anchor order. A row is the box, score, class and objectness."""
     conf = np.float32(preset.conf)
     candidates = []
     non_finite_count = 0
     for row in decoded:
         centre, size, objectness, class_probabilities = row[:2], row[2:4], row[4], row[5:]
-        # No score exceeds the objectness, so an anchor with a low objectness cannot pass.
-        if objectness < conf:  # A NaN objectness is not skipped here, so that it is counted below.
+        # A score is objectness x class probability, so a low objectness means only low scores.
+        if objectness < conf:  # This is false for NaN, which the next check counts.
             continue
         if not np.isfinite(row).all():
             non_finite_count += 1
@@ -169,8 +171,8 @@ def select(decoded: Array, preset: Preset) -> Array:
         class_ids = [best_class_id] if preset.labels == "best" else range(len(class_probabilities))
         for class_id in class_ids:
             score = objectness * class_probabilities[class_id]
-            filtered_value = score if preset.filter == "score" else objectness
-            if filtered_value > conf or (filtered_value == conf and not preset.strict):
+            compared_value = score if preset.filter == "score" else objectness
+            if compared_value > conf or (compared_value == conf and not preset.strict):
                 box = [*(centre - size / 2), *(centre + size / 2)]
                 candidates.append([*box, score, class_id, objectness])
     if non_finite_count == len(decoded):
@@ -197,7 +199,7 @@ def nms(
     """Run non-maximum suppression on [N, 4] boxes. Return groups of indices, highest score first.
 
     A group lists a kept box, called its leader, followed by the boxes that the leader suppresses.
-    A box whose corners, score or weight (for weighted NMS) are not finite is in no group.
+    A box is in no group if its corners, its score or its weight for `merge` are not finite.
     """
     if not 0 <= threshold <= 1:
         raise ValueError(f"the IoU threshold must be from 0 to 1, got {threshold}")
@@ -248,6 +250,7 @@ def postprocess(decoded: Array, letterbox: Letterbox, preset: Preset) -> Array:
     scores, class_ids, objectness = candidates[:, 4:].T
     if preset.nms_space == "photo":
         boxes = to_photo(boxes, letterbox)
+    # With plus_one, the IoU counts both end pixels, so a box from 0 to 10 is 11 pixels wide.
     nms_boxes = boxes + np.array([0, 0, 1, 1], np.float32) if preset.plus_one else boxes
     nms_classes = np.zeros_like(class_ids) if preset.agnostic else class_ids
     groups = nms(nms_boxes, scores, nms_classes, preset.iou)

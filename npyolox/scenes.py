@@ -1,7 +1,7 @@
 """Generate pictures with known contents, so that models can be run and tested without photos.
 
-`make_scene` paints coloured ellipses, rectangles and triangles. The small model that is embedded in
-the package, ``shapes``, was trained on these scenes, and the demo and the tests run it on them.
+`make_scene` paints a *scene*: a picture of coloured ellipses, rectangles and triangles. The package
+includes a small model named "shapes" that was trained on such scenes, for the demo and the tests.
 
 `make_street_signs` paints two objects that are COCO classes. npyolox runs an unknown model on that
 picture to find out whether the model detects COCO's classes.
@@ -24,8 +24,8 @@ _FORMS = ("ellipse", "rectangle", "triangle")
 # then detected as blue ones.
 CLASS_NAMES = tuple(f"{colour} {form}" for colour in _BASE_COLOURS for form in _FORMS)
 
-# The values below are chosen, not measured. The embedded model was trained with them, so changing
-# one of them, or the order of the random draws, changes the pictures that the model is tested on.
+# The values below are chosen, not measured. The included model was trained on scenes with these
+# values. Changing a value, or the order of the random draws, changes the scenes that the tests use.
 
 # The range of an object's size, as a fraction of the scene's longer side. Sizes are log-uniform, so
 # that each of the model's strides gets objects of the size that it detects.
@@ -34,16 +34,16 @@ _OBJECT_SIZE_RANGE = (0.055, 0.7)
 # at most this value.
 _MAX_LOG_STRETCH = 0.3
 _MIN_OBJECT_SIDE = 3  # in pixels
-# Other boxes may cover at most this fraction of an object's box, so that it stays recognisable.
+# To keep an object recognisable, other boxes may cover at most this fraction of its box.
 _MAX_COVERED_FRACTION = 0.35
 # This many random positions are tried for an object before it is left out.
 _PLACEMENT_ATTEMPTS = 5
 # Each channel of an object's colour differs from the base colour by up to this much, out of 255.
 _MAX_COLOUR_JITTER = 35
-# An object's outline is one pixel wide for every this many pixels of the scene's longer side.
+# The width of an object's outline is the scene's longer side divided by this number.
 _SCENE_SIDE_PER_OUTLINE_WIDTH = 256
 
-# The street signs are painted on a square with this side in pixels, which is then resized.
+# `make_street_signs` paints on a square with this side in pixels, and then resizes the square.
 _SIGNS_CANVAS_SIDE = 640
 
 
@@ -66,7 +66,7 @@ class Scene:
 def make_scene(seed: int = 0, shape: Shape = (480, 640), count: int = 8) -> Scene:
     """Paint up to ``count`` random objects on a new picture. ``shape`` is (height, width).
 
-    The same arguments always give the same scene. An object for which no room is found is left out.
+    The same arguments always give the same scene. An object is left out if there is no room for it.
     """
     rng = np.random.default_rng(seed)
     picture = _paint_background(rng, shape)

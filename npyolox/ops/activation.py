@@ -1,7 +1,7 @@
 """The sigmoid function, and the conversion of a probability threshold to a logit threshold.
 
-Post-processing compares raw logits with `logit_floor` first, so that it has to apply `sigmoid`
-only to the few anchors that can reach the confidence threshold.
+Post-processing first converts its confidence threshold to a logit with `logit_floor`, and discards
+the anchors below that logit. It then has to apply `sigmoid` only to the few anchors that remain.
 """
 
 from __future__ import annotations
@@ -41,7 +41,7 @@ def sigmoid(x: ArrayLike, *, out: Array | None = None) -> Array:
 
 
 def logit_floor(probability: float) -> float:
-    """Return a logit such that the sigmoid of every lower logit is below ``probability``.
+    """Convert a probability threshold to a logit below which no sigmoid reaches the threshold.
 
     The result is slightly lower than the exact inverse of the sigmoid, so that a rounding error
     never discards an anchor that reaches the threshold. The caller must therefore still compare

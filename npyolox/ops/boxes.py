@@ -27,10 +27,11 @@ _AREA_ROW = 4
 # `box_iou` computes about this many IoUs at a time, so that its temporary arrays stay in the CPU
 # cache. The value is chosen, not measured, and affects only speed.
 _IOUS_PER_BLOCK = 32_768
-# With no coordinate beyond this limit, the sum of two areas is at most 8e36, which fits in float32.
+# An IoU needs the sum of two areas. If all coordinates lie within +-1e18, that sum is at most 8e36,
+# which fits in float32.
 _MAX_FLOAT32_COORDINATE = 1e18
-# With no coordinate beyond 2**500, the sum of two areas is at most 2**1003, which fits in float64.
-_MAX_FLOAT64_EXPONENT = 500
+# If all coordinates lie within +-2**500, the sum is at most 2**1003, which fits in float64.
+_LOG2_MAX_FLOAT64_COORDINATE = 500
 # The area that `make_box_table` gives to an empty box: the smallest normal positive number of the
 # float type. The key is the size of that type in bytes.
 _MIN_AREA_BY_ITEMSIZE: dict[int, np.floating[Any]] = {
@@ -64,15 +65,15 @@ def rescale_to_avoid_overflow(boxes: Array) -> Array:
     Ordinary boxes are returned unchanged. If any coordinate is huge, all boxes are converted to
     float64, and scaled down if their areas would overflow float64 too.
     """
-    # The sum of squares takes a single fast call. If the sum is small, so is every coordinate.
+    # `vdot` gives the sum of squares in one fast call. If that sum is small, so is each coordinate.
     if np.vdot(boxes, boxes) < _MAX_FLOAT32_COORDINATE**2:
         return boxes
     max_coordinate = float(np.abs(boxes).max())
     if max_coordinate <= _MAX_FLOAT32_COORDINATE:
         return boxes
     # Multiplying by a power of two is exact in floating point, so it changes no IoU.
-    _, exponent = math.frexp(max_coordinate)
-    scale = 2.0 ** min(_MAX_FLOAT64_EXPONENT - exponent, 0)
+    _, exponent = math.frexp(max_coordinate)  # Every coordinate is below 2**exponent.
+    scale = 2.0 ** min(_LOG2_MAX_FLOAT64_COORDINATE - exponent, 0)
     return boxes.astype(np.float64) * scale
 
 
@@ -126,6 +127,7 @@ def box_iou(boxes1: ArrayLike, boxes2: ArrayLike) -> Array:
     table2 = table[:, None, len(corners1) :]  # [5, 1, M]
 
     ious = np.empty((len(corners1), len(corners2)), all_corners.dtype)
+    # The first "+ 1" prevents a division by zero, and the second gives a block at least one row.
     rows_per_block = _IOUS_PER_BLOCK // (len(corners2) + 1) + 1
     for first_row in range(0, len(ious), rows_per_block):
         rows = slice(first_row, first_row + rows_per_block)

@@ -10,8 +10,8 @@ import numpy as np
 
 from npyolox._base.arrays import Array
 
-# tw and th, the logarithms of a box's width and height in cells, are capped at this value. A side
-# of exp(30) cells is far larger than any image, and the area of such a box still fits in float32.
+# The predicted logarithms of a box's width and height are capped at this value. A side of exp(30)
+# cells is far larger than any image, and the area of such a box still fits in float32.
 _MAX_LOG_SIZE = 30
 
 
@@ -22,7 +22,9 @@ def decode_boxes(offsets: Array, grid: Array) -> Array:
         size   = (exp(tw), exp(th)) * stride
 
     Args:
-        offsets: ``[N, 4]`` raw outputs tx, ty, tw, th.
+        offsets: ``[N, 4]`` raw outputs tx, ty, tw, th. tx and ty are the offset from the cell's
+            top-left corner to the box's centre, in cells. tw and th are the logarithms of the
+            box's width and height in cells.
         grid: ``[3, N]`` column, row and stride of the same anchors.
 
     Returns:
@@ -31,6 +33,7 @@ def decode_boxes(offsets: Array, grid: Array) -> Array:
     cell_positions = grid[:2]
     strides = grid[2]
     # The steps run in place on a [4, N] copy, because NumPy is fastest on long contiguous rows.
+    # `centres` and `sizes` are views of that copy.
     boxes = offsets.T.copy()
     centres = boxes[:2]
     sizes = boxes[2:]

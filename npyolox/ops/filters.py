@@ -1,6 +1,6 @@
-"""Image resizing with any separable filter, and the filters of OpenCV's cubic and area modes.
+"""Image resizing with a separable filter, such as that of OpenCV's cubic mode or area mode.
 
-The results are within one grey level of OpenCV's. By default npyolox uses neither filter, but some
+The results are within one grey level of OpenCV's. By default npyolox uses neither mode, but some
 users' pre-processing code does, and npyolox must be able to reproduce that code's results. The
 linear and nearest-neighbour modes, which match OpenCV exactly, are in `npyolox.ops.resize`.
 
@@ -19,7 +19,7 @@ from npyolox._base.arrays import Array
 
 # A tap function takes the source length and the target length of one image axis, in pixels. It
 # returns source indices and their weights, both of shape [taps per pixel, target length]. The
-# indices may be floats, and may lie outside the image.
+# indices are whole numbers, but may have a float type and may lie outside the image.
 TapFunction = Callable[[int, int], tuple[Array, Array]]
 
 
@@ -31,6 +31,7 @@ def cubic_taps(source_length: int, target_length: int) -> tuple[Array, Array]:
     source_positions = (np.arange(target_length) + 0.5) * source_length / target_length - 0.5
     indices = np.floor(source_positions) + np.arange(-1, 3)[:, None]
     distances = abs(indices - source_positions)
+    # These are the kernel's two polynomials, for distances up to 1 and for distances from 1 to 2.
     near_weights = (1.25 * distances - 2.25) * distances * distances + 1
     far_weights = -0.75 * (((distances - 5) * distances + 8) * distances - 4)
     return indices, np.where(distances <= 1, near_weights, far_weights)
@@ -39,7 +40,8 @@ def cubic_taps(source_length: int, target_length: int) -> tuple[Array, Array]:
 def area_taps(source_length: int, target_length: int) -> tuple[Array, Array]:
     """Return the taps of ``INTER_AREA``, which averages the source pixels under an output pixel.
 
-    The weight of a source pixel is the fraction of the output pixel that it covers.
+    A source pixel's weight is the length of its overlap with the output pixel, divided by the
+    length of the output pixel.
     """
     output_pixel_size = source_length / target_length  # in source pixels
     starts = np.arange(target_length) * output_pixel_size
@@ -72,6 +74,7 @@ def resize_filtered(
 def _resize_first_axis(image: Array, target_length: int, taps: TapFunction) -> Array:
     """Return a 3-dimensional image in float32, with its first axis resized to ``target_length``."""
     indices, weights = taps(len(image), target_length)
+    # A tap outside the image reads the nearest edge pixel.
     indices = indices.clip(0, len(image) - 1).astype(np.intp)
     weights = weights.astype(np.float32)[..., None, None]
     weighted_sum = sum(

@@ -1,8 +1,8 @@
 """Fast array helpers for picking a few candidate anchors out of a batch of model outputs.
 
-Post-processing calls these functions for every image. Each function is a faster form of a simple
-NumPy expression, and contains no detection logic. In shapes, B is the number of images in the batch
-and A is the number of anchors per image.
+Post-processing calls these functions for every image. Most are faster forms of a simple NumPy
+expression, and none contains detection logic. In array shapes, B is the number of images in the
+batch and A is the number of anchors per image.
 """
 
 from __future__ import annotations
@@ -16,9 +16,9 @@ import numpy as np
 
 from npyolox._base.arrays import Array
 
-# A chunk is the part of a batch that is post-processed together. At a confidence threshold below
-# _LOW_CONF, as is typical when measuring accuracy, each image has so many candidates that only a
-# few images fit in the CPU cache together. All three values are chosen, not measured, and affect
+# A large batch is post-processed in chunks of several images. A confidence threshold below
+# _LOW_CONF is typical when measuring accuracy. So many anchors pass such a threshold that the data
+# of only a few images fits in the CPU cache. All three values are chosen, not measured, and affect
 # only speed.
 _LOW_CONF = 0.01
 _IMAGES_PER_CHUNK_AT_LOW_CONF = 4
@@ -31,9 +31,12 @@ def images_per_chunk(conf: float) -> int:
 
 
 def indices_not_below(values: Array, floor: float) -> tuple[Array, Array]:
-    """Return the image indices and anchor indices of the ``[B, A]`` values not below ``floor``.
+    """Find the elements of ``[B, A]`` ``values`` that are at least ``floor``, or are NaN.
 
-    NaN values are included, so that the caller can report them.
+    NaN values are included so that the caller can report them.
+
+    Returns:
+        The image index and the anchor index of each such element, as two arrays.
     """
     # `values` is usually one column of a wide array. Copying it to contiguous memory first makes
     # the comparison several times faster.
@@ -83,6 +86,7 @@ def split_by_image(
             return [columns]
         return [[column[:max_rows] for column in columns]]
 
+    # The rows of image i start at boundary i, and end just before boundary i + 1.
     image_boundaries = image_indices.searchsorted(np.arange(batch_size + 1)).tolist()
     columns_per_image: list[Sequence[Any]] = []
     for start, stop in itertools.pairwise(image_boundaries):

@@ -18,11 +18,11 @@ import numpy as np
 from npyolox._base.arrays import Array, Shape
 from npyolox.errors import InputError
 
-# `infer_strides_from_anchor_count` tries these numbers of levels in order. Standard YOLOX has three
-# levels.
+# `infer_strides_from_anchor_count` tries these numbers of levels in order, the common ones first.
 _COMMON_LEVEL_COUNTS = (3, 4)
 _RARE_LEVEL_COUNTS = (5, 2, 1)
-# Standard YOLOX has the strides 8, 16 and 32.
+# Standard YOLOX has the strides 8, 16 and 32. The "finest" level is the one with the smallest
+# stride, and the "coarsest" level is the one with the largest.
 _STANDARD_FINEST_STRIDE = 8
 _STANDARD_LEVEL_COUNT = 3
 
@@ -83,9 +83,9 @@ def infer_strides_from_maps(input_shape: Shape, map_shapes: list[Shape]) -> tupl
     for map_shape in map_shapes:
         stride = _find_stride(input_shape, map_shape)
         if stride is None:
-            # If this check fails, its message is more specific than the one below.
+            # Report an invalid input size first, because that is the more specific error.
             check_input_shape(input_shape)
-            rows, columns = max(map_shapes)
+            rows, columns = max(map_shapes)  # The largest map has the smallest stride.
             suggested_shape = (rows * _STANDARD_FINEST_STRIDE, columns * _STANDARD_FINEST_STRIDE)
             raise InputSizeError(
                 f"output maps of {map_shapes} cells do not tile an input of {input_shape}; "
@@ -101,8 +101,9 @@ def _find_stride(input_shape: Shape, map_shape: Shape) -> int | None:
     input_height, _ = input_shape
     rows, columns = map_shape
     pixels_per_row = max(input_height / max(rows, 1), 1)
-    # A partial last row of cells makes `pixels_per_row` smaller than the true stride, so try the
-    # next power of two first. Then try `pixels_per_row` itself, which finds any other stride.
+    # `pixels_per_row` equals the stride, or is smaller if the last row of cells is partial. Strides
+    # are usually powers of two, so first try rounding up to one. Then try `pixels_per_row` itself,
+    # for a stride that is not a power of two.
     next_power_of_two: int = 2 ** math.ceil(math.log2(pixels_per_row))
     for stride in (next_power_of_two, int(pixels_per_row)):
         if grid_shape(input_shape, stride) == (rows, columns):
@@ -123,7 +124,7 @@ def infer_strides_from_anchor_count(
         if sum(anchors_per_level(input_shape, strides)) == anchor_count:
             return strides
 
-    # If this check fails, its message is more specific than the one below.
+    # Report an invalid input size first, because that is the more specific error.
     check_input_shape(input_shape, max(_doubling_strides(finest_stride, _STANDARD_LEVEL_COUNT)))
     advice = "pass the (height, width) of the tensor that the model was given"
     for level_count in _COMMON_LEVEL_COUNTS:

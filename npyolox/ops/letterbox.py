@@ -53,8 +53,9 @@ class Letterbox:
             input_shape: The model input's (height, width).
             placement: ``top-left`` and ``center`` keep the photo's aspect ratio and pad the rest
                 of the input. ``stretch`` fills the input, with a separate scale for each axis.
-            pad_to: If given, the photo is still scaled to fit ``input_shape``, but is then padded
-                to the (height, width) in ``pad_to``.
+            pad_to: The (height, width) of the padded result, if it should differ from
+                ``input_shape``. The photo is still scaled to fit ``input_shape``, except that
+                ``stretch`` fills ``pad_to``. The letterbox gets ``pad_to`` as its ``input_shape``.
             rounding: Whether the resized height and width are rounded ``down`` or to the
                 ``nearest`` pixel. Megvii's YOLOX rounds down, so its resized photo can be one
                 pixel short of filling the input.
@@ -113,12 +114,13 @@ def unletterbox_batch(
     """
     if len(letterboxes) == 1:
         return letterboxes[0].to_image(boxes)
-    photo_transforms = [
+    # A transform is a [2, 4] pair: the offsets and the scales for x1, y1, x2, y2.
+    transform_per_photo = [
         (_repeat_for_corners(letterbox.offset), _repeat_for_corners(letterbox.scale))
         for letterbox in letterboxes
     ]
-    box_transforms = np.array(photo_transforms, boxes.dtype).take(image_indices, axis=0)
-    offsets, scales = box_transforms.swapaxes(0, 1)  # [N, 2, 4] becomes two arrays of [N, 4].
+    transform_per_box = np.array(transform_per_photo, boxes.dtype).take(image_indices, axis=0)
+    offsets, scales = transform_per_box.swapaxes(0, 1)  # Each is [N, 4].
     return _unletterbox(boxes, offsets, scales)
 
 
@@ -129,5 +131,6 @@ def _repeat_for_corners(xy: tuple[float, float]) -> tuple[float, float, float, f
 
 
 def _unletterbox(corners: Array, offsets: Array, scales: Array) -> Array:
+    """Map ``[N, 4]`` corners from input pixels to photo pixels."""
     photo_corners: Array = (corners - offsets) / scales
     return photo_corners

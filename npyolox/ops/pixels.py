@@ -20,9 +20,9 @@ _STANDARD_WHITE_LEVELS = (255, 1023, 4095, 65535)
 # `find_white_level` ignores the brightest pixels, up to this fraction of the image, because they
 # may be hot pixels (sensor defects that always read bright). The value is chosen, not measured.
 _HOT_PIXEL_FRACTION = 1e-4
-# A float image whose pixels are below this limit is taken to have a white level of 1. The limit is
-# above 1 because resizing and sharpening filters overshoot. The value is chosen, not measured.
-_UNIT_SCALE_LIMIT = 2
+# A float image whose pixels are below this limit is taken to range from 0 to 1. The limit is above
+# 1 because resizing and sharpening filters overshoot. The value is chosen, not measured.
+_LIMIT_FOR_WHITE_LEVEL_1 = 2
 
 
 class Orientation(NamedTuple):
@@ -109,19 +109,21 @@ def find_white_level(values: Array) -> float:
 
     The data type does not determine this *white level*, because sensors often fill only 10 or 12 of
     16 bits. The result is the lowest standard white level that no pixel exceeds, or the brightest
-    value if the image exceeds all standard levels. A few hot pixels are ignored in both cases.
+    value if the image exceeds all standard levels. For a float image from 0 to about 1, the result
+    is 1. A few hot pixels are ignored in every case.
 
     Args:
         values: Integer or float pixels, ``[H, W]`` or ``[H, W, channels]``.
     """
     pixel_count = values.shape[0] * values.shape[1]
     channel_count = values.size // pixel_count
+    # At least one pixel must remain when the hot pixels are ignored.
     max_hot_pixels = min(math.ceil(pixel_count * _HOT_PIXEL_FRACTION), pixel_count - 1)
     max_hot_values = max_hot_pixels * channel_count
 
     is_float = values.dtype.kind == "f"
     finite_values = values[np.isfinite(values)] if is_float else values.ravel()
-    if is_float and np.count_nonzero(finite_values >= _UNIT_SCALE_LIMIT) <= max_hot_values:
+    if is_float and np.count_nonzero(finite_values >= _LIMIT_FOR_WHITE_LEVEL_1) <= max_hot_values:
         return 1
     for white_level in _STANDARD_WHITE_LEVELS:
         if np.count_nonzero(finite_values > white_level) <= max_hot_values:

@@ -3,13 +3,15 @@
 `npyolox.stages.preprocess` calls these functions to resize a photo directly into the input tensor.
 
 OpenCV's ``INTER_LINEAR`` does not antialias: each output pixel is a weighted sum of two source rows
-and two source columns, at any scale. The weights are integers, with 2048 standing for 1.0. The sum
-is computed in two passes:
+and two source columns, at any scale. These rows and columns are called the pixel's *neighbours*.
+The weights are integers, with 2048 standing for 1.0. The sum is computed in two passes:
 
     horizontal:  value  = (left * left_weight + right * right_weight) >> 4
     vertical:    output = ((upper * upper_weight >> 16) + (lower * lower_weight >> 16) + 2) >> 2
 
-Together the shifts drop 22 bits, which is one division by 2048 for each of the two passes.
+Here ``upper`` and ``lower`` are values from the horizontal pass. The shifts drop 4 + 16 + 2 = 22
+bits, which is one division by 2048 for each of the two passes.
+
 `npyolox.reference` has this arithmetic as plain loops. This module computes the same numbers
 faster, in three ways:
 
@@ -35,9 +37,11 @@ _WEIGHT_SCALE = 2048
 # value is chosen, not measured, and affects only speed.
 _PIXELS_PER_BAND = 20_000
 
-# The following constants describe the 64-bit words that `_resize_horizontally` works on.
+# `_resize_horizontally` reads two adjacent RGB pixels as one 64-bit integer, called a word. Its
+# docstring explains the method. The following constants describe the bits of a word.
 _BITS_PER_PIXEL = 24
-# Each of the three channels starts at this bit of a pixel. The shape is [3, 1, 1].
+# The three channels start at these bits of a pixel. The shape [3, 1, 1] broadcasts over the rows
+# and columns of an image.
 _CHANNEL_SHIFTS = np.array([0, 8, 16], np.uint64)[:, None, None]
 # Each mask selects one channel of the left pixel and the same channel of the right pixel.
 _CHANNEL_MASKS = np.uint64(0xFF | (0xFF << _BITS_PER_PIXEL)) << _CHANNEL_SHIFTS
@@ -106,9 +110,9 @@ def _resize_horizontally(image: Array, source_rows: Array, plan: _ResizePlan) ->
         + ((left * left_weight + right * right_weight) << 24)
         + ((right * left_weight) << 48)
 
-    The middle term is the weighted sum. The packed weights are shifted further left, so that the
-    middle term lands in the top 20 bits for every channel and the last term overflows out of the
-    word. A right shift then removes the first term and leaves the sum.
+    The middle term is the weighted sum. ``plan.packed_weights`` holds this multiplier, shifted left
+    for each channel so that the middle term lands in the top 20 bits and the last term overflows
+    out of the word. A right shift then removes the first term and leaves the sum.
     """
     words = _read_rows_as_words(image, source_rows)
     products: Array = np.ascontiguousarray(words[:, plan.left_columns]) & _CHANNEL_MASKS
@@ -123,8 +127,9 @@ def _read_rows_as_words(image: Array, source_rows: Array) -> Array:
     The result has the shape ``[rows, W]``. Its words overlap, because they start 3 bytes apart.
     """
     width = image.shape[1]
-    # The word of the last pixel extends 5 bytes past that pixel. Two spare rows provide those bytes
-    # even if the image is one pixel wide. Their contents are masked out or multiplied by 0.
+    # The word of the last pixel extends 5 bytes past that pixel. Two spare rows provide at least 6
+    # bytes, even if the image is one pixel wide. The spare bytes need no initial values, because
+    # the caller masks them out or multiplies them by 0.
     buffer = np.empty((len(source_rows) + 2, width, 3), np.uint8)
     copied_rows = buffer[:-2]
     if image.flags.c_contiguous:
@@ -173,7 +178,7 @@ def _make_plan(source_shape: Shape, target_shape: Shape) -> _ResizePlan:
 
     rows, row_weights = _find_neighbours(source_height, target_height, horizontal=False)
     # When the height shrinks by an odd integer factor, each output row falls exactly on a source
-    # row. The other neighbour then always has the weight 0, and does not have to be read.
+    # row. One of the two neighbours then always has the weight 0, and does not have to be read.
     is_neighbour_used = row_weights.any(axis=1)
     rows_per_band = _PIXELS_PER_BAND // target_width + 1
     bands = []
@@ -222,7 +227,8 @@ def resize_nearest(image: Array, out: Array) -> None:
 
 
 def _nearest_indices(source_length: int, target_length: int) -> Array:
-    """Return the source index of each output pixel on an axis. There is no half-pixel offset."""
+    """Return the source index of each output pixel on an axis."""
+    # Unlike its linear mode, OpenCV's nearest mode does not add 0.5 to get the centre of a pixel.
     positions = np.arange(target_length) * _source_step(source_length, target_length)
     indices: Array = np.minimum(positions.astype(np.intp), source_length - 1)
     return indices

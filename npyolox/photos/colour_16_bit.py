@@ -21,7 +21,7 @@ from npyolox.ops.pixels import find_white_level, to_8_bits
 from npyolox.photos.headers import read_header
 
 _MAX_12_BIT_VALUE = 4095
-# Pillow loads 16-bit grey with alpha as RGBA, so that raw mode counts as colour here.
+# This raw mode is 16-bit grey with alpha. Pillow loads it as RGBA, so it counts as colour here.
 _GREY_ALPHA_RAW_MODE = "LA;16B"
 # A raw mode with 16 bits per channel ends with a byte order: big-endian, little-endian or native.
 # A raw mode without a byte order, such as "BGR;16" in a BMP, has 16 bits for the entire pixel.
@@ -35,7 +35,7 @@ def is_16_bit_colour(picture: ImageFile.ImageFile) -> bool:
 
 
 def rescale_16_bit_colour(picture: ImageFile.ImageFile, file: IO[bytes]) -> None:
-    """Replace the pixels of a loaded 16-bit colour image if its values use at most 12 bits.
+    """Brighten a loaded 16-bit colour image in place, if its values use at most 12 bits.
 
     Args:
         picture: The image as Pillow loaded it, with the high byte of each value. It is modified.
@@ -62,13 +62,14 @@ def _decode_low_bytes(file: IO[bytes]) -> Array:
     raw_mode = _read_raw_mode(picture)
 
     if raw_mode == _GREY_ALPHA_RAW_MODE:
-        # The byte order cannot be swapped as it is below, because Pillow has no "LA;16L". Instead,
-        # the four bytes of a pixel are read as if they were four 8-bit channels.
+        # Pillow has no raw mode "LA;16L", so the method for RGB further down does not work here.
+        # Instead, the four bytes of a pixel are read as if they were four 8-bit channels.
         _set_raw_mode(picture, "RGBA")
         _grey_high, grey_low, _alpha_high, alpha_low = np.moveaxis(np.asarray(picture), 2, 0)
         return np.dstack([grey_low, grey_low, grey_low, alpha_low])
 
-    # If Pillow is told the opposite byte order, the byte that it keeps is the low byte.
+    # Pillow keeps the byte that it takes to be the high byte. If it is told the opposite of the
+    # file's real byte order, it therefore keeps the low byte.
     opposite_byte_order = "L" if raw_mode.endswith("B") else "B"
     _set_raw_mode(picture, raw_mode[:-1] + opposite_byte_order)
     return np.asarray(picture)

@@ -23,7 +23,8 @@ from npyolox.photos.headers import open_without_size_check, read_header
 
 # MPO is Pillow's name for a JPEG with further images appended. Many cameras write such files.
 _JPEG_FORMATS = ("JPEG", "MPO")
-# JPEG and HEIC are not listed, because their further images are only previews and HDR gain maps.
+# A file in one of these formats may hold several pages or animation frames. The extra images in a
+# JPEG or HEIC file do not count as pages, because they are only previews and HDR brightness data.
 _MULTI_PAGE_FORMATS = ("TIFF", "GIF", "PNG", "WEBP", "AVIF")
 
 # A JPEG with more pixels than this (about 2 megapixels) can be decoded directly into a NumPy array,
@@ -33,7 +34,8 @@ _DECODE_INTO_ARRAY_ABOVE_PIXELS = 2**21
 # Every JPEG marker is this byte followed by a byte that gives the marker's type.
 _JPEG_MARKER_PREFIX = b"\xff"
 _JPEG_END_MARKER = b"\xff\xd9"
-# This many random bytes stand in for the missing end of a JPEG. The value is chosen, not measured.
+# `_decode_jpeg_without_end_marker` appends this many random bytes to a JPEG that ends early, to
+# test whether the decoder reads past the end. The value is chosen, not measured.
 _JPEG_FILLER_BYTES = 4096
 
 # A PNG is a signature followed by chunks. Each chunk is a header (the length of the data and the
@@ -68,8 +70,8 @@ def decode_image_file(file: IO[bytes], min_long_side: int | None, packed: bool) 
     Args:
         min_long_side: If given, a colour JPEG may be decoded at a reduced size, as long as its long
             side keeps at least this many pixels.
-        packed: If false, a large colour JPEG is decoded directly into an array in which a fourth,
-            unused byte follows each pixel.
+        packed: Whether the caller needs an array with no gaps between its pixels. If false, a large
+            colour JPEG is decoded directly into an array with an unused byte after each pixel.
     """
     picture = read_header(file)
     if picture.format in _JPEG_FORMATS:
@@ -139,8 +141,9 @@ def _attach_pixel_array(picture: ImageFile.ImageFile) -> Array:
 def _decode_jpeg_without_end_marker(file: IO[bytes]) -> Image.Image | None:
     """Decode a JPEG that ends early. Return None if any pixel data is missing.
 
-    The file is decoded twice with an end marker appended: once as it is, and once with random bytes
-    before the marker. If the two images are equal, the decoder never needed the missing bytes.
+    The file is decoded twice: once with only an end marker appended, and once with random bytes
+    and then the marker. If the two images are equal, the decoder did not use the random bytes, so
+    the file holds all of the pixel data.
     """
     file.seek(0)
     # The file may have been cut in the middle of its end marker.
@@ -171,16 +174,16 @@ def _count_pages(picture: ImageFile.ImageFile, file: IO[bytes]) -> int:
     if picture.format not in _MULTI_PAGE_FORMATS or not getattr(picture, "is_animated", False):
         return 1
     try:
-        # Counting can seek through every page, so it is done on a separate PIL image.
+        # Counting can seek through every page. Open the file again, to leave `picture` untouched.
         return int(getattr(open_without_size_check(file), "n_frames", 1))
     except Exception:
-        # A later page is damaged, which is harmless because only the first page is used. The file
-        # is known to have at least two pages.
+        # A later page is damaged, which is harmless because only the first page is used.
+        # `is_animated` has shown that the file has at least two pages.
         return 2
 
 
 def _verify_png_checksums(file: IO[bytes]) -> None:
-    """Raise `ImageError` if a PNG's pixel data fails its checksums, which Pillow ignores."""
+    """Raise `ImageError` if a PNG's pixel data fails its checksums. Pillow skips this check."""
     file.seek(_PNG_SIGNATURE_BYTES)
     while True:
         header = file.read(_PNG_CHUNK_HEADER.size)

@@ -12,17 +12,17 @@ from npyolox.ops.pixels import Orientation
 
 EXIF_UPRIGHT = 1
 
-# Each `Orientation` says how to turn the stored pixels upright. Its three fields are: whether to
-# swap rows and columns, the row step, and the column step. A step of -1 reverses the order.
+# Each `Orientation` says how to turn the stored pixels upright: first swap the rows and columns if
+# `swap` is true, and then take pixels[::row_step, ::column_step]. Both steps are 1 by default.
 ORIENTATION_BY_EXIF_CODE = {
-    EXIF_UPRIGHT: Orientation(False, 1, 1),
-    2: Orientation(False, 1, -1),  # Mirror left to right.
-    3: Orientation(False, -1, -1),  # Rotate by 180 degrees.
-    4: Orientation(False, -1, 1),  # Mirror top to bottom.
-    5: Orientation(True, 1, 1),  # Mirror along the main diagonal.
-    6: Orientation(True, 1, -1),  # Rotate clockwise by 90 degrees.
-    7: Orientation(True, -1, -1),  # Mirror along the other diagonal.
-    8: Orientation(True, -1, 1),  # Rotate anticlockwise by 90 degrees.
+    EXIF_UPRIGHT: Orientation(),
+    2: Orientation(column_step=-1),  # Mirror left to right.
+    3: Orientation(row_step=-1, column_step=-1),  # Rotate by 180 degrees.
+    4: Orientation(row_step=-1),  # Mirror top to bottom.
+    5: Orientation(swap=True),  # Mirror along the main diagonal.
+    6: Orientation(swap=True, column_step=-1),  # Rotate clockwise by 90 degrees.
+    7: Orientation(swap=True, row_step=-1, column_step=-1),  # Mirror along the anti-diagonal.
+    8: Orientation(swap=True, row_step=-1),  # Rotate anticlockwise by 90 degrees.
 }
 EXIF_CODES_THAT_SWAP_AXES = (5, 6, 7, 8)
 
@@ -30,7 +30,8 @@ EXIF_CODES_THAT_SWAP_AXES = (5, 6, 7, 8)
 def read_exif_orientation(picture: Image.Image) -> int:
     """Return the orientation code of a PIL image, or `EXIF_UPRIGHT` if it has no usable code."""
     # The result of a PIL method such as `rotate` or `crop` inherits the orientation code, even if
-    # its pixels are upright already. The code is therefore trusted only on an image from a file.
+    # its pixels are upright already. The code is therefore trusted only on an `ImageFile`, the
+    # type that opening a file returns.
     if not isinstance(picture, ImageFile.ImageFile):
         return EXIF_UPRIGHT
     try:

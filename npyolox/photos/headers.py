@@ -1,7 +1,8 @@
 """This module identifies an image file by its content, and checks the pixel count before decoding.
 
 It replaces ``PIL.Image.open``, which warns about or refuses the largest photos of current phones.
-Pillow's limit can be raised only for the entire process, and a library should not do that.
+Pillow's limit on the pixel count can be raised only for the entire process, which a library should
+not do.
 """
 
 from __future__ import annotations
@@ -67,7 +68,8 @@ def _try_opening_as(
     format_name: str, file: IO[bytes], signature: bytes
 ) -> ImageFile.ImageFile | None:
     """Open a file with Pillow's plugin for one format. Return None if the plugin rejects it."""
-    # `preinit` loads only the most common plugins. The slower `init` loads all the others.
+    # `Image.OPEN` lists the plugins that are loaded. `preinit` loads only the most common plugins,
+    # and the slower `init` loads them all.
     Image.preinit()
     if format_name not in Image.OPEN:
         Image.init()
@@ -75,8 +77,8 @@ def _try_opening_as(
         return None
 
     open_picture, accepts_signature = Image.OPEN[format_name]
-    # Only True counts as acceptance, because a plugin whose codec is missing returns a warning
-    # text, and a text is truthy.
+    # The result is compared with True, because a plugin whose codec is missing returns a warning
+    # string, which is truthy.
     if accepts_signature is None or accepts_signature(signature) is not True:
         return None
     file_name = ""
@@ -88,9 +90,10 @@ def _try_opening_as(
 
 
 def _is_heic(signature: bytes) -> bool:
-    box_type = signature[4:8]
+    # A HEIC file starts with a 4-byte length, the tag "ftyp" (file type) and the brand.
+    tag = signature[4:8]
     brand = signature[8:12]
-    return box_type == b"ftyp" and brand.startswith(_HEIC_BRAND_PREFIXES)
+    return tag == b"ftyp" and brand.startswith(_HEIC_BRAND_PREFIXES)
 
 
 def _check_size(picture: Image.Image) -> None:
@@ -116,7 +119,8 @@ def _allocate_tiff_pixels(picture: ImageFile.ImageFile) -> None:
 
     Pillow checks that limit when it has to allocate the memory itself.
     """
-    # The memory must have the image's size in the file. `picture.size` is the size after rotation.
+    # Pillow decodes the pixels first and applies the EXIF rotation afterwards. The memory therefore
+    # needs the size that the file stores, whereas `picture.size` is already the rotated size.
     tags = picture.getexif()
     stored_size = (tags[ExifTags.Base.ImageWidth], tags[ExifTags.Base.ImageLength])
     picture.im = Image.new(picture.mode, stored_size).im

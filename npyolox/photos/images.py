@@ -1,5 +1,7 @@
 """This module reads a photo, in any form that a user may pass, into upright uint8 RGB pixels.
 
+"Upright" means rotated or mirrored as the photo's EXIF orientation code says.
+
 Reading is the first step of a detection, and `npyolox.stages.preprocess` comes next. `load_image`
 is the public entry point. The module also reads the size or the orientation from a photo's header,
 and converts arrays back to PIL images for drawing and resizing.
@@ -79,8 +81,8 @@ def read_photo(
         name: The name of the photo in error messages, if it is given as bytes or as an open file.
         min_long_side: If given, a JPEG may be decoded at a reduced size, which is faster, as long
             as its long side keeps at least this many pixels.
-        packed: If false, the returned array may have an unused fourth byte after each pixel. This
-            saves one copy of a large JPEG.
+        packed: Whether the pixels must lie next to each other in memory. If false, the result may
+            be a view that skips an unused byte after each pixel, which saves copying a large JPEG.
     """
     if isinstance(image, np.ndarray):
         return Photo(as_rgb(image, channels))
@@ -126,7 +128,7 @@ def read_open_file(file: IO[bytes]) -> bytes:
 
 
 def read_file_bytes(path: str) -> bytes:
-    """Return the undecoded contents of an image file, for sending to another machine."""
+    """Return the undecoded contents of an image file, so that another machine can decode them."""
     with _open_image_file(path) as file:
         return file.read()
 
@@ -139,7 +141,8 @@ def to_pillow(pixels: Array) -> Image.Image:
         strip = pixels[rows]
         channel_stride = strip.strides[2]
         if channel_stride != 1:
-            # The array is a view of BGR or grey pixels, which is fastest to copy by channel.
+            # The array is a view that reverses BGR channels or repeats a grey channel. Such a view
+            # is fastest to copy one channel at a time.
             strip = np.dstack([strip[..., channel] for channel in range(3)])
         picture.paste(Image.fromarray(strip), (0, rows.start))
     return picture
@@ -233,8 +236,9 @@ def _convert_to_photo(decoded: DecodedImage, upright: bool) -> Photo:
 
 def _convert_to_rgb_array(picture: Image.Image) -> Array:
     """Return a loaded PIL image of any mode as uint8 RGB ``[H, W, 3]``."""
-    # Pillow's modes for 16-bit, 32-bit and floating-point grey start with I or F. The value of
-    # white is estimated from the entire image, so that all strips are scaled equally.
+    # Pillow's modes for 16-bit, 32-bit and floating-point grey start with I or F. In these modes,
+    # the pixel value that represents white has to be estimated. The estimate uses the entire image,
+    # so that all strips are scaled equally.
     is_high_bit_depth = picture.mode.startswith(("I", "F"))
     white = find_white_level(np.asarray(picture)) if is_high_bit_depth else None
 

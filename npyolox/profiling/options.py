@@ -3,9 +3,10 @@
 An *option* here is one way to run the model, such as "in int8" or "at a smaller input size". It is
 not a command-line flag. The first option is the user's unchanged detector, called the *original*.
 Every other option uses a *prepared* model: a float or int8 model optimised by `npyolox prepare`.
-Some options add ``rect``, which pads a photo only to a multiple of the largest stride.
+Some options add the setting ``rect``, which pads a resized photo only to a multiple of the largest
+stride, instead of to the full input size.
 
-Accuracy is measured as *agreement*: a score from 0 to 1 for how similar an option's detections are
+Accuracy is measured as *agreement*: a number from 0 to 1 for how similar an option's detections are
 to the original's detections. `profile` calls `try_options` as its last step.
 """
 
@@ -48,7 +49,7 @@ class Option:
         ms: The milliseconds per image in `Detector.stream`, which uses all the detector's threads.
         speed_up: The time of the user's detector divided by the time of this option.
         agreement: How similar the detections are to those of the user's detector, from 0 to 1.
-            This is the same score that `compare` reports.
+            `npyolox compare` reports the same measure.
         command: The shell commands that run the model in this way, or "" for the user's detector.
     """
 
@@ -63,7 +64,8 @@ class _PreparedFormat(NamedTuple):
     """A number format (float or int8) in which to make a prepared model.
 
     Attributes:
-        name: The first word in the name of each option that uses the model.
+        name: The first word in the name of each option that uses the model. The float format is
+            called just "prepared".
         file_name: The name of the model's file in the suggested shell commands.
     """
 
@@ -82,17 +84,19 @@ class _DetectorChange(NamedTuple):
     """Settings that an option adds when it runs a prepared model, such as ``rect``.
 
     Attributes:
-        labels: The words that are added to the option's name.
+        name_parts: The words that are added to the option's name.
         arguments: The keyword arguments for `Detector`.
         flags: The equivalent flags for `npyolox detect`.
     """
 
-    labels: list[str]
+    name_parts: list[str]
     arguments: dict[str, Any]
     flags: list[str]
 
 
 class _UntimedOption(NamedTuple):
+    """An option that is ready to be measured. ``name`` and ``command`` are as in `Option`."""
+
     name: str
     detector: Detector
     command: str
@@ -110,8 +114,8 @@ def try_options(
         source_argument: The text that stands for the images in the suggested shell commands.
 
     Returns:
-        The options, of which the first is ``detector`` itself, and a hint for each prepared model
-        that could not be made.
+        The options, of which the first is ``detector`` itself, and a list of hints for the user.
+        Each hint says why a prepared model could not be made.
     """
     untimed_options = [_UntimedOption("as it is", detector, command="")]
     hints = []
@@ -127,8 +131,8 @@ def try_options(
         )
 
     on_progress(f"timing {len(untimed_options)} settings")
-    # The int8 calibration samples from the start of the list. Sampling from the end makes it less
-    # likely that the agreement is measured on the calibration photos.
+    # The int8 model was calibrated on photos sampled evenly from `images`. Sampling the reversed
+    # list makes it less likely that the agreement is measured on those same photos.
     timed_photos = sample_evenly(images[::-1], _MAX_TIMED_PHOTOS)
     return _measure_options(untimed_options, timed_photos), hints
 
@@ -156,7 +160,8 @@ def _options_for_prepared_model(
     changes_and_detectors = [(base_change, base_detector)]
 
     # The remaining changes alter the input size, so they need a model with a dynamic size. They are
-    # left out for a detector with tiles, which has its own sizes and needs the full resolution.
+    # left out if the detector cuts each photo into tiles, because the tiles then determine the
+    # input size and need the photo's full resolution.
     if original.tiling is None and base_detector.model.input.has_dynamic_size:
         changes = [_DetectorChange(["rect"], {"rect": True}, ["--rect"])]
         if not prepared_format.is_int8:
@@ -168,7 +173,7 @@ def _options_for_prepared_model(
 
     return [
         _UntimedOption(
-            name=", ".join([prepared_format.name, *change.labels]),
+            name=", ".join([prepared_format.name, *change.name_parts]),
             detector=detector,
             command=_make_command(original, prepared_format, source_argument, change.flags),
         )
@@ -180,14 +185,16 @@ def _arguments_to_match(original: Detector) -> dict[str, Any]:
     """Return the `Detector` arguments for the thresholds, filters and threads of ``original``."""
     pipeline = original.pipeline
     # A preset is a set of post-processing rules, and each model has a default preset. If the
-    # original model has built-in NMS, its default preset does no NMS. That preset would be wrong
-    # for the prepared model, from which the NMS was removed. The preset is therefore passed on only
-    # if the user changed something other than the confidence threshold.
+    # original model has built-in NMS, its default preset does no NMS. `prepare` removes built-in
+    # NMS, so that preset would leave the prepared model without any NMS. The preset is therefore
+    # passed on only if the user changed it. The confidence threshold is ignored in this comparison,
+    # because it is passed on separately, as "conf".
     uses_default_preset = (
         replace(original.info.preset, conf=pipeline.preset.conf) == pipeline.preset
     )
     return {
         "preset": None if uses_default_preset else pipeline.preset,
+        # The key OTHER_CLASSES gives the threshold for all classes that `class_conf` does not list.
         "conf": {OTHER_CLASSES: pipeline.preset.conf, **pipeline.class_conf},
         "classes": pipeline.classes,
         "max_det": pipeline.max_det,
@@ -204,7 +211,7 @@ def _tiling_to_match(original: Detector) -> _DetectorChange:
     """
     tiling = original.tiling
     if tiling is None:
-        return _DetectorChange(labels=[], arguments={}, flags=[])
+        return _DetectorChange(name_parts=[], arguments={}, flags=[])
 
     arguments: dict[str, Any] = {"tile": True}
     flags = ["--tile"]
@@ -216,7 +223,7 @@ def _tiling_to_match(original: Detector) -> _DetectorChange:
     if tiling.overlap != _default_tiling(original, tile_size).overlap:
         arguments["tile_overlap"] = tiling.overlap
         flags.append(f"--tile-overlap {tiling.overlap}")
-    return _DetectorChange(labels=[], arguments=arguments, flags=flags)
+    return _DetectorChange(name_parts=[], arguments=arguments, flags=flags)
 
 
 def _default_tiling(detector: Detector, tile_size: int | None = None) -> Tiling:
@@ -231,15 +238,18 @@ def _default_tiling(detector: Detector, tile_size: int | None = None) -> Tiling:
 
 
 def _reduced_decode_changes(original: Detector, sample_image: ImageLike) -> list[_DetectorChange]:
-    """Return the change that decodes JPEGs at a reduced size, if it affects ``sample_image``."""
+    """Return a list with one change, which decodes JPEG files at a reduced size.
+
+    The list is empty if that change would not affect ``sample_image``.
+    """
     photo = read_photo(sample_image, min_long_side=max(original.info.input_shape))
-    was_reduced = photo.full_shape is not None
+    was_reduced = photo.full_shape is not None  # `full_shape` is set only for a reduced photo.
     if not was_reduced:
         return []
     # The recipe is the set of rules that turn a photo into the input tensor.
     recipe = replace(original.info.recipe, decode="reduced")
     change = _DetectorChange(
-        labels=["rect", "reduced decode"],
+        name_parts=["rect", "reduced decode"],
         arguments={"rect": True, "recipe": recipe},
         flags=["--rect", f"--recipe {RECIPES.to_text(recipe)}"],
     )
@@ -255,7 +265,7 @@ def _smaller_size_changes(prepared: Detector) -> list[_DetectorChange]:
         scaled_shape = (int(usual_height * factor), int(usual_width * factor))
         height, width = round_up_to_stride(scaled_shape, prepared.info.largest_stride)
         changes_by_size[height, width] = _DetectorChange(
-            labels=["rect", f"{height}x{width}"],
+            name_parts=["rect", f"{height}x{width}"],
             arguments={"rect": True, "imgsz": (height, width)},
             flags=["--rect", f"--imgsz {height}x{width}"],
         )

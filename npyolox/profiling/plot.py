@@ -24,7 +24,10 @@ _OPTION_MARKERS = ("o", "^", "v", "<", ">", "s", "D", "P")
 
 
 def plot_profile(profile: Profile) -> Figure:
-    """Plot the times by stage, by operator and by thread count, and any options that were tried."""
+    """Plot the times by detection stage, by ONNX operator and by thread count.
+
+    If options were tried, a fourth panel shows their speed and their agreement.
+    """
     # The first option is the user's own detector, so a comparison needs at least two.
     has_options_to_compare = len(profile.options) > 1
     num_panels = 4 if has_options_to_compare else 3
@@ -32,6 +35,7 @@ def plot_profile(profile: Profile) -> Figure:
     figure, panels = new_figure(num_panels, figure_size)
     stage_panel, operator_panel, thread_panel = panels[:3]
 
+    # "p50" is the median time in milliseconds, and "p95" is the 95th percentile.
     stage_ms = {stage: times["p50"] for stage, times in profile.stages.items()}
     p95_minus_p50 = [times["p95"] - times["p50"] for times in profile.stages.values()]
     _plot_time_bars(stage_panel, "Stages: p50, line to p95", stage_ms, p95_minus_p50)
@@ -39,7 +43,8 @@ def plot_profile(profile: Profile) -> Figure:
     operator_ms = {operator: times["ms"] for operator, times in profile.operators.items()}
     _plot_time_bars(operator_panel, "Heaviest operators", operator_ms)
 
-    inference_ms = {str(threads): ms for threads, ms in profile.sweep.items()}
+    ms_by_thread_count = profile.sweep
+    inference_ms = {str(threads): ms for threads, ms in ms_by_thread_count.items()}
     _plot_time_bars(thread_panel, "Inference by thread count", inference_ms)
 
     if has_options_to_compare:
@@ -57,7 +62,7 @@ def _plot_time_bars(
         error_bars = [lengths_to_the_left, whisker_ms]
     bars = axes.barh(list(ms_by_label), list(ms_by_label.values()), height=0.6, xerr=error_bars)
     axes.bar_label(bars, [f"{ms:.2f}" for ms in ms_by_label.values()], padding=3)
-    axes.set(title=title, xlabel="ms an image")
+    axes.set(title=title, xlabel="ms per image")
     axes.margins(x=0.18)  # This leaves room for the label of the longest bar.
     axes.invert_yaxis()  # This puts the first bar at the top.
 

@@ -1,8 +1,9 @@
 """Time the stages of one detection, for `profile`.
 
-The detection runs through the real pipeline. The times come from a tap, which is a callback that
-the pipeline calls with the result of each stage. A tiled pipeline calls the tap for one tile after
-another, so its times and counts are sums over the tiles.
+The detection runs through the same pipeline as any other. The times come from a tap, which is a
+callback that the pipeline calls with the name and the value of each intermediate result. A tiled
+pipeline cuts the photo into tiles, and calls the tap for one tile after another, so its times and
+counts are sums over the tiles.
 """
 
 from __future__ import annotations
@@ -17,10 +18,12 @@ from npyolox.photos.images import ImageLike
 from npyolox.render.boxes import draw_boxes
 from npyolox.stages.taps import Stage
 
-# These are the stages that a profile reports, in the order in which they run.
+# These are the stages that a profile reports, in the order in which they run. "load" reads the
+# image file, whereas "decode" turns the model's outputs into candidate boxes.
 TIMED_STAGES = ("load", "resize", "inference", "decode", "nms", "draw")
 
-# Each key names a result that the tap receives. Its value is the timed stage that has just ended.
+# The tap's results have names of their own, which the type `Stage` lists. Four of them mark the end
+# of a timed stage. For example, when the tap receives "input", the "resize" stage has just ended.
 _ENDED_STAGE_BY_RESULT: dict[Stage, str] = {
     "input": "resize",
     "outputs": "inference",
@@ -53,7 +56,7 @@ class TimedDetection:
 
 
 class _StageTimer:
-    """Fills in a `TimedDetection` while a detection runs. The first stage starts on creation."""
+    """Fills in a `TimedDetection` while a detection runs. Creating the timer starts the clock."""
 
     def __init__(self) -> None:
         self.result = TimedDetection()
@@ -65,18 +68,19 @@ class _StageTimer:
         self.result.stage_ms[name] += (now - self._stage_start) * 1000
         self._stage_start = now
 
-    def tap(self, stage: Stage, value: Any) -> Any:
+    def tap(self, result_name: Stage, value: Any) -> Any:
         """Record an intermediate result of the pipeline, and return it unchanged."""
-        if stage in _ENDED_STAGE_BY_RESULT:
-            self.end_stage(_ENDED_STAGE_BY_RESULT[stage])
+        if result_name in _ENDED_STAGE_BY_RESULT:
+            self.end_stage(_ENDED_STAGE_BY_RESULT[result_name])
 
-        if stage == "input":
+        if result_name == "input":
             self.result.num_tiles += 1
-        elif stage == "heads":  # The value is a `Heads`, which holds the anchors in blocks.
+        elif result_name == "heads":
+            # The value holds the predictions of the model's heads, in blocks of anchors.
             for block in value.blocks:
-                _, anchors_in_block = value.view_objectness(block).shape
+                _batch_size, anchors_in_block = value.view_objectness(block).shape
                 self.result.num_anchors += anchors_in_block
-        elif stage == "candidates":
+        elif result_name == "candidates":
             self.result.num_candidates += len(value.confidence)
         return value
 

@@ -4,6 +4,9 @@ It times the stages of the pipeline, the inference with different thread counts,
 of the network. It then adds hints about likely mistakes, and tries *options*. An option is a way to
 run the model that may be faster, such as int8 or a smaller input size. The command
 `npyolox profile` prints the result.
+
+Some hints mention a model's *recipe*, which is its set of pre-processing rules, and its *layout*,
+which is the arrangement of its outputs.
 """
 
 from __future__ import annotations
@@ -49,8 +52,9 @@ _MAX_PLAUSIBLE_CANDIDATE_FRACTION = 0.5
 class Profile:
     """The result of `profile`. Times are in milliseconds per image, and shares are from 0 to 1.
 
-    For a detector with tiles, the stage times, anchors and candidates are sums over an image's
-    tiles, while ``sweep`` and ``operators`` describe one inference at ``input_shape``.
+    If the detector cuts each image into tiles, the stage times, anchors and candidates are sums
+    over an image's tiles. ``sweep`` and ``operators`` always describe one inference at
+    ``input_shape``.
 
     Attributes:
         runs: The number of timed detections.
@@ -58,12 +62,12 @@ class Profile:
             (height, width) that the model ran with.
         stages: For each stage, its median time ``p50``, its 95th percentile ``p95``, and its
             ``share`` of the total time. The stages are ``load``, ``resize``, ``inference``,
-            ``decode``, ``nms`` and ``draw``.
+            ``decode`` (of the boxes), ``nms`` and ``draw``.
         total: The ``p50`` and ``p95`` of all stages together.
         anchors: The mean number of anchors that the model predicts for an image.
         candidates, detections: The mean number of boxes before and after NMS.
-        sweep: For each thread count, the median time of one inference.
-        recommended_threads: The lowest thread count that is within 10% of the fastest.
+        sweep: For each thread count that was tried, the median time of one inference.
+        recommended_threads: The lowest thread count whose time is within 10% of the best time.
         operators: The operator types that take the most time, each with its ``ms`` and its
             ``share`` of the time of all operators.
         hints: Sentences about likely mistakes, and about faster settings that could not be tried.
@@ -103,9 +107,9 @@ def profile(
         images: Photos, folders or videos. The default is a generated picture.
         runs: How many detections to time. If there are more images than runs, the images are
             sampled evenly.
-        options: Whether to also try faster ways to run the model: `prepare`, ``rect``, smaller
-            input sizes and int8. They are tried only if ``images`` is given. For a detector with
-            tiles, only `prepare` and int8 are tried.
+        options: Whether to also try faster ways to run the model: optimising it with `prepare`,
+            less padding (``rect``), smaller input sizes and int8. They are tried only if
+            ``images`` is given. For a detector with tiles, only `prepare` and int8 are tried.
         on_progress: A function that is called with a short message about each slow step.
     """
     runs = as_count("runs", runs)
@@ -190,8 +194,9 @@ def _time_thread_counts(pipeline: Pipeline, input_tensor: Array, runs: int) -> d
     model = pipeline.model
     powers_of_two = [2**exponent for exponent in range(model.threads.bit_length())]
     thread_counts = sorted({*powers_of_two, model.threads})
-    # A model from `prepare` can skip the class scores of anchors whose objectness is below this
-    # floor. Passing the floor makes the timed inference do the same work as a real detection.
+    # A model that `prepare` has optimised takes a minimum objectness, and computes class scores
+    # only for the anchors that reach it. Passing this floor makes the timed inference do the same
+    # work as a real detection.
     objectness_floor = pipeline.objectness_floor(pipeline.preset.conf)
     runs = min(runs, _MAX_RUNS_PER_THREAD_COUNT)
     return {
@@ -264,7 +269,8 @@ def _untiled_hints(result: Profile, detector: Detector) -> list[str]:
 def _tiling_hints(timed_runs: list[TimedDetection], detector: Detector) -> list[str]:
     """Return the hints for a detector with tiles.
 
-    There is no hint to use fewer threads, because such a detector runs a tile on each thread.
+    There is no hint to use fewer threads. Such a detector runs a separate tile on each thread, so
+    it gains from threads even if a single inference does not.
     """
     hints = []
     mean_tiles = fmean(run.num_tiles for run in timed_runs)

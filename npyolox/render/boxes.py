@@ -41,10 +41,11 @@ def draw_boxes(
     font: PathLike | Font | None = None,
     channels: str = "rgb",
 ) -> Image.Image:
-    """Return an upright RGB copy of the photo, with a box and a label for each detection.
+    """Return an RGB copy of the photo, with a box and a label for each detection.
 
-    Labels never overlap. They are placed in the order of the detections, highest score first. A
-    label that does not fit is made smaller, then drawn without its score, and finally left out.
+    The copy is rotated according to the photo's EXIF orientation. Labels never overlap. They are
+    placed in the order of the detections, highest score first. A label that does not fit is tried
+    at a smaller size, and then without its score. If it still does not fit, it is left out.
 
     Args:
         image: The photo, in any form that a `Detector` accepts.
@@ -53,13 +54,13 @@ def draw_boxes(
             give a list with a text for each detection, or a template such as
             ``"{name} {confidence:.0%}"``, which may also use ``{class_id}`` and ``{index}``.
         scores: Whether the default labels show the score after the class name.
-        colors: One colour for all boxes, given as a name, ``"#rrggbb"`` or (red, green, blue); a
-            list of colours, which is indexed by class id and repeats if it is too short; or a
-            dict from class name or class id to colour. By default each class has its own colour.
+        colors: One colour for all boxes, a list of colours indexed by class id, or a dict from
+            class name or class id to colour. A list that is too short is repeated. A colour is a
+            name, ``"#rrggbb"`` or (red, green, blue). By default each class has its own colour.
         line_width, label_size: The width of a box's outline and the font size, in pixels. By
             default they grow with the size of the photo and of the box.
-        font: A font file or a Pillow font. The default font has only Latin letters, so it
-            shows the class id in place of a class name in another script.
+        font: A font file or a Pillow font. The default font has only Latin letters, so a class
+            name in any other writing system is replaced by the class id.
         channels: The channel order of ``image`` if it is an array. Pass ``"bgr"`` for an array
             from OpenCV.
     """

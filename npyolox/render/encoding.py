@@ -1,4 +1,4 @@
-"""Encode a picture as a JPEG, PNG or WebP file, for every command that writes pictures."""
+"""Encode a picture as a JPEG, PNG or WebP file. All commands that write pictures use this code."""
 
 from __future__ import annotations
 
@@ -16,7 +16,8 @@ _FORMAT_BY_SUFFIX = {".jpg": "JPEG", ".jpeg": "JPEG", ".png": "PNG", ".webp": "W
 # The largest width or height, in pixels, that each format's encoder accepts.
 _MAX_SIDE_BY_FORMAT = {"JPEG": 65_500, "WEBP": 16_383, "PNG": 2**31}
 
-# Both settings are chosen, not measured. Pillow ignores a setting that does not apply to a format.
+# The next two settings are chosen, not measured. They are passed for every format, and Pillow
+# ignores the one that does not apply.
 _LOSSY_QUALITY = 92  # for JPEG and WebP, on Pillow's scale of 0 to 100
 _PNG_COMPRESSION_LEVEL = 1  # zlib's fastest level that still compresses
 

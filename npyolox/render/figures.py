@@ -1,5 +1,6 @@
-"""Create and save the Matplotlib figures of the ``grid``, ``eval`` and ``profile`` commands.
+"""Create and save Matplotlib figures.
 
+The commands `npyolox grid`, `npyolox eval` and `npyolox profile` draw their plots on these figures.
 The figures are made without pyplot, so they need no display and change no global state. Matplotlib
 is an optional dependency, and is imported only when a figure is created.
 """
@@ -21,7 +22,7 @@ _FILE_FORMATS = ("png", "jpg", "jpeg", "webp", "svg", "pdf")
 
 def new_figure(columns: int, size: tuple[float, float]) -> tuple[Figure, list[Any]]:
     """Return a new figure and its one row of axes. ``size`` is (width, height) in inches."""
-    figure_module = import_optional("matplotlib.figure", "plot")
+    figure_module = import_optional("matplotlib.figure", extra="plot")
     figure: Figure = figure_module.Figure(figsize=size, layout="constrained")
     (axes_row,) = figure.subplots(nrows=1, ncols=columns, squeeze=False)
     return figure, list(axes_row)
@@ -38,5 +39,6 @@ def save_figure(figure: Figure, output: OutputFile) -> None:
         raise InputError(
             f"{output.name}: a plot's name must end in .png, .jpg, .webp, .svg or .pdf"
         )
+    # The temporary file becomes the output file when the block ends without an error.
     with output.temporary_file() as temporary_file:
         figure.savefig(temporary_file, format=file_format, dpi=100)

@@ -25,11 +25,12 @@ Label = tuple[str, ...]
 # The values below are chosen, not measured.
 # A label that is wider than the picture is shrunk, but not below this font size in pixels.
 _MIN_SHRUNK_FONT_SIZE = 7
-# `LabelPlacer` tracks the covered areas in a grid with at most this many cells along the picture's
-# longer side. The limit keeps the grid small for a large photo.
-_MAX_GRID_CELLS = 1000
-# A label may lie inside a box that is more than this many times as tall as the label.
-_TALL_BOX_RATIO = 3
+# `LabelPlacer` records the areas that labels cover in a grid, which has at most this many cells
+# along the picture's longer side. The limit keeps the grid small for a large photo.
+_MAX_GRID_CELLS_PER_SIDE = 1000
+# A box counts as tall if it is more than this many times as high as its label. A label may lie
+# inside a tall box.
+_TALL_BOX_IN_LABEL_HEIGHTS = 3
 
 # These characters reach the highest and the lowest points of a line of text. Measuring them gives
 # all text of one font size the same height.
@@ -40,7 +41,7 @@ class RenderedText(NamedTuple):
     """A label's text, rendered at one font size. All sizes are in pixels."""
 
     masks: list[Image.Image]  # a greyscale mask for each segment, from left to right
-    width: int  # of all the masks, plus both margins
+    width: int  # the total width of the masks and both margins
     height: int
     margin: int  # the blank space to the left and to the right of the text
 
@@ -64,7 +65,7 @@ class LabelPlacer:
         """Start with no labels placed. ``picture_size`` is (width, height) in pixels."""
         self._picture_width, self._picture_height = picture_size
         self._font = font
-        self._cell_size = max(picture_size) // _MAX_GRID_CELLS + 1  # in pixels
+        self._cell_size = max(picture_size) // _MAX_GRID_CELLS_PER_SIDE + 1  # in pixels
         row_count = self._picture_height // self._cell_size + 1
         column_count = self._picture_width // self._cell_size + 1
         self._occupied = np.zeros((row_count, column_count), bool)
@@ -100,15 +101,18 @@ class LabelPlacer:
     ) -> Iterator[tuple[int, int]]:
         """Yield (left, top) positions for a label next to a box, in order of preference.
 
-        The best position is above the box, where the label does not hide the object. Next comes
-        the top of the box's interior, if the box is tall or nothing else fits, and last the space
-        below the box. Each height is tried at the box's left edge, and then at its right edge.
+        1. Above the box, where the label does not hide the object.
+        2. Inside the box, at its top. This is tried only if the box is tall, or if the picture has
+           no room above or below the box.
+        3. Below the box.
+
+        In each place, the label is aligned first with the box's left edge, and then with its right.
         """
         box_left, box_top, box_right, box_bottom = box
         fits_above = box_top >= label_height
         fits_below = box_bottom + label_height < self._picture_height
         fits_outside = fits_above or fits_below
-        is_tall_box = box_bottom - box_top > _TALL_BOX_RATIO * label_height
+        is_tall_box = box_bottom - box_top > _TALL_BOX_IN_LABEL_HEIGHTS * label_height
 
         tops = []
         if fits_above:

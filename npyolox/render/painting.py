@@ -17,19 +17,24 @@ from npyolox._base.arrays import Array
 from npyolox.render.labels import Font, Label, LabelPlacer, PlacedLabel
 from npyolox.render.style import Colour
 
-# The default line width and font size, in pixels, grow with the box and are limited by the picture.
-# The "side" of a box is the square root of its area, and the "side" of a picture is the mean of its
-# width and height. All of these values are chosen for their look, not measured.
+# The next constants set the default line width and font size, in pixels. The "side" of a box is the
+# square root of its area, and the "side" of a picture is the mean of its width and height. All of
+# the values are chosen for their look, not measured.
+
+# A line is 1/60 of the box's side wide, and at least 2 pixels. It is then limited to the picture's
+# side divided by 300, so a small picture gets lines of 1 pixel.
 _LINE_WIDTH_PER_BOX_SIDE = 1 / 60
 _SMALL_BOX_LINE_WIDTH = 2
-# For example, a picture with a side of 900 pixels gets lines of at most 900 / 300 = 3 pixels.
-_PICTURE_SIDE_PER_MAX_LINE_WIDTH = 300
+_MAX_LINE_WIDTH_DIVISOR = 300
 
+# The font size is 0.12 of the box's side. It is limited to the range from the picture's side
+# divided by 320 to the picture's side divided by 42, but is never below 11 pixels.
 _FONT_SIZE_PER_BOX_SIDE = 0.12
+_MIN_FONT_SIZE_DIVISOR = 320
+_MAX_FONT_SIZE_DIVISOR = 42
 _MIN_LEGIBLE_FONT_SIZE = 11
-_PICTURE_SIDE_PER_MIN_FONT_SIZE = 320
-_PICTURE_SIDE_PER_MAX_FONT_SIZE = 42
-_FONT_SIZE_STEP = 1.25  # the ratio between one default font size and the next
+# Only a few font sizes are used. Each is this many times as large as the one before.
+_FONT_SIZE_STEP = 1.25
 
 # A label's text is black if the luma (brightness, 0 to 255) of its background is above this value,
 # and white otherwise. The value is chosen, not measured.
@@ -60,7 +65,8 @@ def paint_labelled_boxes(
     Args:
         boxes: ``[N, 4]`` x1, y1, x2, y2 in pixels, the most important box first. Earlier boxes
             are painted over later boxes, and their labels are placed first.
-        labels, colours: One label and one colour for each box.
+        labels, colours: One label and one colour for each box. A label is a tuple of text
+            segments, such as ``("person", " 0.90")``.
         font: The path of a font file, a Pillow font, or ``None`` for the built-in font.
         line_width, label_size: Fixed sizes in pixels, or ``None`` to scale with each box.
     """
@@ -91,7 +97,7 @@ def _paint_outlines(
 ) -> None:
     draw = ImageDraw.Draw(picture)
     picture_side = (picture.width + picture.height) / 2
-    max_width = max(round(picture_side / _PICTURE_SIDE_PER_MAX_LINE_WIDTH), 1)
+    max_width = max(round(picture_side / _MAX_LINE_WIDTH_DIVISOR), 1)
     for box in reversed(boxes):  # the first box is painted last, so it ends up on top
         width_for_box = max(round(box.side * _LINE_WIDTH_PER_BOX_SIDE), _SMALL_BOX_LINE_WIDTH)
         default_width = min(width_for_box, max_width)
@@ -107,8 +113,8 @@ def _paint_labels(
     draw = ImageDraw.Draw(picture)
     placer = LabelPlacer(picture.size, font)
     picture_side = (picture.width + picture.height) / 2
-    min_size = max(round(picture_side / _PICTURE_SIDE_PER_MIN_FONT_SIZE), _MIN_LEGIBLE_FONT_SIZE)
-    max_size = picture_side / _PICTURE_SIDE_PER_MAX_FONT_SIZE
+    min_size = max(round(picture_side / _MIN_FONT_SIZE_DIVISOR), _MIN_LEGIBLE_FONT_SIZE)
+    max_size = picture_side / _MAX_FONT_SIZE_DIVISOR
     for box in boxes:
         has_text = any(box.label)
         if not has_text:
@@ -117,6 +123,7 @@ def _paint_labels(
             font_sizes = [label_size]
         else:
             ideal_size = min(box.side * _FONT_SIZE_PER_BOX_SIDE, max_size)
+            # The placer falls back to the second size if there is no room for the first.
             font_sizes = [_round_down_font_size(ideal_size, min_size), min_size]
         placed_label = placer.place(box.corners, box.label, font_sizes)
         if placed_label is not None:

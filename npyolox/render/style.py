@@ -28,7 +28,7 @@ _HUE_STEP = 0.618034  # the inverse of the golden ratio
 _SATURATION = 0.85
 _FULL_BRIGHTNESS = 1.0
 _DIMMED_BRIGHTNESS = 0.8
-_CLASSES_PER_BRIGHTNESS = 5
+_CLASSES_PER_BRIGHTNESS = 5  # the number of consecutive class ids that share a brightness
 
 
 @functools.lru_cache(maxsize=4096)
@@ -110,12 +110,15 @@ def make_labels(
 ) -> list[Label]:
     """Return a label for each detection, according to the ``labels`` option of `draw_boxes`.
 
+    A `Label` is a tuple of text segments that are drawn side by side, such as ``("dog", " 0.90")``.
+    An empty tuple draws nothing.
+
     Args:
-        labels: ``True`` for the default labels, ``False`` for none, a template, or a text for
-            each detection.
+        labels: ``True`` for the default labels, ``False`` for none, a template such as
+            ``"{name} {confidence:.0%}"``, or a list with a text for each detection.
         show_scores: Whether a default label has the score after the class name.
         ascii_only: Whether the font can draw only ASCII. Class names then lose their accents, and
-            a name in another script is replaced by the class id.
+            a name in a non-Latin writing system is replaced by the class id.
     """
     if not isinstance(labels, bool | str):
         texts = list(labels) if isinstance(labels, Iterable) else []

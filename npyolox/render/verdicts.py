@@ -1,11 +1,12 @@
 """Draw the results of `npyolox compare` and `npyolox eval`, with boxes coloured by verdict.
 
-Both commands check a set of actual detections against an expected set. Each detection then gets
-one of these verdicts:
+Both commands check a set of actual detections against an expected set. `compare` checks the
+detections of two implementations against each other, and `eval` checks a model's detections
+against the ground truth. Each detection then gets one of these verdicts:
 
 - ``matched``: the detection is in both sets.
 - ``flipped``: the detection is in only one set, but it is so close to a threshold that numerical
-  noise explains the difference.
+  noise could have flipped the decision to keep it.
 - ``missing``: the detection is only in the expected set.
 - ``extra``: the detection is only in the actual set.
 """
@@ -49,8 +50,9 @@ def draw_comparison(
     """Return a copy of the photo that shows how two implementations' detections compare.
 
     Args:
-        detections_by_verdict: For each verdict, the sets of detections to draw. Under ``matched``
-            only the first set is drawn, because a second set would repeat the same boxes.
+        detections_by_verdict: For each verdict, a list of the `Detections` to draw, such as one
+            from each implementation. For ``matched``, only the first item is drawn, because both
+            implementations have the same boxes.
         show_verdicts: Whether each label starts with its verdict, as in "missing: dog 0.80".
     """
     groups = []
@@ -90,8 +92,9 @@ def _draw_groups(image: ImageLike, groups: Sequence[_VerdictGroup]) -> Image.Ima
     for detections, verdict, label_prefix in groups:
         has_scores = not np.isnan(detections.confidence).any()  # the scores of ground truth are NaN
         plain_labels = make_labels(detections, labels=True, show_scores=has_scores, ascii_only=True)
-        for class_name, *other_segments in plain_labels:
-            labels.append((label_prefix + class_name, *other_segments))
+        # A label is a tuple of texts: the class name, followed by the score if that is shown.
+        for class_name, *optional_score in plain_labels:
+            labels.append((label_prefix + class_name, *optional_score))
             colours.append(VERDICT_COLOURS[verdict])
         box_arrays.append(detections.xyxy)
     paint_labelled_boxes(picture, np.concatenate(box_arrays), labels, colours)

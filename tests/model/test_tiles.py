@@ -1,7 +1,10 @@
 """Detection in large photos, tile by tile.
 
-A photo is covered by several sets of tiles, and the finest set has the smallest tiles. A seam is an
-edge of a tile that lies inside the photo.
+A photo is covered several times, each time by a set of equally large tiles. The finest set has the
+smallest tiles. A seam is an edge of a tile that lies inside the photo.
+
+"shapes" is the name of the tiny built-in model, which has a 256x256 input. It detects the coloured
+shapes that `make_scene` paints. The fixture `shapes_detector` runs that model without tiles.
 """
 
 import json
@@ -21,17 +24,17 @@ GREY = (150, 150, 150)
 RED = (215, 50, 45)
 DARK_RED = (107, 25, 22)
 
-# These are top left corners for an ellipse. Each makes it cross the seams in a different way.
-ELLIPSE_CORNERS = [(230, 220), (333, 150), (480, 290)]
+# At each of these (x, y) positions of its box, an ellipse crosses the seams in a different way.
+ELLIPSE_TOP_LEFTS = [(230, 220), (333, 150), (480, 290)]
 
 
 @pytest.fixture(scope="module", params=["fixed", "dynamic"])
 def tiled_detector(request, tmp_path_factory):
-    """A tiled `shapes` detector, with a fixed input size or, after `prepare`, a dynamic one."""
+    """Return a detector that uses tiles, for a model with a fixed or a dynamic input size."""
     if request.param == "fixed":
         return Detector("shapes", tile=True)
     path = tmp_path_factory.mktemp("tiles") / "prepared.onnx"
-    prepare("shapes", path)
+    prepare("shapes", path)  # This writes a copy of the model that has a dynamic input size.
     return Detector(path, tile_size=384)
 
 
@@ -47,13 +50,20 @@ def draw_large_photo_with_ellipse(left, top, diameter):
     height=st.integers(1, 9000),
     width=st.integers(1, 9000),
     tile_size=st.integers(200, 2000),
-    fixed_shape=st.sampled_from([None, (416, 416), (192, 320)]),
+    fixed_input_shape=st.sampled_from([None, (416, 416), (192, 320)]),
 )
-def test_tiles_cover_the_photo_and_overlap(height, width, tile_size, fixed_shape):
-    has_dynamic_size = fixed_shape is None
-    tiling = Tiling.from_options(tile_size, None, fixed_shape or (416, 416), has_dynamic_size, 32)
+def test_tiles_cover_the_photo_and_overlap(height, width, tile_size, fixed_input_shape):
+    has_dynamic_size = fixed_input_shape is None
+    largest_stride = 32
+    tiling = Tiling.from_options(
+        tile_size,
+        overlap=None,
+        input_shape=fixed_input_shape or (416, 416),
+        has_dynamic_size=has_dynamic_size,
+        largest_stride=largest_stride,
+    )
     tiles = list(tiling.tiles((height, width)))
-    assert tiles[-1].xyxy == (0, 0, width, height)
+    assert tiles[-1].xyxy == (0, 0, width, height)  # The last tile is the whole photo.
 
     finest_tiles = [tile for tile in tiles if tile.is_in_finest_set]
     column_spans = {(tile.left, tile.right) for tile in finest_tiles}
@@ -64,16 +74,18 @@ def test_tiles_cover_the_photo_and_overlap(height, width, tile_size, fixed_shape
         overlaps = stops[:-1] - starts[1:]
         assert (overlaps >= tiling.overlap - 1).all()  # Rounding can cost one pixel.
     if has_dynamic_size:
-        assert max(max(tile.input_shape) for tile in tiles) <= tile_size + 32
+        # The model's input for a tile is rounded up to a multiple of the largest stride.
+        assert max(max(tile.input_shape) for tile in tiles) <= tile_size + largest_stride
 
 
-def test_small_objects_are_found_once(tiled_detector, shapes_detector):
+def test_tiles_find_most_small_objects_exactly_once(tiled_detector, shapes_detector):
+    # The photo is a mosaic of 6 rows and 8 columns of small scenes.
     mosaic = np.zeros((1200, 1600, 3), np.uint8)
     true_boxes = []
     for seed in range(48):
         row, column = divmod(seed, 8)
         top, left = 200 * row, 200 * column
-        scene = make_scene(seed, (200, 200), 3)
+        scene = make_scene(seed, (200, 200), count=3)
         mosaic[top : top + 200, left : left + 200] = scene.image
         true_boxes.extend(scene.xyxy + np.array([left, top, left, top]))
 
@@ -82,7 +94,8 @@ def test_small_objects_are_found_once(tiled_detector, shapes_detector):
 
     detections = tiled_detector(mosaic)
     assert (count_matches_per_object(detections) == 1).mean() > 0.85
-    assert (count_matches_per_object(shapes_detector(mosaic)) > 0).mean() < 0.5
+    detections_without_tiles = shapes_detector(mosaic)
+    assert (count_matches_per_object(detections_without_tiles) > 0).mean() < 0.5
     assert detections.image_shape == (1200, 1600)
     assert (np.diff(detections.confidence) <= 0).all()
     assert detections.xyxy.min() >= 0
@@ -90,17 +103,17 @@ def test_small_objects_are_found_once(tiled_detector, shapes_detector):
 
 
 @pytest.mark.parametrize("diameter", [60, 150, 300, 500])
-@pytest.mark.parametrize("corner", ELLIPSE_CORNERS)
-def test_an_object_across_seams_is_the_only_detection(tiled_detector, corner, diameter):
-    photo, box = draw_large_photo_with_ellipse(*corner, diameter)
+@pytest.mark.parametrize("top_left", ELLIPSE_TOP_LEFTS)
+def test_an_object_across_seams_is_the_only_detection(tiled_detector, top_left, diameter):
+    photo, box = draw_large_photo_with_ellipse(*top_left, diameter)
     detections = tiled_detector(photo)
     assert detections.summary() == "1 red ellipse"
     assert box_iou([box], detections.xyxy) > 0.8
 
 
-@pytest.mark.parametrize("corner", ELLIPSE_CORNERS)
-def test_an_object_larger_than_a_tile_is_the_best_detection(tiled_detector, corner):
-    photo, box = draw_large_photo_with_ellipse(*corner, diameter=900)
+@pytest.mark.parametrize("top_left", ELLIPSE_TOP_LEFTS)
+def test_an_object_larger_than_a_tile_is_the_best_detection(tiled_detector, top_left):
+    photo, box = draw_large_photo_with_ellipse(*top_left, diameter=900)
     best, *others = tiled_detector(photo).tolist()
     assert best.class_name == "red ellipse"
     assert box_iou([box], [best.box]) > 0.8
@@ -113,7 +126,7 @@ def test_an_object_larger_than_a_tile_is_the_best_detection(tiled_detector, corn
     reason="a tile that shows only a part of an object can report it as another class",
 )
 def test_an_object_larger_than_a_tile_is_the_only_detection(tiled_detector):
-    photo, _ = draw_large_photo_with_ellipse(*ELLIPSE_CORNERS[0], diameter=900)
+    photo, _ = draw_large_photo_with_ellipse(*ELLIPSE_TOP_LEFTS[0], diameter=900)
     assert tiled_detector(photo).summary() == "1 red ellipse"
 
 
@@ -123,7 +136,12 @@ def test_a_small_photo_is_not_tiled(shapes_detector):
 
 
 @pytest.mark.parametrize(
-    ("option", "value"), [("tile_size", 8), ("tile_overlap", 200), ("tile_overlap", 0.2)]
+    ("option", "value"),
+    [
+        pytest.param("tile_size", 8, id="tiny tile"),
+        pytest.param("tile_overlap", 200, id="overlap of more than half a tile"),
+        pytest.param("tile_overlap", 0.2, id="overlap as a fraction instead of pixels"),
+    ],
 )
 def test_a_bad_tile_option_is_refused(option, value):
     with pytest.raises(InputError, match=option):
@@ -131,15 +149,17 @@ def test_a_bad_tile_option_is_refused(option, value):
 
 
 def test_a_callback_for_intermediate_results_is_refused_with_tiles(tiled_detector, scene):
+    # The `tap` argument is a callback that receives the result of each stage of a detection.
     with pytest.raises(InputError, match="without tile"):
         tiled_detector(scene.image, tap=lambda stage, value: value)
 
 
 def test_the_grid_plot_ignores_the_tiles_of_a_detector(shapes_detector, scene):
-    def count_drawn_shapes(detector):
+    def count_plot_elements(detector):
         return [len(axes.get_children()) for axes in plot_grid(scene.image, detector).axes]
 
-    assert count_drawn_shapes(Detector("shapes", tile=True)) == count_drawn_shapes(shapes_detector)
+    detector_with_tiles = Detector("shapes", tile=True)
+    assert count_plot_elements(detector_with_tiles) == count_plot_elements(shapes_detector)
 
 
 def test_the_command_suggests_tiles_for_a_large_photo(cli):
@@ -156,5 +176,6 @@ def test_the_command_suggests_tiles_for_a_large_photo(cli):
     assert len(json.loads(run.out)["detections"]) == 1
     assert not run.err
 
+    # A job that was started with tiles cannot be resumed without them.
     cli(*command, "--tile", "-o", "out")
     assert cli(*command, "-o", "out", "--resume").refused("tiles")

@@ -1,7 +1,11 @@
 """A model or file that npyolox cannot run is refused, with an error that says what it is.
 
-The alternative would be boxes that look plausible and are wrong. A layout describes how a model's
-outputs are arranged, and a recipe describes how a photo becomes the input tensor.
+Running such a model would give boxes that look plausible and are wrong.
+
+A layout describes how a model's outputs are arranged, and a recipe describes how a photo becomes
+the input tensor. "megvii" names the layout and the recipe of Megvii's original YOLOX.
+`SHAPES_MODEL` is the path of the tiny built-in YOLOX model. `Export` and `derive_model` rebuild a
+model with other outputs.
 """
 
 import pickle
@@ -15,8 +19,8 @@ from exports import Export, derive_model, write_constant_model
 from npyolox import Detector, ModelError
 from npyolox.model.official import SHAPES_MODEL
 
-# A model from `write_constant_model` has a 64 x 64 input by default. At the strides 8, 16 and 32,
-# YOLOX would have grids with these sides, and 84 anchors in all.
+# `write_constant_model` writes a model that ignores its input, which is 64 x 64 by default. For
+# that input and the strides 8, 16 and 32, YOLOX would have grids with these sides, and 84 anchors.
 GRID_SIDES = (8, 4, 2)
 
 # For empty background, YOLOv5 outputs these logits: 4 for the box, 1 for objectness and 80 for the
@@ -29,11 +33,11 @@ YOLOV5_CELL = np.tile(YOLOV5_ANCHOR, 3).reshape(255, 1, 1)
     ("output_shapes", "output_value", "message_fragment"),
     [
         ([(1, 1000)], 0, "classifier"),
-        ([(1, 252, 85)], 0, "YOLOv5"),
+        ([(1, 3 * 84, 85)], 0, "YOLOv5"),
         ([(1, 3, side, side, 85) for side in GRID_SIDES], 0, "YOLOv5"),
         ([(1, 255, side, side) for side in GRID_SIDES], YOLOV5_CELL, "YOLOv5"),
-        ([(1, 11, 84)], 0, "YOLOv8"),
-        ([(1, 84, 85)], 0.5, "sigmoid twice"),
+        ([(1, 11, 84)], 0, "YOLOv8"),  # YOLOv8 has its anchors on the last axis.
+        ([(1, 84, 85)], 0.5, "sigmoid twice"),  # A second sigmoid turns a score of 0 into 0.5.
         ([(1, 84, 85)], np.nan, "only NaN"),
         ([(1, 3, 64, 64)], 0, "no YOLOX layout"),
     ],
@@ -72,31 +76,35 @@ def test_a_table_with_many_rows_is_not_called_a_classifier(output_shape, cli):
 def test_a_keypoint_model_is_identified(real_data, coco_photos, cli, options):
     model = real_data / "models/nano-keypoints-480.onnx"
     result = cli("detect", coco_photos[0], "-m", model, *options)
-    assert result.refused("keypoint", "[1, 4725, 15]")
+    output_shape = "[1, 4725, 15]"
+    assert result.refused("keypoint", output_shape)
     assert "--layout" not in result.err  # No layout would help, so none may be suggested.
 
 
 @pytest.mark.parametrize(
     ("wrong_layout", "message_fragment"),
     [
+        # The model's probabilities are mistaken for logits, so they all become 0.5 or more.
         ("flat-logits", "anchors detect an object on a blank image"),
+        # Box values are mistaken for scores, so some scores lie outside 0 to 1.
         ("megvii,order=class-box-objectness", "a score of"),
     ],
 )
 def test_a_wrong_layout_option_is_refused(wrong_layout, message_fragment, tmp_path):
-    path = derive_model(SHAPES_MODEL, "megvii", tmp_path)
+    correct_layout = "megvii"
+    path = derive_model(SHAPES_MODEL, correct_layout, tmp_path)
     with pytest.raises(ModelError, match=message_fragment):
         Detector(path, layout=wrong_layout, recipe="megvii")
 
 
-@pytest.mark.parametrize("scale", [1.1, 2.5])
-def test_scores_that_were_quantised_with_decoded_boxes_are_refused(scale, tmp_path):
+@pytest.mark.parametrize("quantization_step", [1.1, 2.5])
+def test_scores_quantised_in_one_tensor_with_decoded_boxes_are_refused(quantization_step, tmp_path):
     """A quantisation step that suits boxes in pixels is larger than the whole range of a score."""
     export = Export(SHAPES_MODEL)
     rows = export.op("Concat", *export.decoded_parts(), axis=2)
     zero_point = np.uint8(3)
-    quantized = export.op("QuantizeLinear", rows, scale, zero_point)
-    dequantized = export.op("DequantizeLinear", quantized, scale, zero_point)
+    quantized = export.op("QuantizeLinear", rows, quantization_step, zero_point)
+    dequantized = export.op("DequantizeLinear", quantized, quantization_step, zero_point)
     path = export.save(tmp_path / "model.onnx", [dequantized])
     for options in {}, {"layout": "decoded", "recipe": "megvii"}:
         with pytest.raises(ModelError, match="scores are lost"):

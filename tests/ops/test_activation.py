@@ -1,4 +1,9 @@
-"""Tests of the sigmoid, and of the logit threshold that lets post-processing skip most sigmoids."""
+"""Tests of `sigmoid` and `logit_floor`.
+
+`logit_floor` converts a probability threshold to a logit threshold. Post-processing discards the
+logits below that threshold without computing their sigmoid. `reference` is npyolox's plain,
+unoptimised implementation.
+"""
 
 import numpy as np
 from hypothesis import given
@@ -16,7 +21,7 @@ def test_sigmoid_is_bounded_monotonic_and_symmetric_without_overflow_errors(logi
         probabilities = sigmoid(np.sort(logits))
     assert (probabilities >= 0).all()
     assert (probabilities <= 1).all()
-    assert (np.diff(probabilities) >= -1e-7).all()
+    assert (np.diff(probabilities) >= -1e-7).all()  # This allows for float32 rounding.
     np.testing.assert_allclose(sigmoid(logits) + sigmoid(-logits), 1, atol=2e-7)
 
 
@@ -33,6 +38,6 @@ def test_sigmoid_accepts_scalars_integers_and_float16():
 
 
 @given(st.floats(-80, 30, width=32).map(np.float32))
-def test_logit_floor_never_excludes_a_logit_whose_sigmoid_reaches_the_threshold(logit):
-    probability = float(sigmoid(logit))
-    assert logit >= logit_floor(probability)
+def test_logit_floor_keeps_a_logit_whose_sigmoid_equals_the_threshold(logit):
+    threshold = float(sigmoid(logit))
+    assert logit >= logit_floor(threshold)

@@ -1,4 +1,7 @@
-"""Tests of `box_iou`: its agreement with `npyolox.reference`, and its handling of unusual boxes."""
+"""Tests of `box_iou`, including unusual boxes. A box is x1, y1, x2, y2.
+
+`npyolox.reference` is the plain, unoptimised implementation that the results must match.
+"""
 
 import numpy as np
 import pytest
@@ -8,7 +11,7 @@ from hypothesis import strategies as st
 import npyolox.testing
 from npyolox import InputError, box_iou, nms, reference
 
-# This strategy includes negative coordinates, empty boxes and inverted boxes.
+# The arrays include negative coordinates, empty boxes and inverted boxes (x2 < x1 or y2 < y1).
 ANY_BOXES = npyolox.testing.boxes(lowest=-12, min_side=-2)
 
 
@@ -29,7 +32,8 @@ def test_iou_is_unchanged_when_all_boxes_are_shifted_and_scaled(boxes, shift, sc
     np.testing.assert_allclose(box_iou(moved_boxes, moved_boxes), box_iou(boxes, boxes), atol=1e-6)
 
 
-def test_a_large_iou_matrix_computed_in_blocks_equals_the_matrix_computed_row_by_row():
+def test_a_large_iou_matrix_equals_the_matrix_computed_row_by_row():
+    # 400 x 400 IoUs are so many that `box_iou` computes them in several blocks of rows.
     top_lefts = np.random.default_rng(0).uniform(0, 50, (400, 2))
     boxes = np.hstack([top_lefts, top_lefts + 20])
     expected = [box_iou([box], boxes)[0] for box in boxes]
@@ -50,6 +54,7 @@ def test_an_invalid_box_overlaps_nothing_including_itself(invalid_box):
 
 
 def test_areas_do_not_overflow_for_float16_or_uint8_boxes():
+    # An area of 300 x 300 is above 65504, the largest float16.
     float16_boxes = np.float16([[0, 0, 300, 300], [5, 5, 305, 305]])
     assert box_iou(float16_boxes, float16_boxes)[0, 1] == pytest.approx(0.936, abs=1e-3)
     uint8_boxes = np.uint8([[0, 0, 200, 200], [0, 0, 200, 100]])

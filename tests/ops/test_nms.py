@@ -1,11 +1,12 @@
 """Tests of `nms`, `batched_nms` and `weighted_nms`.
 
-The results are compared with `npyolox.reference` on small random inputs, with onnxruntime on large
-inputs, and with known results on edge cases.
+The results are compared with the plain loops of `npyolox.reference` on small random inputs, with
+onnxruntime on large inputs, and with known results on edge cases. A box is x1, y1, x2, y2.
 
 NMS has several code paths. With few boxes it tests all pairs. With many boxes it uses a *sweep*, a
-search for nearby boxes, which may divide the image into horizontal *strips*. A *crowded* sweep, one
-that finds very many pairs, is processed in rounds.
+search for nearby boxes. A sweep may group the boxes into *bands* of similar height, and divide the
+image into horizontal *strips*. A sweep that finds very many pairs is *crowded*, and is processed in
+rounds.
 """
 
 import numpy as np
@@ -30,6 +31,7 @@ def each_code_path(request, monkeypatch):
         monkeypatch.setattr(greedy, "_MAX_BOXES_FOR_ALL_PAIRS", 0)
     if code_path in ("sweep with strips", "crowded sweep"):
         monkeypatch.setattr(sweep, "_MIN_BOXES_FOR_STRIPS", 0)
+        # Narrow strips and bands make many boxes fall into more than one strip or band.
         monkeypatch.setattr(sweep, "_STRIP_HEIGHT_IN_CORES", 0.5)
         monkeypatch.setattr(sweep, "_BAND_WIDTH_EXPONENT", 0.5)
     if code_path == "crowded sweep":
@@ -49,6 +51,7 @@ def test_every_code_path_matches_the_reference_and_does_not_modify_its_input():
         for array in (boxes, scores, class_ids, weights):
             array.flags.writeable = False
 
+        # A group lists the index of a kept box, and then those of the boxes that it suppressed.
         groups = reference.nms(boxes, scores, class_ids, threshold)
         expected_indices = [group[0] for group in groups]
         kept_indices, merged_boxes = weighted_nms(
@@ -66,7 +69,7 @@ def test_every_code_path_matches_the_reference_and_does_not_modify_its_input():
 
 
 @given(nms_inputs())
-def test_kept_boxes_do_not_overlap_and_each_dropped_box_overlaps_a_better_kept_box(nms_input):
+def test_exactly_the_boxes_that_overlap_a_better_kept_box_are_dropped(nms_input):
     boxes, scores, threshold, _ = nms_input
     kept_indices = nms(boxes, scores, threshold)
     is_overlapping = box_iou(boxes, boxes) > threshold
@@ -87,9 +90,9 @@ def test_running_nms_again_on_its_result_keeps_every_box(nms_input):
 
 
 @given(nms_inputs(ties=False), st.randoms())
-def test_the_order_of_the_input_does_not_change_the_result(nms_input, random):
+def test_the_order_of_the_input_does_not_change_the_result(nms_input, random_generator):
     boxes, scores, threshold, _ = nms_input
-    permutation = np.array(random.sample(range(len(boxes)), len(boxes)), int)
+    permutation = np.array(random_generator.sample(range(len(boxes)), len(boxes)), int)
     kept_after_shuffling = nms(boxes[permutation], scores[permutation], threshold)
     assert permutation[kept_after_shuffling].tolist() == nms(boxes, scores, threshold).tolist()
 
@@ -150,9 +153,11 @@ def test_large_inputs_match_onnxruntime(box_count, max_position, log_size_std, t
     [
         pytest.param([SQUARE, [0, 0, 10, 5]], 0.5, [0, 1], id="IoU equals the threshold"),
         pytest.param([SQUARE, [0, 0, 10, 5]], 0.4999, [0], id="IoU is just above the threshold"),
-        pytest.param([SQUARE, [0, 0, 10, 3]], 0.3, [0, 1], id="IoU equals an inexact 0.3"),
-        pytest.param([SQUARE, [0, 0, 10, 4]], 0.4, [0, 1], id="IoU equals an inexact 0.4"),
+        # 0.3 and 0.4 have no exact float, so the IoU and the threshold must be rounded alike.
+        pytest.param([SQUARE, [0, 0, 10, 3]], 0.3, [0, 1], id="IoU equals a threshold of 0.3"),
+        pytest.param([SQUARE, [0, 0, 10, 4]], 0.4, [0, 1], id="IoU equals a threshold of 0.4"),
         pytest.param([SQUARE, [0, 0, 10, 4]], np.float64(0.4), [0, 1], id="NumPy threshold"),
+        # This IoU is 0.43. It would be 0.47 if widths and heights were computed as x2 - x1 + 1.
         pytest.param([SQUARE, [4, 0, 14, 10]], 0.45, [0, 1], id="sizes have no extra pixel"),
         pytest.param(
             [SQUARE, [3, 0, 13, 10], [6, 0, 16, 10]],
@@ -209,7 +214,7 @@ def test_the_sweep_finds_every_pair_that_is_just_above_the_threshold(threshold, 
 
 
 def test_separate_boxes_with_coordinates_from_0_to_1_are_both_kept():
-    # An IoU formula that adds one pixel to each side would make these boxes overlap.
+    # An IoU formula that adds 1 to each width and height would make these boxes overlap.
     boxes = [[0.1, 0.1, 0.2, 0.2], [0.4, 0.1, 0.5, 0.2]]
     assert nms(boxes, [0.9, 0.8], 0.45).tolist() == [0, 1]
 
@@ -222,6 +227,7 @@ def test_equal_scores_are_ranked_by_index(box_count, dtype):
     equal_scores = np.full(box_count, 0.5, dtype)
     assert nms(boxes, equal_scores, 0.5).tolist() == [0]
     zeros_of_alternating_sign = np.resize(np.array([-0.0, 0.0], dtype), box_count)
+    # A threshold of 1 keeps every box, so the result shows the complete ranking.
     assert nms(boxes, zeros_of_alternating_sign, 1).tolist() == list(range(box_count))
 
 
@@ -241,7 +247,8 @@ def test_a_long_chain_of_overlapping_boxes_keeps_every_second_box():
     "boxes",
     [
         pytest.param([SQUARE, SQUARE], id="identical boxes"),
-        # These boxes would overlap if NMS kept classes apart by shifting each class's coordinates.
+        # Some NMS code keeps classes apart by adding class id x (largest coordinate + 1) to each
+        # box. For class 1, that would move the second box onto the first.
         pytest.param([[380, 380, 415, 415], [-36, -36, 2, 2]], id="negative coordinates"),
     ],
 )

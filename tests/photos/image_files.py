@@ -34,25 +34,29 @@ def make_exif(orientation):
 
 
 def build_rgb565_bmp(values):
-    """Return the bytes of a BMP with ``[H, W]`` 16-bit pixels. The width must be even."""
+    """Return the bytes of a BMP whose pixels have 5 bits of red, 6 of green and 5 of blue.
+
+    ``values`` is ``[H, W]``, with one 16-bit number for each pixel. W must be even, because a BMP
+    row must be a multiple of 4 bytes long and this function adds no padding.
+    """
     height, width = values.shape
     pixel_data = values[::-1].astype("<u2").tobytes()  # The bottom row is stored first.
     colour_masks = struct.pack("<III", 0xF800, 0x07E0, 0x001F)
     # The fields are the header's length, the width, the height, 1 plane, 16 bits per pixel, and the
     # code for "colour masks follow". The remaining 20 bytes may be zero.
     image_header = struct.pack("<IiiHHI20x", 40, width, height, 1, 16, 3)
-    file_header = struct.Struct("<2sI4xI")
-    pixel_offset = file_header.size + len(image_header) + len(colour_masks)
+    file_header_format = struct.Struct("<2sI4xI")
+    pixel_offset = file_header_format.size + len(image_header) + len(colour_masks)
     file_size = pixel_offset + len(pixel_data)
-    return (
-        file_header.pack(b"BM", file_size, pixel_offset) + image_header + colour_masks + pixel_data
-    )
+    file_header = file_header_format.pack(b"BM", file_size, pixel_offset)
+    return file_header + image_header + colour_masks + pixel_data
 
 
 def build_png(width, height, bit_depth=8, colour_type=PNG_COLOUR_TYPE_RGB, scanlines=None):
     """Return the bytes of a PNG, for variants that Pillow cannot write.
 
-    ``scanlines`` is the uncompressed pixel data. Without it, the PNG only declares its size.
+    ``scanlines`` is the uncompressed pixel data. If it is None, the PNG declares its size but
+    holds no pixels.
     """
     # The last three fields select the default compression, filtering and interlacing.
     header = struct.pack(">IIBBBBB", width, height, bit_depth, colour_type, 0, 0, 0)

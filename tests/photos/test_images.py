@@ -1,4 +1,8 @@
-"""Tests that images of every format, orientation and bit depth are read as upright 8-bit RGB."""
+"""Tests that images of every format, orientation and bit depth are read as upright 8-bit RGB.
+
+Most test files are made from `PIXELS`, a generated RGB image of 48 rows and 80 columns. "shapes" is
+the name of the tiny built-in model, which the fixture `shapes_detector` runs.
+"""
 
 import io
 import sys
@@ -54,7 +58,10 @@ def assert_close_to_original(pixels):
 
 @pytest.fixture(params=["in one piece", "in strips"])
 def with_and_without_strips(request, monkeypatch):
-    """Run a test twice. The second time, small images are converted in strips like large ones."""
+    """Run a test twice, the second time as if its images were large.
+
+    To save memory, a large image is converted to RGB in horizontal strips.
+    """
     if request.param == "in strips":
         monkeypatch.setattr(images, "_MAX_STRIP_PIXELS", 500)
 
@@ -108,6 +115,8 @@ def test_grey_of_any_bit_depth_equals_the_8_bit_original(file_format, grey_value
     ("grey_values", "value_above_white"), [(GREY_12_BIT, 4096), (GREY_0_TO_1, 2)]
 )
 def test_one_pixel_above_white_does_not_darken_the_other_pixels(grey_values, value_above_white):
+    # Grey values are scaled so that white becomes 255, and white is estimated from the brightest
+    # pixels. That estimate must ignore a hot pixel, which is a sensor defect that reads too bright.
     with_hot_pixel = grey_values.copy()
     with_hot_pixel[0, 0] = value_above_white
     loaded = load_image(encode_image(with_hot_pixel, "TIFF"))
@@ -140,14 +149,15 @@ def test_12_bit_grey_with_alpha_equals_the_8_bit_original():
     content = build_png(
         width, height, bit_depth=16, colour_type=PNG_COLOUR_TYPE_GREY_ALPHA, scanlines=scanlines
     )
-    np.testing.assert_array_equal(load_image(content)[..., 2], GREY)
+    blue_channel = load_image(content)[..., 2]
+    np.testing.assert_array_equal(blue_channel, GREY)
 
 
 @pytest.mark.usefixtures("with_and_without_strips")
 def test_an_alpha_channel_is_blended_over_white():
     # The three columns are transparent, opaque and half transparent.
     rgba_row = [[10, 20, 30, 0], [10, 20, 30, 255], [0, 100, 255, 128]]
-    rgba = np.array([rgba_row] * 200, np.uint8)
+    rgba = np.array([rgba_row] * 200, np.uint8)  # These are enough rows for two strips.
     for image in [rgba, encode_image(rgba, "PNG")]:
         last_row = load_image(image)[-1]
         assert last_row.tolist() == [[255, 255, 255], [10, 20, 30], [127, 177, 255]]
@@ -165,7 +175,8 @@ def test_a_transparent_palette_entry_becomes_white(file_format):
     blue = [0, 0, 200]
     palette_image = Image.fromarray(np.array([[0, 1]] * 300, np.uint8)).convert("P")
     palette_image.putpalette(red + blue)
-    last_row = load_image(encode_image(palette_image, file_format, transparency=0))[-1]
+    red_index = 0
+    last_row = load_image(encode_image(palette_image, file_format, transparency=red_index))[-1]
     assert last_row.tolist() == [[255, 255, 255], blue]
 
 
@@ -189,7 +200,7 @@ def test_each_format_is_recognised_by_its_content(
 
 
 @pytest.mark.parametrize("orientation", [1, EXIF_ROTATE_CLOCKWISE])
-def test_reading_heic_needs_pillow_heif(orientation, monkeypatch):
+def test_heic_is_read_with_pillow_heif_and_refused_without_it(orientation, monkeypatch):
     stored_image = make_stored_image(orientation)
     exif = make_exif(orientation).tobytes()
     file = io.BytesIO()
@@ -206,7 +217,8 @@ def test_reading_heic_needs_pillow_heif(orientation, monkeypatch):
         load_image(file.getvalue())
 
 
-# A recipe is a set of rules for resizing and padding a photo into the input tensor.
+# A recipe is a set of rules for resizing and padding a photo into the input tensor. These two
+# recipes use different resizing code.
 @pytest.mark.parametrize("recipe", ["megvii", "centered"])
 @pytest.mark.parametrize("shape", [(1, 5000), (5000, 1), (1, 1)])
 def test_an_image_with_a_side_of_one_pixel_is_accepted(shape, recipe):
@@ -243,5 +255,6 @@ def test_an_array_of_the_wrong_type_or_shape_is_refused(shapes_detector, array, 
     ids=["black", "nearly black", "red"],
 )
 def test_a_bmp_with_16_bits_per_pixel_is_read_however_dark_it_is(stored_value, expected_rgb):
+    # A dark image with 16 bits per channel is brightened. This BMP must not be mistaken for one.
     content = build_rgb565_bmp(np.full((4, 6), stored_value))
     np.testing.assert_array_equal(load_image(content), np.full((4, 6, 3), expected_rgb))

@@ -1,7 +1,11 @@
 """Tests of the size limits for photos, and of the two shortcuts for large JPEGs.
 
-One shortcut decodes directly into an array that has a padding byte after each pixel. The other,
-which the user must ask for with ``decode=reduced``, decodes at a reduced size.
+One shortcut decodes directly into an array that has a padding byte after each pixel. The other
+decodes at a reduced size. The user must ask for that with ``decode=reduced`` in the recipe, which
+is the set of pre-processing rules.
+
+"shapes" is the name of the tiny built-in model, which the fixture `shapes_detector` runs. It has a
+256x256 input, and its usual recipe is named "megvii". `PIXELS` is a small generated RGB image.
 """
 
 import io
@@ -65,14 +69,15 @@ def test_a_pixel_limit_that_the_application_set_is_enforced(monkeypatch):
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("file_format", ["PNG", "TIFF", "JPEG", "BMP"])
-def test_pillows_limit_is_not_changed_even_temporarily_to_read_a_larger_image(
+def test_an_image_over_pillows_default_limit_is_read_without_ever_changing_that_limit(
     file_format, monkeypatch
 ):
-    content = encode_image(PIXELS, file_format, compression="tiff_lzw")
+    content = encode_image(PIXELS, file_format, compression="tiff_lzw")  # Only TIFF uses this.
     # Pretend that Pillow's default limit is so low that the small test image exceeds it.
     monkeypatch.setattr(headers, "_PILLOW_DEFAULT_MAX_PIXELS", 1000)
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1000)
 
+    # `Image` is a module. Changing its class is the way to intercept assignments to its attributes.
     Image.__class__ = ModuleWithReadOnlyPixelLimit
     try:
         assert load_image(content).shape == PIXELS.shape
@@ -94,7 +99,7 @@ def test_running_out_of_memory_is_not_reported_as_damage(
 
 @pytest.fixture(params=[1, EXIF_ROTATE_CLOCKWISE], ids=["stored upright", "stored rotated"])
 def large_jpeg(request, scene):
-    """Return the bytes of a 5-megapixel JPEG, which is large enough for all the shortcuts."""
+    """Return the bytes of a 5-megapixel JPEG, which is large enough for both shortcuts."""
     orientation = request.param
     picture = Image.fromarray(scene.image).resize((LARGE_WIDTH, LARGE_HEIGHT))
     if orientation == EXIF_ROTATE_CLOCKWISE:
@@ -113,14 +118,17 @@ def test_a_large_jpeg_gives_the_same_detections_as_its_array(shapes_detector, la
 
 
 def test_a_stream_callback_gets_pixels_without_a_padding_byte(shapes_detector, large_jpeg):
-    (strides,) = shapes_detector.stream(large_jpeg, then=lambda pixels, detections: pixels.strides)
-    padded_pixel_bytes = 4
-    assert padded_pixel_bytes not in np.abs(strides)
+    # For each photo, `stream` yields the result of the callback `then`.
+    (pixels,) = shapes_detector.stream(large_jpeg, then=lambda pixels, detections: pixels)
+    # A rotated photo is a view whose NumPy strides are swapped and may be negative.
+    bytes_per_padded_pixel = 4
+    assert bytes_per_padded_pixel not in np.abs(pixels.strides)
 
 
 def test_decoding_at_a_reduced_size_gives_boxes_in_the_full_photo(shapes_detector, large_jpeg):
     detector = Detector("shapes", recipe="megvii,decode=reduced")
-    # A tap is a callback that receives the name and the result of each stage of a detection.
+    # A tap is a callback that receives the name and the result of each stage of a detection, and
+    # returns the result. `setdefault` does that, and also stores the result under the name.
     intermediate_values = {}
     detections = detector(large_jpeg, tap=intermediate_values.setdefault)
     assert intermediate_values["image"].shape[:2] == (241, 321)  # This is 1/8 of the full size.
@@ -135,8 +143,9 @@ def test_decoding_at_a_reduced_size_gives_boxes_in_the_full_photo(shapes_detecto
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
-def test_a_jpeg_that_is_square_only_when_reduced_keeps_its_upright_full_shape(orientation):
-    # At 1/8 of the size, both sides are rounded up to 321 pixels.
+def test_the_full_shape_of_a_reduced_jpeg_follows_its_exif_orientation(orientation):
+    # At 1/8 of the size, both sides are rounded up to 321 pixels. The reduced shape therefore does
+    # not show whether the orientation swapped the height and the width.
     content = encode_image(Image.new("RGB", (2563, 2561)), "JPEG", exif=make_exif(orientation))
     photo = read_photo(content, min_long_side=256)
     assert photo.pixels.shape[:2] == (321, 321)

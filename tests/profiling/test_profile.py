@@ -2,7 +2,9 @@
 
 An *option* is one way to run the model that `profile` measures, such as in int8. The option named
 "prepared" uses the model as optimised by `npyolox prepare`. An option's *agreement*, from 0 to 1,
-says how closely it reproduces the detections of the unchanged model.
+says how closely it reproduces the detections of the unchanged model. The setting "rect" pads a
+photo only to a multiple of the largest stride. A *hint* is a sentence of advice in a profile, and a
+*candidate* is a box that passes the confidence threshold and goes into NMS.
 """
 
 import json
@@ -19,13 +21,16 @@ from npyolox.model.tiled_pipeline import TiledPipeline
 from npyolox.scenes import make_scene
 
 STAGE_NAMES = ["load", "resize", "inference", "decode", "nms", "draw"]
-# The embedded `shapes` model has a 256x256 input, and grids of 32x32, 16x16 and 8x8 cells.
-ANCHORS_PER_INFERENCE = 1344
-LARGE_IMAGE = make_scene(1, (480, 640)).image
+# The built-in model, named "shapes", has a 256x256 input and three grids with one anchor per cell.
+ANCHORS_PER_INFERENCE = 32 * 32 + 16 * 16 + 8 * 8
+LARGE_IMAGE = make_scene(1, (480, 640)).image  # A tiled detector cuts this into several tiles.
 
 
 def fake_int8_speed_up(monkeypatch, speed_up):
-    """Replace the timing of int8 models by a fixed result, so that no test depends on the CPU."""
+    """Give every int8 model a fixed speed-up, so that no test depends on the CPU.
+
+    An int8 model is offered as an option only if it is faster than the float model.
+    """
     monkeypatch.setattr(int8, "_measure_speed_up", lambda *arguments: speed_up)
 
 
@@ -47,10 +52,11 @@ def test_the_command_reports_stages_counts_threads_and_operators(cli, photos):
     assert result["anchors"] == ANCHORS_PER_INFERENCE
     assert result["candidates"] < result["anchors"]
     assert 1 < result["detections"] < result["candidates"]
-    assert list(result["sweep"]) == ["1", "2"]
+    timed_thread_counts = list(result["sweep"])
+    assert timed_thread_counts == ["1", "2"]
     assert "Conv" in result["operators"]
     assert not any("tile" in hint for hint in result["hints"])
-    assert Image.open("plot.png").size == (1200, 360)
+    assert Image.open("plot.png").size == (1200, 360)  # The plot has three panels of 400x360.
 
 
 def test_a_hint_warns_if_nearly_every_anchor_reaches_nms(cli):
@@ -75,18 +81,21 @@ def test_each_option_has_a_speed_an_agreement_and_a_command_that_works(cli, monk
     assert options["prepared"]["agreement"] > 0.999
     assert options["prepared, rect, 160x160"]["agreement"] < 0.999
     assert all(option["ms"] > 0 for option in options.values())
-    assert Image.open("plot.png").width == 1600
+    assert Image.open("plot.png").width == 1600  # The options add a fourth panel, 400 pixels wide.
     assert_commands_succeed(cli, options["prepared, rect, 160x160"]["command"])
     assert_commands_succeed(cli, options["int8, rect"]["command"])
 
 
-def test_a_rejected_int8_model_becomes_a_hint(shapes_detector, monkeypatch):
+def test_an_int8_model_that_is_no_faster_gives_a_hint_instead_of_an_option(
+    shapes_detector, monkeypatch
+):
     fake_int8_speed_up(monkeypatch, 1.0)
     images = [make_scene(seed, (240, 320)).image for seed in range(8)]
     result = profile(shapes_detector, images, runs=1)
 
     (hint,) = [hint for hint in result.hints if hint.startswith("No int8 model: ")]
     assert "no faster" in hint
+    # `prepare` ends the same message with "nothing was written", which does not apply to a profile.
     assert "written" not in hint
     assert "int8" not in [option.name for option in result.options]
 
@@ -104,7 +113,7 @@ def test_the_counts_of_a_tiled_detector_are_sums_over_its_tiles():
     assert any(f"sums over {num_tiles} tiles run one after" in hint for hint in result.hints)
 
 
-def test_the_stage_times_of_tiles_are_added_up_and_their_merge_counts_as_nms(monkeypatch):
+def test_stage_times_are_summed_over_tiles_and_merging_the_tiles_counts_as_nms(monkeypatch):
     detector = Detector("shapes", tile=True, threads=1)
     num_tiles = len(list(detector.tiling.tiles((480, 640))))
 
@@ -138,9 +147,7 @@ def test_the_stage_times_of_tiles_are_added_up_and_their_merge_counts_as_nms(mon
 
 
 @pytest.mark.parametrize("tile_flags", [[], ["--tile"], ["--tile-size", 200, "--tile-overlap", 40]])
-def test_the_command_accepts_tiles_and_recommends_threads_only_without_them(
-    cli, photos, tile_flags
-):
+def test_the_command_recommends_a_thread_count_only_if_it_uses_no_tiles(cli, photos, tile_flags):
     run = cli("profile", photos, "-m", "shapes", "--runs", 1, "--no-options", *tile_flags)
     uses_tiles = bool(tile_flags)
     assert run.status == 0
@@ -188,5 +195,7 @@ def test_the_options_keep_a_tile_size_and_overlap_that_the_user_chose(
     tile_arguments, expected_flags
 ):
     result = profile(Detector("shapes", threads=1, **tile_arguments), [LARGE_IMAGE], runs=1)
-    _, prepared_option = result.options  # One image is too few for int8.
+    # There is no int8 option, because one image is too few to calibrate an int8 model.
+    _unchanged_option, prepared_option = result.options
+    # The suggested command saves the prepared model as fast.onnx, and then detects with it.
     assert prepared_option.command.endswith(f"-m fast.onnx {expected_flags}")

@@ -1,4 +1,8 @@
-"""Test `draw_boxes`, the placement of labels, and the drawing options of ``npyolox detect``."""
+"""Test `draw_boxes`, the placement of labels, and the drawing options of ``npyolox detect``.
+
+"shapes" is the name of the tiny built-in model, which the fixture `shapes_detector` runs. The
+fixture `scene` is a generated picture with objects that the model detects.
+"""
 
 from pathlib import Path
 
@@ -28,7 +32,10 @@ def count_painted_pixels(pixels):
 
 
 def count_text_pixels(pixels):
-    """Count the painted pixels that do not have the colour of the box and its label."""
+    """Count the pixels of a label's text.
+
+    The other painted pixels, in the outline and the label's background, have the class's colour.
+    """
     box_colour_count = int((pixels == class_colour(0)).all(axis=2).sum())
     return count_painted_pixels(pixels) - box_colour_count
 
@@ -80,16 +87,18 @@ def test_a_picture_of_one_pixel_can_be_drawn_on():
 def test_the_built_in_font_labels_a_cyrillic_class_with_its_id():
     shape = (200, 200)
     box = (9, 50, 99, 99)
-    np.testing.assert_array_equal(draw_one_box(shape, box, "кот"), draw_one_box(shape, box, "0"))
+    cyrillic_picture = draw_one_box(shape, box, class_name="кот")
+    np.testing.assert_array_equal(cyrillic_picture, draw_one_box(shape, box, class_name="0"))
 
 
 def test_a_font_file_draws_a_cyrillic_class_name():
     shape = (200, 200)
     box = (9, 50, 99, 99)
     font = Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf")
-    cat_picture = draw_one_box(shape, box, "кот", font=font)
-    whale_picture = draw_one_box(shape, box, "кит", font=font)
-    assert (cat_picture != whale_picture).any()
+    # The two names differ in one letter. If the letters could not be drawn, they would look alike.
+    first_picture = draw_one_box(shape, box, class_name="кот", font=font)
+    second_picture = draw_one_box(shape, box, class_name="кит", font=font)
+    assert (first_picture != second_picture).any()
 
 
 def test_crowded_labels_never_overlap_and_later_ones_are_shortened_or_left_out():
@@ -107,7 +116,8 @@ def test_crowded_labels_never_overlap_and_later_ones_are_shortened_or_left_out()
         labels_per_pixel[top : top + text.height, left : left + text.width] += 1
     assert labels_per_pixel.max() == 1
 
-    # A label has one mask for the class name, and a second if it still has its score.
+    # A label's text is rendered as one mask for the class name and one for the score. A label that
+    # was shortened has no score, and a label that was left out is None.
     assert len(results[0].text.masks) == 2
     assert {len(label.text.masks) for label in placed_labels} == {1, 2}
     assert results[-1] is None
@@ -132,7 +142,7 @@ def test_leaving_out_the_scores_changes_the_picture():
 
 def test_line_width_sets_the_width_of_the_outline():
     pixels = draw_one_box(box=(50, 50, 150, 150), labels=False, line_width=7, colors="red")
-    outer_side = 101
+    outer_side = 101  # The outline includes both pixel 50 and pixel 150.
     inner_side = outer_side - 2 * 7
     assert count_painted_pixels(pixels) == outer_side**2 - inner_side**2
 

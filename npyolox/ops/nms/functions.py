@@ -17,15 +17,15 @@ from npyolox._base.arrays import Array, as_boxes, as_floats, as_fraction, check_
 from npyolox.errors import InputError
 from npyolox.ops.nms.greedy import find_leaders, merge_groups
 
-# With fewer scores than this, `argsort_by_score` uses NumPy's stable sort, because its faster
-# method, which sorts integer keys, has a fixed set-up cost. The value is chosen, not measured, and
-# affects only speed.
+# From this number of scores on, `argsort_by_score` converts the scores to integer keys, which sort
+# faster. With fewer scores, the conversion is not worth its fixed cost. The value is chosen, not
+# measured, and affects only speed.
 _MIN_SCORES_FOR_KEY_SORT = 200
 _FLOAT32_MAGNITUDE_MASK = 0x7FFF_FFFF  # This selects every bit except the sign.
 _LOW_32_BITS_MASK = 0xFFFF_FFFF
-# If any class id is above this limit, all ids are renumbered from 0, because
-# `npyolox.ops.nms.sweep` packs the class id and a coordinate into one float64. The value is chosen
-# to leave enough precision for the coordinate.
+# If any class id is above this limit, all ids are renumbered from 0. The search for overlapping
+# boxes (`npyolox.ops.nms.sweep`) packs a class id and a coordinate into one float64, and the limit
+# is chosen to leave enough precision for the coordinate.
 _MAX_CLASS_ID = 65_535
 
 
@@ -99,7 +99,7 @@ def weighted_nms(
         iou_threshold: A number from 0 to 1.
         class_ids: ``[N]`` class of each box. If given, a box suppresses only boxes of its class.
         weights: ``[N]`` non-negative weight of each box in the average. The default is
-            ``scores``. For YOLOX, pass the objectness.
+            ``scores``. To match npyolox's own post-processing, pass the objectness.
 
     Returns:
         ``[K]`` indices of the kept boxes, highest score first, and their ``[K, 4]`` averaged
@@ -118,8 +118,8 @@ def weighted_nms(
 
 def argsort_by_score(scores: Array) -> Array:
     """Return the indices that sort ``[N]`` scores from high to low, with ties in index order."""
-    # `0 - scores` maps both 0.0 and -0.0 to 0.0. `-scores` would leave them with different bits,
-    # and the integer keys below would not treat them as a tie.
+    # Sorting the negated scores puts the highest score first. Unlike `-scores`, `0 - scores` maps
+    # both 0.0 and -0.0 to the same bits, so the integer keys below treat those scores as a tie.
     negated_scores = 0 - scores
     if len(scores) < _MIN_SCORES_FOR_KEY_SORT or scores.dtype != np.float32:
         return negated_scores.argsort(kind="stable")
@@ -163,8 +163,7 @@ def _group_boxes(
     if weights is not None:
         check_one_per_box("weights", weights, box_count)
         is_finite &= np.isfinite(weights)
-    # Nearly always all boxes are finite, and one check of the whole array shows that faster than a
-    # check of each box.
+    # Checking the whole array is faster than checking each box, and is nearly always enough.
     if not np.isfinite(boxes).all():
         is_finite &= np.isfinite(boxes).all(axis=1)
 

@@ -10,12 +10,13 @@ large NumPy operations: it first lists the pairs of boxes that overlap above the
 works out the leaders from those pairs. With few boxes, it computes the IoU of every pair. With many
 boxes, it tests only the pairs that a *sweep* supplies. A sweep (see `npyolox.ops.nms.sweep`) is a
 list of the boxes, sorted by position so that nearby boxes are quick to find. Each item of that list
-is an *entry*, and a box may have several entries.
+is an *entry*. The same box may appear in the list more than once, and then has several entries.
 
 All functions in this module share these conventions:
 
 - The boxes are sorted by score, so the *better* of two boxes is the one with the lower index.
-- ``leaders[i]`` is the index of the box that suppresses box ``i``, or ``i`` if no box does.
+- ``leaders`` has one element for every box, not only for the kept boxes. ``leaders[i]`` is the
+  index of the box that suppresses box ``i``, or ``i`` if no box does.
 - ``pairs`` is a ``[2, P]`` array of box indices. Row `_BETTER` holds the better box of each pair,
   and row `_WORSE` the other box.
 - ``table`` holds the corners and areas of the boxes, from `npyolox.ops.boxes.make_box_table`.
@@ -45,8 +46,8 @@ _MAX_BOXES_FOR_ALL_PAIRS = 128
 # allowance. The allowance keeps small sweeps from counting as crowded.
 _CROWDED_PAIRS_PER_ENTRY = 3
 _CROWDED_PAIRS_ALLOWANCE = 12_000
-# `_resolve_sweep` handles a crowded sweep in rounds. Each round finds the leaders in the best sixth
-# of the remaining range of box indices.
+# `_resolve_sweep` handles a crowded sweep in rounds. Each round takes the best of the remaining
+# boxes: those in the first sixth of the range from the lowest remaining index to the highest.
 _ROUND_SIZE_DIVISOR = 6
 
 # `merge_groups` adds this number to each total weight, so that a total of 0 does not give 0 / 0.
@@ -100,8 +101,8 @@ def merge_groups(boxes: Array, leaders: Array, weights: Array, kept_indices: Arr
     weighted_offsets = corners - corners.take(leaders, axis=1)
     weighted_offsets *= weights
 
-    # A single `bincount` sums all four coordinates of all groups. There is one bin for each
-    # coordinate of each box, and every offset is added to the corresponding bin of the leader.
+    # A single `bincount` sums the offsets of all groups. Its bins form a [4, N] array, and the
+    # offset of coordinate c of box i is added to the bin [c, leaders[i]].
     bin_count = 4 * box_count
     leader_bins = np.arange(bin_count).reshape(4, box_count).take(leaders, axis=1)
     bin_sums = np.bincount(leader_bins.ravel(), weighted_offsets.ravel(), bin_count)
@@ -119,29 +120,35 @@ def _list_all_pairs(box_count: int) -> Array:
 
 
 def _keep_overlapping(table: Array, iou_threshold: float, pairs: Array) -> Array:
-    """Return the pairs whose IoU is above the threshold. All code paths use this exact test."""
+    """Return the pairs whose IoU is above the threshold. This module tests IoUs nowhere else."""
     ious = table_iou(table.take(pairs[_BETTER], axis=1), table.take(pairs[_WORSE], axis=1))
     return pairs.compress(ious > iou_threshold, axis=1)
 
 
 def _assign_to_best_partner(leaders: Array, pairs: Array) -> None:
-    """Set the leader of the worse box of each pair to the best box that it is paired with."""
+    """For each box that is the worse box of any pair, make its best partner its leader.
+
+    A box that already has an even better leader keeps that leader.
+    """
     np.minimum.at(leaders, pairs[_WORSE], pairs[_BETTER])
 
 
 def _resolve_pairs(leaders: Array, pairs: Array) -> None:
-    """Update ``leaders``, given every overlapping pair within a set of unsuppressed boxes."""
+    """Run NMS on boxes that are not suppressed so far, and write the result into ``leaders``.
+
+    ``pairs`` must hold every pair of those boxes whose IoU is above the threshold.
+    """
     # Step 1: assume that each box is suppressed by the best box that overlaps it. The assumption is
     # correct if that better box is not suppressed itself, which is nearly always so in real scenes.
-    # A box is unresolved if the assumption may be wrong for it.
+    # A box is unresolved if its assumed leader has in turn been assigned to another box.
     _assign_to_best_partner(leaders, pairs)
     is_unresolved = leaders[leaders] != leaders
     if not np.count_nonzero(is_unresolved):
         return
 
-    # Step 2: the unresolved boxes were assigned to a box that may be suppressed itself, and a
-    # suppressed box must suppress nothing. Undo those assignments. Keep only the pairs that can
-    # still matter: the worse box is unresolved, and the better box is not known to be suppressed.
+    # Step 2: a suppressed box must suppress nothing, so undo the assignments of the unresolved
+    # boxes. Keep only the pairs that can still matter: the worse box is unresolved, and the better
+    # box is not known to be suppressed.
     pairs = pairs.compress(is_unresolved[pairs[_WORSE]], axis=1)
     leaders[pairs[_WORSE]] = pairs[_WORSE]
     pairs = pairs.compress(leaders[pairs[_BETTER]] == pairs[_BETTER], axis=1)
@@ -156,12 +163,14 @@ def _resolve_pairs(leaders: Array, pairs: Array) -> None:
 
 
 def _resolve_sweep(leaders: Array, table: Array, iou_threshold: float, sweep: Sweep) -> None:
-    """Update ``leaders`` for the boxes of a sweep, none of which has been suppressed so far.
+    """Run NMS on the boxes of a sweep, and write the result into ``leaders``.
+
+    None of the boxes may have been suppressed so far.
 
     In a crowded scene, most pairs consist of two boxes that some better box suppresses anyway, so
     computing their IoU would be wasted work. A crowded sweep is therefore thinned out in rounds.
-    Each round finds the leaders among the best boxes, lets those leaders suppress the other boxes,
-    and continues with the boxes that remain.
+    Each round finds the leaders among the best boxes, lets those leaders suppress lower-scoring
+    boxes, and leaves the unsuppressed lower-scoring boxes to the next round.
     """
     while _is_crowded(sweep):
         # Each mask in this loop has one element for each entry of the sweep.

@@ -6,14 +6,14 @@ is above t. The caller computes the exact IoU of each pair, so this module affec
 
 The search combines three ideas.
 
-1. Shrink each box to its *core*. If the IoU of two boxes is above t, then their overlap in x is
-   more than t / (1 + t) times the sum of their widths. The boxes therefore still touch after each
-   has lost t / (1 + t) of its width on both sides. The same holds in y. Far fewer cores touch than
-   boxes do.
+1. Shrink each box to its *core*. If the IoU of two boxes is above t, then so is the IoU of their x
+   ranges: overlap / (width1 + width2 - overlap) > t. Rearranged, the overlap in x is more than
+   t / (1 + t) times the sum of the widths. The boxes therefore still touch after each has lost
+   t / (1 + t) of its width on both sides. The same holds in y. Far fewer cores touch than boxes do.
 
-2. Sort the cores by their left edge. In x, a core then touches exactly those later cores that start
-   before its right edge. These *partners* follow the core directly in the sorted order, so one
-   binary search finds them all.
+2. Sort the cores by their left edge. The *partners* of a core are the later cores in that order
+   that touch it in x, which are those that start before its right edge. The partners follow the
+   core without a gap, so one binary search finds them all.
 
 3. Divide the cores into *buckets*, and pair only cores in the same bucket. Each class has separate
    buckets. For a large input, each class is divided further in two ways:
@@ -45,13 +45,15 @@ _MIN_BOXES_FOR_STRIPS = 2000
 _MIN_PAIRS_FOR_STRIPS = 30_000
 # A strip is about this many times as high as the mean core of its size band.
 _STRIP_HEIGHT_IN_CORES = 4
-# This limit on the number of strips leaves enough precision for x in a float64 sort key.
+# `_sort_entries` packs a bucket id and an x coordinate into one float64. This limit on the number
+# of strips keeps the bucket ids small enough to leave precision for x.
 _MAX_STRIPS_PER_BAND = 2**20
-# The heights within one size band differ by a factor of up to (1 / t) raised to this power.
+# Two boxes with an IoU above t differ in height by a factor of less than 1 / t. A size band spans
+# that factor raised to this power, so that most boxes need an entry in only one band.
 _BAND_WIDTH_EXPONENT = 4
 # At this IoU threshold or below, boxes of very different heights can suppress each other, so all
-# boxes go into one size band. To get a single band, the logarithm of the largest height ratio
-# between two paired boxes is set to a huge value.
+# boxes go into one size band. `_assign_size_bands` then replaces log(1 / t) by
+# _UNLIMITED_LOG_RATIO, which makes the first band wide enough for every height.
 _MAX_THRESHOLD_FOR_SINGLE_BAND = 0.01
 _UNLIMITED_LOG_RATIO = 1e3
 # The search lowers t by this amount, so that it also finds the pairs whose computed IoU is above t
@@ -94,7 +96,8 @@ class Sweep(NamedTuple):
 
     def iter_pairs_between(self, mask1: Array, mask2: Array) -> Iterator[Array]:
         """Yield batches of the pairs with one entry in each of two disjoint ``[E]`` masks."""
-        # An entry is paired only with later entries, so each mask takes a turn as the earlier side.
+        # An entry's partners always come after it. So first pair the entries in `mask1` with their
+        # partners in `mask2`, and then the entries in `mask2` with their partners in `mask1`.
         for entry_mask, partner_mask in ((mask1, mask2), (mask2, mask1)):
             # The running count converts a position among all entries to a position among the
             # entries in `partner_mask`.
@@ -145,7 +148,8 @@ def make_sweep(corners: Array, iou_threshold: float, class_ids: Array | None) ->
             return sweep
 
     # Repeat each box once for each of its size bands, and then once for each strip it crosses in
-    # that band. `banded_boxes` and `entry_boxes` are positions among the non-empty boxes.
+    # that band. `banded_boxes` and `entry_boxes` are indices into the non-empty boxes, and
+    # `banded_positions` are indices into `banded_boxes`.
     y_cores = _shrink_to_cores(corners[_Y_ROWS], iou_threshold)
     banded_boxes, band_ids = _assign_size_bands(heights, iou_threshold)
     banded_positions, strip_ids = _assign_strips(y_cores.take(banded_boxes, axis=1), band_ids)
@@ -217,8 +221,8 @@ def _shrink_to_cores(intervals: Array, iou_threshold: float) -> Array:
     ends -= trim
 
     # A single huge box would stretch the range and squeeze all other cores into a tiny part of
-    # 0..1. To prevent that, clip the cores to the span between the earliest end and the latest
-    # start. Clipping never separates two cores that touch.
+    # 0..1. To prevent that, clip the cores to the span between the smallest end coordinate and the
+    # largest start coordinate. Clipping never separates two cores that touch.
     range_min, range_max = sorted((float(ends.min()), float(starts.max())))
     np.maximum(cores, range_min, out=cores)
     np.minimum(cores, range_max, out=cores)
@@ -241,7 +245,8 @@ def _assign_size_bands(heights: Array, iou_threshold: float) -> tuple[Array, Arr
         max_log_ratio = -math.log(iou_threshold - _THRESHOLD_MARGIN)
     else:
         max_log_ratio = _UNLIMITED_LOG_RATIO
-    # The minimum of 1 prevents a multitude of narrow bands when t is close to 1.
+    # `band_width` is a range of log heights. It is at least 1, because a t close to 1 would
+    # otherwise give very many narrow bands.
     band_width = max(_BAND_WIDTH_EXPONENT * max_log_ratio, 1)
 
     log_heights = np.log(heights, dtype=np.float64)
