@@ -14,6 +14,7 @@ from PIL import ExifTags, Image, ImageFile
 
 from npyolox._base.extras import import_optional
 from npyolox.errors import ImageError
+from npyolox.photos.large_jpeg import open_large_jpeg
 
 # Larger images are refused. The value is chosen to leave a margin above 200-megapixel phone photos.
 MAX_PIXELS = 300_000_000
@@ -83,6 +84,8 @@ def _try_opening_as(
         return None
     file_name = ""
     try:
+        if format_name == "JPEG" and (picture := open_large_jpeg(file, _PILLOW_DEFAULT_MAX_PIXELS)):
+            return picture
         file.seek(0)
         return open_picture(file, file_name)
     except _WRONG_FORMAT_ERRORS:
@@ -117,7 +120,7 @@ def _check_size(picture: Image.Image) -> None:
 def _allocate_tiff_pixels(picture: ImageFile.ImageFile) -> None:
     """Allocate a TIFF's pixel memory in advance, so that Pillow does not apply its pixel limit.
 
-    Pillow checks that limit when it has to allocate the memory itself.
+    Before version 13, Pillow checks that limit only when it has to allocate the memory itself.
     """
     # Pillow decodes the pixels first and applies the EXIF rotation afterwards. The memory therefore
     # needs the size that the file stores, whereas `picture.size` is already the rotated size.
