@@ -34,8 +34,8 @@ Made from the docstrings by `python docs/write_api.py`. `Array` is a NumPy array
 The dicts `RECIPES`, `LAYOUTS` and `PRESETS` hold the built-in recipes, layouts and presets by name.
 `Stage` is the type of the stage names that a tap receives.
 """
-# Signatures omit these parameters, because a caller does not pass them. The Hypothesis library
-# supplies `draw` to the strategies in `npyolox.testing`.
+# Signatures omit these parameters, because a caller does not pass them. `draw` is the first
+# parameter of the test data generators in `npyolox.testing`, and the Hypothesis library passes it.
 IMPLICIT_PARAMETERS = ("self", "cls", "draw")
 MAX_SIGNATURE_WIDTH = 96  # in characters
 

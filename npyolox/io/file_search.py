@@ -40,8 +40,8 @@ class FileSearch:
 
     Args:
         is_excluded: Returns true for a file that must be left out of the results.
-        skipped_counts: The search counts the hidden and unreadable subfolders in this counter.
-            Each key is a description for the user, such as ``hidden folder(s)``.
+        skipped_counts: The search skips hidden and unreadable subfolders, and adds them to this
+            counter. Each key is a description for the user, such as ``hidden folder(s)``.
     """
 
     def __init__(
@@ -111,7 +111,8 @@ def _expand_glob(pattern: str) -> Iterator[str]:
     # The final slash makes the glob match only folders. An empty root is the working folder.
     roots = glob.glob("/".join(leading_components) + "/") if leading_components else [""]
 
-    # Folders that `**` skips are not reported, since the pattern may match nothing in them.
+    # The count of hidden and unreadable folders is thrown away. The user is not told about these
+    # folders, because the pattern may match nothing in them anyway.
     walker = _FolderWalker(skipped_counts=Counter())
     for root in roots:
         for folder, names in walker.walk(root):
@@ -135,8 +136,9 @@ class _PendingFolders:
     def pop(self) -> str:
         """Remove and return the next folder to list.
 
-        A folder is listed under the first path that reaches it. Links therefore come last, so that
-        the real path is preferred, and in alphabetical order, so that the choice is repeatable.
+        If several paths lead to one folder, the folder is listed only under the path that is popped
+        first. Links are popped last, so that the real path is preferred. They are popped in
+        alphabetical order, so that every run chooses the same link.
         """
         if self.real_folders:
             return self.real_folders.pop()
@@ -157,7 +159,8 @@ class _FolderWalker:
 
         An unreadable root raises `InputError`. An unreadable subfolder is counted as skipped.
         """
-        # Links to the root's ancestors are not followed, as they would pull in the root's siblings.
+        # A link to a folder above the root is not followed, because the walk would then list
+        # everything beside the root too.
         root_ancestors = {str(parent) for parent in Path(os.path.realpath(root)).parents}
         pending = _PendingFolders(real_folders=[root])
         while pending:
@@ -211,7 +214,7 @@ def _natural_sort_key(path: str) -> list[tuple[Any, str]]:
 
 @functools.cache
 def _load_natsort_key() -> Any:
-    """Return natsort's key function. The import is delayed because a single file needs no sort."""
+    """Return natsort's key function. A run on one file sorts nothing, and so skips the import."""
     import natsort
 
     return natsort.natsort_keygen()

@@ -2,8 +2,9 @@
 
 The names may be a list, a dict, comma-separated text, or a file in one of the formats listed under
 "Class names" in docs/formats.md. Some files can be interpreted in two ways: for example, the first
-category may or may not be a real class. The functions here therefore return a list of candidate
-name lists, and the caller picks the candidate that fits the model's number of classes.
+name in a file may be a real class or only a placeholder. The functions here therefore return one
+list of names for each interpretation. These lists are called candidates, and the caller picks the
+candidate that fits the model's number of classes.
 """
 
 from __future__ import annotations
@@ -93,8 +94,8 @@ def name_lists_from_data(data: Any, location: PathLike) -> NameLists:
     """Return the candidate lists of class names in Python data, such as parsed JSON or YAML.
 
     Args:
-        data: A list of names, a list of COCO categories, a dict between ids and names, or a dict
-            that holds one of these under a key such as ``names`` or ``categories``.
+        data: A list of names, a list of COCO categories, a dict from ids to names or from names
+            to ids, or a dict that holds one of these under a key such as ``names``.
         location: The file or argument that the data came from, for error messages.
     """
     if isinstance(data, Mapping):
@@ -151,11 +152,12 @@ def _name_lists_from_categories(
 
 
 def _name_lists_from_ids(id_name_pairs: list[tuple[int, str]], location: PathLike) -> NameLists:
-    """Return two candidates for names that come with ids.
+    """Return the two candidates for names that come with ids, such as 1 for cat and 3 for dog.
 
-    Either each id is the class index, and an index without a name is named by its number. Or the
-    ids only give the order of the classes, as COCO's ids from 1 to 90 do for its 80 classes. The
-    first interpretation is the more likely if the ids start at 0.
+    - Each id may be a class index. An index without a name is then named by its number, which
+      gives ``("0", "cat", "2", "dog")``. This is the more likely candidate if the ids start at 0.
+    - The ids may only give the order of the classes, as COCO's ids from 1 to 90 do for its 80
+      classes. That gives ``("cat", "dog")``.
     """
     name_by_id = dict(sorted(id_name_pairs))
     max_id = max(name_by_id)
@@ -212,10 +214,10 @@ def _parse_numbered_lines(lines: Sequence[str]) -> list[tuple[int, str]]:
         ids.append(int(match["id"]))
         names.append(match["name"])
 
-    ids_are_all_indices = sorted(ids) == list(range(len(ids)))
+    ids_are_a_full_range = sorted(ids) == list(range(len(ids)))
     ids_increase = ids == sorted(set(ids))
     names_are_unique = len(set(names)) == len(names)
-    if ids_are_all_indices or (ids_increase and ids[0] <= 1 and names_are_unique):
+    if ids_are_a_full_range or (ids_increase and ids[0] <= 1 and names_are_unique):
         return list(zip(ids, names, strict=True))
     return []
 
@@ -247,7 +249,8 @@ def _parse_first_assignment(source_code: str, path: Path) -> Any:
 def _clean_name(value: Any, location: PathLike) -> str:
     """Return a class name as text without surrounding spaces. An integer is a valid name too."""
     if not isinstance(value, str | int | np.integer) or not str(value).strip():
-        # YAML's aliases can make a small file hold an enormous list, which reprlib abbreviates.
+        # reprlib keeps the message short. With YAML's aliases, even a small file can make the value
+        # an enormous nested list.
         raise InputError(
             f"{location}: a class name is {reprlib.repr(value)}; give each class a name"
         )

@@ -17,12 +17,12 @@ from npyolox._base.files import common_folder
 def output_stems(paths: list[str]) -> dict[str, str]:
     """Return an output stem for each path. The stems are unique even if letter case is ignored.
 
-    A file normally keeps its stem. Files with equal stems are distinguished by the first of these
-    additions that is enough:
+    The output stem is the name of a file's outputs, before their own suffix is appended. It is
+    normally the file's stem. Equal stems are extended in these steps, until they differ:
 
-    1. their folders, as in ``a/cat`` and ``b/cat``;
-    2. their suffixes, as in ``cat.jpg`` and ``cat.png``;
-    3. a number, as in ``cat.jpg`` and ``CAT.jpg-2``.
+    1. Add the folder: ``a/cat.jpg`` and ``b/cat.jpg`` get ``a/cat`` and ``b/cat``.
+    2. Keep the suffix: ``cat.jpg`` and ``cat.png`` get ``cat.jpg`` and ``cat.png``.
+    3. Add a number: ``cat.jpg`` and ``CAT.jpg`` get ``cat.jpg`` and ``CAT.jpg-2``.
     """
     paths_by_stem: dict[str, list[str]] = {}
     for path in paths:
@@ -31,7 +31,8 @@ def output_stems(paths: list[str]) -> dict[str, str]:
 
     stem_by_path = {}
     used_stems: set[str] = set()
-    # Small groups are named first, so that a file with a unique stem always keeps that stem.
+    # A group is the files that share a stem. Groups of one are named first, so that a file with a
+    # unique stem keeps it, even if the extended stem of another file turns out to be the same.
     for group in sorted(paths_by_stem.values(), key=len):
         for path, proposed_stem in zip(group, _propose_stems(group), strict=True):
             stem = _append_number_if_used(proposed_stem, used_stems)

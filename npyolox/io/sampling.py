@@ -1,9 +1,10 @@
 """This module picks sample images from the photos, folders and videos that a user gives.
 
-Some tasks need typical images rather than all of them. Profiling and int8 calibration call
-`expand_to_images`. The comparison of recipes calls `shuffled_sample`: it runs the model under two
-recipes (preprocessing conventions, such as RGB and BGR input) to find out which one the model was
-trained with.
+Some tasks need typical images rather than all of them:
+
+- Profiling and int8 calibration call `expand_to_images`.
+- The preprocessing check calls `shuffled_sample`. That check runs before detection starts. It tries
+  two kinds of preprocessing, such as RGB and BGR input, to find the one that the model expects.
 """
 
 from __future__ import annotations
@@ -28,10 +29,10 @@ _MAX_SHUFFLED_PHOTOS = 160
 # A sample contains at most this many video frames, divided equally among the videos.
 _MAX_SAMPLED_FRAMES = 48
 # `shuffled_sample` decodes at most this many frames, divided equally among the videos. The limit
-# is low because the user waits for the comparison of recipes before the first detection appears.
-_SHUFFLED_SAMPLE_FRAME_LIMIT = 320
+# is low because the user waits for the preprocessing check before the first detection appears.
+_MAX_DECODED_FRAMES_IN_TOTAL = 320
 # `expand_to_images` decodes at most this many frames of each video.
-_EXPAND_FRAME_LIMIT = 3000
+_MAX_DECODED_FRAMES_PER_VIDEO = 3000
 
 ItemT = TypeVar("ItemT")
 
@@ -91,7 +92,9 @@ def expand_to_images(sources: Iterable[ImageLike] | PathLike) -> list[ImageLike]
         frames_per_video = _MAX_SAMPLED_FRAMES // len(videos)
         frames = []
         try:
-            for frame in sample_video_frames(video, frames_per_video, _EXPAND_FRAME_LIMIT):
+            for frame in sample_video_frames(
+                video, frames_per_video, _MAX_DECODED_FRAMES_PER_VIDEO
+            ):
                 frames.append(frame)
         except ImageError:
             if not frames:
@@ -103,17 +106,19 @@ def expand_to_images(sources: Iterable[ImageLike] | PathLike) -> list[ImageLike]
 def shuffled_sample(sources: Sequence[ImageLike], min_photos: int) -> Iterator[ImageLike]:
     """Yield a sample of the photos in shuffled order, followed by frames of the videos.
 
-    Errors in a video are ignored here, because detection reads the video later and reports them.
+    Errors in a video are ignored here. They are reported later, when objects are detected in it.
 
     Args:
         sources: Photos and video paths, with folders and globs already expanded.
-        min_photos: If there are fewer photos than this and no video, nothing is yielded.
+        min_photos: The smallest sample that is of use to the caller. If there are fewer photos than
+            this and no video, nothing is yielded.
     """
     photos, videos = _separate_photos_and_videos(_shuffle_repeatably(sources))
     if len(photos) < min_photos and not videos:
         return
 
-    # A path must be a regular file. Sampling from a pipe would use up data that detection needs.
+    # A path is sampled only if it is a regular file. A pipe can be read only once, and its photo is
+    # still needed for detection.
     rereadable_photos = (
         photo for photo in photos if not isinstance(photo, str) or os.path.isfile(photo)
     )
@@ -122,7 +127,7 @@ def shuffled_sample(sources: Sequence[ImageLike], min_photos: int) -> Iterator[I
     videos = videos[:_MAX_SAMPLED_FRAMES]  # Each video must get a share of at least one frame.
     for video in videos:
         frames_per_video = _MAX_SAMPLED_FRAMES // len(videos)
-        frame_limit = _SHUFFLED_SAMPLE_FRAME_LIMIT // len(videos)
+        frame_limit = _MAX_DECODED_FRAMES_IN_TOTAL // len(videos)
         with contextlib.suppress(ImageError):
             yield from sample_video_frames(video, frames_per_video, frame_limit)
 

@@ -1,8 +1,9 @@
-"""Read the tensors that a port has saved, for ``npyolox compare`` and ``npyolox vectors``.
+"""Read the tensors that a user's own implementation of the YOLOX pipeline has saved.
 
-A port is a user's own implementation of the YOLOX pipeline. It may save a tensor as an ``.npy``
-file, as numbers in a text file, or as raw little-endian bytes, such as ``fwrite`` writes in C.
-Only ``.npy`` stores a shape, so callers restore the shape with `reshape_to_expected`.
+The commands ``npyolox compare`` and ``npyolox vectors`` check such tensors against npyolox's. A
+tensor may be saved as an ``.npy`` file, as numbers in a text file, or as raw little-endian bytes,
+such as ``fwrite`` writes in C. Only ``.npy`` stores a shape, so callers restore the shape with
+`reshape_to_expected`.
 """
 
 from __future__ import annotations

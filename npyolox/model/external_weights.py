@@ -1,8 +1,10 @@
 """Read the weights that an ONNX model keeps in separate files.
 
-onnx's own loader for such files refuses symbolic links, which model caches such as Hugging Face's
-are made of. `ModelFile.read` imports this module only if a model may have external weights, because
-onnx is slow to import.
+The onnx package has its own loader for such files, but that loader refuses symbolic links. In model
+caches such as Hugging Face's, every file is a symbolic link.
+
+onnx is slow to import, so `ModelFile.read` imports this module only if a model may have external
+weights.
 """
 
 from __future__ import annotations
@@ -40,7 +42,7 @@ def _embed_tensor(tensor: onnx.TensorProto, model_folder: Path) -> str:
     try:
         if relative_path.is_absolute() or ".." in relative_path.parts:
             raise ValueError("the path leads outside the model's folder")
-        length = int(reference.get("length", -1))
+        length = int(reference.get("length", -1))  # -1 reads to the end of the file.
         with (model_folder / relative_path).open("rb") as file:
             file.seek(int(reference.get("offset", 0)))
             tensor.raw_data = file.read(length)
@@ -62,5 +64,6 @@ def _all_tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
     yield from graph.initializer
     for node in graph.node:
         for attribute in node.attribute:
+            # `t` is the attribute's tensor and `g` is its subgraph. Each is empty if it is not set.
             yield attribute.t
             yield from _all_tensors(attribute.g)

@@ -1,8 +1,9 @@
 """Types that record where each fact about a model came from.
 
-An ONNX file rarely says how its input must be prepared or how its outputs are arranged, so
-`npyolox.model.recognition` works that out. Code that needs to know whether a fact is certain tests
-its `Origin`. The sentences that users see are derived from these types, and are never parsed.
+A fact is something that npyolox must know to run a model, such as how the input is prepared or how
+the outputs are arranged. An ONNX file rarely states these facts, so `npyolox.model.recognition`
+works them out. These types also make the sentences that tell users where a fact came from. Code
+that needs to know whether a fact is certain tests its `Origin`, and never parses such a sentence.
 """
 
 from __future__ import annotations
@@ -13,12 +14,12 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
-# A recipe says how a photo becomes an input tensor. These are the parts of a recipe that may have
-# to be assumed, each with the words that messages use for it.
+# A recipe says how a photo becomes an input tensor. These are the parts of a recipe that npyolox
+# may have to assume, because the model does not reveal them. Each maps to its name in messages.
 RECIPE_PARTS = {"channels": "channel order", "normalization": "normalisation", "padding": "padding"}
 
-# These parts are found out, in this order, by comparing recipes on photos. The padding is not
-# compared, because it changes the detections too little.
+# An assumption about these parts can be checked on the user's photos, in this order; see
+# `RecipeComparison`. The padding cannot be checked, because it changes the detections too little.
 PARTS_CHECKED_ON_PHOTOS = ("normalization", "channels")
 
 
@@ -49,7 +50,7 @@ class Provenance:
 
 @dataclass(frozen=True)
 class Fact(Generic[T]):
-    """A value that recognition has found, with the origin and detail of its `Provenance`."""
+    """A value that was found for a model, together with the two fields of its `Provenance`."""
 
     value: T
     origin: Origin
@@ -63,12 +64,15 @@ class Fact(Generic[T]):
 
 @dataclass(frozen=True)
 class RecipeComparison:
-    """The result of running photos with two values of one part of the recipe.
+    """The result of checking an assumption, such as BGR input, against its alternative, RGB input.
+
+    The model runs on the same photos with each of the two values. It is more confident with the
+    value that it was trained with.
 
     Attributes:
         part: ``channels`` or ``normalization``.
         chosen: The value that is used from now on, such as ``rgb``.
-        rejected: The other value.
+        rejected: The value that was tried but not chosen, such as ``bgr``.
         changed: Whether ``chosen`` replaces the value that had been assumed.
         is_conclusive: Whether the difference was clear. If not, the assumed value is kept.
         num_photos: How many photos were run.

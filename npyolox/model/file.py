@@ -14,16 +14,17 @@ from pathlib import Path
 
 from npyolox.errors import InputError, ModelError
 
-# A prepared model (one written by `npyolox prepare`) contains a constant with this name, called the
-# objectness floor. The model may skip the class scores of every cell whose objectness logit is
-# below that floor.
+# The command `npyolox prepare` writes a faster copy of a model, called a prepared model. That copy
+# may skip the class scores of every grid cell whose objectness logit is below a threshold, called
+# the objectness floor. The floor is a constant in the graph, and this is the constant's name.
 OBJECTNESS_FLOOR_INPUT = "npyolox_floor"
 
-# These bytes are a serialised ONNX model that only declares a float32 [1] input named like the
-# floor. Protobuf merges concatenated messages, so appending them to a prepared model lets each
-# inference override the floor. The prepared file itself does not declare the input, because
-# onnxruntime would then print a warning in other programs. The bytes are written out to avoid
-# importing onnx.
+# An inference can override a constant only if the graph also declares that constant as an input.
+# A prepared file does not declare the floor, because onnxruntime would then print a warning when
+# other programs load the file. The declaration is added in memory instead, by appending these
+# bytes to the model. They are a serialised ONNX model that contains nothing but a float32 [1] input
+# with the floor's name, and protobuf merges concatenated messages into one. The bytes are a literal
+# so that onnx need not be imported to make them.
 OBJECTNESS_FLOOR_DECLARATION = (
     b":\x1dZ\x1b\n\rnpyolox_floor\x12\n\n\x08\x08\x01\x12\x04\n\x02\x08\x01"
 )
@@ -40,9 +41,9 @@ class ModelFile:
         name: The name of the model in messages.
         data: The model in ONNX or ORT format, including any weights from external files.
         paths: The model's file, followed by the files of its external weights.
-        known_layout: The name of the layout (the arrangement of the outputs), if this is one of
-            Megvii's verified releases or the small model that ships with npyolox. Those models need
-            no examination, because their preprocessing is known too: it is Megvii's.
+        known_layout: The name of the model's layout, which says how its outputs are arranged. It
+            is set only for Megvii's official releases and for the small model that ships with
+            npyolox. If it is set, the model is also known to use Megvii's preprocessing.
         original_digests: The SHA-256 of each of ``paths``. It is set only for a model with
             external weights, whose ``data`` differs from its file.
     """

@@ -1,8 +1,8 @@
 """Tools for walking and editing an ONNX graph.
 
-Model recognition uses them to find a network's last convolutions, and `prepare` uses them to make a
-graph faster. onnx is slow to import, so code that is loaded for every detection must import this
-module only inside a function.
+npyolox uses them to find the last convolutions of an unfamiliar model, and the command
+`npyolox prepare` uses them to write a faster copy of a model. onnx is slow to import, so the
+modules that ordinary detection needs must import this module only inside a function.
 """
 
 from __future__ import annotations
@@ -27,8 +27,8 @@ class Graph:
     `to_model` then sorts the nodes and leaves out those that are no longer needed.
 
     Attributes:
-        model: The copy of the model.
-        proto: The graph of that copy.
+        model: The copy of the model, as a ``ModelProto``.
+        proto: The ``GraphProto`` of that copy.
         nodes: The nodes that the model had when it was copied, in their original order.
         producers: For each tensor's name, the node that outputs it. This includes added nodes.
         image_input: The graph's input that takes the image.
@@ -102,8 +102,9 @@ class Graph:
         inputs.
         """
         # This is a depth-first search with an explicit stack, because a network is deeper than
-        # Python's recursion limit. On its first visit, a node is pushed back onto the stack beneath
-        # its inputs. It joins the result on its second visit, when those inputs are done.
+        # Python's recursion limit. Each node is popped twice. The first time, it is pushed again
+        # with its inputs on top of it. The second time, those inputs are done, and the node is
+        # appended to the result.
         ordered_nodes: list[onnx.NodeProto] = []
         visited_ids: set[int] = set()
         stack = [(name, False) for name in reversed(list(names))]
@@ -160,7 +161,7 @@ def make_tensor_runner(
 ) -> Callable[[Array], list[Array]]:
     """Return a function that runs ``proto`` on an input and returns the tensors with these names.
 
-    ``model`` only supplies the session's settings, such as its threads and providers.
+    ``model`` is not run. It only supplies onnxruntime's settings, such as the number of threads.
     """
     graph = Graph(proto)
     graph.set_outputs(tensor_names)
@@ -171,5 +172,5 @@ def _tensors_read_by(node: onnx.NodeProto) -> Iterator[str]:
     """Yield the names of a node's inputs, and of the tensors that its subgraphs read."""
     yield from node.input
     for attribute in node.attribute:
-        for subgraph_node in attribute.g.node:
+        for subgraph_node in attribute.g.node:  # `g` is the attribute's subgraph, or is empty.
             yield from _tensors_read_by(subgraph_node)

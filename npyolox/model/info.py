@@ -1,4 +1,4 @@
-"""`ModelInfo`, the result of model recognition. Users see it as ``Detector.info``."""
+"""`ModelInfo` holds what npyolox has found out about a model. Users see it as ``Detector.info``."""
 
 from __future__ import annotations
 
@@ -31,8 +31,8 @@ class ModelInfo:
         recipe: How a photo becomes the input tensor.
         preset: The post-processing rules that apply when the user names none. For a model that
             was exported with an NMS, they are the rules of that NMS.
-        max_per_class: The most detections per class that the exported NMS kept. It is set only
-            after `prepare` has removed that NMS from the graph.
+        max_per_class: The most detections to keep for each class. It is set only if npyolox has
+            removed an NMS with this limit from the graph, as `prepare` does.
     """
 
     input_shape: Shape
@@ -44,9 +44,10 @@ class ModelInfo:
     preset: Preset = PRESETS["default"]
     max_per_class: int | None = None
     # This says where each fact came from. The keys are "input_shape", "layout", "strides" (which
-    # covers num_classes too), "names" and "recipe". A part of the recipe that is assumed or was
-    # found from photos has its own key.
+    # covers num_classes too), "names" and "recipe". The recipe's parts "channels", "normalization"
+    # and "padding" are keys too, but only if they are assumed or were found from the user's photos.
     provenance: Mapping[str, Provenance] = field(default_factory=dict, compare=False, repr=False)
+    # Each comparison tried two values of one part, such as RGB and BGR, on the user's photos.
     recipe_comparisons: tuple[RecipeComparison, ...] = field(default=(), compare=False, repr=False)
 
     @property

@@ -1,9 +1,12 @@
 """Write a `ModelInfo` into a model's ONNX metadata, and read it back.
 
+A `ModelInfo` says how to run a model. It includes the recipe (how a photo becomes the input
+tensor), the layout (how the outputs are arranged) and the preset (the thresholds and NMS rules).
+
 `npyolox prepare` writes a faster copy of a model, called a prepared model. The copy stores its
 `ModelInfo`, so that loading it needs no trial inferences to work that information out. The metadata
-key ``npyolox`` holds a JSON object with the fields that `ModelInfo` describes. Class names are
-under the key ``names``, where other export scripts put them too.
+key ``npyolox`` holds the fields of the `ModelInfo` as a JSON object. Class names are under the key
+``names``, where other export scripts put them too.
 """
 
 from __future__ import annotations
@@ -38,7 +41,7 @@ def info_to_metadata(info: ModelInfo) -> dict[str, str]:
         "recipe": RECIPES.to_text(info.recipe),
         "preset": PRESETS.to_text(info.preset),
         "max_per_class": info.max_per_class,
-        "assumed": sorted(info.assumed),
+        "assumed": sorted(info.assumed),  # These name the facts that npyolox could not verify.
     }
     metadata = {_INFO_KEY: json.dumps(record)}
     if info.names:
@@ -55,7 +58,9 @@ def info_from_metadata(metadata: Mapping[str, str]) -> ModelInfo | None:
         if record["version"] > FORMAT_VERSION:
             raise InputError(f"it has format version {record['version']}; upgrade npyolox")
         layout = LAYOUTS.resolve(record["layout"])
-        if layout.columns:  # Only a model that still contains its own NMS has columns.
+        if layout.columns:
+            # The outputs are a table of detections, so the graph has already run NMS. This preset
+            # keeps npyolox from suppressing boxes a second time.
             preset = NO_SECOND_NMS
         else:
             preset = PRESETS.resolve(record.get("preset", "default"))

@@ -38,7 +38,7 @@ class ModelInput:
         name: The input's name in the graph.
         dtype: The NumPy name of its data type.
         channels_last: Whether it is NHWC instead of NCHW.
-        has_external_focus: Whether the graph lacks the Focus layer, and so takes
+        has_external_focus: Whether the graph leaves the Focus layer to the caller, and so takes
             ``[B, 12, H/2, W/2]``.
         batch_size: The fixed batch size, or ``None`` if it is dynamic.
         size: The image's (height, width) in pixels, with ``None`` for a dynamic side.
@@ -66,6 +66,7 @@ class ModelInput:
 
         shape = [length if is_fixed_length(length) else None for length in image["shape"]]
         batch_size, second_axis, _, last_axis = shape
+        # The channels are the second axis in NCHW, and the last in NHWC. None is a dynamic axis.
         possible_channel_counts = (3, FOCUS_CHANNELS, None)
         if second_axis not in possible_channel_counts and last_axis not in possible_channel_counts:
             raise _unsupported_inputs_error(inputs)
@@ -109,8 +110,9 @@ class ModelInput:
         if self.batch_size and len(tensor) < self.batch_size:
             tensor = np.resize(tensor, (self.batch_size, *tensor.shape[1:]))
 
-        # PaddleDetection maps its boxes back to the photo. Describing the tensor itself as the
-        # photo makes it return boxes in input pixels, like every other export.
+        # A PaddleDetection graph uses these inputs to scale its boxes back to the original photo.
+        # With a scale of 1 and the tensor's own size, the boxes stay in input pixels, as they do in
+        # every other export.
         paddle_values = {"scale_factor": (1, 1), "im_shape": tensor.shape[2:]}
         feed = {
             name: np.full((len(tensor), 2), paddle_values[name], np.float32)
@@ -118,8 +120,8 @@ class ModelInput:
         }
 
         if self.has_external_focus:
-            # This does the work of Focus, in Megvii's order: top left, bottom left, top right,
-            # bottom right.
+            # This does the work of Focus. The four pixels of each 2x2 block are stacked in the
+            # order of Megvii's original YOLOX: top left, bottom left, top right, bottom right.
             slices = [tensor[..., y::2, x::2] for x in (0, 1) for y in (0, 1)]
             tensor = np.concatenate(slices, axis=1)
         if self.channels_last:

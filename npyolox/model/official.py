@@ -16,7 +16,8 @@ from npyolox.errors import ModelError
 from npyolox.model.file import ModelFile
 
 DEFAULT_MODEL = "yolox-s"
-# This is `shapes`, the small model that ships with npyolox. It detects only generated shapes.
+# This small model ships with npyolox, and users select it by the name "shapes". It detects coloured
+# geometric shapes in generated pictures, and nothing else.
 SHAPES_MODEL = Path(__file__).parents[1] / "assets" / "shapes.onnx"
 RELEASE_URL = "https://github.com/Megvii-BaseDetection/YOLOX/releases/download/0.1.1rc0"
 
@@ -38,7 +39,11 @@ _TEMPORARY_HTTP_STATUSES = (408, 429, 500, 502, 503, 504)
 
 
 def find_model(model: PathLike | bytes) -> ModelFile:
-    """Read a model that is given as ``shapes``, an official name, a path, or its bytes."""
+    """Read a model that is given as the name "shapes", an official name, a path, or its bytes.
+
+    For a model that is given by name, the layout (the arrangement of the outputs) is known. The
+    layout "heads" has one map for each stride, and "megvii" has one row for each anchor.
+    """
     if isinstance(model, bytes | bytearray | memoryview):
         return ModelFile("the model bytes", bytes(model))
     if model == "shapes":
@@ -102,7 +107,7 @@ def _download_with_retries(url: str, destination: Path) -> None:
             if error.response is None or error.response.status_code not in _TEMPORARY_HTTP_STATUSES:
                 raise
         except ChunkedEncodingError:
-            pass
+            pass  # The transfer was interrupted.
         time.sleep(pause)
     downloader(url, str(destination), None)  # Any error of the last attempt reaches the caller.
 

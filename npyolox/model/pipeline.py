@@ -46,7 +46,8 @@ class Pipeline:
         preset: The post-processing rules, with the confidence and IoU thresholds.
         classes: The ids of the classes to keep, or ``None`` to keep all.
         max_det: The most detections to keep for one image.
-        rect: Whether to pad only up to the next multiple of the largest stride.
+        rect: Whether to pad a resized image only up to the next multiple of the largest stride,
+            instead of up to the full input size.
         max_per_class: The most detections to keep for one class of one image.
         class_conf: Confidence thresholds by class id, which replace the preset's threshold.
     """
@@ -77,7 +78,10 @@ class Pipeline:
     def read(
         self, image: ImageLike, channels: str = "rgb", name: str | None = None, packed: bool = False
     ) -> Photo:
-        """Decode an image with `read_photo`, at a reduced size if the recipe allows that."""
+        """Decode an image. If the recipe allows it, a large JPEG is decoded at a reduced size.
+
+        The arguments are passed on to `read_photo`, which describes them.
+        """
         may_reduce = self.info.recipe.decode == "reduced"
         min_long_side = max(self.info.input_shape) if may_reduce else None
         return read_photo(image, channels, name=name, min_long_side=min_long_side, packed=packed)
@@ -85,12 +89,13 @@ class Pipeline:
     def detect(
         self, images: Sequence[Array], threads: int | None = None, tap: Tap = identity_tap
     ) -> list[Detections]:
-        """Detect objects in uint8 RGB ``[H, W, 3]`` images. They must fit in one batch.
+        """Detect objects in uint8 RGB ``[H, W, 3]`` images. They must fit in the model's batch.
 
         Args:
             threads: The number of threads for the inference, instead of the model's default.
-            tap: A callback that receives the ``input`` and the ``outputs``, and then the
-                intermediate results of `postprocess`.
+            tap: A callback that receives the name and the result of each stage, and returns the
+                result to continue with. The stages are ``input``, ``outputs``, and then the steps
+                of `postprocess`.
         """
         results = []
         # With rect, the input size depends on the image. Only equal sizes can share a batch.
@@ -109,13 +114,20 @@ class Pipeline:
         return preprocess(pixels, self.info.input_shape, self.info.recipe, pad_to=padded_shape)
 
     def infer(self, tensor: Array, threads: int | None = None, conf: float = 0) -> list[Array]:
-        """Run the model. One written by `prepare` may skip class scores that cannot reach conf."""
+        """Run the model on a ``[B, 3, H, W]`` tensor.
+
+        ``conf`` is the confidence threshold. It matters only to a model that `npyolox prepare` has
+        optimised, which may skip the class scores of anchors that cannot reach that threshold.
+        """
         with name_model_in_errors(self.model.file.name):
             return self.model.run(tensor, threads, self.objectness_floor(conf))
 
     def objectness_floor(self, conf: float) -> float:
         """Return the objectness logit below which no anchor can reach any class's threshold."""
         lowest_threshold = min([conf, *self.class_conf.values()])
+        # Some exports score a box with the square root of objectness x class probability, so
+        # `product` converts the threshold to a threshold on that product. A class probability is
+        # at most 1, so the objectness alone must reach the converted threshold too.
         return logit_floor(self.info.layout.product(lowest_threshold))
 
     def postprocess(
@@ -134,7 +146,8 @@ class Pipeline:
                 conf=self.class_conf or None,
                 letterboxes=letterboxes,
                 classes=self.classes,
-                # max_det must come after max_per_class. If both are set, both are applied below.
+                # max_det must be applied after max_per_class, which `postprocess` does not know.
+                # If max_per_class is set, the end of this method therefore applies the two limits.
                 max_det=None if self.max_per_class else self.max_det,
                 names=self.info.names or (),
                 layout=self.info.layout,
@@ -161,7 +174,11 @@ class Pipeline:
 
 
 def apply_photo_metadata(detections: Detections, photo: Photo) -> None:
-    """Record the photo's page count, and scale the boxes up if it was decoded at a reduced size."""
+    """Update the detections with what was learnt about the photo while decoding it.
+
+    This records the number of pages in the file, which can be more than one for a TIFF. If the
+    photo was decoded at a reduced size, it also scales the boxes up to the photo's full size.
+    """
     detections.pages = photo.page_count
     if photo.full_shape is not None:
         scale_y, scale_x = np.divide(photo.full_shape, photo.pixels.shape[:2])

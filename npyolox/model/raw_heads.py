@@ -2,8 +2,8 @@
 
 The raw heads are the outputs of YOLOX's last convolutions, before any sigmoid, decoding or NMS.
 Every export contains them, whatever the exporter has added afterwards. If npyolox cannot interpret
-a model's outputs, it reads the raw heads instead. `prepare` makes the raw heads the outputs of the
-model that it writes.
+a model's outputs, it reads the raw heads instead. The command `npyolox prepare`, which writes a
+faster copy of a model, also makes the raw heads the outputs of that copy.
 """
 
 from __future__ import annotations
@@ -25,8 +25,9 @@ _TYPE_CONVERSION_OPS = ("QuantizeLinear", "DequantizeLinear", "Cast")
 
 # A level of the feature pyramid ends in at most three layers: box, objectness and classes.
 _MAX_LAYERS_PER_LEVEL = 3
-# These are the possible channel counts of a level's layers, without the class layer. Megvii has one
-# layer for the box and one for objectness. PaddleDetection predicts both in one layer.
+# These are the possible channel counts of a level's layers, without the class layer. Megvii's YOLOX
+# has a layer of 4 channels for the box and a layer of 1 for objectness. PaddleDetection's has one
+# layer of 5 channels for the two together.
 _BOX_AND_OBJECTNESS_CHANNELS = ((4, 1), (5,))
 
 
@@ -93,8 +94,9 @@ def find_raw_heads(
 ) -> list[RawHeads]:
     """Return every way to read the last convolutions as YOLOX's heads, the most likely first.
 
-    The list is empty if the graph has no such heads. It has several entries for a model with 1 or
-    4 classes, whose class layer is as wide as its objectness or box layer.
+    The box, objectness and class layers are told apart by their channel counts. The list is empty
+    if no such layers are found. It has several entries for a model with 1 or 4 classes, because the
+    class layer then has as many channels as the objectness layer or the box layer.
 
     Args:
         proto: An edited graph to search instead of the graph of ``model``.
@@ -116,17 +118,19 @@ def find_raw_heads(
         ordered_levels = [[level[index] for index in order] for level in levels]
         if _has_yolox_channel_counts(ordered_levels):
             candidates.append(RawHeads(proto, ordered_levels, strides))
-    return sorted(candidates, key=_first_two_layers_share_features, reverse=True)
+    # In YOLOX, the box and objectness layers read the same feature map, and the class layer reads
+    # another. A candidate is therefore more likely if its first two layers share their input.
+    return sorted(candidates, key=_first_two_layers_share_input, reverse=True)
 
 
 def _has_yolox_channel_counts(levels: list[list[HeadLayer]]) -> bool:
-    """Return whether every level has the widths of box, objectness and classes, in that order."""
+    """Return whether the channel counts of every level fit the order box, objectness, classes."""
     channel_counts = {tuple(layer.num_channels for layer in level) for level in levels}
     return len(channel_counts) == 1 and channel_counts.pop()[:-1] in _BOX_AND_OBJECTNESS_CHANNELS
 
 
-def _first_two_layers_share_features(heads: RawHeads) -> bool:
-    """Return whether a level's first two layers read one feature map, as box and objectness do."""
+def _first_two_layers_share_input(heads: RawHeads) -> bool:
+    """Return whether the first two layers of the finest level read the same feature map."""
     first_layer, second_layer = heads.levels[0][:2]
     return first_layer.input_name == second_layer.input_name
 
@@ -149,40 +153,43 @@ def _run_last_convolutions(
 
 
 def _find_last_convolutions(graph: Graph) -> dict[str, str]:
-    """Walk back from the outputs to the nearest convolutions.
+    """Walk from the graph's outputs towards its input, and stop at each convolutional layer.
 
     Returns:
-        The name of each convolution's input, by the name of its output.
+        A dict from the name of each layer's output tensor to the name of its input tensor.
     """
 
     def ends_search(node: onnx.NodeProto) -> bool:
-        # A Shape node may read any earlier tensor, but none of that tensor's values get through.
-        return node.op_type == "Shape" or _convolution_behind(graph, node) is not None
+        # A Shape node outputs only the dimensions of a tensor. Following it could lead to a layer
+        # in the middle of the network, whose values are not predictions.
+        return node.op_type == "Shape" or _convolution_of_layer(graph, node) is not None
 
     input_by_output = {}
     for node in graph.upstream(graph.output_names, stop_at=ends_search):
-        convolution = _convolution_behind(graph, node)
+        convolution = _convolution_of_layer(graph, node)
         if convolution is not None:
             input_by_output[node.output[0]] = convolution.input[0]
     return input_by_output
 
 
-def _convolution_behind(graph: Graph, node: onnx.NodeProto | None) -> onnx.NodeProto | None:
-    """Return the node if it is a convolution, or else the convolution whose layer it completes.
+def _convolution_of_layer(graph: Graph, node: onnx.NodeProto | None) -> onnx.NodeProto | None:
+    """If the node is part of a convolutional layer, return that layer's convolution node.
 
-    Exporters and quantisers write one convolutional layer as several nodes: the convolution itself
-    can be followed by type conversions, by the scaling of an integer result, and by its bias.
+    Exporters and quantisers may write one layer as a chain of nodes, such as ConvInteger -> Cast ->
+    Mul -> Add. The convolution comes first. The nodes after it convert the type, scale an integer
+    result, or add the bias. For a node that is in no such chain, the result is ``None``.
     """
     if node is None or node.op_type in _CONVOLUTION_OPS:
         return node
     if node.op_type not in (*_TYPE_CONVERSION_OPS, "Add", "Mul"):
         return None
-    convolution = _convolution_behind(graph, graph.producers.get(node.input[0]))
+    convolution = _convolution_of_layer(graph, graph.producers.get(node.input[0]))
     if convolution is None:
         return None
     converts_type = node.op_type in _TYPE_CONVERSION_OPS
     scales_integers = convolution.op_type == "ConvInteger"
-    adds_missing_bias = node.op_type == "Add" and len(convolution.input) == 2
+    convolution_lacks_bias = len(convolution.input) == 2  # It has only the features and weights.
+    adds_missing_bias = node.op_type == "Add" and convolution_lacks_bias
     if converts_type or scales_integers or adds_missing_bias:
         return convolution
     return None

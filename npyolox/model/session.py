@@ -47,8 +47,9 @@ _LOG_FATAL_ONLY = 4
 # These are all the models of this process. After a fork, each of them needs new sessions.
 _LIVE_MODELS: weakref.WeakSet[Model] = weakref.WeakSet()
 
-# A process pool unpickles the detector for every task and discards it afterwards. Keeping the most
-# recently unpickled models, by their ids, saves loading the same one for each task.
+# A worker of a process pool unpickles the model for every task, and discards it afterwards. This
+# cache keeps the most recently unpickled models by their ids, so that a worker loads a model into
+# onnxruntime only once.
 _UNPICKLED_MODELS: dict[uuid.UUID, Model] = {}
 _MAX_UNPICKLED_MODELS = 3
 
@@ -94,8 +95,9 @@ class Model:
 
         Args:
             threads: The number of threads for this inference, instead of the default.
-            objectness_floor: A model written by `prepare` may skip the class scores of every cell
-                whose objectness logit is below this value.
+            objectness_floor: A model that `npyolox prepare` has optimised may skip the class scores
+                of every grid cell whose objectness logit is below this value. Other models
+                ignore it.
         """
         session = self._get_session(threads or self.threads)
         try:
@@ -109,6 +111,7 @@ class Model:
         if not all(isinstance(output, np.ndarray) and output.ndim > 0 for output in outputs):
             raise ModelError("not all outputs are arrays, so the model is not YOLOX")
 
+        # If the model's fixed batch size is larger than B, `_make_feed` has added filler images.
         batch_was_padded = len(tensor) < (self.input.batch_size or 0)
         if batch_was_padded:
             return [output[: len(tensor)] for output in outputs]
@@ -151,7 +154,7 @@ class Model:
         return Model(ModelFile(self.file.name, data), self.threads, self.requested_providers)
 
     def remove_from_unpickle_cache(self) -> None:
-        """Let this model be freed as soon as its users drop it, even if it was unpickled."""
+        """Remove this model from `_UNPICKLED_MODELS`, so that the cache does not keep it alive."""
         _UNPICKLED_MODELS.pop(self._id, None)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -180,7 +183,7 @@ class Model:
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads
         options.log_severity_level = _LOG_FATAL_ONLY
-        # By default, idle threads keep a CPU busy while they wait for the next inference.
+        # Without this setting, idle threads keep a CPU busy while they wait for the next inference.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         if profile_prefix:
             options.enable_profiling = True

@@ -1,7 +1,8 @@
 """`TiledPipeline` detects in a large photo by running a `Pipeline` on each of its tiles.
 
-`npyolox.model.tiling` covers the photo with a finest set of small tiles, and with coarser sets of
-larger tiles that are scaled down. This module merges the tiles' detections in three steps:
+`npyolox.model.tiling` covers the photo several times, each time with a set of overlapping tiles.
+The finest set has small tiles, which find small objects. The coarser sets have larger tiles, which
+are scaled down for the model. This module merges the tiles' detections in three steps:
 
 1. Drop each box that touches a seam, which is an edge of its tile inside the photo. The object
    probably continues beyond the seam, and another tile contains all of it.
@@ -34,12 +35,12 @@ from npyolox.photos.images import ImageLike, Photo, read_photo
 from npyolox.stages.taps import Tap, identity_tap
 
 # A box touches a seam if it comes within this many input pixels of it.
-_SEAM_MARGIN = 4
+_SEAM_MARGIN_INPUT_PIXELS = 4
 # Boxes from two tiles show the same object if their IoU is above this value. If the pipeline's own
 # NMS threshold is lower, that threshold is used instead.
 _SAME_OBJECT_IOU = 0.5
-# A box is a fragment if it has more than this IoU with the part of a larger object that the box's
-# tile shows.
+# A tile may show only a part of a large object. A box from that tile is a fragment of the object if
+# its IoU with the visible part is above this value.
 _FRAGMENT_IOU = 0.4
 
 
@@ -78,7 +79,7 @@ class TiledPipeline:
         Args:
             threads: How many tiles to run at once. The default is the model's thread count.
             tap: A callback that receives the intermediate results of every tile. If one is given,
-                the tiles run one after another, and the threads share the work of each.
+                the tiles run one after another, and each inference uses all the threads.
         """
         return [self._detect_in_image(pixels, threads, tap) for pixels in images]
 
@@ -97,9 +98,9 @@ class TiledPipeline:
             tile_results = [self._detect_in_tile(pixels, tile, threads, tap) for tile in tiles]
 
         detections = self._merge(tile_results, tiles, (height, width))
-        preset = self.pipeline.preset
+        preset = self.pipeline.preset  # The preset holds the rules for NMS and for clipping.
         if preset.clip != "none":
-            inset = clip_inset(preset)
+            inset = clip_inset(preset)  # This is 1 to clip at the last pixel, and 0 at the edge.
             detections.xyxy = clip_boxes(detections.xyxy, (height - inset, width - inset))
         return detections[: self.pipeline.max_det]
 
@@ -107,7 +108,8 @@ class TiledPipeline:
         self, pixels: Array, tile: Tile, threads: int | None, tap: Tap
     ) -> Detections:
         """Return the detections that touch no seam of the tile, in the whole photo's pixels."""
-        # Clipping and the limit on the number of detections apply only after the merge.
+        # Clipping and the limit on the number of detections apply only after the merge. `rect`,
+        # which shrinks the input to fit the image, is off because the tile sets the input size.
         tile_pipeline = replace(
             self.pipeline,
             info=replace(self.info, input_shape=tile.input_shape),
@@ -120,6 +122,7 @@ class TiledPipeline:
         offset = np.array([tile.left, tile.top, tile.left, tile.top], detections.xyxy.dtype)
         detections.xyxy = detections.xyxy + offset
 
+        # A coarse tile leaves the small objects to the finer tiles.
         is_large_enough = _longer_sides(detections) >= tile.min_object_size
         image_shape = (pixels.shape[0], pixels.shape[1])
         return detections[is_large_enough & _is_clear_of_seams(detections.xyxy, tile, image_shape)]
@@ -152,7 +155,7 @@ class TiledPipeline:
         return detections[kept]
 
 
-# Streams and clusters accept either kind of pipeline.
+# The code that processes many images accepts either kind of pipeline.
 AnyPipeline = Pipeline | TiledPipeline
 
 
@@ -162,7 +165,9 @@ def _is_clear_of_seams(boxes: Array, tile: Tile, image_shape: Shape) -> Array:
     # Each of the four distances is positive if that side of the box is inside the tile.
     distances = (boxes - tile.xyxy) * (1, 1, -1, -1)
     is_photo_border = np.equal(tile.xyxy, (0, 0, width, height))
-    return np.asarray(((distances > _SEAM_MARGIN * tile.scale) | is_photo_border).all(axis=1))
+    return np.asarray(
+        ((distances > _SEAM_MARGIN_INPUT_PIXELS * tile.scale) | is_photo_border).all(axis=1)
+    )
 
 
 def _is_fragment(
@@ -172,6 +177,7 @@ def _is_fragment(
 
     Args:
         coarse: The detections of all tiles that are not in the finest set.
+        usual_input_side: The longer side of the input size that the model normally runs at.
     """
     tile_start = (tile.left, tile.top, tile.left, tile.top)
     tile_end = (tile.right, tile.bottom, tile.right, tile.bottom)
@@ -181,14 +187,15 @@ def _is_fragment(
     visible_boxes = visible_boxes[overlaps_tile]
 
     # The masks below are [N, M], with a row for each detection and a column for each coarse box.
-    # First case: the tile cuts an object, and the box for the visible part stops short of the seam,
-    # so the seam test has not dropped it. That box may have any class, because a part of an object
-    # can look like something else.
+    # First case: a seam cuts through an object, but the box for the visible part ends before the
+    # seam, so `_is_clear_of_seams` has kept the box. The classes are not compared, because a part
+    # of an object can look like something else.
     is_cut_by_tile = (visible_boxes != coarse.xyxy).any(axis=1)
     is_visible_part = (box_iou(detections.xyxy, visible_boxes) > _FRAGMENT_IOU) & is_cut_by_tile
 
-    # Second case: an object is larger than the model's usual input. The model then returns one or
-    # more boxes of the same class inside it, each nearly as large as that input.
+    # Second case: an object is larger than the model's usual input, so the model cannot predict a
+    # box that is large enough. It returns one or more boxes inside the object instead. They have
+    # the object's class, and each is nearly as large as the usual input.
     usual_input_in_photo_pixels = usual_input_side * tile.scale
     centres = (detections.xyxy[:, None, :2] + detections.xyxy[:, None, 2:]) / 2
     is_inside = ((visible_boxes[:, :2] < centres) & (centres < visible_boxes[:, 2:])).all(axis=2)

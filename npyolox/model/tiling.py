@@ -6,6 +6,9 @@ object that is larger than the overlap may not fit completely into any of those 
 set is therefore coarser: its tiles are larger, and are scaled down for the model. The last tile is
 the whole photo.
 
+A model's input size is either fixed or dynamic. A dynamic model can take a tile of any size, but it
+still has a usual input size, which is the size that it runs at without tiling.
+
 The default size and overlaps were tuned on two 6000x4000 mosaics of COCO photos, and checked on two
 other mosaics. docs/benchmarks.md has the results. The other limits were chosen with the same
 mosaics.
@@ -37,19 +40,19 @@ _MAX_OVERLAP_FOR_DYNAMIC_INPUT = 96
 
 # The tiles of each set are this many times as large as the tiles of the set before.
 _SCALE_STEP_BETWEEN_SETS = 3
-# If the photo is less than this many times as large as a set's tiles, that set is replaced by
-# one tile for the whole photo. More tiles would add seams but little resolution.
+# If the photo is less than this many times as large as a set's tiles, that set is replaced by one
+# tile for the whole photo. Several tiles would cut through objects, and add little resolution.
 _MIN_PHOTO_TO_TILE_RATIO = 1.5
 # An object that is smaller than this fraction of a set's overlap lies completely inside one of that
 # set's tiles, with a margin. Coarser sets therefore leave out objects of that size.
 _UNCUT_FRACTION_OF_OVERLAP = 0.7
 
-# A model does not detect objects that are much larger than its usual input. If the last tile's
-# input is more than this many times the usual size, an extra tile shows the whole photo at the
-# usual size.
+# A model does not detect objects that are much larger than its usual input, even in a larger input.
+# If the input for the whole-photo tile is more than this many times the usual size, an extra tile
+# therefore shows the whole photo again, scaled down to the usual size.
 _MAX_INPUT_ENLARGEMENT = 1.25
-# The extra tile keeps only large objects: those that span more than this fraction of the usual
-# input size when they are measured in the input pixels of the enlarged tile.
+# The extra tile keeps only large objects. An object is large if, in the input of the first
+# whole-photo tile, it spans at least this fraction of the usual input size.
 _LARGE_OBJECT_FRACTION = 0.25
 
 
@@ -149,24 +152,26 @@ class Tiling:
             min_object_size = _UNCUT_FRACTION_OF_OVERLAP * self.overlap * scale
             scale = self._next_scale(image_shape, scale)
 
-        last_tile = tile_set[0]
-        enlargement = max(last_tile.input_shape) / self.usual_input_side
+        whole_photo_tile = tile_set[0]
+        enlargement = max(whole_photo_tile.input_shape) / self.usual_input_side
         if enlargement > _MAX_INPUT_ENLARGEMENT:
-            height, width = last_tile.input_shape
+            height, width = whole_photo_tile.input_shape
             usual_shape = (math.ceil(height / enlargement), math.ceil(width / enlargement))
-            yield last_tile._replace(
+            yield whole_photo_tile._replace(
                 input_shape=round_up_to_stride(usual_shape, self.largest_stride),
                 min_object_size=scale * self.usual_input_side * _LARGE_OBJECT_FRACTION,
             )
 
     def _next_scale(self, image_shape: Shape, scale: float) -> float:
+        """Return the scale of the set that follows the set with this scale."""
         next_scale = scale * _SCALE_STEP_BETWEEN_SETS
+        # At this scale or any larger one, a single tile covers the whole photo.
         whole_photo_scale = float(max(np.divide(image_shape, self.tile_shape)))
         if whole_photo_scale >= _MIN_PHOTO_TO_TILE_RATIO * next_scale:
             return next_scale
         if self.fixed_input_shape:
             return whole_photo_scale
-        # Either scale gives one tile. The larger scale makes a dynamic input smaller, and faster.
+        # A dynamic input is the photo's size divided by the scale, so a larger scale is faster.
         return max(whole_photo_scale, next_scale)
 
     def _tile_set(self, image_shape: Shape, scale: float, min_object_size: float) -> list[Tile]:
@@ -182,9 +187,11 @@ class Tiling:
             tiles.append(Tile(left, top, right, bottom, input_shape, min_object_size))
         return tiles
 
-    def _spans(self, photo_length: int, finest_length: int, scale: float) -> list[tuple[int, int]]:
+    def _spans(
+        self, photo_length: int, finest_tile_length: int, scale: float
+    ) -> list[tuple[int, int]]:
         """Return the (start, stop) of each tile along one axis, evenly spread over the photo."""
-        tile_length = math.ceil(finest_length * scale)
+        tile_length = math.ceil(finest_tile_length * scale)
         overlap = self.overlap * scale
         if photo_length <= tile_length:
             return [(0, photo_length)]

@@ -1,4 +1,7 @@
-"""Tests that class names are read from every supported form, and are checked against the model."""
+"""Tests that class names are read from every supported form, and are checked against the model.
+
+Most tests use "shapes", the small model that ships with npyolox. It has nine classes.
+"""
 
 import json
 from pathlib import Path
@@ -11,8 +14,8 @@ from npyolox.conventions.class_names import COCO_NAMES
 from npyolox.io.names import read_name_lists
 from npyolox.model.official import SHAPES_MODEL
 
-# The built-in "shapes" model has nine classes. The first four names here are easy to misread: YAML
-# would turn "no" into False and "007" into 7, "red car" has a space, and "猫" is not ASCII.
+# The first four names are easy for a parser to misread: YAML would turn "no" into False and "007"
+# into 7, "red car" has a space, and "猫" is not ASCII.
 NAMES = ("no", "red car", "猫", "007", "e", "f", "g", "h", "i")
 
 # The category ids have gaps, as COCO's do, so they cannot serve as class ids.
@@ -42,11 +45,12 @@ TEXT_BY_FILE_NAME = {
 
 @pytest.fixture
 def model_with_unused_classes(tmp_path):
-    """The path of the nine-class shapes model, exported with outputs for 80 classes.
+    """Return the path of a model that has outputs for 80 classes, but detects only the first nine.
 
-    The tests below call this a custom model with 80 outputs. Only nine of the outputs are trained.
+    It imitates a model that was trained on nine custom classes while its class count was left at
+    COCO's 80. "megvii" selects the output format of Megvii's original YOLOX.
     """
-    return derive_model(SHAPES_MODEL, "megvii", tmp_path, 80)
+    return derive_model(SHAPES_MODEL, "megvii", tmp_path, classes=80)
 
 
 @pytest.mark.parametrize("file_name", TEXT_BY_FILE_NAME)
@@ -85,25 +89,25 @@ def test_a_missing_file_is_reported_instead_of_being_used_as_a_class_name(cli):
     assert cli("inspect", "shapes", "--names", "gone.txt").refused("gone.txt", "No such file")
 
 
-def test_a_custom_model_with_80_outputs_names_its_classes_by_number(
+def test_a_model_with_unused_classes_is_not_given_the_coco_names_by_default(
     model_with_unused_classes, scene
 ):
     detections = Detector(model_with_unused_classes)(scene.image)
     assert detections.class_name[0].isdecimal()
 
 
-def test_a_custom_model_with_80_outputs_accepts_names_for_only_its_trained_classes(
+def test_the_unused_classes_of_a_model_need_no_names(
     model_with_unused_classes, scene, shapes_detector
 ):
     detector = Detector(model_with_unused_classes, names=shapes_detector.info.names)
     assert detector(scene.image).summary() == shapes_detector(scene.image).summary()
 
 
-def test_a_custom_model_with_80_outputs_accepts_the_coco_names(model_with_unused_classes):
+def test_a_model_with_unused_classes_accepts_the_coco_names(model_with_unused_classes):
     assert Detector(model_with_unused_classes, names="coco").info.names == COCO_NAMES
 
 
-def test_a_custom_model_with_80_outputs_needs_a_name_for_every_trained_class(
+def test_every_trained_class_of_a_model_needs_a_name(
     model_with_unused_classes,
 ):
     with pytest.raises(InputError, match=r"3 class names for a model with 80.*uses the others"):

@@ -1,5 +1,9 @@
 """Tests of which frames are sampled from short, long and damaged videos.
 
+`sample_video_frames` samples one video. `shuffled_sample` and `expand_to_images` call it to take up
+to 48 frames in total from a list of sources. The ``min_photos`` argument of `shuffled_sample` has
+no effect in these tests, because it applies only to sources without a video.
+
 Each frame of a test video has its number written into its colour, so a sample shows which frames
 were taken.
 """
@@ -77,7 +81,7 @@ def test_frames_are_decoded_only_as_far_as_they_are_requested(decoded_frame_numb
     next(frames)
     assert decoded_frame_numbers == [0]
     list(frames)
-    assert decoded_frame_numbers == list(range(31))
+    assert decoded_frame_numbers == list(range(31))  # The last frame of the sample is number 30.
 
 
 def test_a_truncated_video_is_sampled_over_the_frames_that_remain():
@@ -98,10 +102,10 @@ def test_shuffled_sample_divides_its_frames_among_the_videos(decoded_frame_numbe
     write_numbered_video("a.mkv", 400)
     shutil.copy("a.mkv", "b.mkv")
     assert len(list(shuffled_sample(["a.mkv", "b.mkv"], min_photos=5))) == 48
-    assert len(decoded_frame_numbers) <= 320
+    assert len(decoded_frame_numbers) <= 320  # The limit on decoding is for both videos together.
 
 
-def test_shuffled_sample_and_expand_to_images_keep_the_frames_before_an_undecodable_packet():
+def test_the_frames_before_a_damaged_frame_are_kept():
     # Motion JPEG packets are independent images, so erasing the last packet loses only one frame.
     write_clip("a.avi", [np.zeros((16, 16, 3), np.uint8)] * 10, "mjpeg", "yuvj420p")
     content = bytearray(Path("a.avi").read_bytes())

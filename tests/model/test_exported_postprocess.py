@@ -1,9 +1,14 @@
-"""Models that were exported with their post-processing (decoding, and usually NMS) in the graph.
+"""Tests of models that have their post-processing (decoding, and usually NMS) in the graph.
 
-Such a model must run as it was exported. `prepare` must be able to cut it back to its raw heads,
-which are the outputs of the last convolutions, without changing its detections. A layout describes
-how a model's outputs are arranged, a recipe says how a photo becomes its input, and a preset is a
-set of post-processing rules. The embedded model is `shapes`, which ships with npyolox.
+Such a model must run as it was exported. `prepare`, which writes an optimised copy of a model, must
+be able to remove the post-processing without changing the detections. The copy then ends at the raw
+heads, which are the outputs of the last convolutions.
+
+Most tests start from "shapes", the small model that ships with npyolox, and use `Export` to append
+the nodes that an exporter would add. The `scene` fixture is a generated picture for that model.
+
+A layout describes how a model's outputs are arranged, a recipe says how a photo becomes its input,
+and a preset is a set of post-processing rules.
 """
 
 import numpy as np
@@ -19,7 +24,9 @@ SHAPES_INPUT_SIZE = 256
 SHAPES_NUM_CLASSES = 9
 NANO_INPUT_SIZE = 416
 
-# Each function adds NMS to a model, and returns the outputs in the style of one exporter.
+# Each function adds NMS to a model, and returns the outputs in the style of one exporter, such as
+# PINTO's model zoo or Texas Instruments (ti). The strings list the columns of the output table, in
+# which "item" is the image's index in the batch.
 NMS_EXPORTS = {
     "pinto": lambda export: export.nms_table_outputs("item class score box"),
     "ti": lambda export: export.nms_table_outputs("box score class"),
@@ -33,13 +40,13 @@ EXPORTED_NMS_PRESET = "megvii,labels=all,iou=0.6,clip=edge"
 
 
 def save_export(build_outputs, folder):
-    """Save the embedded model with the outputs that a function builds, and return its path."""
+    """Save the shapes model with the outputs that a function builds, and return its path."""
     export = Export(SHAPES_MODEL)
     return export.save(folder / "exported.onnx", build_outputs(export))
 
 
 def expected_detections(scene, has_square_root_scores):
-    """Return what an export must detect, computed by npyolox from the embedded model's raw heads.
+    """Return what an export must detect, computed by npyolox with the unchanged shapes model.
 
     PaddleDetection's score is the square root of the usual one. A threshold of 0.25 on that score
     equals a threshold of 0.25 squared on the usual score.
@@ -55,7 +62,7 @@ def expected_detections(scene, has_square_root_scores):
 def test_a_model_with_nms_runs_as_exported(exporter, scene, tmp_path):
     detector = Detector(save_export(NMS_EXPORTS[exporter], tmp_path), recipe="megvii")
     expected = expected_detections(scene, has_square_root_scores=exporter == "paddle")
-    value_by_stage = {}
+    value_by_stage = {}  # The `tap` callback stores the result of each stage of detection here.
     assert_detections_close(detector(scene.image, tap=value_by_stage.setdefault), expected)
     assert_detections_close(detector([scene.image] * 2)[1], expected)
     assert detector.info.num_classes == SHAPES_NUM_CLASSES
@@ -78,7 +85,7 @@ def test_prepare_removes_the_nms_and_keeps_the_detections(exporter, scene, tmp_p
 
     detector = Detector(prepared_path)
     assert detector.info.layout.is_raw_heads
-    assert detector.model.input.size == (None, None)
+    assert detector.model.input.size == (None, None)  # The height and width are now dynamic.
     expected = expected_detections(scene, has_square_root_scores=exporter == "paddle")
     assert_detections_close(detector(scene.image), expected)
 
@@ -89,10 +96,11 @@ def test_prepare_removes_the_nms_and_keeps_the_detections(exporter, scene, tmp_p
 
 
 def test_the_commands_accept_a_model_with_nms(real_data, coco_photos, cli):
-    model = real_data / "models/nano-rows7-416.onnx"
+    model = real_data / "models/nano-rows7-416.onnx"  # Its NMS outputs rows of seven columns.
     images = real_data / "coco/images"
     assert cli("profile", coco_photos[0], "-m", model, "--runs", 1).status == 0
     assert cli("vectors", images / "000000183709.jpg", "-m", model, "-o", "kit").status == 0
+    # `grid` draws the predictions of every anchor, which the NMS hides until `prepare` removes it.
     assert cli("grid", coco_photos[0], "-m", model, "-o", "grid.png").refused("npyolox prepare")
     prepare(model, "prepared.onnx")
     for model_path in model, "prepared.onnx":
@@ -100,7 +108,7 @@ def test_the_commands_accept_a_model_with_nms(real_data, coco_photos, cli):
         assert cli("compare", images, "out", "-m", model_path).status == 0
 
 
-def test_a_second_nms_runs_only_if_an_option_asks_for_it(scene, tmp_path):
+def test_npyolox_runs_its_nms_after_the_models_nms_only_if_an_option_asks_for_it(scene, tmp_path):
     def nms_that_keeps_duplicates(export):
         boxes, scores = export.corners_and_scores()
         return [export.nms_table("box score class", boxes, scores, iou=0.95)]
@@ -113,6 +121,8 @@ def test_a_second_nms_runs_only_if_an_option_asks_for_it(scene, tmp_path):
 
 def test_a_paddle_export_without_nms_runs_from_its_raw_heads(scene, tmp_path):
     path = save_export(lambda export: export.paddle(nms=False), tmp_path)
+    # PaddleDetection trains on RGB, so npyolox assumes RGB. These weights are really those of the
+    # shapes model, so detecting needs the recipe "megvii", which is BGR.
     assert Detector(path).info.recipe.channels == "rgb"
     detections = Detector(path, recipe="megvii", preset=EXPORTED_NMS_PRESET)(scene.image)
     assert_detections_close(detections, expected_detections(scene, has_square_root_scores=True))
@@ -154,7 +164,7 @@ def detect_with_onnxruntime(session, photo):
 
 
 @pytest.mark.parametrize(("export_name", "conf"), [("mmdeploy", 0.01), ("rows7", 0.1)])
-def test_a_real_export_and_its_prepared_copy_give_the_same_boxes_as_plain_onnxruntime(
+def test_a_real_export_matches_plain_onnxruntime_before_and_after_prepare(
     real_data, coco_photos, export_name, conf, tmp_path
 ):
     exported_path = real_data / "models" / f"nano-{export_name}-416.onnx"
@@ -168,7 +178,7 @@ def test_a_real_export_and_its_prepared_copy_give_the_same_boxes_as_plain_onnxru
         num_boxes += len(expected)
         for detector in detectors:
             assert_detections_close(detector(photo), expected, box_tol=0.05)
-    assert num_boxes > 20
+    assert num_boxes > 20  # The comparison would prove nothing if the model had found no boxes.
 
 
 def test_an_mmdeploy_person_detector_keeps_its_boxes_and_gets_no_coco_names(real_data):

@@ -1,5 +1,7 @@
 """An official model is downloaded once, checked against its SHA-256, and kept in a cache.
 
+The official models are the YOLOX releases by Megvii, which users select by names like yolox-nano.
+
 No test reaches the internet. A local server stands in for the download site.
 """
 
@@ -31,6 +33,7 @@ class Mirror(NamedTuple):
 def mirror(working_folder, monkeypatch):
     """Serve a small model as yolox-nano, and make npyolox expect the checksum of that model."""
     Path("served").mkdir()
+    # This is the small model that ships with npyolox, with its outputs arranged like Megvii's.
     model_file = derive_model(official.SHAPES_MODEL, "megvii", working_folder).rename(
         "served/yolox_nano.onnx"
     )
@@ -54,7 +57,7 @@ def mirror(working_folder, monkeypatch):
         monkeypatch.setenv("NPYOLOX_MIRROR", f"http://127.0.0.1:{server.server_port}/")
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setitem(official.SHA256_BY_MODEL_NAME, "yolox-nano", file_digest(model_file))
-        monkeypatch.setattr(official, "_RETRY_PAUSE_SECONDS", (0, 0))  # A download has 3 attempts.
+        monkeypatch.setattr(official, "_RETRY_PAUSE_SECONDS", (0, 0))  # Two pauses give 3 attempts.
         yield state
         server.shutdown()
 
@@ -64,6 +67,7 @@ def test_an_official_model_is_downloaded_once_and_its_preprocessing_is_known(mir
         detector = Detector(spelling)
         assert len(detector(scene.image)) == len(scene.xyxy)
     assert mirror.requested_paths == ["/yolox_nano.onnx"]
+    # This text says how npyolox found the recipe, which is its word for the preprocessing.
     assert "official" in detector.info.evidence["recipe"]
 
 
@@ -87,7 +91,8 @@ def test_a_changed_model_in_the_users_folder_is_not_replaced(mirror, cli):
 
 
 def test_a_failed_download_names_the_url_and_the_path_for_the_file(cli, photos, working_folder):
-    # `working_folder` sets the mirror to none://offline, so the default model cannot be fetched.
+    # The `working_folder` fixture sets the download address to none://offline, and the cache to
+    # .cache. The command names no model, so it tries to download the default one, yolox-s.
     cache_path = working_folder / ".cache" / "yolox_s.onnx"
     assert cli("detect", photos).refused("offline/yolox_s.onnx", str(cache_path))
 
@@ -105,7 +110,7 @@ def test_a_download_is_retried_while_the_server_is_busy(mirror, cli):
 
 
 def test_a_download_is_not_retried_if_the_file_is_missing(mirror, cli):
-    assert cli("download", "yolox-tiny").refused("HTTP 404")
+    assert cli("download", "yolox-tiny").refused("HTTP 404")  # The server has only yolox-nano.
     assert len(mirror.requested_paths) == 1
 
 

@@ -1,9 +1,15 @@
 """`Detector.info` records the `Origin` of each fact about a model, and which facts are assumed.
 
 A fact can come from an option, from the model file, or from a probe, which runs the model on
-generated inputs. The recipe says how a photo becomes the input tensor, and the layout says how the
-outputs are arranged. A prepared model is a copy that `prepare` wrote, with these facts in its
-metadata.
+generated inputs. A fact that none of these gives is assumed. `Origin.METADATA` stands for anything
+that the model file states, including the input size that its graph declares.
+
+The recipe says how a photo becomes the input tensor. Three of its parts can be assumed separately:
+"channels", "normalization" and "padding". The layout says how the outputs are arranged. A prepared
+model is a copy that `prepare` wrote, with these facts in its metadata.
+
+The test models are variants of `SHAPES_MODEL`, the nine-class model that ships with npyolox.
+"megvii" names both the layout and the recipe of Megvii's original YOLOX.
 """
 
 from pathlib import Path
@@ -27,6 +33,7 @@ def plain_export(tmp_path):
 
 @pytest.fixture
 def dynamic_size_export(tmp_path):
+    """Return the path of a model that accepts any height and width, and has no metadata."""
     export = Export(SHAPES_MODEL).with_input(shape=[1, 3, "h", "w"])
     return export.save(tmp_path / "dynamic-size.onnx", [export.flat_rows()])
 

@@ -1,11 +1,15 @@
-"""The comparison of recipes on photos, tested with the embedded model and generated photos.
+"""Tests that npyolox finds a model's recipe by trying alternatives on generated photos.
 
-A recipe says how a photo becomes the input tensor. If part of it had to be assumed, npyolox runs
-photos with both possible values and keeps the more confident one.
+A recipe says how a photo becomes the input tensor. A model file does not state it, so npyolox first
+assumes one. For a model that takes values of 0..255, it assumes the recipe "megvii", which is BGR.
+If npyolox is given photos, it runs them as RGB and as BGR, and keeps the order that gives the more
+confident detections. It chooses between the normalisations "unit" (0..1) and "imagenet" in the same
+way. `info.assumed` names what is still unverified. The padding is never verified.
 
-The embedded model, `shapes`, is equally confident about every colour, so it cannot tell RGB from
-BGR. These tests keep only its first class, the red ellipse, and show it red ellipses. With the
-wrong channel order the ellipses look blue, and the confidence falls.
+The tests use `SHAPES_MODEL`, the small model that ships with npyolox. It has classes for shapes in
+several colours, so swapping red and blue changes the class but not the confidence. These tests
+therefore keep only its first class, the red ellipse, and show it red ellipses. With the wrong
+channel order the ellipses look blue, and the confidence falls.
 """
 
 import json
@@ -30,7 +34,7 @@ pytestmark = pytest.mark.usefixtures("working_folder")
 
 def save_red_ellipse_model(channels, normalization="none"):
     """Save a one-class model that expects this channel order and normalisation. Return its path."""
-    export = Export(SHAPES_MODEL, 1).with_expected_input(channels, normalization)
+    export = Export(SHAPES_MODEL, classes=1).with_expected_input(channels, normalization)
     return export.save(Path("model.onnx"), [export.flat_rows()])
 
 
@@ -70,6 +74,7 @@ def test_photos_give_the_normalization(normalization):
     # A single ellipse is found with either normalisation, so this test needs crowded scenes.
     export = Export(SHAPES_MODEL).with_expected_input("rgb", normalization)
     model = export.save(Path("model.onnx"), [export.flat_rows()])
+    # Without photos, npyolox assumes "imagenet" for both of these models.
     assert Detector(model).info.recipe.normalization == "imagenet"
     info = Detector(model, photos=[make_scene(seed).image for seed in range(20)]).info
     assert info.recipe.normalization == normalization
@@ -83,6 +88,7 @@ def test_detect_changes_the_recipe_once_and_later_shards_reuse_it(cli):
     assert (first_shard.status, second_shard.status) == (0, 0)
     assert first_shard.err.count("using --recipe megvii,channels=rgb") == 1
     assert "using --recipe" not in second_shard.err
+    # `compare` runs the model again, and checks the saved results of both shards against it.
     report = compare("photos", "out", "model.onnx")
     assert report.verdict == "agrees"
 
@@ -95,7 +101,7 @@ def test_inspect_reports_the_comparison(cli):
     assert "rgb gives" in report["evidence"]["recipe"]
 
 
-def test_prepare_stores_the_channel_order_as_found_with_photos_and_as_assumed_without():
+def test_prepare_stores_whether_the_channel_order_was_checked_on_photos():
     model = save_red_ellipse_model("rgb")
     prepare(model, "checked.onnx", photos=PHOTOS)
     prepare(model, "unchecked.onnx")
@@ -108,6 +114,8 @@ def test_prepare_stores_the_channel_order_as_found_with_photos_and_as_assumed_wi
 
 def test_a_resumed_job_keeps_the_recipe_that_it_started_with(cli):
     model = save_red_ellipse_model("rgb")
+    # Two photos are too few for a comparison, so the job starts with the assumed BGR. Twenty photos
+    # would reveal RGB, but all the results of one job must have the same recipe.
     for num_photos in (2, 20):
         run = cli("detect", save_photos(num_photos), "-m", model, "-o", "out", "--resume")
         assert run.status == 0
@@ -115,12 +123,14 @@ def test_a_resumed_job_keeps_the_recipe_that_it_started_with(cli):
     assert manifest["settings"]["recipe"] == "megvii"
 
 
-def test_no_comparison_runs_for_a_given_recipe_a_repeated_check_or_too_few_photos(monkeypatch):
+def test_no_comparison_runs_if_the_recipe_is_known_or_the_photos_are_too_few(monkeypatch):
     model = save_red_ellipse_model("rgb")
     with_given_recipe = Detector(model, recipe="megvii")
     already_checked = Detector(model, photos=PHOTOS)
     with_assumed_recipe = Detector(model)
     monkeypatch.setattr(Model, "run", None)  # Any inference is now an error.
+    # `with_photos` copies a detector as if it had been made with `photos=`. A comparison needs at
+    # least five photos.
     assert with_photos(with_given_recipe, PHOTOS).info.recipe.channels == "bgr"
     assert with_photos(already_checked, PHOTOS).info.recipe.channels == "rgb"
     assert with_photos(with_assumed_recipe, PHOTOS[:4]).info.assumed == {"channels", "padding"}
@@ -132,6 +142,7 @@ def test_stopping_early_runs_fewer_photos_and_keeps_a_right_assumption():
     quick = with_photos(detector, RecipeSample(PHOTOS, stop_early=True)).info
     assert quick.recipe.channels == "bgr"
     assert quick.recipe_comparisons[0].num_photos < thorough.recipe_comparisons[0].num_photos
+    # The quick comparison stopped before its result was conclusive.
     assert "channels" in quick.assumed
     assert "channels" not in thorough.assumed
 

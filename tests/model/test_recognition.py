@@ -3,6 +3,10 @@
 The layout is how the outputs are arranged, and the recipe is how a photo becomes the input tensor.
 Most tests take a trained model, rewrite its graph as another exporter would (see exports.py), and
 require the same detections from the rewritten model as from its source.
+
+The models called "shapes" are small ones that detect coloured shapes in generated pictures, and
+`SHAPES_MODEL` is the one that ships with npyolox. The models called "nano" are real YOLOX-Nano
+exports.
 """
 
 import json
@@ -71,24 +75,26 @@ def test_each_layout_is_recognised_and_gives_the_detections_of_its_source(
 ):
     if export_name.startswith("p6") and "416" in source.path.name:
         pytest.skip("a P6 model needs a multiple of 64 as its size, and 416 is not one")
-    # A preset is a set of post-processing rules. The mmdeploy export has its own NMS, which does
-    # not merge overlapping boxes, so it is compared under the megvii preset, which does not either.
+    # A preset is a set of post-processing rules. The default preset averages each kept box with the
+    # boxes that it suppresses. The NMS inside the mmdeploy export does not, so that export is
+    # compared under the preset "megvii", which also leaves the kept boxes unchanged.
     preset = "megvii" if export_name == "mmdeploy" else "default"
     inferences = record_batch_sizes(monkeypatch)
     detector = Detector(derive_model(source.path, export_name, tmp_path), preset=preset, threads=1)
-    assert len(inferences) < 10
+    assert len(inferences) < 10  # These are the inferences that recognising the model took.
     expected_layout, _ = exports.DERIVED_MODELS[export_name]
     assert detector.info.layout == LAYOUTS[expected_layout]
     assert detector.info.recipe.normalization == RECIPES[source.recipe].normalization
 
-    # The position of the padding cannot be measured, so it is assumed from the layout. If that
-    # assumption is wrong for this source, the detections agree only on a photo without padding.
+    # npyolox cannot measure whether the model expects the photo at the top left or in the centre of
+    # its input, so it guesses from the layout. If the guess is wrong for this source model, the
+    # detections agree only on a photo that fills the whole input.
     photo = source.photo
     if detector.info.recipe != RECIPES[source.recipe]:
         photo = stretch(photo, detector.info.input_shape)
     expected = Detector(source.path, recipe=source.recipe, preset=preset, threads=1)(photo)
     assert len(expected) > 2
-    value_by_stage = {}
+    value_by_stage = {}  # The `tap` callback stores the result of each stage of detection here.
     assert_detections_close(detector(photo, tap=value_by_stage.setdefault), expected)
 
     # `postprocess` has no access to the model, and must recognise the layout from the outputs.
@@ -154,6 +160,7 @@ def test_a_low_precision_copy_is_recognised_like_its_source(source, precision, t
     # detections of its int8 copies are not compared.
     if precision == "float16" or "shapes" in source.path.name:
         expected = original(source.photo)
+        # Low precision moves boxes and scores, so it is enough that three quarters roughly match.
         matching = match_detections(expected, detector(source.photo), Tolerance(box=15, score=0.2))
         assert len(matching.missing) <= 0.25 * len(expected)
 
@@ -177,7 +184,7 @@ def test_external_weights_are_loaded_and_an_error_says_if_they_are_missing(
 
 
 def test_metadata_with_the_key_location_is_not_mistaken_for_external_weights(cli, photos):
-    """ONNX stores the file name of external weights under the same key."""
+    """ONNX also uses the key "location" for the file name of external weights."""
     model = onnx.load(SHAPES_MODEL)
     onnx.helper.set_model_props(model, {"location": "Lisbon"})
     onnx.save(model, "model.onnx")
@@ -191,14 +198,14 @@ def test_with_layout_and_recipe_given_loading_takes_one_inference(monkeypatch):
     assert len(inferences) == 1
 
 
-def test_the_embedded_model_loads_without_any_inference_or_assumption(monkeypatch):
+def test_the_model_that_ships_with_npyolox_loads_without_inference_or_assumption(monkeypatch):
     inferences = record_batch_sizes(monkeypatch)
     assert Detector("shapes").info.assumed == set()
     assert len(inferences) == 0
 
 
 def test_a_model_that_ignores_its_input_is_refused_unless_its_recipe_is_given(tmp_path):
-    # These are the logits of a cell without an object: four for the box, objectness, one class.
+    # A cell without an object has four box values, a low objectness logit and a low class logit.
     empty_cell = np.array([0.5, 0.5, 1, 1, -9, -3]).reshape(6, 1, 1)
     output_shapes = [(1, 6, side, side) for side in GRID_SIDES]
     path = write_constant_model(tmp_path / "model.onnx", output_shapes, value=empty_cell)
@@ -221,6 +228,7 @@ def test_outputs_that_fit_two_layouts_equally_well_are_refused():
 def test_inspect_reports_the_facts_with_evidence_and_a_working_detector_call(
     cli, scene, shapes_detector, working_folder
 ):
+    # The layout "scrambled" comes from an exporter that reshapes its maps without transposing them.
     path = derive_model(SHAPES_MODEL, "scrambled", working_folder)
     result = cli("inspect", path, "--json")
     facts = json.loads(result.out)
@@ -232,6 +240,7 @@ def test_inspect_reports_the_facts_with_evidence_and_a_working_detector_call(
     assert "assumed" in facts["evidence"]["recipe"]
     assert "scrambled" in result.err
 
+    # The report includes a line of Python that creates a detector with the facts that were found.
     detector = eval(facts["call"], {"npyolox": npyolox})
     assert_detections_close(detector(scene.image), shapes_detector(scene.image))
     assert facts["call"] in cli("inspect", path).out

@@ -1,6 +1,9 @@
 """A loaded model keeps its weights, and works inside another program's process.
 
 That program may change files, reuse buffers, fork, or run on a machine with a broken GPU setup.
+
+The tests use "shapes", the small model that ships with npyolox. The `photos` fixture writes four
+generated pictures for that model, photos/0.jpg to photos/3.jpg, into a temporary working folder.
 """
 
 import os
@@ -42,8 +45,8 @@ def test_a_detector_keeps_its_weights_when_their_files_are_replaced(
     Path("weights.data").write_bytes(bytes(500_000))
     monkeypatch.chdir("/")
 
-    # A stream uses another number of threads per inference, so it opens a new onnxruntime session.
-    # That session must load the original weights.
+    # `stream` runs several images at once, with fewer threads for each inference. A new thread
+    # count needs a new onnxruntime session, and that session must load the original weights.
     expected = shapes_detector(scene.image)
     for detections in detector.stream([scene.image] * 2):
         assert_detections_close(detections, expected)
@@ -84,7 +87,7 @@ for child_number in range(8):
     child_pid = os.fork()
     if child_pid == 0:
         signal.alarm(20)  # This ends a child that hangs.
-        if child_number % 2 == 0:  # The other children exit without using the detector.
+        if child_number % 2 == 0:  # Odd-numbered children exit without using the detector.
             assert len(detector("photos/1.jpg")) == expected_count
         sys.exit(0)
     _, wait_status = os.waitpid(child_pid, 0)
@@ -137,7 +140,8 @@ def test_gunicorn_can_fork_and_replace_workers_that_share_a_preloaded_detector(p
 
     assert responses == {Detector("shapes")(photo).summary().encode()}
     log = Path("gunicorn.log").read_text()
-    assert log.count("Booting worker") >= 9  # Each worker serves about 20 of the 200 requests.
+    # gunicorn replaces a worker after 20 requests, so the 200 requests need about ten workers.
+    assert log.count("Booting worker") >= 9
     assert "TIMEOUT" not in log
     assert "SIGKILL" not in log
 
@@ -151,6 +155,7 @@ def test_onnxruntime_threads_do_not_busy_wait_after_an_inference(shapes_detector
 def test_a_provider_that_is_listed_but_fails_to_load_is_an_error(
     cli, photos, monkeypatch, provider
 ):
+    # This imitates a GPU build of onnxruntime on a machine that lacks the GPU's libraries.
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [provider])
     result = cli("detect", photos, "-m", "shapes", "--providers", provider)
     assert result.status == 2
@@ -159,6 +164,7 @@ def test_a_provider_that_is_listed_but_fails_to_load_is_an_error(
 
 
 def test_a_model_in_ort_format_runs_but_cannot_be_prepared(cli, shapes_detector, scene):
+    """ORT is onnxruntime's own model format. `prepare` edits a model's graph, which needs ONNX."""
     options = onnxruntime.SessionOptions()
     options.optimized_model_filepath = "model.ort"
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC

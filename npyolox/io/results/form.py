@@ -1,9 +1,9 @@
-"""The ``--form`` option of ``npyolox compare``, which describes the files of a port.
+"""The ``--form`` option of ``npyolox compare``, which describes the format of a port's files.
 
-A port is a user's own implementation of the YOLOX pipeline. The files that a port writes do not
-always show what their numbers mean: four numbers may be two corners, or a corner and a size. The
-user settles such questions with ``--form field=value,...``, which the readers of tables and tensors
-then follow.
+A port is a user's own implementation of the YOLOX pipeline, and ``npyolox compare`` checks its
+results against npyolox's. The files that a port writes do not always show what their numbers mean:
+four numbers may be two corners, or a corner and a size. The user states the meaning with
+``--form field=value,...``, and the code that reads the port's tables and tensors follows it.
 """
 
 from __future__ import annotations
@@ -66,7 +66,8 @@ class PortFormat:
         """Parse ``field=value,...``. Fields that the text does not mention keep their defaults."""
         if not text:
             return cls()
-        # NamedConventions parses "name,field=value,...", so register the defaults under a name.
+        # This reuses the parser of `NamedConventions`, which takes "name,field=value,..." and
+        # changes those fields of the object with that name. Here that object holds the defaults.
         return NamedConventions("form", {"default": cls()}).resolve(f"default,{text}")
 
     def quantization(self, index: int, count: int) -> tuple[float, float]:

@@ -39,8 +39,9 @@ def read_json_results(
 ) -> ResultStream:
     """Recognise the format from the keys of the first object, and return the file's entries.
 
-    ``form`` (the user's description of the columns and boxes) and ``class_names`` are used only if
-    the items are the rows of a table; see `table.read_text_table`.
+    An entry is one parsed item. ``form`` holds the ``--form`` option, in which the user describes
+    the columns and boxes. ``form`` and ``class_names`` are used only if the items are the rows of a
+    table; see `table.read_text_table`.
     """
     if not text.strip() and path.suffix.lower() == ".json":
         raise InputError(f"{path}: not valid JSON: the file is empty; write [] for no detections")
@@ -55,6 +56,7 @@ def read_json_results(
     items = list(_decode_items(text, path, json.JSONDecoder()))
     if not items:  # An empty list is what COCO results look like when nothing was detected.
         return ResultStream("coco", iter([]))
+    # The format name "csv" stands for any table of detections, even one that is stored as JSON.
     return ResultStream("csv", read_item_table(items, path, form, class_names))
 
 
@@ -77,8 +79,9 @@ def _read_entries(
     soon as the object is decoded. For 500,000 COCO detections in a 53 MB file, the process then
     peaks at 219 MB, compared with 331 MB for a plain ``json.load``.
 
-    A malformed object stays a dict and is parsed again when it is yielded. The error is then raised
-    only when the caller reaches that entry, so the caller can report the entry's number.
+    If an object is malformed, the error is ignored during decoding, and the object stays a dict. It
+    is parsed again when its turn comes to be yielded, and this time the error is raised. The caller
+    has counted the entries before it, and so can report which entry is malformed.
     """
 
     def parse_if_entry(json_object: JsonObject) -> ResultEntry | JsonObject:
@@ -124,7 +127,7 @@ def _parse_jsonl_record(record: JsonObject, path: Path) -> ResultEntry:
     if source is not None and not isinstance(source, str):
         raise TypeError(f"the source must be a string or null, got {source!r}")
 
-    flat_rows = array("d")
+    flat_rows = array("d")  # Each detection adds x1, y1, x2, y2, confidence and class id.
     class_names = {}
     for detection in record["detections"]:
         if detection.get("class_name"):
@@ -138,7 +141,7 @@ def _parse_jsonl_record(record: JsonObject, path: Path) -> ResultEntry:
 
 
 def _parse_coco_result(result: JsonObject) -> ResultEntry:
-    """Parse one COCO detection. The row's class column holds the category id."""
+    """Parse one COCO detection. Its category id is stored in place of a class id."""
     left, top, width, height, score, category_id = make_row(
         result["bbox"], result["score"], result["category_id"]
     )

@@ -1,8 +1,8 @@
 """Work out which column of a table holds which value of a detection.
 
-This is the second step of reading a table of detections (see `table`). The columns are taken from
-the ``--form columns=...`` option if the user gave it, otherwise from the header. A table without
-a header must have the default order: x1, y1, x2, y2, confidence, class_id.
+The module `table` calls this one after it has split a file's lines into cells. The column names are
+taken from the command-line option ``--form columns=...`` if the user gave it, and otherwise from
+the header. A table with neither must have the default order: x1, y1, x2, y2, confidence, class_id.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ _COLUMN_ALIASES = {
 
 # The sets of columns that describe a box, in order of preference, and the box format of each set.
 # "auto" means that the names do not determine the format: x and y may be a corner or the centre.
-_BOX_FORM_BY_COLUMNS: dict[tuple[str, ...], BoxFormat] = {
+_BOX_FORMAT_BY_COLUMNS: dict[tuple[str, ...], BoxFormat] = {
     ("x1", "y1", "x2", "y2"): "xyxy",
     ("x1", "y1", "width", "height"): "ltwh",
     ("cx", "cy", "width", "height"): "cxcywh",
@@ -68,15 +68,15 @@ class TableColumns(NamedTuple):
 
 def is_header(first_cells: list[str]) -> bool:
     """Return whether the first line of a table is a header rather than a detection."""
-    # A detection has six numbers, or five if its class is given by name.
+    # A detection has `ROW_LENGTH` (six) numbers, or one fewer if its class is given by name.
     return count_numbers(first_cells) < ROW_LENGTH - 1
 
 
 def map_columns(first_cells: list[str], form: PortFormat, location: str) -> TableColumns:
     """Return the meaning of a table's columns, given the cells of its first line.
 
-    ``form`` holds the user's ``--form`` option. ``location`` names the file and the first line, for
-    error messages.
+    ``form`` holds the ``--form`` option, in which the user may state the column names and the box
+    format. ``location`` names the file and the first line, for error messages.
     """
     if form.columns:
         stated_header = form.columns.split(":")
@@ -91,7 +91,7 @@ def map_columns(first_cells: list[str], form: PortFormat, location: str) -> Tabl
         indices = _indices_in_default_order(first_cells, location)
 
     box_columns = _find_box_columns(indices)
-    box_form = _BOX_FORM_BY_COLUMNS[box_columns] if form.box == "auto" else form.box
+    box_form = _BOX_FORMAT_BY_COLUMNS[box_columns] if form.box == "auto" else form.box
     if box_form == "auto":
         raise InputError(
             f"{location}: x and y may be a corner or the centre; rename the columns to left and "
@@ -126,7 +126,7 @@ def find_known_columns(header: list[str]) -> dict[str, int]:
 
 def _find_box_columns(indices: dict[str, int]) -> tuple[str, ...]:
     """Return the names of the four columns that hold the box, or ``()`` if no set is complete."""
-    for box_columns in _BOX_FORM_BY_COLUMNS:
+    for box_columns in _BOX_FORMAT_BY_COLUMNS:
         if all(name in indices for name in box_columns):
             return box_columns
     return ()
@@ -137,11 +137,12 @@ def _indices_from_header(header: list[str], location: str) -> dict[str, int]:
     indices = find_known_columns(header)
     if "class_name" in indices:
         if "class_id" not in indices:
-            # The row parser in `table` gets the id by finding the name among the model's classes.
+            # The column of names serves as the class_id column too. The row parser in `table`
+            # converts each name to its id, by finding it among the model's class names.
             indices["class_id"] = indices["class_name"]
         elif indices["class_id"] == indices["class_name"]:
-            # "label" is an alias of both columns. Such a column may hold ids rather than names, so
-            # treat it only as the class_id column.
+            # The column is called "label", which is an alias of class_id and of class_name. It may
+            # hold ids rather than names, so treat it only as the class_id column.
             del indices["class_name"]
 
     required = ("confidence", "class_id") if _find_box_columns(indices) else ROW_COLUMN_NAMES
@@ -158,7 +159,7 @@ def _indices_from_header(header: list[str], location: str) -> dict[str, int]:
 
 
 def _indices_in_default_order(first_cells: list[str], location: str) -> dict[str, int]:
-    """Return the indices for a table without a header: an optional photo name, six numbers."""
+    """Return the indices for lines that have six numbers, optionally after a photo's name."""
     has_extra_cells = any(first_cells[ROW_LENGTH:])
     has_source = has_extra_cells and not looks_like_number(first_cells[0])
     names = ("source", *ROW_COLUMN_NAMES) if has_source else ROW_COLUMN_NAMES

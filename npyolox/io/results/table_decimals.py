@@ -2,9 +2,9 @@
 
 The point or comma before the decimals is called the decimal mark. The other of the two characters
 may separate thousands, so a coordinate such as ``1,250`` can mean 1.25 or 1250. The mark is taken
-from a number that can be read in only one way; such a number is said to show the mark. The mark is
-never guessed from the size of the values. The module `table` asks for the mark before it parses
-each batch of lines.
+from an unambiguous number in the same table, such as ``0,5`` or ``1,250.75``. It is never guessed
+from the size of the values. The module `table` parses a file in batches of lines, and asks for the
+mark before each batch.
 """
 
 from __future__ import annotations
@@ -17,7 +17,8 @@ from npyolox.errors import InputError
 from npyolox.io.results.table_lines import TableLine
 from npyolox.io.results.table_numbers import looks_like_number
 
-# In a number of this form, the point or comma can be a decimal mark or a thousands separator.
+# This matches numbers such as 1,250 and 30.125, in which the comma or point can be a decimal mark
+# or a thousands separator. U+2212 is the typographic minus sign.
 _AMBIGUOUS_NUMBER = re.compile(r"[-\u2212]?[1-9]\d{0,2}[.,]\d{3}%?")
 
 
@@ -38,13 +39,13 @@ class DecimalMarkFinder:
     def __init__(self, number_indices: dict[str, int], location_prefix: str) -> None:
         self._number_indices = number_indices
         self._location_prefix = location_prefix
-        self._decimal_mark: str | None = None  # This is None until a number has shown the mark.
+        self._decimal_mark: str | None = None  # This is None until an unambiguous number occurs.
 
     def uses_decimal_comma(self, lines: list[TableLine]) -> bool:
         """Return whether a batch has decimal commas.
 
-        A batch in which no number shows the mark has the mark of the earlier batches. If no batch
-        has shown the mark yet, a point is a decimal point, and a comma raises `InputError`.
+        A batch without an unambiguous number keeps the mark of the earlier batches. If those had no
+        such number either, a point is read as a decimal point, and a comma raises `InputError`.
         """
         self._decimal_mark = self._find_decimal_mark(lines) or self._decimal_mark
         if self._decimal_mark is None:
@@ -52,7 +53,7 @@ class DecimalMarkFinder:
         return self._decimal_mark == ","
 
     def _find_decimal_mark(self, lines: list[TableLine]) -> str | None:
-        """Return the mark that the lines' numbers show, or ``None`` if no number shows one."""
+        """Return the mark of the lines' unambiguous numbers, or ``None`` if there are none."""
         # A confidence never reaches a thousand, so any comma or point in it is a decimal mark.
         confidence_index = self._number_indices["confidence"]
         confidence_characters = "".join(
@@ -80,7 +81,10 @@ class DecimalMarkFinder:
                 )
 
     def _find_cells_with_marks(self, lines: Iterable[TableLine]) -> Iterator[_NumberCell]:
-        """Yield each number that has a point or a comma. `table` reports malformed cells."""
+        """Yield each number that has a point or a comma.
+
+        Cells that are missing or are not numbers are skipped, because `table` reports them later.
+        """
         for line in lines:
             for column_name, index in self._number_indices.items():
                 text = line.cells[index] if index < len(line.cells) else ""

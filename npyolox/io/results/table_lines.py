@@ -1,7 +1,8 @@
 """Turn delimited text, or a list of JSON items, into the lines and cells of a table.
 
-This is the first step of reading a table of detections (see `table`). For text, this step finds
-the delimiter, and skips empty lines and any title above the header.
+The module `table` calls this one first when it reads a table of detections, and then parses the
+cells. For text, this module finds the delimiter, and skips empty lines and any title above the
+header.
 """
 
 from __future__ import annotations
@@ -32,8 +33,8 @@ _SAMPLE_LINES = 50
 _MIN_NUMBERS_IN_DATA_LINE = 3
 _MIN_KNOWN_COLUMNS_IN_HEADER = 2
 
-# A JSON object may hold a box as a list of four numbers, under one of these keys. The key gives
-# the column names of the four numbers.
+# A JSON object may hold a box as a list of four numbers, under one of these keys. Each key maps to
+# the column names that the four numbers get in the table.
 _COLUMNS_OF_JSON_BOX = {
     "box": ("x1", "y1", "x2", "y2"),
     "bbox": ("x1", "y1", "x2", "y2"),
@@ -48,7 +49,7 @@ _COLUMNS_OF_JSON_BOX = {
 
 
 class TableLine(NamedTuple):
-    """A header or a data line. ``number`` is its line or item number in the file, from 1."""
+    """A header or a data line. ``number`` counts the file's lines or JSON items, starting at 1."""
 
     number: int
     cells: list[str]
@@ -118,8 +119,9 @@ def _split_lines(text: str, delimiter: str) -> Iterator[TableLine]:
             if any(cells):
                 yield TableLine(reader.line_num, cells)
     except csv.Error:
-        # Do not raise here, because `_find_delimiter` also tries wrong delimiters. If the delimiter
-        # is right, the row parser in `table` rejects this one-cell line and reports its number.
+        # Yield a placeholder line instead of raising, because `_find_delimiter` also tries wrong
+        # delimiters. If the error occurs with the right delimiter, the row parser in `table`
+        # rejects the placeholder for having only one cell, and reports its line number.
         yield TableLine(reader.line_num, ["unreadable"])
 
 

@@ -9,7 +9,8 @@ from __future__ import annotations
 import re
 
 _TYPOGRAPHIC_MINUS = "\u2212"
-# The apostrophe, the space, the no-break space and the narrow no-break space.
+# These separate thousands whether the decimals follow a point or a comma: the apostrophe, the
+# space, the no-break space and the narrow no-break space.
 _THOUSANDS_SEPARATORS = "' \xa0\u202f"
 
 _NUMBER = re.compile(
@@ -59,10 +60,11 @@ def parse_number(cell: str, decimal_comma: bool) -> float:
 
 def _remove_thousands_separators(text: str, decimal_comma: bool) -> str:
     """Remove the thousands separators, but only if they divide the digits into groups of three."""
-    point_or_comma = "." if decimal_comma else ","
-    separator = f"[{point_or_comma}{_THOUSANDS_SEPARATORS}]"
+    thousands_point_or_comma = "." if decimal_comma else ","
+    separator = f"[{thousands_point_or_comma}{_THOUSANDS_SEPARATORS}]"
     first_group = r"-?[1-9]\d{0,2}"
     later_groups = rf"({separator}\d{{3}})+"
+    # The decimals are optional. They start with the point or comma that is not a separator.
     decimals = rf"(?!{separator})([.,]\d*)?"
     if re.fullmatch(first_group + later_groups + decimals, text):
         return re.sub(separator, "", text)

@@ -24,9 +24,10 @@ def is_label_file(path: Path) -> bool:
 def looks_like_yolo_labels(text: str) -> bool:
     """Return whether the first line of a text is a YOLO label rather than a row of a table.
 
-    A label starts with an integer class id and ends with a fraction, whereas a row of a CSV-like
-    table ends with the class id. A label without a confidence is recognised too, so that
-    `parse_yolo_results` can report that the confidence is missing.
+    A YOLO label starts with an integer class id and ends with a value from 0 to 1. The other format
+    that a text file may have is a table of ``x1 y1 x2 y2 confidence class`` rows, which end with an
+    integer. A label without a confidence is recognised too, so that `parse_yolo_results` can report
+    that the confidence is missing.
     """
     first_line, _, _ = text.lstrip().partition("\n")
     values = first_line.split()
@@ -44,7 +45,10 @@ def read_yolo_folder(folder: Path) -> Iterator[ResultEntry]:
 
 
 def parse_yolo_results(text: str, path: Path) -> list[float]:
-    """Return the rows of one label file as a flat list: cx, cy, w, h, confidence, class id, ..."""
+    """Return the detections of one label file as a flat list, with six numbers for each.
+
+    The order is cx, cy, w, h, confidence, class id, so the class id moves from first to last.
+    """
     flat_rows = []
     for line_number, line in enumerate(text.split("\n"), 1):
         if not line.strip():

@@ -1,12 +1,17 @@
 """Find a model's strides, its number of classes, and the class names.
 
-Each public function is a resolver: it consults one source, and returns ``None`` if that source does
-not say. `recognise` tries them in order. The strides are found together with the class count,
-because the output shapes give both.
+Each public function consults one source of information, and returns ``None`` if that source has no
+answer. `recognise` tries the functions in order. The strides are found together with the class
+count, because the output shapes give both.
 
-A probe runs the model on synthetic images, such as a drawing of a stop sign and a clock. A prepared
-model is one that `prepare` wrote, with these facts in its metadata. The raw heads are the outputs
-of the network's last convolutions.
+The code uses these terms:
+
+- A prepared model is a copy that `npyolox prepare` wrote, with these facts in its metadata.
+  ``request.stored`` holds that metadata, and is ``None`` for any other model.
+- A probe runs the model on synthetic images. ``outputs.anchor_probe`` is a probe that gives the
+  predictions of every anchor. It is ``None`` if an NMS inside the model hides those predictions.
+- The raw heads are the outputs of the network's last convolutions.
+- A layout says how the outputs are arranged, and a recipe how a photo becomes the input tensor.
 """
 
 from __future__ import annotations
@@ -28,16 +33,18 @@ from npyolox.model.recognition.probe import AnchorProbe, anchor_probabilities
 from npyolox.model.recognition.request import KNOWN_FILE, STORED_BY_PREPARE, RecognitionRequest
 from npyolox.model.session import Model
 
-# A model has COCO's classes if it gives the drawn stop sign or clock at least this score. Seven
-# COCO exports gave the sign 0.94 or more and the clock 0.56 or more. A custom model that had kept
-# 80 class outputs found neither.
+# To test for COCO's classes, the probe draws two "street signs": a stop sign and a clock. The model
+# has COCO's classes if it gives either of them at least this score. Seven COCO exports gave the
+# stop sign 0.94 or more and the clock 0.56 or more. A model that had 80 class outputs, but was
+# trained on other classes, found neither.
 _MIN_STREET_SIGN_SCORE = 0.3
 _STREET_SIGN_CLASS_IDS = [COCO_NAMES.index("stop sign"), COCO_NAMES.index("clock")]
 
-# A class that was never trained is almost never an anchor's best class. The classes without a name
-# count as trained if they are the best at more than this fraction of the anchors. The value was
-# chosen, not measured.
-_MAX_ANCHOR_FRACTION_OF_UNUSED_CLASSES = 0.05
+# A user may give fewer names than the model has classes, if the remaining classes were never
+# trained. An untrained class is almost never an anchor's best class. The names are therefore
+# refused if more than this fraction of the anchors have an unnamed class as their best. The value
+# was chosen, not measured.
+_MAX_FRACTION_OF_ANCHORS_WITH_UNNAMED_CLASS = 0.05
 
 Names = tuple[str, ...] | None
 
@@ -69,9 +76,9 @@ def strides_and_count_from_probe(
         detail = "the model's own NMS hides the strides"
         return Fact(StridesAndClassCount((), None), Origin.PROBE, detail)
 
-    arrays = _empty_declared_outputs(anchor_probe.probe.model) or anchor_probe.probe.run_blank()
+    arrays = _placeholder_outputs(anchor_probe.probe.model) or anchor_probe.probe.run_blank()
     heads = anchor_probe.as_heads(arrays)
-    if outputs.layout.columns:
+    if outputs.layout.columns:  # The outputs are a table of detections, so the model has an NMS.
         detail = f"the raw heads have the strides {heads.strides}, but the outputs have no anchors"
         return Fact(StridesAndClassCount((), heads.num_classes), Origin.PROBE, detail)
     detail = f"these strides give the {heads.grid.shape[1]} anchors that the outputs have"
@@ -81,7 +88,11 @@ def strides_and_count_from_probe(
 def names_from_option(
     request: RecognitionRequest, outputs: ResolvedOutputs, info: ModelInfo
 ) -> Fact[Names] | None:
-    """Use the ``names`` option. If it can be read in several ways, prefer one name per class."""
+    """Use the names that the user gave.
+
+    A file of names can sometimes be interpreted in several ways, each giving a list. A list with
+    exactly one name for each class is preferred.
+    """
     if not request.name_lists:
         return None
     complete_lists = [names for names in request.name_lists if len(names) == info.num_classes]
@@ -137,7 +148,11 @@ class _StreetSignScores(NamedTuple):
 
 
 def _best_street_sign_scores(anchor_probe: AnchorProbe, info: ModelInfo) -> _StreetSignScores:
-    """Score the drawing. If it scores low with an assumed normalisation, try the other kind."""
+    """Return the model's scores for the drawn stop sign and clock.
+
+    Low scores can also mean that the input was normalised wrongly. If the normalisation is only
+    assumed, the drawing is therefore run again, with 0..1 instead of ImageNet's or the reverse.
+    """
     scores = _score_street_signs(anchor_probe, info.recipe)
     if scores.indicate_coco or "normalization" not in info.assumed:
         return scores
@@ -165,14 +180,14 @@ def _check_unnamed_classes_are_unused(
     _, class_scores = _street_sign_probabilities(anchor_probe, info.recipe)
     unnamed_fraction = (class_scores.argmax(axis=1) >= num_names).mean()
     if (
-        unnamed_fraction > _MAX_ANCHOR_FRACTION_OF_UNUSED_CLASSES
+        unnamed_fraction > _MAX_FRACTION_OF_ANCHORS_WITH_UNNAMED_CLASS
         or _best_street_sign_scores(anchor_probe, info).indicate_coco
     ):
         raise wrong_name_count_error(num_names, info.num_classes, ", and it uses the others too")
 
 
-def _empty_declared_outputs(model: Model) -> list[Array] | None:
-    """Return empty arrays with the outputs' shapes, if the graph declares every axis length.
+def _placeholder_outputs(model: Model) -> list[Array] | None:
+    """Return uninitialised arrays with the outputs' shapes, if the graph declares those shapes.
 
     Only the shapes are needed to count anchors and classes, so this saves an inference.
     """

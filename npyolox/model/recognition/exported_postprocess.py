@@ -6,13 +6,14 @@ outputs of the last convolutions) with constants that contain one known box, run
 graph, and looks for that box's numbers in the outputs. Which numbers appear, and where, shows the
 order of the columns, the formula of the score, and the rules of the NMS.
 
-Two neighbouring anchors predict the test box, and all other anchors are background:
+Two neighbouring anchors predict the same test box, and all other anchors are background. Together
+they have three scores. From the highest to the lowest, these are:
 
-- The main anchor has a high score for the last class and a slightly lower one for the first class.
-  If both scores reach the outputs, the NMS considers every class of an anchor and not only its
-  best.
-- The duplicate anchor has a still lower score, for the first class only. If neither anchor's score
-  for the first class reaches the outputs, boxes of different classes suppress each other.
+1. The main anchor's score for the last class. Every NMS keeps this one.
+2. The main anchor's score for the first class. If this reaches the outputs too, the NMS considers
+   every class of an anchor, and not only its best class.
+3. The duplicate anchor's score for the first class. If neither this score nor the second reaches
+   the outputs, the NMS is class-agnostic: the box of the last class has suppressed them.
 """
 
 from __future__ import annotations
@@ -53,10 +54,11 @@ class ExportedPostprocess(NamedTuple):
     """What a graph does after its raw heads.
 
     Attributes:
-        score_is_square_root: Whether its score is the square root of objectness x class.
+        score_is_square_root: Whether a score is the square root of objectness x class probability.
         table_layout: The meaning of each output column, if the outputs are a table of detections.
-        nms_preset: The rules of its NMS, if it has one. ``conf`` is the NMS node's threshold.
-        max_per_class: The most boxes per class that its NMS keeps, if it has such a limit.
+        nms_preset: The rules of the graph's NMS, if it has one. A `Preset` is a set of thresholds
+            and NMS rules. Its ``conf`` is the score threshold of the NMS node.
+        max_per_class: The most boxes per class that the NMS keeps, if it has such a limit.
     """
 
     score_is_square_root: bool
@@ -74,7 +76,7 @@ class _NmsSettings(NamedTuple):
 
 
 def analyse_postprocess(model: Model, heads: RawHeads, input_shape: Shape) -> ExportedPostprocess:
-    """Run the graph after the raw heads on the test box, and describe what it did.
+    """Feed the test box to the nodes that follow the raw heads, and describe what they did.
 
     Raises:
         ModelError: If the outputs do not contain the box and its score in any known form.
@@ -89,7 +91,7 @@ def analyse_postprocess(model: Model, heads: RawHeads, input_shape: Shape) -> Ex
         or _contains(outputs, _MAIN_LAST_CLASS_PROBABILITY)
     )
     cxcywh = _decode_test_box(heads)
-    xyxy = _corners_as_rounded_in(outputs, cxcywh)
+    xyxy = _corners_rounded_like_outputs(outputs, cxcywh)
     if not has_score or not _contains_box_in_any_form(outputs, xyxy, cxcywh, input_shape):
         raise ModelError(
             "the last layers have YOLOX's shapes, but the graph does not decode them as YOLOX "
@@ -149,7 +151,7 @@ def _make_test_maps(heads: RawHeads, batch_size: int) -> list[Array]:
     main_anchor = finest_map[:, :, _TEST_ROW, _TEST_COLUMN]
     main_anchor[:, :6] = (tx, ty, tw, th, objectness, _logit(_MAIN_FIRST_CLASS_PROBABILITY))
     main_anchor[:, -1] = _logit(_MAIN_LAST_CLASS_PROBABILITY)
-    # The duplicate is one cell to the right, so an offset of one less gives the same box.
+    # The duplicate anchor is one cell to the right, so its x offset is 1 less for the same box.
     duplicate_anchor = finest_map[:, :, _TEST_ROW, duplicate_column]
     first_class = _logit(_DUPLICATE_FIRST_CLASS_PROBABILITY)
     duplicate_anchor[:, :6] = (tx - 1, ty, tw, th, objectness, first_class)
@@ -175,7 +177,7 @@ def _decode_test_box(heads: RawHeads) -> Array:
     return cxcywh
 
 
-def _corners_as_rounded_in(outputs: list[Array], cxcywh: Array) -> Array:
+def _corners_rounded_like_outputs(outputs: list[Array], cxcywh: Array) -> Array:
     """Return the box's ``[4]`` corners, in whole pixels if the outputs have them that way."""
     exact: Array = cxcywh_to_xyxy(cxcywh[None])[0]
     for corners in (exact, np.floor(exact), exact.round()):
@@ -202,16 +204,18 @@ def _infer_nms_preset(
     def score_survived(class_probability: float) -> bool:
         return _contains(outputs, (_TEST_OBJECTNESS * class_probability) ** score_exponent)
 
-    keeps_every_class = score_survived(_MAIN_FIRST_CLASS_PROBABILITY)
-    keeps_overlapping_classes = keeps_every_class or score_survived(
+    keeps_all_classes_of_an_anchor = score_survived(_MAIN_FIRST_CLASS_PROBABILITY)
+    keeps_overlapping_classes = keeps_all_classes_of_an_anchor or score_survived(
         _DUPLICATE_FIRST_CLASS_PROBABILITY
     )
-    # Rounding turns a float32 such as 0.44999999 back into the number that the exporter was given.
+    # `NO_SECOND_NMS` is npyolox's preset for models that contain an NMS. Here it only supplies the
+    # rules that were not measured, such as clipping. Rounding turns a float32 such as 0.44999999
+    # back into the number that the exporter was given.
     return replace(
         NO_SECOND_NMS,
         conf=round(max(settings.conf, 0), 6),
         iou=round(settings.iou, 6),
-        labels="all" if keeps_every_class else "best",
+        labels="all" if keeps_all_classes_of_an_anchor else "best",
         agnostic=num_classes > 1 and not keeps_overlapping_classes,
     )
 
@@ -228,7 +232,11 @@ def _effective_max_per_class(settings: _NmsSettings, preset: Preset, heads: RawH
 def _find_table_layout(
     outputs: list[Array], expected_values: dict[str, float], batch_size: int
 ) -> Layout | None:
-    """Return the layout in which one row of the outputs has the expected value in each column."""
+    """Return the meaning of the outputs' columns, or ``None`` if they are not a readable table.
+
+    ``expected_values`` holds the test box's corners, score and class, by column name. Each column
+    is identified by which of those values it contains.
+    """
     outputs_with_x1 = [output for output in outputs if _contains([output], expected_values["x1"])]
     if not outputs_with_x1:
         return None
@@ -238,8 +246,8 @@ def _find_table_layout(
     if not has_batch_axis and not is_single_table:
         return None
 
-    # Put all outputs that have one entry per detection side by side. Others, such as a count of
-    # the detections, are not read.
+    # Put all outputs that have one entry per detection side by side. Any other output, such as a
+    # count of the detections, is not read, and is None in `tables`.
     rows_shape = box_output.shape[:-1]
     num_rows = int(np.prod(rows_shape))
     tables = [
@@ -251,6 +259,8 @@ def _find_table_layout(
     if column_names is None:
         return None
 
+    # Build a description such as "x1:y1:x2:y2:score/class/-". A slash separates the outputs, a
+    # colon separates the columns of one output, and a dash marks whatever is not read.
     output_texts = []
     for table in tables:
         if table is None:
@@ -272,8 +282,9 @@ def _name_columns(table: Array, expected_values: dict[str, float]) -> list[str] 
         matching_columns = np.flatnonzero(_is_close(rows_with_score[0], value))
         if len(matching_columns) == 0:
             return None
-        # With one class, the class id and the batch index are both 0. The batch index usually comes
-        # first, so the last match is taken.
+        # Some tables have a column for the image's index in the batch. In a model with one class,
+        # that index and the class id are both 0. The index column usually comes before the class
+        # column, so the last match is taken.
         names[matching_columns[-1]] = name
     return names
 

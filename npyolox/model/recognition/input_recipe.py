@@ -1,9 +1,18 @@
 """Find a model's recipe, which says how a photo becomes the input tensor.
 
-Each ``from_`` function consults one source, and returns ``None`` if that source does not say.
-`recognise` tries them in order. The last source is the probe, which runs the model on images of
-random square blocks. It can measure only whether the model expects values from 0 to 255 or
-normalised values. The rest of the recipe is assumed from the model's likely exporter.
+Each ``from_`` function consults one source of information, and returns ``None`` if that source has
+no answer. `recognise` tries the functions in order.
+
+The last source is the probe, which runs the model on a flat image and on the same image with random
+square blocks added. The model's response is how much the blocks change its box outputs. From the
+responses, the probe estimates which normalisation the model expects:
+
+- ``none`` keeps the pixel values from 0 to 255.
+- ``unit`` scales them to 0..1.
+- ``imagenet`` standardises them with ImageNet's mean and standard deviation.
+
+"Normalised input" below means ``unit`` or ``imagenet``. The probe cannot measure the channel order
+or the padding, so they are assumed to be those of the tool that probably exported the model.
 """
 
 from __future__ import annotations
@@ -23,8 +32,8 @@ from npyolox.model.recognition.request import KNOWN_FILE, STORED_BY_PREPARE, Rec
 from npyolox.stages.heads import box_offsets
 
 
-class _SignalLimits(NamedTuple):
-    """The limits for a signal, which is a measurement that shows whether input is normalised."""
+class _VerdictLimits(NamedTuple):
+    """The two thresholds that turn a measurement into a verdict on whether input is normalised."""
 
     unnormalized_below: float
     normalized_above: float
@@ -36,30 +45,31 @@ class _SignalLimits(NamedTuple):
         return value > self.normalized_above
 
 
-# The first signal is the response to faint blocks: how much they change the box outputs. The blocks
-# are a strong pattern in normalised input, but a quarter of a grey level in 0..255 input. On public
+# The first measurement is the response to faint blocks, whose values are within ±0.25. That is a
+# strong pattern in normalised input, but only a quarter of a grey level in 0..255 input. On public
 # exports, 0..255 models responded with 0.001 to 0.067, and normalised ones with 0.68 to 0.99.
 _FAINT_CONTRAST = 0.25
-_FAINT_RESPONSE_LIMITS = _SignalLimits(0.12, 0.24)
+_FAINT_RESPONSE_LIMITS = _VerdictLimits(0.12, 0.24)
 
-# The second signal is the response to blocks around 0, divided by the response to the same blocks
-# around mid-grey. Mid-grey is far outside the range of normalised input, and saturates a model that
-# expects such input. On public exports, the ratio was 0.1 to 1.4 for 0..255 and 5 to 11 for
-# normalised input.
+# The second measurement is the response to blocks around 0, divided by the response to the same
+# blocks around 128. The value 128 is far outside the range of normalised input, so a model that
+# expects such input saturates and responds less. On public exports, the ratio was 0.1 to 1.4 for
+# 0..255 models, and 5 to 11 for normalised ones.
 _STRONG_CONTRAST = 2
 _MID_GREY = 128
-_SENSITIVITY_RATIO_LIMITS = _SignalLimits(1.5, 3.0)
+_SENSITIVITY_RATIO_LIMITS = _VerdictLimits(1.5, 3.0)
 
-# Very faint blocks separate plain 0..1 input, in which they span two grey levels, from ImageNet
-# normalisation, in which they span half a grey level. The limit applies to the response to very
-# faint blocks, divided by the response to faint blocks. The limit was set on ten networks: four
-# exceeded it at 0..1, and with ImageNet normalisation the highest value was 0.15.
+# If the input is normalised, a third measurement chooses between 0..1 and ImageNet's normalisation.
+# It is the response to very faint blocks, divided by the response to faint blocks. Very faint
+# blocks are two grey levels in 0..1 input, but only half a grey level in ImageNet's, so a high
+# ratio indicates 0..1. The limit was set on ten networks. With 0..1 input, four of them exceeded
+# it. With ImageNet's normalisation, the highest ratio was 0.15.
 _VERY_FAINT_CONTRAST = 0.008
-_MIN_RELATIVE_RESPONSE_FOR_UNIT_INPUT = 0.4
+_MIN_VERY_FAINT_TO_FAINT_RESPONSE_RATIO = 0.4
 
 
 class ResolvedRecipe(NamedTuple):
-    """A recipe, and which of its parts are only assumed, as keys of `RECIPE_PARTS`."""
+    """A recipe, and which of ``channels``, ``normalization`` and ``padding`` are only assumed."""
 
     recipe: Recipe
     assumed_parts: frozenset[str] = frozenset()
@@ -77,7 +87,10 @@ def from_option(
 def from_metadata(
     request: RecognitionRequest, outputs: ResolvedOutputs
 ) -> Fact[ResolvedRecipe] | None:
-    """Use the recipe that `prepare` stored. The parts that `prepare` assumed are still assumed."""
+    """Use the recipe that `npyolox prepare` stored in the metadata when it wrote this model.
+
+    Any part of the recipe that was only assumed at that time is still marked as assumed.
+    """
     if request.stored is None:
         return None
     assumed_parts = request.stored.assumed.intersection(RECIPE_PARTS)
@@ -95,7 +108,7 @@ def from_known_file(
 
 
 def from_probe(request: RecognitionRequest, outputs: ResolvedOutputs) -> Fact[ResolvedRecipe]:
-    """Measure the input scale, and assume the rest of the recipe."""
+    """Measure the normalisation, and assume the rest of the recipe."""
     normalization: Normalization
     if request.model.input.dtype == "uint8":
         normalization, detail = "none", "the input is uint8, so it takes values of 0..255"
@@ -112,25 +125,32 @@ def from_probe(request: RecognitionRequest, outputs: ResolvedOutputs) -> Fact[Re
     else:
         # The probe cannot reliably tell plain 0..1 input from ImageNet normalisation.
         assumed_parts.add("normalization")
+        # Both of these recipes take RGB. "legacy" puts the photo at the top left of the input.
         recipe_name = "centered" if _looks_like_bubbliiiing(request, outputs) else "legacy"
         recipe = replace(RECIPES[recipe_name], normalization=normalization)
     return Fact(ResolvedRecipe(recipe, frozenset(assumed_parts)), Origin.PROBE, detail)
 
 
 def alternative_recipe(recipe: Recipe, part: str) -> Recipe:
-    """Return the recipe with the other channel order, or with the other kind of normalisation."""
+    """Return the recipe with one part changed to its only alternative.
+
+    The part ``channels`` switches between RGB and BGR. The part ``normalization`` switches between
+    ``unit`` and ``imagenet``.
+    """
     if part == "channels":
         return replace(recipe, channels="bgr" if recipe.channels == "rgb" else "rgb")
     return replace(recipe, normalization="imagenet" if recipe.normalization == "unit" else "unit")
 
 
 def _looks_like_bubbliiiing(request: RecognitionRequest, outputs: ResolvedOutputs) -> bool:
-    """Return whether the export outputs plain logits, as bubbliiiing/yolox-pytorch's do.
+    """Return whether the model seems to come from the GitHub repository bubbliiiing/yolox-pytorch.
 
-    That popular implementation of YOLOX trains with the ``centered`` recipe, which puts the photo
-    in the middle of its padding.
+    That popular implementation of YOLOX exports the plain logits of its last convolutions. It
+    trains with the ``centered`` recipe, which puts the photo in the middle of the input.
     """
+    # If npyolox has cut off the end of the graph, the outputs say nothing about the exporter.
     runs_as_exported = outputs.model is request.model
+    # The default `Layout()` describes plain logits in NCHW maps. This comparison ignores the shape.
     has_plain_logits = replace(outputs.layout, arrangement="nchw") == Layout()
     return runs_as_exported and has_plain_logits and outputs.layout.arrangement != "nhwc"
 
@@ -138,7 +158,8 @@ def _looks_like_bubbliiiing(request: RecognitionRequest, outputs: ResolvedOutput
 def _measure_normalization(anchor_probe: AnchorProbe) -> tuple[Normalization, str]:
     """Return the normalisation that the model expects, and a clause with the measurements.
 
-    At least one of the two signals must lie outside its limits, and the two must not disagree.
+    The first two measurements each give a verdict on whether the input is normalised, or no
+    verdict. The model is refused if there is no verdict at all, or if the two verdicts disagree.
     """
     faint_response = _measure_response(anchor_probe, 0, _FAINT_CONTRAST)
     response_at_zero = _measure_response(anchor_probe, 0, _STRONG_CONTRAST)
@@ -167,9 +188,9 @@ def _measure_normalization(anchor_probe: AnchorProbe) -> tuple[Normalization, st
     if anchor_probe.probe.model.file.mentions_operator("QuantizeLinear"):
         return "imagenet", detail
     very_faint_response = _measure_response(anchor_probe, 0, _VERY_FAINT_CONTRAST)
-    relative_response = very_faint_response / max(faint_response, 1e-9)
-    detail += f"; a much fainter pattern has {relative_response:.2f} times the effect"
-    if relative_response > _MIN_RELATIVE_RESPONSE_FOR_UNIT_INPUT:
+    response_ratio = very_faint_response / max(faint_response, 1e-9)
+    detail += f"; a much fainter pattern has {response_ratio:.2f} times the effect"
+    if response_ratio > _MIN_VERY_FAINT_TO_FAINT_RESPONSE_RATIO:
         return "unit", f"{detail}, which suggests plain 0..1"
     return "imagenet", detail
 

@@ -1,7 +1,11 @@
 """Find the (height, width) of the input tensor.
 
-Each resolver below consults one source, and returns ``None`` if that source does not give the size.
-`recognise` tries them in order.
+Each ``from_`` function consults one source of information, and returns ``None`` if that source does
+not give the size. `recognise` tries the functions in order, and then calls `assume_default`.
+
+``request.imgsz`` is the size that the user asked for, if any. ``request.stored`` is the metadata of
+a prepared model, which is an optimised copy that `npyolox prepare` wrote. It is ``None`` for any
+other model.
 """
 
 from __future__ import annotations
@@ -50,12 +54,15 @@ def assume_default(request: RecognitionRequest) -> Fact[Shape]:
 
 
 def fixed_size_error(model: Model, consequence: str) -> InputError:
-    """Return the error for an option that needs a dynamic input size."""
+    """Return the error for an option that needs a dynamic input size, when the size is fixed.
+
+    ``consequence`` is a clause that says what is impossible, such as "imgsz cannot be (320, 320)".
+    """
     is_prepared = info_from_metadata(model.metadata) is not None
-    has_irregular_size = any(
+    has_side_not_divisible_by_stride = any(
         side is not None and side % USUAL_LARGEST_STRIDE != 0 for side in model.input.size
     )
-    if is_prepared or has_irregular_size:
+    if is_prepared or has_side_not_divisible_by_stride:
         advice = "`npyolox prepare` cannot make this size dynamic, so leave that option out"
     else:
         advice = "leave that option out, or try `npyolox prepare`, which makes most sizes dynamic"
@@ -67,6 +74,8 @@ def _fill_dynamic_sides(request: RecognitionRequest, preferred_shape: Shape) -> 
     fixed_height, fixed_width = request.model.input.size
     shape = (fixed_height or preferred_shape[0], fixed_width or preferred_shape[1])
     _check_option_matches(request, shape)
+    # Each side must be a multiple of the largest stride. Only a prepared model's strides are known
+    # at this point, and the shape that it stores needs no check.
     if request.stored is None:
         check_input_shape(shape, USUAL_LARGEST_STRIDE)
     elif shape != request.stored.input_shape:

@@ -1,8 +1,11 @@
 """Checks for outputs that have YOLOX's shapes but would give wrong boxes.
 
 Every check looks at the model's outputs for a blank image, in which a working detector finds
-nothing. The kinds of model that are refused are listed in `UnsupportedModel`. A layout says how the
-outputs are arranged, and `Heads` are the outputs as read with one layout.
+nothing. The kinds of model that are refused are listed in `UnsupportedModel`.
+
+A layout says how the outputs are arranged, and ``layout.activated`` says whether their scores are
+probabilities rather than logits. `Heads` holds the box, objectness and class scores of every
+anchor, as one layout interprets the outputs.
 
 The limits here were chosen to lie far from the values of a working YOLOX, and were not fitted to
 measurements. The tests check them against every supported layout and each unsupported model.
@@ -23,12 +26,13 @@ from npyolox.stages.unsupported import UnsupportedModel
 
 _MAX_PROBABILITY = 1 + MAX_SIGMOID_OVERSHOOT
 
-# To save time, the checks look at no more than this many evenly spaced anchors.
+# To save time, the checks look at no more than this many evenly spaced anchors. The second limit is
+# for the YOLOv5 check, which counts grid cells.
 _MAX_SAMPLED_ANCHORS = 1000
 _MAX_SAMPLED_CELLS = 256
 
 # Outputs contain decoded boxes, in pixels, if they have more than this many distinct values and the
-# largest value is above `_MAX_LOGIT`. Logits and raw offsets stay smaller.
+# largest value is above `_MAX_LOGIT`, which no logit or undecoded box offset reaches.
 _MIN_DISTINCT_PIXEL_VALUES = 16
 _MAX_LOGIT = 32
 # Probabilities are useless if quantisation has left steps larger than this between them.
@@ -43,9 +47,9 @@ _DETECTION_SCORE = 0.1
 # that has been multiplied by objectness is well below it.
 _MIN_BEST_CLASS_PROBABILITY = 0.02
 
-# A YOLOv5 box whose centre is in the middle of its cell has x and y logits near 0, which are
-# probabilities near 0.5. Its objectness on background is low. YOLOX's class channels never show
-# that pattern.
+# On background, YOLOv5 predicts a low objectness, and a box centre near the middle of the cell. The
+# centre's x and y are then near 0 as logits, or near 0.5 after a sigmoid. `_looks_like_yolov5`
+# looks for this pattern in what would be YOLOX's class channels, which never show it.
 _YOLOV5_ANCHORS_PER_CELL = 3
 _YOLOV5_MIN_CENTRE_PROBABILITY = 0.25
 _YOLOV5_MAX_CENTRE_LOGIT = 1
@@ -62,8 +66,9 @@ def refuse_unsupported_values(heads: Heads, blank_outputs: list[Array]) -> None:
     rows = rows[:: len(rows) // _MAX_SAMPLED_ANCHORS + 1]
     _refuse_coarse_quantization(rows)
 
-    # With the sigmoid applied, only the four box columns can leave the range of a probability. If
-    # more columns leave that range, they are taken to be the coordinates of keypoints.
+    # A column of low values within 0..1 is an objectness, and shows that the model applies the
+    # sigmoid. In such a model, only the four box columns can have values outside 0..1. If more
+    # columns do, they are taken to be the coordinates of keypoints.
     is_probability_column = ((rows >= 0) & (rows <= _MAX_PROBABILITY)).all(axis=0)
     is_low_column = np.median(rows, axis=0) < _MAX_BACKGROUND_OBJECTNESS
     has_objectness_probability = (is_probability_column & is_low_column).any()
@@ -77,7 +82,7 @@ def refuse_unsupported_values(heads: Heads, blank_outputs: list[Array]) -> None:
 
 
 def refuse_implausible_candidate(candidate: LayoutCandidate, output_shapes: OutputShapes) -> None:
-    """Raise an error if even the best layout does not make the outputs look like YOLOX's."""
+    """Raise an error if the outputs do not look like YOLOX's even with the best-fitting layout."""
     if _looks_like_yolov5(candidate.heads):
         raise UnsupportedModel.YOLOV5.error("each cell of the outputs contains three boxes")
     if not candidate.is_plausible:
@@ -108,7 +113,10 @@ def refuse_wrong_layout(heads: Heads) -> None:
 
 
 def may_lack_objectness(heads: Heads) -> bool:
-    """Return whether each row may be a box followed by final scores, with no objectness column."""
+    """Return whether the outputs may have class scores that are already multiplied by objectness.
+
+    Each anchor's row is then a box followed by those scores, and has no objectness column.
+    """
     if not heads.layout.has_one_row_per_anchor or not heads.layout.activated:
         return False
     _, class_scores = anchor_probabilities(heads)
@@ -133,10 +141,11 @@ def _refuse_coarse_quantization(rows: Array) -> None:
 def _looks_like_yolov5(heads: Heads) -> bool:
     """Return whether the outputs are YOLOv5's raw maps, which have three anchors in each cell.
 
-    Those maps have the shape of a YOLOX with more classes. The second and the third anchor then
-    appear among the class channels, so this function looks for them there.
+    A YOLOv5 map has 3 * (5 + C) channels, so it has the shape of a YOLOX map with more classes.
+    When it is read as YOLOX's, the "class" channels hold the C classes of the first anchor, and
+    then all 5 + C channels of the second and of the third anchor. This function examines those two.
     """
-    class_values = heads.views[0].classes[0]
+    class_values = heads.views[0].classes[0]  # This is [cells, channels], for the first image.
     channels_per_anchor, remainder = divmod(5 + class_values.shape[1], _YOLOV5_ANCHORS_PER_CELL)
     if remainder != 0 or channels_per_anchor < 6 or heads.layout.boxes != "offsets":
         return False

@@ -1,7 +1,12 @@
 """Find a model's layout, which says how its output tensors are arranged.
 
-Each ``from_`` function is a resolver: it consults one source, and returns ``None`` if that source
-does not say. `recognise` tries them in order. A probe runs the model on synthetic images.
+Each ``from_`` function consults one source of information, and returns ``None`` if that source has
+no answer. `recognise` tries the functions in order. One source is a probe, which runs the model on
+synthetic images. The parameter ``shape`` is always the (height, width) of the model's input.
+
+The outputs are either the predictions of every anchor, or a table of detections from an NMS inside
+the graph. Only the layout of a table has ``columns``. A table gets the preset (the set of
+post-processing rules) `NO_SECOND_NMS`, which keeps npyolox from running its own NMS as well.
 
 Most models are run as they are. If a model's outputs cannot be interpreted, but its graph contains
 YOLOX's raw heads (the outputs of the last convolutions), a copy of the model that ends at those
@@ -45,8 +50,8 @@ class ResolvedOutputs(NamedTuple):
     Attributes:
         model: The user's model, or a copy of it that ends at the raw heads.
         layout: The layout of that model's outputs.
-        anchor_probe: Gives the later resolvers the predictions of every anchor. It is ``None`` if
-            the model's own NMS hides them.
+        anchor_probe: A probe that gives the predictions of every anchor, from which the classes
+            and the preprocessing are found next. It is ``None`` if the model's NMS hides them.
         preset, max_per_class: The default post-processing rules, and the most boxes to keep per
             class. Both are copied into `ModelInfo`.
     """
@@ -59,7 +64,7 @@ class ResolvedOutputs(NamedTuple):
 
 
 def from_metadata(request: RecognitionRequest, shape: Shape) -> Fact[ResolvedOutputs] | None:
-    """Use the layout that `prepare` stored in the model, unless the user has given another."""
+    """Use the layout that `npyolox prepare` stored in the model, unless the user gave another."""
     stored = request.stored
     if stored is None or request.layout not in (None, stored.layout):
         return None
@@ -69,7 +74,7 @@ def from_metadata(request: RecognitionRequest, shape: Shape) -> Fact[ResolvedOut
 
 
 def from_known_file(request: RecognitionRequest, shape: Shape) -> Fact[ResolvedOutputs] | None:
-    """Use the layout of an official model or of `shapes`, unless the user has given another."""
+    """Use the layout of Megvii's releases or npyolox's own model, unless the user gave another."""
     layout_name = request.model.file.known_layout
     if layout_name is None or request.layout not in (None, LAYOUTS[layout_name]):
         return None
@@ -81,10 +86,10 @@ def from_exported_nms(request: RecognitionRequest, shape: Shape) -> Fact[Resolve
     """Read a model that ends with its own NMS, and so outputs a table of detections."""
     model = request.model
     if request.layout is not None:
-        outputs_a_table = bool(request.layout.columns)
+        returns_detection_table = bool(request.layout.columns)
     else:
-        outputs_a_table = model.file.mentions_operator("NonMaxSuppression")
-    if not outputs_a_table:
+        returns_detection_table = model.file.mentions_operator("NonMaxSuppression")
+    if not returns_detection_table:
         return None
 
     raw_heads = _find_raw_heads(model, shape)
@@ -93,7 +98,9 @@ def from_exported_nms(request: RecognitionRequest, shape: Shape) -> Fact[Resolve
             advice = "it may be a keypoint model or another detector, which needs its own tools"
         else:
             advice = "use the .onnx file that it was made from"
-        return _table_by_shapes(request, shape, f"no YOLOX heads come before the NMS; {advice}")
+        return _resolve_table_from_shapes(
+            request, shape, f"no YOLOX heads come before the NMS; {advice}"
+        )
 
     from npyolox.model.recognition.exported_postprocess import analyse_postprocess
 
@@ -101,11 +108,12 @@ def from_exported_nms(request: RecognitionRequest, shape: Shape) -> Fact[Resolve
         postprocess = analyse_postprocess(model, raw_heads, shape)
     except ModelError as error:
         # The analysis writes a test box into the raw heads and looks for it in the outputs.
-        # Quantisation or a high threshold can remove that box even in a valid model.
-        fact = _table_by_shapes(request, shape, str(error))
+        # Quantisation or a high threshold can remove that box even in a valid model, so the model
+        # is not refused yet. The default `Layout()` is the layout of raw heads.
+        fact = _resolve_table_from_shapes(request, shape, str(error))
         anchor_probe = AnchorProbe(_probe_raw_heads(model, shape, raw_heads), Layout())
         return replace(fact, value=fact.value._replace(anchor_probe=anchor_probe))
-    return _table_by_analysis(request, shape, raw_heads, postprocess)
+    return _resolve_table_from_analysis(request, shape, raw_heads, postprocess)
 
 
 def from_option(request: RecognitionRequest, shape: Shape) -> Fact[ResolvedOutputs] | None:
@@ -140,8 +148,10 @@ def from_probe(request: RecognitionRequest, shape: Shape) -> Fact[ResolvedOutput
         raw_heads = _find_raw_heads(model, shape)
         if raw_heads is None:
             raise
-        return _raw_heads_fact(model, shape, raw_heads, "the outputs match no layout")
+        return _fall_back_to_raw_heads(model, shape, raw_heads, "the outputs match no layout")
 
+    # Several layouts may fit the shapes. The first check does not depend on the channel order, so
+    # it reads the outputs with the most common of those layouts.
     most_common_structure = matching_structures(output_shapes, shape)[0]
     output_checks.refuse_unsupported_values(
         view_as_heads(most_common_structure, blank_outputs), blank_outputs
@@ -157,7 +167,9 @@ def from_probe(request: RecognitionRequest, shape: Shape) -> Fact[ResolvedOutput
                     f"outputs of shape {format_shapes(output_shapes)} contain boxes and final "
                     "scores, and the graph has no YOLOX heads"
                 )
-            return _raw_heads_fact(model, shape, raw_heads, "the outputs contain no objectness")
+            return _fall_back_to_raw_heads(
+                model, shape, raw_heads, "the outputs contain no objectness"
+            )
 
     layout = candidate.heads.layout
     outputs = ResolvedOutputs(model, layout, AnchorProbe(probe, layout))
@@ -167,7 +179,10 @@ def from_probe(request: RecognitionRequest, shape: Shape) -> Fact[ResolvedOutput
 def run_from_raw_heads(
     model: Model, shape: Shape, raw_heads: RawHeads, postprocess: ExportedPostprocess
 ) -> ResolvedOutputs:
-    """Return a copy of the model that ends at its raw heads, with the rules of any removed NMS."""
+    """Return a copy of the model that ends at its raw heads.
+
+    If that removes an NMS, the result has the rules of that NMS, so that npyolox can apply them.
+    """
     probe = _probe_raw_heads(model, shape, raw_heads)
     layout = Layout(root=postprocess.score_is_square_root)
     preset = PRESETS["default"]
@@ -186,7 +201,7 @@ def _with_known_layout(model: Model, shape: Shape, layout: Layout) -> ResolvedOu
     return ResolvedOutputs(model, layout, AnchorProbe(Probe(model, shape), layout))
 
 
-def _raw_heads_fact(
+def _fall_back_to_raw_heads(
     model: Model, shape: Shape, raw_heads: RawHeads, reason: str
 ) -> Fact[ResolvedOutputs]:
     from npyolox.model.recognition.exported_postprocess import analyse_postprocess
@@ -196,10 +211,10 @@ def _raw_heads_fact(
     return Fact(outputs, Origin.PROBE, _describe_use_of_raw_heads(reason))
 
 
-def _table_by_analysis(
+def _resolve_table_from_analysis(
     request: RecognitionRequest, shape: Shape, raw_heads: RawHeads, postprocess: ExportedPostprocess
 ) -> Fact[ResolvedOutputs]:
-    """Use the columns that `analyse_postprocess` identified, or the raw heads if it found none."""
+    """Use the table's columns as `analyse_postprocess` identified them, or else the raw heads."""
     found_layout = postprocess.table_layout
     if request.layout and found_layout and request.layout != found_layout:
         raise ModelError(
@@ -222,12 +237,13 @@ def _table_by_analysis(
     return Fact(outputs, Origin.PROBE, detail)
 
 
-def _table_by_shapes(
+def _resolve_table_from_shapes(
     request: RecognitionRequest, shape: Shape, analysis_failure: str
 ) -> Fact[ResolvedOutputs]:
-    """Use the given layout, or else mmdeploy's, for a table whose columns could not be analysed.
+    """Choose a layout for a table whose columns `analyse_postprocess` could not identify.
 
-    Only mmdeploy's table can be identified by its shapes alone.
+    The user's layout is used if there is one. Otherwise the layout of the exporter MMDeploy is
+    tried, because no other exporter's table can be identified by its shapes alone.
     """
     layout = request.layout or LAYOUTS["mmdeploy"]
     blank_outputs = Probe(request.model, shape).run_blank()
@@ -256,8 +272,9 @@ def _check_outputs_have_anchors(output_shapes: OutputShapes, input_shape: Shape)
 def _graph_confirms_no_objectness(model: Model, raw_heads: RawHeads | None, heads: Heads) -> bool:
     """Return whether the graph shows that the output rows have no objectness column.
 
-    In such rows, the first class is mistaken for objectness, so the rows appear to have one class
-    fewer than the raw heads.
+    The caller already suspects this from the output values. In such rows, the first class is
+    mistaken for objectness, so ``heads`` (the outputs as they were read) has one class fewer than
+    the raw heads. An ONNX graph without any YOLOX heads also counts as a confirmation.
     """
     if not model.file.is_onnx:
         return False

@@ -33,6 +33,7 @@ class Probe:
     ) -> None:
         self.model = model
         self.input_shape = input_shape
+        # The keys are (grey, contrast), so the key of the blank input is (0, 0).
         self._block_outputs: dict[tuple[float, float], list[Array]] = {}
         self._street_sign_outputs: dict[Recipe, list[Array]] = {}
         if blank_outputs:
@@ -55,7 +56,10 @@ class Probe:
         return self._block_outputs[grey, contrast]
 
     def run_street_signs(self, recipe: Recipe) -> list[Array]:
-        """Return the outputs for a drawn stop sign and clock, preprocessed by ``recipe``."""
+        """Return the outputs for a drawing of two "street signs": a stop sign and a clock.
+
+        ``recipe`` says how the drawing is resized, padded and normalised.
+        """
         from npyolox.scenes import make_street_signs
 
         if recipe not in self._street_sign_outputs:
@@ -66,7 +70,10 @@ class Probe:
 
 
 class AnchorProbe(NamedTuple):
-    """A probe of a model that outputs every anchor, with the arrangement of those outputs."""
+    """A probe whose model outputs the predictions of every anchor, before any NMS.
+
+    ``layout`` says how those predictions are arranged in the output tensors.
+    """
 
     probe: Probe
     layout: Layout
@@ -78,9 +85,10 @@ class AnchorProbe(NamedTuple):
 
 def anchor_probabilities(heads: Heads) -> tuple[Array, Array]:
     """Return the first image's ``[A]`` objectness and ``[A, C]`` class scores as probabilities."""
+    # Each view holds a range of consecutive anchors, such as those of one stride.
     objectness = np.concatenate([view.objectness[0] for view in heads.views], dtype=np.float32)
     class_scores = np.concatenate([view.classes[0] for view in heads.views], dtype=np.float32)
-    if heads.layout.activated:
+    if heads.layout.activated:  # The model has already applied the sigmoid.
         return objectness, class_scores
     return sigmoid(objectness), sigmoid(class_scores)
 

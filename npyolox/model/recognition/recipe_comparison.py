@@ -1,10 +1,15 @@
-"""Use the user's photos to check the parts of a recipe that recognition had to assume.
+"""Check npyolox's assumptions about a model's preprocessing on the user's photos.
 
-A recipe says how a photo becomes the input tensor. An ONNX file does not say, for example, whether
-its model expects RGB or BGR. A model gives more confident detections with the recipe that it was
-trained with, so the right recipe can be found without labels. Each photo is run with the assumed
-recipe and with one alternative, until one of them is clearly better. The normalisation is checked
-in the same way.
+A recipe says how a photo becomes the input tensor. An ONNX file does not state its recipe, so
+npyolox may have to assume two parts of it: the channel order (RGB or BGR) and the normalisation
+(0..1 or ImageNet's).
+
+A model gives more confident detections with the recipe that it was trained with, so the right
+recipe can be found without labels. One part is checked at a time. Photos are run with the assumed
+recipe and with an alternative that differs in that part, until one recipe is clearly better.
+
+The measure of "better" is called evidence here. The evidence that a photo gives for a recipe is the
+sum of the confidences of its detections, each raised to the power `_CONFIDENCE_EXPONENT`.
 """
 
 from __future__ import annotations
@@ -32,38 +37,37 @@ from npyolox.photos.images import ImageLike, read_photo
 # The limits in this module were tuned on 79 COCO photos with five models. With them, no recipe was
 # changed wrongly on 200 random subsets of those photos.
 
-# A photo's score is the sum of its detections' confidences, each raised to this power. On
-# custom-trained models, the fourth power separated the recipes better than the square.
+# On custom-trained models, the fourth power separated the recipes better than the square.
 _CONFIDENCE_EXPONENT = 4
 _POSTPROCESSING_RULES = Preset(conf=0.1)
 
-# A difference is conclusive if it is at least this many standard errors.
+# A difference in total evidence is conclusive if it is at least this many standard errors.
 _CONCLUSIVE_STANDARD_ERRORS = 2.2
-# The alternative must also score this many times as high as the assumed recipe. The smallest ratio
-# that was measured in favour of a correct recipe is 1.14.
-_MIN_SCORE_RATIO = 1.08
-# N photos give at most sqrt(N) standard errors, so fewer photos than this can never be conclusive.
+# To replace the assumed recipe, the alternative must also have this many times as much evidence.
+# The smallest ratio that was measured in favour of a correct recipe is 1.14.
+_MIN_EVIDENCE_RATIO = 1.08
+# With N photos, the difference is at most sqrt(N) standard errors. Four photos give at most 2, and
+# so can never be conclusive.
 _MIN_PHOTOS = 5
 _MAX_PHOTOS = 80
 
-# With `RecipeSample.stop_early`, the comparison also ends if the assumed recipe is ahead by this
-# many standard errors, if it is ahead at all after this many photos, or if this many photos in a
-# row contain no new object.
-_EARLY_STOP_STANDARD_ERRORS = 1.5
-_EARLY_STOP_PHOTOS = 32
-_EARLY_STOP_UNINFORMATIVE_PHOTOS = 12
-# A photo contains no new object if its two scores add up to this value or less.
-_MAX_UNINFORMATIVE_SCORE = 0.01
+# With `RecipeSample.stop_early`, the comparison also ends in each of these three cases.
+_EARLY_STOP_STANDARD_ERRORS = 1.5  # The assumed recipe is ahead by this many standard errors.
+_EARLY_STOP_PHOTOS = 32  # The assumed recipe is ahead at all after this many photos.
+_EARLY_STOP_UNINFORMATIVE_PHOTOS = 12  # This many photos in a row were uninformative.
+# A photo is uninformative if its evidence for the two recipes adds up to this value or less.
+_MAX_UNINFORMATIVE_EVIDENCE = 0.01
 # The variance starts at this value, so that tiny but consistent differences are not conclusive.
 _INITIAL_VARIANCE = 0.01
 
-# A fixed camera shows the same object in many photos, and that object must count only once. A
-# detection is a repeat if its IoU with a confident detection from an earlier photo is high. These
-# are the limits for that confidence and that IoU.
+# A fixed camera shows the same object in many photos, and that object must count only once.
+# Detections above this confidence are therefore remembered. A detection in a later photo is ignored
+# if it has the class of a remembered one, and their IoU is above `_SAME_OBJECT_IOU`.
 _MIN_REMEMBERED_CONFIDENCE = 0.3
 _SAME_OBJECT_IOU = 0.6
 
-# A photo is greyscale if red and blue differ by less than this on average, on a scale of 0 to 255.
+# A greyscale photo is the same in RGB and in BGR, so it cannot show the channel order. A photo is
+# greyscale if red and blue differ by less than this on average, on a scale of 0 to 255.
 _MAX_GREYSCALE_DIFFERENCE = 2
 # That average is taken over at most this many rows and columns.
 _GREYSCALE_SAMPLE_SIZE = 64
@@ -74,12 +78,13 @@ class RecipeSample:
     """The photos to compare recipes on, and how to run the comparison.
 
     Attributes:
-        sources: Images, and the paths of photos and videos. A fixed sample of them is used.
+        sources: Images, and the paths of photos and videos. A repeatable random sample is used.
         workers: How many inferences may run at once. The default is the model's thread count.
         stop_early: Whether to stop as soon as a change of recipe is unlikely. This is faster, but
             a correct assumption then often remains marked as assumed.
-        find_earlier_recipe: Returns the recipe that an earlier part of the same job used with
-            this model, if there was one. That recipe is then used without a comparison.
+        find_earlier_recipe: For a job that is resumed or is split into shards, this returns the
+            recipe that an earlier run of the job used with this model, if there was such a run.
+            That recipe is then used without a comparison.
     """
 
     sources: Sequence[ImageLike]
@@ -107,10 +112,10 @@ def resolve_assumed_recipe(pipeline: Pipeline, sample: RecipeSample) -> ModelInf
 
     for part in assumed_parts:
         alternative = alternative_recipe(info.recipe, part)
-        scores = _score_both_recipes(pipeline, info.recipe, alternative, sample)
-        if scores.num_photos == 0:
+        paired_test = _run_both_recipes(pipeline, info.recipe, alternative, sample)
+        if paired_test.num_photos == 0:
             continue
-        comparison = _summarize(scores, part, info.recipe, alternative)
+        comparison = _summarize(paired_test, part, info.recipe, alternative)
         info = replace(
             info,
             recipe=alternative if comparison.changed else info.recipe,
@@ -121,8 +126,8 @@ def resolve_assumed_recipe(pipeline: Pipeline, sample: RecipeSample) -> ModelInf
 
 
 @dataclass
-class _PairedScores:
-    """The running totals of a paired test between the assumed recipe and its alternative."""
+class _PairedTest:
+    """A paired statistical test of the evidence for the assumed recipe and for its alternative."""
 
     assumed_total: float = 0
     alternative_total: float = 0
@@ -131,26 +136,26 @@ class _PairedScores:
     num_photos: int = 0
     uninformative_streak: int = 0
 
-    def add_photo(self, assumed_score: float, alternative_score: float) -> None:
-        self.assumed_total += assumed_score
-        self.alternative_total += alternative_score
-        self.variance += (alternative_score - assumed_score) ** 2
+    def add_photo(self, assumed_evidence: float, alternative_evidence: float) -> None:
+        self.assumed_total += assumed_evidence
+        self.alternative_total += alternative_evidence
+        self.variance += (alternative_evidence - assumed_evidence) ** 2
         self.num_photos += 1
-        if assumed_score + alternative_score > _MAX_UNINFORMATIVE_SCORE:
+        if assumed_evidence + alternative_evidence > _MAX_UNINFORMATIVE_EVIDENCE:
             self.uninformative_streak = 0
         else:
             self.uninformative_streak += 1
 
     @property
     def z_score(self) -> float:
-        """The difference in standard errors. It is positive if the alternative scores higher."""
+        """The difference in standard errors. It is positive if the alternative is ahead."""
         return float((self.alternative_total - self.assumed_total) / self.variance**0.5)
 
     @property
     def alternative_wins(self) -> bool:
         return (
             self.z_score >= _CONCLUSIVE_STANDARD_ERRORS
-            and self.alternative_total >= _MIN_SCORE_RATIO * self.assumed_total
+            and self.alternative_total >= _MIN_EVIDENCE_RATIO * self.assumed_total
         )
 
     @property
@@ -166,9 +171,9 @@ class _PairedScores:
         )
 
 
-def _score_both_recipes(
+def _run_both_recipes(
     pipeline: Pipeline, assumed: Recipe, alternative: Recipe, sample: RecipeSample
-) -> _PairedScores:
+) -> _PairedTest:
     """Run sampled photos with both recipes, until there is a result or no photos are left."""
     assumed_pipeline = _pipeline_with_recipe(pipeline, assumed)
     alternative_pipeline = _pipeline_with_recipe(pipeline, alternative)
@@ -176,38 +181,38 @@ def _score_both_recipes(
     threads = max(pipeline.model.threads // num_workers, 1)
     compares_channels = assumed.channels != alternative.channels
 
-    scores = _PairedScores()
+    paired_test = _PairedTest()
     earlier_detections: list[Detections] = []
     images = shuffled_sample(sample.sources, _MIN_PHOTOS)
     with ThreadPoolExecutor(num_workers, "npyolox") as pool:
         for pixels in _read_usable_photos(images, max(pipeline.info.input_shape)):
             if compares_channels and _is_greyscale(pixels):
-                scores.uninformative_streak += 1
+                paired_test.uninformative_streak += 1
             else:
                 assumed_task = pool.submit(assumed_pipeline.detect, [pixels], threads)
                 alternative_task = pool.submit(alternative_pipeline.detect, [pixels], threads)
                 (with_assumed,) = assumed_task.result()
                 (with_alternative,) = alternative_task.result()
-                scores.add_photo(
-                    _score_new_objects(with_assumed, earlier_detections),
-                    _score_new_objects(with_alternative, earlier_detections),
+                paired_test.add_photo(
+                    _evidence_from_new_objects(with_assumed, earlier_detections),
+                    _evidence_from_new_objects(with_alternative, earlier_detections),
                 )
                 for detections in (with_assumed, with_alternative):
                     is_confident = detections.confidence > _MIN_REMEMBERED_CONFIDENCE
                     earlier_detections.append(detections[is_confident])
 
-            if scores.is_conclusive or scores.num_photos >= _MAX_PHOTOS:
+            if paired_test.is_conclusive or paired_test.num_photos >= _MAX_PHOTOS:
                 break
-            if sample.stop_early and scores.change_is_unlikely:
+            if sample.stop_early and paired_test.change_is_unlikely:
                 break
-    return scores
+    return paired_test
 
 
 def _summarize(
-    scores: _PairedScores, part: str, assumed: Recipe, alternative: Recipe
+    paired_test: _PairedTest, part: str, assumed: Recipe, alternative: Recipe
 ) -> RecipeComparison:
-    ratio = (scores.alternative_total + 1e-9) / (scores.assumed_total + 1e-9)
-    if scores.alternative_wins:
+    ratio = (paired_test.alternative_total + 1e-9) / (paired_test.assumed_total + 1e-9)
+    if paired_test.alternative_wins:
         chosen, rejected = alternative, assumed
     else:
         chosen, rejected = assumed, alternative
@@ -216,11 +221,11 @@ def _summarize(
         part=part,
         chosen=getattr(chosen, part),
         rejected=getattr(rejected, part),
-        changed=scores.alternative_wins,
-        is_conclusive=scores.is_conclusive,
-        num_photos=scores.num_photos,
+        changed=paired_test.alternative_wins,
+        is_conclusive=paired_test.is_conclusive,
+        num_photos=paired_test.num_photos,
         confidence_ratio=ratio,
-        standard_errors=abs(scores.z_score),
+        standard_errors=abs(paired_test.z_score),
     )
 
 
@@ -247,8 +252,10 @@ def _is_greyscale(pixels: Array) -> bool:
     return bool(abs(red - blue).mean() < _MAX_GREYSCALE_DIFFERENCE)
 
 
-def _score_new_objects(detections: Detections, earlier_detections: list[Detections]) -> float:
-    """Return a photo's score, without objects that were in the same place in an earlier photo."""
+def _evidence_from_new_objects(
+    detections: Detections, earlier_detections: list[Detections]
+) -> float:
+    """Return a photo's evidence, ignoring objects that an earlier photo had in the same place."""
     if len(detections) == 0:
         return 0.0
     is_new = np.ones(len(detections), bool)

@@ -1,13 +1,15 @@
-"""The order of model recognition: which facts are needed, and where each is looked for.
+"""Recognise a model, that is, find the facts that are needed to run it.
 
 The facts are the input shape, the layout (how the outputs are arranged), the strides, the recipe
 (how a photo becomes the input tensor) and the class names. Each has a list of resolvers. A resolver
-is a function that consults one source and returns a `Fact`, or ``None`` if that source does not
-say. The first `Fact` is used. The last resolver of each list always returns a `Fact`, or raises an
-error that names the option to pass.
+is a function that consults one source of information, such as the user's options or the model's
+metadata. It returns a `Fact` (a value and its origin), or ``None`` if that source has no answer.
+The first `Fact` is used. The last resolver of each list always returns a `Fact`, or raises an error
+that names the option to pass.
 
-The source called a probe runs the model on synthetic images. Recognition runs once, when a model is
-loaded, and takes fewer than ten inferences.
+The ``from_probe`` resolvers run the model on synthetic images. ``from_known_file`` applies to
+Megvii's official models and to the model that ships with npyolox. Recognition runs once, when a
+model is loaded, and takes fewer than ten inferences.
 """
 
 from __future__ import annotations
@@ -91,6 +93,7 @@ def recognise(
         "strides": strides_fact.provenance,
         "recipe": recipe_fact.provenance,
     }
+    # Some parts of the recipe, such as its channel order, may be assumed rather than found.
     for part in recipe_fact.value.assumed_parts:
         provenance[part] = Provenance(Origin.ASSUMED)
     info = ModelInfo(
@@ -105,7 +108,8 @@ def recognise(
         provenance=provenance,
     )
 
-    # The names come last, because the test for COCO's classes needs the recipe.
+    # The names come last. To find out whether the model has COCO's classes, the probe runs it on a
+    # drawing of two COCO objects, and preprocessing that drawing needs the recipe.
     names_fact = _resolve(_NAMES_RESOLVERS, request, outputs, info)
     provenance = {**provenance, "names": names_fact.provenance}
     return outputs.model, replace(info, names=names_fact.value, provenance=provenance)
@@ -127,7 +131,8 @@ def _resolve(
 def _limit_batch_if_images_share_one_table(model: Model, layout: Layout) -> None:
     """Run one image at a time if the model returns one table of detections for a whole batch."""
     has_batch_axis = len(model.declared_outputs[0]["shape"]) >= 3
-    if layout.columns and not has_batch_axis and model.input.batch_size is None:
+    returns_detection_table = bool(layout.columns)
+    if returns_detection_table and not has_batch_axis and model.input.batch_size is None:
         model.input = replace(model.input, batch_size=1)
 
 

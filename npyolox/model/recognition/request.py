@@ -1,4 +1,4 @@
-"""The information that model recognition starts from."""
+"""The input of model recognition, the step that works out how a loaded model must be run."""
 
 from __future__ import annotations
 
@@ -11,8 +11,9 @@ from npyolox.conventions.recipes import Recipe
 from npyolox.model.info import ModelInfo
 from npyolox.model.session import Model
 
-# These two clauses tell users how a fact was read from the model file. "The embedded one" is the
-# small model that ships with npyolox.
+# The report on a model says where each fact about it came from. These two clauses can follow the
+# words "Read from the model file:". An official model is one of Megvii's releases, and "the
+# embedded one" is the small model that ships with npyolox.
 STORED_BY_PREPARE = "`npyolox prepare` stored it in the metadata"
 KNOWN_FILE = "this is an official model or the embedded one"
 
@@ -23,8 +24,8 @@ class RecognitionRequest:
 
     Attributes:
         model: The model as the user gave it.
-        stored: The metadata of a model that `npyolox prepare` wrote, or ``None`` for any other
-            model.
+        stored: The facts in the model's metadata. The command `npyolox prepare` stores them when
+            it writes an optimised copy of a model. This is ``None`` for any other model.
         layout, recipe, imgsz: The user's options for how the outputs are arranged, how a photo
             becomes the input tensor, and the input size. An option that was not given is ``None``.
         name_lists: The possible lists of class names, the most likely first. A file of names can

@@ -1,4 +1,7 @@
-"""Tests of the names that photos get in output files, and of pairing such names with photos."""
+"""Tests of the names that photos get in output files, and of pairing such names with photos.
+
+A photo's output stem is the name that its output files have, before their own suffix is appended.
+"""
 
 import pytest
 
@@ -25,12 +28,15 @@ def test_a_photo_that_matches_two_names_equally_well_is_an_error():
 
 def test_photos_with_the_same_stem_get_different_output_stems():
     stem_by_photo = {
+        # A unique stem is kept, even if it looks like a file name.
         "p/one.jpg": "one",
+        "p/b.jpg.png": "b.jpg",
+        # Equal stems in different folders get their folder.
         "p/x/a.jpg": "x/a",
         "p/y/a.jpg": "y/a",
-        "p/b.jpg": "b.jpg-2",
+        # Equal stems in one folder keep their suffix. A number is added if the result is taken.
         "p/b.png": "b.png",
-        "p/B.png": "B.png-2",
-        "p/b.jpg.png": "b.jpg",
+        "p/B.png": "B.png-2",  # Letter case is ignored, so this is taken by p/b.png.
+        "p/b.jpg": "b.jpg-2",  # "b.jpg" is taken by p/b.jpg.png.
     }
     assert output_stems(list(stem_by_photo)) == stem_by_photo

@@ -35,7 +35,7 @@ TABLE_VARIANTS = {
     "no header": BODY,
     "header": TABLE,
     "byte order mark and CRLF": "\ufeff" + TABLE.replace("\n", "\r\n"),
-    "title and empty lines": "Results of my port, run 3\n\n" + HEADER + ",,,,,\n" + BODY + "\n\n",
+    "title and empty lines": "Results of my test, run 3\n\n" + HEADER + ",,,,,\n" + BODY + "\n\n",
     "header as a comment": "# " + TABLE,
     "Excel's separator line": "sep=;\n" + SEMICOLON_TABLE,
     "decimal commas": DECIMAL_COMMA_TABLE,
@@ -71,17 +71,17 @@ def test_an_empty_table_has_no_detections(text):
         ("a.csv", "a,b,c,d,confidence,class_id\n" + BODY, "no column x1, y1, x2, y2"),
         ("a.csv", HEADER + "1,2,3,4,0.5,person\n", "line 2: class_id is 'person'"),
         ("a.csv", TABLE + "1,2,3\n", "line 4: expected 6 cells"),
-        ("a.csv", "1,5,2,5,3,5,4,5,0,9,1\n", "add a header"),
-        ("a.csv", "1,2,3,4,0.9,0.8,1\n", "add a header"),
-        ("a.csv", "1,2,3,4,1,0.9\n", "not a whole number"),
+        ("a.csv", "1,5,2,5,3,5,4,5,0,9,1\n", "add a header"),  # Decimal commas split the numbers.
+        ("a.csv", "1,2,3,4,0.9,0.8,1\n", "add a header"),  # There is a seventh number.
+        ("a.csv", "1,2,3,4,1,0.9\n", "not a whole number"),  # Confidence and class are swapped.
         ("a.csv", "n/a,2,3,4,0.9,1\n", "line 1: x1 is 'n/a'"),
         ("a.csv", "Segmentation fault\n", "no table"),
         ("a.json", '[{"image_id": 1, "bbox": [1, 2, 3, 4]}]', "no 'score'"),
         ("a.json", '[{"image_id": 1', "not valid JSON"),
         ("a.json", "", "not valid JSON"),
-        ("a.jsonl", '{"version": 2, "detections": []}', "upgrade"),
+        ("a.jsonl", '{"version": 2, "detections": []}', "upgrade"),  # Only version 1 exists.
         ("a.jsonl", '{"detections": []}\n{"detections": [', "not valid JSON.*line 2"),
-        ("a.txt", "0 0.5 0.5 0.1 0.1\n", "class cx cy w h confidence"),
+        ("a.txt", "0 0.5 0.5 0.1 0.1\n", "class cx cy w h confidence"),  # It has no confidence.
     ],
 )
 def test_the_error_for_an_unreadable_file_names_the_problem(file_name, text, expected_message):
@@ -109,8 +109,10 @@ def test_a_comma_that_has_two_possible_meanings_is_refused(text, expected_start)
         write_and_read("a.csv", text)
 
 
+# Each of these lines has one number that can be read in only one way. In the fifth column that is
+# true even of 1,000 and 1.000, because a confidence cannot be a thousand.
 @pytest.mark.parametrize(
-    ("other_line", "expected_box"),
+    ("unambiguous_line", "expected_box"),
     [
         ("1;2;3;4;0,9;0", BOX_WITH_DECIMAL_COMMAS),
         ("1;2;3;4;1,000;0", BOX_WITH_DECIMAL_COMMAS),
@@ -125,8 +127,8 @@ def test_a_comma_that_has_two_possible_meanings_is_refused(text, expected_start)
         ("1;2;1,234,567;4;1;0", BOX_WITH_THOUSANDS_COMMAS),
     ],
 )
-def test_any_unambiguous_number_decides_what_the_commas_of_a_table_mean(other_line, expected_box):
-    first_row, _ = write_and_read("a.csv", AMBIGUOUS_LINE + other_line)[None]
+def test_one_unambiguous_number_decides_what_all_commas_mean(unambiguous_line, expected_box):
+    first_row, _ = write_and_read("a.csv", AMBIGUOUS_LINE + unambiguous_line)[None]
     assert first_row == [*expected_box, 1, 0]
 
 
@@ -142,7 +144,7 @@ def test_the_decimal_comma_of_one_batch_of_lines_applies_to_the_next_batch(monke
 
 
 @pytest.mark.parametrize("source", [5, 0, 1.5, True, ["a.jpg"], {"name": "a.jpg"}])
-def test_a_record_whose_source_is_not_a_string_is_refused(source):
+def test_a_record_whose_image_name_is_not_a_string_is_refused(source):
     with pytest.raises(InputError, match=r"entry 1: .*the source must be a string"):
         write_and_read("a.jsonl", json.dumps({"source": source, "detections": []}))
 
