@@ -1,9 +1,13 @@
-"""Agreement: a score from 0 to 1 for the similarity of two sets of detections of the same photos.
+"""Measure the *agreement*, from 0 to 1, between two sets of detections of the same photos.
 
-The score needs no ground-truth labels. npyolox uses it to compare a quantised model with the float
-model, faster settings with the original settings, and a user's implementation with npyolox itself.
-`agreement_over_photos` compares two lists of results. To work on one photo at a time instead, call
-`agreement_sums` for each photo, add up those sums, and pass the total to `agreement`.
+Every box has a weight that grows with its confidence, and the agreement is the share of the total
+weight that has a match in the other set. The measure needs no ground-truth labels. npyolox uses it
+to compare a quantised model with the float model, faster settings with the original settings, and
+a user's implementation with npyolox itself.
+
+`agreement_over_photos` takes the detections of all the photos at once. To work on one photo at a
+time instead, call `agreement_sums` for each photo, add up the results, and pass the total to
+`agreement`.
 """
 
 from __future__ import annotations
@@ -26,7 +30,7 @@ _IOU_RANGE_TO_FULL_CREDIT = 0.45  # A match gets full credit at IoU 0.5 + 0.45 =
 def agreement_over_photos(
     first_results: Iterable[Detections], second_results: Iterable[Detections]
 ) -> float:
-    """Return the agreement, from 0 to 1, of two lists that each hold one result per photo."""
+    """Return the agreement, from 0 to 1, of two lists that hold a `Detections` per photo."""
     sums_per_photo = [
         agreement_sums(first, second)
         for first, second in zip(first_results, second_results, strict=True)
@@ -38,9 +42,10 @@ def agreement_sums(first: Detections, second: Detections) -> Array:
     """Return ``[matched weight, total weight]`` for two sets of detections of one photo.
 
     The weight of a box is its squared confidence, and the total weight is the sum over both sets.
-    Two boxes, one from each set, match if they have the same class and each is the other's best
-    overlap. A match adds ``2 * credit * the smaller of its two weights`` to the matched weight.
-    The credit rises linearly from 0 at IoU 0.5 to 1 at IoU 0.95.
+    Two boxes of the same class, one from each set, match if neither has a higher IoU with another
+    box of that class in the opposite set. A match earns a credit, which rises linearly from 0 at
+    IoU 0.5 to 1 at IoU 0.95, and adds ``2 * credit * the smaller of its two weights`` to the
+    matched weight.
     """
     first = _keep_most_confident(first)
     second = _keep_most_confident(second)
@@ -55,6 +60,7 @@ def agreement_sums(first: Detections, second: Detections) -> Array:
     first_indices = np.arange(len(first))
     best_in_second = iou.argmax(axis=1)  # for each box of the first set
     best_in_first = iou.argmax(axis=0)  # for each box of the second set
+    # A box of the first set is matched if its best partner chooses it in return.
     is_match = best_in_first[best_in_second] == first_indices
 
     best_iou = iou[first_indices, best_in_second]

@@ -8,9 +8,12 @@ on the candidates.
 
 A *preset* is a set of post-processing rules, and a *layout* says how the model encodes its
 predictions; see `npyolox.conventions`. ``heads`` holds the predictions for every anchor, in a form
-that is the same for all layouts (see `npyolox.stages.heads`). In array shapes, ``C`` is the number
-of classes. This module calls ``array.take(indices, axis)`` in places, because it is faster than
-indexing with an array.
+that is the same for all layouts (see `npyolox.stages.heads`). A *raw* value is a value as the model
+returned it. A raw objectness or class value is a probability if ``layout.activated`` is true, and
+otherwise a logit. In array shapes, ``C`` is the number of classes.
+
+This module calls ``array.take(indices, axis)`` in places, because it is faster than indexing with
+an array.
 """
 
 from __future__ import annotations
@@ -41,7 +44,7 @@ class Candidates(NamedTuple):
 
     Attributes:
         xyxy: ``[N, 4]`` corners x1, y1, x2, y2, in input pixels.
-        confidence: ``[N]`` scores.
+        confidence: ``[N]`` scores, normally objectness x class probability.
         class_id: ``[N]`` class ids.
         objectness: ``[N]`` probabilities that the anchor contains an object.
         anchor_index: ``[N]`` indices of the anchors that predicted the boxes.
@@ -80,8 +83,8 @@ def select_candidates(
     """
     layout = heads.layout
     anchors = _gather_anchors(heads, _min_raw_objectness(layout, preset, conf_by_class_id))
-    # Applying the sigmoid to whole rows takes only one call. The box channels of `probabilities`
-    # are meaningless and are never read.
+    # To save a call, the sigmoid is applied to whole rows, including the box channels. Those
+    # channels of `probabilities` are meaningless and are never read.
     probabilities = anchors.values if layout.activated else sigmoid(anchors.values)
     objectness = probabilities[:, heads.channels.objectness].copy()
     class_probabilities = probabilities[:, heads.channels.classes]
@@ -94,8 +97,10 @@ def select_candidates(
             anchors.values.dtype,
         )
 
-    # Each anchor proposes one or more classes. Proposal i is the class class_ids[i] for the anchor
-    # in row proposal_rows[i] of `anchors`. From here on, `objectness` has one value per proposal.
+    # A proposal is a pair of an anchor and a class. Depending on the preset, an anchor is paired
+    # with its best class only, or with every class that passes the threshold. For each proposal,
+    # `proposal_rows` holds its row in `anchors`, `class_ids` its class, and `objectness` (after
+    # this step) its objectness.
     if preset.labels == "best":
         class_ids = class_probabilities.argmax(1)  # In a tie, the lowest class id is taken.
         proposal_rows = np.arange(len(class_ids))
@@ -141,12 +146,13 @@ def _min_raw_objectness(
     lowest_conf = preset.conf
     if conf_by_class_id:
         lowest_conf = min(preset.conf, *conf_by_class_id.values())
+    # This is `lowest_conf` itself, or its square if the model's score is a square root.
     min_probability = layout.product(lowest_conf)
     return min_probability if layout.activated else logit_floor(min_probability)
 
 
 def _gather_anchors(heads: Heads, min_raw_objectness: float) -> _GatheredAnchors:
-    """Copy out the anchors whose objectness, as the model returned it, is not below the minimum."""
+    """Copy out the anchors whose raw objectness reaches the minimum, except non-finite anchors."""
     batch_indices = []
     anchor_indices = []
     values = []
@@ -167,7 +173,7 @@ def _gather_anchors(heads: Heads, min_raw_objectness: float) -> _GatheredAnchors
         concatenate_if_several(anchor_indices),
         as_floats("outputs", concatenate_if_several(values)),
     )
-    if is_surely_finite(anchors.values):
+    if is_surely_finite(anchors.values):  # a quick test, which very large values can also fail
         return anchors
     return _drop_non_finite_anchors(anchors, heads, anchors_per_image)
 
@@ -183,7 +189,8 @@ def _drop_non_finite_anchors(
     if heads.layout.activated:
         is_valid = np.isfinite(anchors.values).all(axis=1)
     else:
-        # Minus infinity is a valid score logit (a probability of 0), but not a valid box value.
+        # Minus infinity is valid as an objectness or class logit, where it means a probability of
+        # 0, but not as a box value.
         has_no_nan_or_plus_infinity = (anchors.values < np.inf).all(axis=1)
         has_finite_box = np.isfinite(anchors.values[:, heads.channels.box]).all(axis=1)
         is_valid = has_no_nan_or_plus_infinity & has_finite_box
@@ -229,7 +236,11 @@ def _compute_scores(class_probabilities: Array, objectness: Array, layout: Layou
 def _passes_threshold(
     scores: Array, objectness: Array, preset: Preset, thresholds: Array | None
 ) -> Array:
-    """Return a mask of the entries that pass. ``thresholds=None`` stands for ``preset.conf``."""
+    """Return a mask of the entries that pass the confidence threshold.
+
+    The preset says whether the score or the objectness is tested, and whether a value equal to the
+    threshold fails (``strict``). ``thresholds=None`` stands for ``preset.conf``.
+    """
     threshold = preset.conf if thresholds is None else thresholds
     tested_values = scores if preset.filter == "score" else objectness
     return tested_values > threshold if preset.strict else tested_values >= threshold
@@ -240,9 +251,9 @@ def _decode_to_corners(heads: Heads, encoded_boxes: Array, anchor_indices: Array
     encoding = heads.layout.boxes
     if encoding == "xyxy":
         return encoded_boxes
-    if encoding == "offsets":
+    if encoding == "offsets":  # tx, ty, tw, th, relative to the anchor's grid cell
         cxcywh = decode_boxes(encoded_boxes, heads.grid.take(anchor_indices, axis=1))
-    elif encoding == "normalized":
+    elif encoding == "normalized":  # cx, cy, w, h as fractions of the input's width and height
         height, width = heads.input_shape
         cxcywh = encoded_boxes * np.array([width, height, width, height], encoded_boxes.dtype)
     else:

@@ -1,9 +1,14 @@
 """Drop-in versions of `decode_outputs` and `non_max_suppression` from a popular YOLOX tutorial.
 
 The tutorial is ``bubbliiiing/yolox-pytorch`` on GitHub. The two functions have the same names as in
-the tutorial, and also give boxes as fractions of the input's width and height. This module is
-called "dense" because it decodes every anchor, whereas `postprocess` decodes only the anchors that
-pass the threshold.
+the tutorial and, as there, give boxes as fractions of the input's width and height. This module is
+called "dense" because it decodes every anchor, whereas `npyolox.postprocess` decodes only the
+anchors that pass the confidence threshold.
+
+The two functions share their code with `npyolox.postprocess`. That code takes a *layout*, which
+describes the form of a model's outputs, and a *preset*, which is a set of post-processing rules.
+`Heads` holds the outputs as a box, an objectness and class values for each anchor. A *level* is the
+set of anchors that have the same stride.
 
 In array shapes, ``B`` is the batch size, ``A`` the number of anchors and ``C`` the number of
 classes.
@@ -45,13 +50,15 @@ def decode_outputs(outputs: Outputs, input_shape: ShapeLike) -> Array:
     """
     height, width = as_shape("input_shape", input_shape)
     maps = [as_floats("outputs", output) for output in as_arrays(outputs)]
-    heads = arrange_heads(maps, (height, width), LAYOUTS["heads"])
+    logit_maps_layout = LAYOUTS["heads"]
+    heads = arrange_heads(maps, (height, width), logit_maps_layout)
     batch_size, num_channels = maps[0].shape[:2]
     num_anchors = heads.grid.shape[1]
     dtype = maps[0].dtype
     channels = heads.channels
 
-    # The result stores each channel contiguously, as the maps do, so no values are transposed.
+    # `decoded` is indexed as [B, A, 5+C], but stored as [B, 5+C, A]. The maps are stored channel by
+    # channel too, so filling `decoded` needs no transposition in memory.
     decoded = np.empty((batch_size, num_channels, num_anchors), dtype).swapaxes(1, 2)
     box_scale = np.array([width, height, width, height], dtype)
     level_start = 0
@@ -72,7 +79,8 @@ def non_max_suppression(
 ) -> list[Array]:
     """Filter the anchors by objectness, then run weighted NMS for each class.
 
-    `postprocess` applies the same rules when it is called with ``preset="classic"``.
+    Weighted NMS averages each kept box with the boxes that it suppresses. `postprocess` applies the
+    same rules when it is called with ``preset="classic"``.
 
     Args:
         prediction: The ``[B, A, 5+C]`` array that `decode_outputs` returned.
@@ -94,11 +102,13 @@ def non_max_suppression(
     )
 
     # `select_candidates` needs the input shape, the strides and the grid only to decode boxes.
-    # These boxes are already decoded, so placeholders are enough.
+    # These boxes are already decoded, so those three arguments of `Heads` are placeholders.
     layout = LAYOUTS["decoded"]
     channels = find_channels(layout.order, num_channels)
-    heads = Heads([[rows]], channels, layout, input_shape=(1, 1), strides=(), grid=EMPTY_GRID)
+    blocks = [[rows]]  # All the anchors form one block, which is stored in one array.
+    heads = Heads(blocks, channels, layout, input_shape=(1, 1), strides=(), grid=EMPTY_GRID)
     candidates = select_candidates(heads, preset)
+    # Without letterboxes, this call only runs NMS, and the boxes keep their unit.
     batch_detections = suppress_and_map_to_photos(candidates, batch_size, preset)
 
     tables = []

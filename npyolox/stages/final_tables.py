@@ -1,11 +1,11 @@
 """Read the outputs of a model that has NMS built in.
 
 Such a model returns tables of final detections, with one row for each detection. Exporters spread
-the columns over the outputs in different ways. The ``columns`` text (see `Layout.columns`)
-describes one such way: ``/`` separates the outputs, ``:`` separates the columns of one output, and
-``-`` marks a column or an output that is ignored. For example, ``x1:y1:x2:y2:score/class``
-describes two outputs of shapes ``[B, K, 5]`` and ``[B, K]``, where ``B`` is the batch size and
-``K`` the number of rows.
+the columns over the outputs in different ways, so the functions here take a string, ``columns``,
+that says where each column is. In that string, ``/`` separates the outputs, ``:`` separates the
+columns of one output, and ``-`` marks a column or an output that is ignored. For example,
+``x1:y1:x2:y2:score/class`` describes two outputs of shapes ``[B, K, 5]`` and ``[B, K]``, where
+``B`` is the batch size and ``K`` the number of rows.
 
 `npyolox.stages.output_structure` uses this module to check the shapes of the outputs, and
 `npyolox.stages.heads` uses it to read their values.
@@ -31,14 +31,14 @@ def shapes_match_columns(shapes: Sequence[tuple[int, ...]], columns: str) -> boo
     if sorted(used_names) != sorted(FINAL_COLUMNS):
         return False
 
-    leading_shape = _find_leading_shape(shapes, names_per_output)
-    if len(leading_shape) not in (1, 2):
+    column_shape = _find_column_shape(shapes, names_per_output)
+    if len(column_shape) not in (1, 2):
         return False
     for shape, names in zip(shapes, names_per_output, strict=True):
         if names == [_IGNORED]:
             continue
-        is_table = shape == (*leading_shape, len(names))
-        is_single_column = len(names) == 1 and shape == leading_shape
+        is_table = shape == (*column_shape, len(names))
+        is_single_column = len(names) == 1 and shape == column_shape
         if not (is_table or is_single_column):
             return False
     return True
@@ -51,15 +51,15 @@ def read_columns(outputs: list[Array], columns: str) -> dict[str, Array]:
     are read as a batch of one image.
     """
     names_per_output = _parse_columns(columns)
-    leading_shape = _find_leading_shape([output.shape for output in outputs], names_per_output)
-    if len(leading_shape) == 1:
-        leading_shape = (1, *leading_shape)
+    column_shape = _find_column_shape([output.shape for output in outputs], names_per_output)
+    if len(column_shape) == 1:
+        column_shape = (1, *column_shape)
 
     values_by_name = {}
     for output, names in zip(outputs, names_per_output, strict=True):
         for column_index, name in enumerate(names):
             if name != _IGNORED:
-                table = output.reshape(*leading_shape, len(names))
+                table = output.reshape(*column_shape, len(names))
                 values_by_name[name] = table[..., column_index]
     return values_by_name
 
@@ -69,12 +69,12 @@ def _parse_columns(columns: str) -> list[list[str]]:
     return [output_columns.split(":") for output_columns in columns.split("/")]
 
 
-def _find_leading_shape(
+def _find_column_shape(
     shapes: Sequence[tuple[int, ...]], names_per_output: list[list[str]]
 ) -> tuple[int, ...]:
-    """Return the shape of the output that holds the boxes, without its last axis (the columns).
+    """Return the shape of one column: ``(B, K)``, or ``(K,)`` if the outputs have no batch axis.
 
-    The result is ``(B, K)``, or ``(K,)`` if the outputs have no batch axis.
+    This is the shape of the output that holds the boxes, without its last axis (the columns).
     """
     holds_boxes = ["x1" in names for names in names_per_output]
     box_table_shape = shapes[holds_boxes.index(True)]

@@ -7,8 +7,9 @@ anchor. The arrays are NumPy views of the outputs wherever possible, because pos
 on to read only the few anchors that pass the confidence threshold.
 
 In array shapes, ``B`` is the batch size, ``C`` the number of classes, ``A`` the number of anchors
-of an image, and ``n`` the number of anchors in one block (see `Heads`). A *level* is the grid of
-anchors that have the same stride.
+of an image, and ``n`` the number of anchors in one *block*, which is a range of anchors that the
+model stores together. A *level* is the grid of anchors that have the same stride, and the *finest*
+level has the smallest stride. A *map* is a 4-D output that covers one level.
 """
 
 from __future__ import annotations
@@ -49,13 +50,13 @@ EMPTY_GRID = np.empty((3, 0), np.float32)
 # this score, which is below every confidence threshold, even 0.
 _PADDING_SCORE = -1
 
-# A box's width and height count as at least this many grid cells, so that their logarithms are
-# finite even for an empty or inverted box. The value was chosen, not measured.
+# `box_offsets` raises a box's width and height to at least this fraction of a grid cell, so that
+# their logarithms are finite even for an empty or inverted box. The value was chosen, not measured.
 _MIN_SIDE_IN_CELLS = 1e-6
 
 
 class BlockPredictions(NamedTuple):
-    """The predictions for the ``n`` anchors of one block, separated by meaning."""
+    """The predictions for the ``n`` anchors of one block, as three separate arrays."""
 
     box: Array  # [B, n, 4]
     objectness: Array  # [B, n]
@@ -73,7 +74,7 @@ class Heads:
         blocks: A block is a range of consecutive anchors that the model stores together: one level,
             or all anchors if the model returns a single flat array. Each block is a list that
             normally holds one ``[B, n, 5+C]`` array. If the layout is *split*, the list instead
-            holds three arrays, which have the box, objectness and class channels separately.
+            holds three arrays: one for the box, one for the objectness and one for the classes.
         channels: The positions of the box, the objectness and the classes among the 5 + C channels.
         layout: How the model arranges and encodes its predictions.
         input_shape: The (height, width) of the input tensor.
@@ -95,8 +96,8 @@ class Heads:
 
     @property
     def num_classes(self) -> int | None:
-        """The number of classes, or None if the model has built-in NMS, which hides that number."""
-        if self.layout.arrangement == "final":
+        """The number of classes, or None if the outputs do not reveal that number."""
+        if self.layout.arrangement == "final":  # The outputs are the detections of a built-in NMS.
             return None
         class_channels = self.channels.classes
         return int(class_channels.stop - class_channels.start)
@@ -144,7 +145,7 @@ class Heads:
 
     def _pick_split_array(self, block: list[Array], name: str) -> Array:
         """Return the ``box``, ``objectness`` or ``class`` array of a block in a split layout."""
-        array_names = self.layout.order.split("-")
+        array_names = self.layout.order.split("-")  # The order is like "box-objectness-class".
         return block[array_names.index(name)]
 
 
@@ -164,7 +165,7 @@ def arrange_heads(outputs: list[Array], input_shape: Shape, layout: Layout) -> H
 
 
 def view_as_heads(structure: OutputStructure, outputs: list[Array]) -> Heads:
-    """Return a model's outputs as `Heads`, given what `match_structure` found for their shapes."""
+    """Return a model's outputs as `Heads`. ``structure`` says what each of the outputs holds."""
     layout, input_shape, strides, outputs_per_level, channels = structure
     if layout.arrangement == "final":  # The outputs are the detections of a built-in NMS.
         predictions = _convert_final_detections(outputs, layout.columns)
@@ -174,7 +175,7 @@ def view_as_heads(structure: OutputStructure, outputs: list[Array]) -> Heads:
     for output in outputs:
         if output.dtype.kind != "f":
             raise InputError(f"outputs must be floats, got {output.dtype}; dequantise them first")
-    if layout.arrangement == "flat":
+    if layout.arrangement == "flat":  # A single output has one row for each anchor.
         blocks = [outputs]
     elif layout.arrangement == "scrambled":
         blocks = _unscramble_levels(outputs[0], anchors_per_level(input_shape, strides))
@@ -197,7 +198,9 @@ def first_image_rows(heads: Heads) -> Array:
 def box_offsets(heads: Heads) -> Array:
     """Return the raw box predictions tx, ty, tw, th of the first image, as float64 ``[A, 4]``.
 
-    If the model has already decoded its boxes, this function reverses the decoding.
+    tx and ty are the offset of the box's centre from its grid cell, and tw and th are the
+    logarithms of its size, with all lengths in cells. If the model has already decoded its boxes,
+    this function reverses the decoding.
     """
     boxes = np.concatenate([view.box[0] for view in heads.views], dtype=np.float64)
     if heads.layout.boxes == "offsets":
@@ -235,9 +238,9 @@ def _view_map_as_rows(level_map: Array, layout: Layout) -> Array:
 def _unscramble_levels(output: Array, anchor_counts: list[int]) -> list[list[Array]]:
     """Return one block for each level of an output in the ``scrambled`` arrangement.
 
-    The output has the shape ``[B, A, 5+C]``, but its rows are not anchors: the exporter reshaped
-    each ``[5+C, h, w]`` map to ``[h * w, 5+C]`` without transposing it. This function undoes that
-    reshape and then transposes.
+    Such an output has the shape ``[B, A, 5+C]``, but its rows are not anchors: the exporter
+    reshaped each ``[5+C, h, w]`` map to ``[h * w, 5+C]`` without transposing it. This function
+    undoes that reshape and then transposes.
     """
     batch_size, _, num_channels = output.shape
     level_boundaries = np.cumsum(anchor_counts)[:-1]
@@ -258,6 +261,8 @@ def _convert_final_detections(outputs: list[Array], columns: str) -> BlockPredic
 
     A detection whose class id is NaN or infinite gets NaN class probabilities. Post-processing then
     drops that detection with a warning, like any other anchor that holds a non-finite value.
+
+    ``columns`` says which columns the outputs have, such as ``x1:y1:x2:y2:score:class``.
     """
     table = read_columns(outputs, columns)
     scores = table["score"]
@@ -281,7 +286,8 @@ def _convert_final_detections(outputs: list[Array], columns: str) -> BlockPredic
 
 def _are_valid_scores_and_class_ids(scores: Array, class_ids: Array) -> bool:
     """Return False if the values cannot be scores and class ids, as when columns are mixed up."""
-    # An infinite score is ignored here. It shows a numerical failure in the model, not a mix-up.
+    # An infinite score is allowed here, because it comes from a numerical failure in the model and
+    # not from reading the wrong column.
     has_score_above_one = ((scores > 1 + MAX_SIGMOID_OVERSHOOT) & np.isfinite(scores)).any()
     has_fractional_id = (class_ids % 1 > 0).any()
     # Compare in float32. NumPy would convert a plain int to the dtype of `class_ids`, which may be

@@ -6,12 +6,15 @@ when a model is loaded, on the outputs for a blank image. There are two steps:
 1. Keep the layouts whose shapes match the outputs.
 2. Choose among those layouts by the values of the outputs. In any trained YOLOX most cells contain
    no object, so the median objectness is very low, while the predicted boxes are still near their
-   cells. Both statements hold only if the channels are read in the right order.
+   cells. If the channels are read in a wrong order, the values do not show this pattern.
 
-The values also show whether the sigmoid has been applied and whether the boxes are decoded.
+The values also show whether the sigmoid has been applied (`Layout.activated`) and whether the boxes
+are decoded (`Layout.boxes`).
 
-The *finest level* is the grid of cells with the smallest stride. tx, ty, tw and th are the four box
-values of a cell before decoding. `Heads` is a view of the outputs in one particular layout.
+The *finest level* is the grid of cells with the smallest stride. The *offsets* tx, ty, tw and th
+are the four box values of a cell before decoding. A *structure* says what each output holds in one
+particular layout, and `Heads` is a view of the outputs' values in that layout. A layout whose
+arrangement is ``final`` belongs to a model with built-in NMS, which returns tables of detections.
 """
 
 from __future__ import annotations
@@ -46,30 +49,33 @@ _MEDIAN_OFFSET_RANGE = (-4.0, 6.0)
 # The separation is how far the median objectness logit lies below the lowest of the medians of tx,
 # ty, tw and th. In the right channel order, the separation is above this value.
 _MIN_SEPARATION = 2.0
-# Two layouts are ambiguous if their separations differ by less than this margin.
+# If the separations of two layouts differ by less than this margin, neither counts as better.
 _AMBIGUITY_MARGIN = 1.0
 
 # The medians are taken over this many evenly spaced cells, to save time.
 _NUM_SAMPLED_CELLS = 256
-# A decoded box centre is near its cell. This is the limit for the median distance from centre to
-# cell, as a fraction of the input's side. Values that are unrelated to the grid give at least twice
-# this distance.
-_MAX_CENTRE_DISTANCE = 0.125
+# Values count as decoded box centres if their median distance from their own cells is below this
+# fraction of the input's width and height. Values that are unrelated to the cells' positions give
+# at least twice this distance.
+_MAX_CENTRE_TO_CELL_DISTANCE = 0.125
 # Each cell at stride 32 covers 4 cells at stride 16 and 16 cells at stride 8, so the number of
 # anchors is a multiple of 21.
 _ANCHORS_PER_STRIDE_32_CELL = 1 + 4 + 16
 # Exporters usually limit the output of their NMS to 100 or 300 rows.
 _MAX_USUAL_NMS_ROWS = 300
 
+# "heads" is one map of logits for each stride. "megvii", the layout of the official exports, is a
+# single output with one row for each anchor, in which the sigmoid has been applied.
 _COMMON_LAYOUTS = (LAYOUTS["heads"], LAYOUTS["megvii"])
 
 
 def _list_layouts_to_try() -> list[Layout]:
     """Return every named layout and some unnamed variants, with the most common ones first.
 
-    Layouts that differ only in the sigmoid or in the box coding are listed once, because
-    `_measure_candidate` reads those two fields from the values.
+    Layouts that differ only in the fields ``activated`` and ``boxes`` are listed once, because
+    `_measure_candidate` infers those two fields from the values of the outputs.
     """
+    # A split layout has separate outputs for the box, the objectness and the classes.
     split_layouts = [
         Layout(arrangement, order, split=True)
         for arrangement in ("nchw", "nhwc")
@@ -77,7 +83,7 @@ def _list_layouts_to_try() -> list[Layout]:
     ]
     unnamed_variants = [
         replace(LAYOUTS["mmyolo"], arrangement="nhwc"),
-        final_layout("class/x1:y1:x2:y2:score"),  # The mmdeploy layout with swapped outputs.
+        final_layout("class/x1:y1:x2:y2:score"),  # MMDeploy's two outputs, in reverse order
     ]
     distinct_layouts: dict[Layout, Layout] = {}
     for layout in [*_COMMON_LAYOUTS, *split_layouts, *LAYOUTS.values(), *unnamed_variants]:
@@ -124,7 +130,8 @@ def infer_layout(outputs: list[Array], input_shape: Shape) -> Heads:
     matches the shapes of the outputs is used.
     """
     shapes = tuple([output.shape for output in outputs])
-    heads = view_as_heads(matching_structures(shapes, input_shape)[0], outputs)
+    most_common_structure = matching_structures(shapes, input_shape)[0]
+    heads = view_as_heads(most_common_structure, outputs)
     if heads.layout.arrangement == "final" or heads.batch_size == 0:
         return heads
     if _passes_quick_check(heads):
@@ -142,8 +149,9 @@ def best_layout_candidate(outputs: list[Array], input_shape: Shape) -> LayoutCan
     structures = matching_structures(tuple(output.shape for output in outputs), input_shape)
     candidates = [_measure_candidate(view_as_heads(structure, outputs)) for structure in structures]
     most_common = candidates[0]
-    # Rows whose score columns all lie between 0 and 1 need no further test. If the true layout were
-    # a different one, those columns would contain box values outside that range.
+    # `_measure_candidate` sets `activated` only if the objectness and class values lie between 0
+    # and 1. For an output with one row per anchor, that proves the layout: in a wrong layout,
+    # those columns would contain box values outside that range.
     if most_common.heads.layout.has_one_row_per_anchor and most_common.heads.layout.activated:
         return most_common
 
@@ -188,15 +196,17 @@ def matching_structures(shapes: OutputShapes, input_shape: Shape) -> list[Output
     ]
     if per_anchor_structures:
         return per_anchor_structures
-    # Only tables of final detections are left. An output with one row per anchor can match such a
-    # table by accident, if it lacks its batch axis or was made for another input size.
+    # Any structures that remain are tables of final detections. Such a match can be an accident: an
+    # output with one row per anchor looks like a table if it lacks its batch axis, or if its number
+    # of rows does not fit `input_shape`.
     if structures and not _row_count_suggests_anchors(shapes):
         return structures
 
     if unsupported := identify_by_output_shapes(shapes, input_shape):
         raise unsupported.error(f"the outputs have the shape {format_shapes(shapes)}")
-    # Blame the input size, unless the only output is a 4-D map. Almost any such map would fit some
-    # other input size, so a size error would say little about the real cause.
+    # A size error means that a layout would match at another input size. Report it, unless the only
+    # output is a 4-D map. Almost any single map would match at some input size, so the error would
+    # say little about the real cause.
     if size_errors and (len(shapes) > 1 or len(shapes[0]) == 3):
         raise size_errors[0]
     raise ModelError(
@@ -206,7 +216,7 @@ def matching_structures(shapes: OutputShapes, input_shape: Shape) -> list[Output
 
 
 def _row_count_suggests_anchors(shapes: OutputShapes) -> bool:
-    """Return whether there is a single output, with a row count that suggests anchors."""
+    """Return whether there is a single output, whose rows seem to be anchors and not detections."""
     if len(shapes) != 1:
         return False
     num_rows = shapes[0][-2]
@@ -214,7 +224,7 @@ def _row_count_suggests_anchors(shapes: OutputShapes) -> bool:
 
 
 def _passes_quick_check(heads: Heads) -> bool:
-    """Confirm one of the two most common layouts in a few microseconds.
+    """Return whether ``heads`` is clearly in one of `_COMMON_LAYOUTS`, in a few microseconds.
 
     The check looks only at the first and the last cell of the finest level, which are corners of
     the image and usually background. Its limits are chosen to be stricter than the limits of
@@ -224,18 +234,23 @@ def _passes_quick_check(heads: Heads) -> bool:
         return False
     height, width = heads.input_shape
     last_cell = height * width // heads.strides[0] ** 2 - 1
+    # In both common layouts, the first array is [batch, cells, channels] and starts with the cells
+    # of the finest level.
+    first_array = heads.blocks[0][0]
     for cell in (0, last_cell):
-        values = heads.blocks[0][0][0, cell]
+        values = first_array[0, cell]
         tx, ty, tw, th, objectness = values[:5].tolist()
         last_class_score = values.item(-1)
         if heads.layout.activated:
             is_background = 0 <= objectness < 0.1 and 0 <= last_class_score <= 1
-            # Boxes that are decoded to fractions of the input would pass `is_near_cell` below.
-            # Recognise them by the last cell, whose box is then small and near (1, 1).
+            # The common layouts hold offsets, but boxes that are decoded to fractions of the input
+            # would pass `is_near_cell` below too. Reject such boxes by the last cell: it is at the
+            # bottom right, so its decoded box has a centre near (1, 1) and a small width.
             if cell != 0 and min(tx, ty) > 0.7 and tw < 0.7:
                 return False
         else:
             is_background = objectness < min(_MAX_MEDIAN_OBJECTNESS_LOGIT, last_class_score)
+        # The centre is within about 3 cells of its own cell, and each side is 0.4 to 150 cells.
         is_near_cell = -3 < tx < 4 and -3 < ty < 4 and -1 < tw < 5 and -1 < th < 5
         if not (is_background and is_near_cell):
             return False
@@ -259,7 +274,7 @@ def _measure_candidate(heads: Heads) -> LayoutCandidate:
     box_coding = _infer_box_coding(boxes, heads.grid[:, cells], heads.input_shape)
 
     median_objectness = float(_median(objectness))
-    if activated:
+    if activated:  # Convert the probability to a logit.
         odds = max(median_objectness, 1e-9) / max(1 - median_objectness, 1e-9)
         median_objectness = math.log(odds)
     median_offsets = _median(boxes).tolist() if box_coding == "offsets" else [0.0] * 4
@@ -288,8 +303,9 @@ def _infer_box_coding(boxes: Array, grid: Array, input_shape: Shape) -> BoxCodin
     cell_centres = (cell_positions + 0.5) * strides / input_size
 
     def are_near_cells(centres: Array) -> bool:
-        return bool((_median(abs(centres - cell_centres)) < _MAX_CENTRE_DISTANCE).all())
+        return bool((_median(abs(centres - cell_centres)) < _MAX_CENTRE_TO_CELL_DISTANCE).all())
 
+    # The two pairs of values are either two corners, or a centre and a size.
     first_pair, second_pair = boxes[:, :2], boxes[:, 2:]
     midpoints = (first_pair + second_pair) / 2
     if are_near_cells(midpoints / input_size) and (_median(second_pair - first_pair) > 0).all():

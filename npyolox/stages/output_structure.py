@@ -7,6 +7,14 @@ outputs that belong to each level, and the positions of box, objectness and clas
 channels. `match_structure` depends only on shapes, not on values, so its result can be cached.
 `npyolox.stages.heads` then uses the result to read the values.
 
+A layout's ``arrangement`` names one of three forms of output:
+
+- ``nchw`` or ``nhwc``: 4-D *maps*. Each level has one map or, if the layout is ``split``, separate
+  maps for the box, the objectness and the classes.
+- ``flat`` or ``scrambled``: one ``[B, A, 5+C]`` array for all levels. These two arrangements differ
+  only in the order of the values within the array.
+- ``final``: tables of detections, from a model with built-in NMS.
+
 In array shapes, ``B`` is the batch size, ``A`` the number of anchors and ``C`` the number of
 classes.
 """
@@ -47,8 +55,8 @@ class OutputStructure(NamedTuple):
     Attributes:
         layout: The layout that the shapes were matched with.
         input_shape: The (height, width) of the input tensor.
-        strides: The stride of each level in pixels, finest level first. A model with built-in NMS
-            has none.
+        strides: The stride of each level in pixels, finest level first. The tuple is empty for a
+            model with built-in NMS.
         outputs_per_level: For each level, finest first, the indices of the outputs that hold the
             level's maps. The list is empty if the outputs are not maps.
         channels: The positions of the box, the objectness and the classes.

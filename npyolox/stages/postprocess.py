@@ -7,9 +7,10 @@
 3. Run NMS, map the remaining boxes back to the photo, and clip them (this module).
 
 A *layout* says how the model arranges its outputs, for step 1. A *preset* holds the rules for steps
-2 and 3 (see `npyolox.conventions.presets`). In NMS, a *leader* is a box that survives: it
-suppresses the lower-scoring boxes that overlap it, and gives one detection. A *tap* is a callback
-that sees the result of each step.
+2 and 3 (see `npyolox.conventions.presets`). A *candidate* is a box that passes step 2. In NMS, a
+*leader* is a candidate that survives: it suppresses the lower-scoring candidates that overlap it,
+and gives one detection. A *tap* is a callback that sees each intermediate result. A `Letterbox`
+records the scale and the offset of a photo within the input tensor.
 
 The results equal those of `npyolox.reference`, which states the same rules as plain, slow code.
 """
@@ -85,8 +86,10 @@ def postprocess(
     """
     heads = _view_outputs(outputs, input_shape, layout)
     has_built_in_nms = heads.layout.arrangement == "final"
+    # A model with built-in NMS has already run NMS once, so by default no second NMS runs here.
     default_preset = NO_SECOND_NMS if has_built_in_nms else PRESETS["default"]
-    preset = get_preset(preset, default_threshold(conf), iou, agnostic, default_preset)
+    general_conf = default_threshold(conf)  # for the classes that have no threshold of their own
+    preset = get_preset(preset, general_conf, iou, agnostic, default_preset)
     heads = tap("heads", heads)
 
     num_classes = heads.num_classes
@@ -140,6 +143,7 @@ def suppress_and_map_to_photos(
         kept_xyxy = unletterbox_batch(kept_xyxy, kept_batch_index, letterboxes)
     if letterboxes and preset.clip != "none":
         photo_shapes = np.array([letterbox.image_shape for letterbox in letterboxes])
+        # A preset clips either at the photo's edge (an inset of 0) or at its last pixel (1).
         clip_limits = photo_shapes - clip_inset(preset)
         kept_xyxy = clip_boxes(kept_xyxy, clip_limits.take(kept_batch_index, axis=0))
 
@@ -162,7 +166,7 @@ def suppress_and_map_to_photos(
 def _run_nms(
     xyxy: Array, candidates: Candidates, batch_size: int, preset: Preset, tap: Tap
 ) -> tuple[Array, Array]:
-    """Run NMS on the candidates, using the ``[N, 4]`` corners ``xyxy``, in input or photo pixels.
+    """Run NMS on the candidates. ``xyxy`` holds their ``[N, 4]`` corners, in input or photo pixels.
 
     Returns:
         The ``[K]`` indices of the leaders, and the ``[K, 4]`` resulting boxes. Hard NMS returns
@@ -170,16 +174,17 @@ def _run_nms(
     """
     nms_boxes = xyxy
     if preset.plus_one:
-        # Adding 1 to x2 and y2 makes every box one pixel wider and higher, for the IoU only.
+        # Some implementations compute the IoU with a width of x2 - x1 + 1, and likewise for the
+        # height. Adding 1 to x2 and y2 reproduces that. The returned boxes are not enlarged.
         nms_boxes = xyxy + np.array([0, 0, 1, 1], xyxy.dtype)
     group_ids = _make_group_ids(candidates, batch_size, preset.agnostic)
     nms_boxes = tap("nms-boxes", nms_boxes)
-    leaders = tap("leaders", find_leaders(nms_boxes, preset.iou, group_ids))
+    # Entry i is the index of the leader that suppressed candidate i, or i itself for a leader.
+    leader_of_candidate = tap("leaders", find_leaders(nms_boxes, preset.iou, group_ids))
 
-    # leaders[i] is the index of the leader that suppressed candidate i, or i if it is a leader.
-    (kept,) = (leaders == np.arange(len(leaders))).nonzero()
+    (kept,) = (leader_of_candidate == np.arange(len(leader_of_candidate))).nonzero()
     if preset.merge == "weighted":
-        return kept, merge_groups(xyxy, leaders, candidates.objectness, kept)
+        return kept, merge_groups(xyxy, leader_of_candidate, candidates.objectness, kept)
     return kept, xyxy.take(kept, axis=0)
 
 

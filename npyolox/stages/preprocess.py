@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from npyolox.photos.images import ImageLike
 
 # NumPy implementations of OpenCV's resize filters. Each function is called as resize(pixels, out).
+# A filter's "taps" are the source pixels, and their weights, that make up each output pixel.
 _OPENCV_RESIZE_FUNCTIONS: dict[str, Callable[[Array, Array], None]] = {
     "opencv-linear": resize_linear,
     "opencv-nearest": resize_nearest,
@@ -48,8 +49,9 @@ def preprocess(
         recipe: The pre-processing that the model was trained with, as a `Recipe` or its name.
         channels: The channel order of ``image``, if it is an array: ``rgb``, or ``bgr`` for an
             array from OpenCV.
-        pad_to: The (height, width) of the tensor, if it should differ from ``input_shape``. The
-            photo is still scaled to fit ``input_shape``, so ``pad_to`` only changes the padding.
+        pad_to: The (height, width) of the returned tensor, for a model that accepts several input
+            sizes. The default is ``input_shape``. The photo is always scaled to fit
+            ``input_shape``, so ``pad_to`` changes only the amount of padding.
 
     Returns:
         A float32 ``[1, 3, H, W]`` tensor, and the `Letterbox` that maps boxes from the tensor back
@@ -71,6 +73,7 @@ def preprocess(
 
     # Everything is written directly into the tensor, through a view in RGB order. For a BGR
     # recipe the view reverses the channel axis, so no separate step has to swap the channels.
+    # `letterbox.input_shape` is `pad_to` if that was given.
     tensor = np.empty((1, 3, *letterbox.input_shape), np.float32)
     rgb_planes = tensor[0] if recipe.channels == "rgb" else tensor[0, ::-1]
     resize_into(pixels, rgb_planes[:, top:bottom, left:right], recipe.resize)
@@ -93,7 +96,7 @@ def normalize(rgb_planes: Array, recipe: Recipe) -> None:
 def fit_letterbox(
     pixels: Array, input_shape: Shape, recipe: Recipe, pad_to: Shape | None = None
 ) -> Letterbox:
-    """Return the scale and offset that a recipe gives an ``[H, W, 3]`` photo, without resizing."""
+    """Return the letterbox that `preprocess` would use for an ``[H, W, 3]`` photo."""
     height, width = pixels.shape[:2]
     return Letterbox.fit((height, width), input_shape, recipe.placement, pad_to, recipe.rounding)
 

@@ -1,8 +1,8 @@
-"""Taps: callbacks that see, and may replace, the intermediate results of a detection.
+"""Define the *tap*: a callback that sees, and may replace, a detector's intermediate results.
 
-The pipeline, which leads from a photo to its detections, calls the tap after every stage.
-`profile`, `plot_grid` and `compare` all use taps, so none of them needs a separate copy of the
-pipeline.
+The pipeline, which leads from a photo to its detections, calls the tap after every stage. npyolox's
+tools for timing (`profile`), plotting (`plot_grid`) and debugging (`compare`) each pass a tap, so
+none of them needs its own copy of the pipeline.
 """
 
 from __future__ import annotations
@@ -10,9 +10,16 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Literal
 
-# The names of the stages, in pipeline order. docs/detecting.md describes the result of each stage.
+# The stages in pipeline order, each named after its result. docs/detecting.md has the details.
 Stage = Literal[
-    "image", "input", "outputs", "heads", "candidates", "nms-boxes", "leaders", "detections"
+    "image",  # the photo's pixels
+    "input",  # the model's input tensor
+    "outputs",  # the arrays that the model returned
+    "heads",  # those arrays, viewed as a box, an objectness and class values for each anchor
+    "candidates",  # the boxes that passed the confidence threshold, with their scores and classes
+    "nms-boxes",  # the corners from which NMS computes the IoU
+    "leaders",  # for each candidate, the index of the candidate that suppressed it, or its own
+    "detections",  # the final result
 ]
 
 # A tap receives the name and the result of a stage. The pipeline continues with the value that the

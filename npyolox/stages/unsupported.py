@@ -24,12 +24,15 @@ _USUAL_STRIDES = (8, 16, 32)
 class UnsupportedModel(enum.Enum):
     """A kind of file or network that npyolox refuses to run.
 
+    The tuple of each member holds these attributes, in this order.
+
     Attributes:
         description: What the model is. It completes the phrase "the model seems to be".
         advice: What the user should do instead.
         file_signature: A regular expression for the first bytes of such a file, if there is one.
     """
 
+    # Files that are not a valid ONNX model.
     EMPTY_FILE = ("an empty file", "download or export it again", rb"\Z")
     GIT_LFS_POINTER = (
         "a Git LFS pointer",
@@ -39,12 +42,12 @@ class UnsupportedModel(enum.Enum):
     HTML_PAGE = (
         "an HTML page",
         "download the raw file, not the page that shows it",
-        rb"(\xef\xbb\xbf)?\s*<",
+        rb"(\xef\xbb\xbf)?\s*<",  # an optional UTF-8 byte order mark, then the start of a tag
     )
     PYTORCH_CHECKPOINT = (
         "a PyTorch checkpoint (.pth) or an archive",
         "export it with YOLOX's tools/export_onnx.py",
-        rb"PK\x03\x04|\x80[\x02-\x05]",
+        rb"PK\x03\x04|\x80[\x02-\x05]",  # a ZIP file or a pickle
     )
     TFLITE_MODEL = (
         "a TensorFlow Lite model",
@@ -56,15 +59,21 @@ class UnsupportedModel(enum.Enum):
         "use the ONNX export that it was built from",
         rb"[fp]trt",
     )
-    PICTURE = ("a picture", "pass the .onnx file as the model", rb"\xff\xd8\xff|\x89PNG")
+    PICTURE = (
+        "a picture",
+        "pass the .onnx file as the model",
+        rb"\xff\xd8\xff|\x89PNG",  # JPEG or PNG
+    )
     DAMAGED_ONNX = ("a truncated or damaged ONNX file", "download or copy it again")
 
+    # Networks that are identified by the shapes of their outputs.
     MISSING_BATCH_AXIS = ("YOLOX without the batch axis", "pass the whole output, [B, A, 5+C]")
     CLASSIFIER = ("an image classifier, which finds no boxes", "use a YOLOX detector")
     YOLOV5 = ("YOLOv5 or YOLOv7 (three anchors per cell), not YOLOX", _USE_OTHER_TOOLS)
     YOLOV8 = ("YOLOv8 or later (anchors last, no objectness), not YOLOX", "run it with ultralytics")
     NMS_FREE_DETECTOR = ("a detector without anchors or NMS, not YOLOX", _USE_OTHER_TOOLS)
 
+    # Networks whose outputs have usable shapes, but the wrong content.
     DAMAGED_WEIGHTS = ("an export with damaged weights", "export it again")
     QUANTIZED_AFTER_DECODING = (
         "an export whose scores are lost, because they were quantised together with decoded boxes",
@@ -104,6 +113,7 @@ def identify_by_file_signature(data: bytes) -> UnsupportedModel | None:
 def identify_by_output_shapes(shapes: OutputShapes, input_shape: Shape) -> UnsupportedModel | None:
     """Return the kind of network that has outputs of these shapes, or None if no entry matches."""
     num_anchors = sum(anchors_per_level(input_shape, _USUAL_STRIDES))
+    # For comparison, a YOLOX output with one row per anchor is [batch, num_anchors, 5 + classes].
     shape = shapes[0]
     rank = len(shape)
     if rank == 2 and shape[0] == num_anchors:
@@ -112,8 +122,11 @@ def identify_by_output_shapes(shapes: OutputShapes, input_shape: Shape) -> Unsup
     is_one_vector = rank > 1 and shape[0] == 1 and shape[1] > 1 and math.prod(shape[2:]) == 1
     if len(shapes) == 1 and is_one_vector:
         return UnsupportedModel.CLASSIFIER
+    # YOLOv5 has three anchors per cell. It returns maps [batch, 3, h, w, channels], or three times
+    # as many rows as YOLOX.
     if rank == 5 or (rank == 3 and shape[1] == 3 * num_anchors):
         return UnsupportedModel.YOLOV5
+    # YOLOv8 returns [batch, channels, num_anchors].
     if rank == 3 and shape[2] == num_anchors:
         return UnsupportedModel.YOLOV8
     return None

@@ -1,7 +1,13 @@
 """Helpers for testing another Python implementation of YOLOX post-processing against npyolox.
 
-`assert_detections_close` needs no extra package. The NMS check and the input generators need
-Hypothesis, which is installed with ``npyolox[testing]``.
+- `assert_detections_close` compares two sets of detections.
+- `check_nms` and `nms_departures` test an NMS function. A `Departure` is a rule of NMS that the
+  function breaks.
+- `boxes`, `heads` and `nms_inputs`, from the `strategies` module, are Hypothesis strategies that
+  generate boxes, raw model outputs and the arguments of NMS.
+
+All of these except `assert_detections_close` need Hypothesis, which is installed with
+``npyolox[testing]``.
 """
 
 from __future__ import annotations

@@ -26,7 +26,7 @@ def assert_detections_close(
 
     Args:
         actual: A `Detections`, or ``[N, 6]`` rows of x1, y1, x2, y2, confidence, class.
-        expected: The correct detections, in either of the same forms.
+        expected: The correct detections, also as a `Detections` or as ``[N, 6]`` rows.
         box_tol: The largest allowed difference in each box coordinate, in the unit of the boxes.
         score_tol: The largest allowed difference in confidence.
     """
@@ -38,7 +38,7 @@ def assert_detections_close(
 
     min_tolerance = min_tolerance_to_match(expected, actual)
     if min_tolerance is None:
-        advice = "no tolerance would pass"
+        advice = "no tolerance would pass"  # for example, because the classes differ
     else:
         advice = f"box_tol={min_tolerance.box:.3g}, score_tol={min_tolerance.score:.3g} would pass"
     raise AssertionError(

@@ -26,9 +26,10 @@ Nms = Callable[..., Any]  # The function under test. `nms_departures` describes 
 _ProblemFinder = Callable[[NmsInput], str | None]
 
 _GREEDY_RULE = "a box is dropped if and only if a better kept box overlaps it"
-# Random inputs use these IoU thresholds, which no IoU of two small boxes with integer corners can
-# equal. The result then does not depend on how the function treats an IoU exactly at the threshold.
-_RANDOM_THRESHOLDS = (0.4501, 0.2001, 0.7001)
+# Random inputs use these IoU thresholds. Their boxes are small and have integer corners, so an IoU
+# can be exactly 0.45 but never 0.4501. The result then does not depend on how the function treats
+# an IoU that equals the threshold.
+_IOU_THRESHOLDS = (0.4501, 0.2001, 0.7001)
 
 
 class Departure(NamedTuple):
@@ -77,20 +78,22 @@ def nms_departures(function: Nms, *, batched: bool = False, examples: int = 200)
     Args:
         function: The function to test. It is called with ``(boxes, scores, iou_threshold)``, as two
             NumPy arrays and a float, and must return the kept indices, highest score first.
-        batched: If true, the function is called with ``(boxes, scores, class_ids, iou_threshold)``.
-        examples: The number of random inputs in each search. There is a search with distinct
-            scores, one with tied scores and, if ``batched``, one with negative coordinates.
+        batched: Whether the function runs NMS for each class, like torchvision's ``batched_nms``.
+            If true, the function is called with ``(boxes, scores, class_ids, iou_threshold)``.
+        examples: The number of random inputs to try of each kind. The kinds are inputs with
+            distinct scores, with tied scores and, if ``batched``, with negative coordinates.
     """
     find_problem = functools.partial(_find_problem, function, batched)
     strategies = _make_strategies(class_count=3 if batched else 1)
     departures = []
 
-    greedy_example = _search_for_failure(strategies["greedy"], find_problem, examples)
-    if greedy_example is not None:
-        departures.append(_make_departure("greedy", _GREEDY_RULE, greedy_example, find_problem))
-    # A function that fails the "greedy" search, which has only ordinary inputs, would fail the
-    # other random searches too. They are then skipped, because they would blame the wrong rule.
-    passes_ordinary_inputs = greedy_example is None
+    # The test case "greedy" checks the basic algorithm, on random inputs with nothing unusual.
+    greedy_failure = _search_for_failure(strategies["greedy"], find_problem, examples)
+    if greedy_failure is not None:
+        departures.append(_make_departure("greedy", _GREEDY_RULE, greedy_failure, find_problem))
+    # A function that fails on those inputs would also fail the random searches for the edge cases
+    # below. Those searches are then skipped, because they would blame the wrong rule.
+    passes_ordinary_inputs = greedy_failure is None
 
     for name, (rule, edge_case) in NMS_EDGE_CASES.items():
         if name == "classes" and not batched:  # Only a batched function receives class ids.
@@ -111,12 +114,13 @@ def _make_strategies(class_count: int) -> dict[str, Any]:
     from npyolox.testing.strategies import boxes, nms_inputs
 
     ordinary_boxes = boxes(min_count=1, max_count=8)
-    # Negative coordinates expose functions that separate classes by adding an offset to the boxes.
+    # Some functions keep the classes apart by shifting each class's boxes by a different distance.
+    # With negative coordinates, the shifted boxes of two classes can still overlap.
     signed_boxes = boxes(min_count=1, max_count=8, lowest=-12)
     return {
-        "greedy": nms_inputs(ordinary_boxes, _RANDOM_THRESHOLDS, ties=False, classes=class_count),
-        "ties": nms_inputs(ordinary_boxes, _RANDOM_THRESHOLDS, ties=True, classes=class_count),
-        "classes": nms_inputs(signed_boxes, _RANDOM_THRESHOLDS, ties=False, classes=class_count),
+        "greedy": nms_inputs(ordinary_boxes, _IOU_THRESHOLDS, ties=False, classes=class_count),
+        "ties": nms_inputs(ordinary_boxes, _IOU_THRESHOLDS, ties=True, classes=class_count),
+        "classes": nms_inputs(signed_boxes, _IOU_THRESHOLDS, ties=False, classes=class_count),
     }
 
 
@@ -151,7 +155,8 @@ def _remove_unneeded_boxes(example: NmsInput, find_problem: _ProblemFinder) -> N
     """Remove boxes from a failing input, one at a time, as long as the same problem occurs."""
 
     def find_problem_summary(nms_input: NmsInput) -> str:
-        # The text after the colon holds details, such as indices, that change as boxes are removed.
+        # A problem has the form "summary: details". The details, such as indices, change as boxes
+        # are removed, so only the summaries are compared.
         problem = find_problem(nms_input) or ""
         summary, _, _ = problem.partition(":")
         return summary
@@ -183,7 +188,7 @@ def _find_problem(function: Nms, batched: bool, nms_input: NmsInput) -> str | No
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        expected_indices = _run_reference(nms_input)
+        expected_indices = _run_reference(nms_input)  # None if the threshold is invalid
         try:
             result = function(*passed_arrays, iou_threshold)
             kept_indices = np.asarray(result).astype(int).ravel().tolist()

@@ -20,15 +20,15 @@ if TYPE_CHECKING:
 else:
     st = import_optional("hypothesis.strategies", "testing")
 
-# These limit the x1 and y1 of a generated box, and its width and height, in pixels.
-_MAX_TOP_LEFT = 12
-_MAX_SIDE = 16
+_MAX_TOP_LEFT = 12  # the largest x1 and y1 of a generated box, in pixels
+_MAX_SIDE = 16  # the largest width and height of a generated box, in pixels
 # When ties are wanted, the scores take only this many different values.
 _NUM_TIED_SCORE_VALUES = 4
 
 _STRIDES = (8, 16, 32)
-# These are the means and standard deviations of the raw box predictions tx, ty, tw and th. A
-# typical box is centred in its cell and is about three cells wide, so neighbouring boxes overlap.
+# These are the means and standard deviations of the raw box predictions: tx and ty, the offset of
+# the centre in cells, and tw and th, the logarithms of the size in cells. A typical box is centred
+# in its cell and is exp(1) = 2.7 cells wide, so neighbouring boxes overlap.
 _BOX_MEANS = (0.5, 0.5, 1, 1)
 _BOX_STDS = (0.7, 0.7, 0.4, 0.4)
 # This is the standard deviation of the objectness logit and of the class logits.
@@ -43,9 +43,10 @@ def boxes(
     Args:
         min_count: The minimum number of boxes.
         max_count: The maximum number of boxes.
-        lowest: The minimum x1 and y1. The maximum is 12, so the boxes often overlap.
-        min_side: The minimum width and height. The maximum is 16. A value of 0 allows empty
-            boxes, and a negative value also allows inverted boxes.
+        lowest: The minimum of x1 and y1. Their maximum is always 12, so the boxes often overlap.
+        min_side: The minimum of the width and the height, whose maximum is always 16. A minimum of
+            0 allows empty boxes, and a negative one also allows inverted boxes, with x2 below x1
+            or y2 below y1.
     """
     coordinates = st.integers(lowest, _MAX_TOP_LEFT)
     sides = st.integers(min_side, _MAX_SIDE)

@@ -1,8 +1,9 @@
 """Pair expected detections with actual detections, regardless of their order.
 
 This module tests whether two implementations produced the same detections, so it compares corners
-and scores directly and does not use IoU. ``npyolox compare``, ``npyolox vectors --check`` and
-`assert_detections_close` all rely on this module.
+and scores directly and does not use IoU. `assert_detections_close` relies on this module, and so do
+the commands that check a user's implementation: ``npyolox compare`` and
+``npyolox vectors --check``.
 """
 
 from __future__ import annotations
@@ -15,9 +16,9 @@ from npyolox._base.arrays import Array
 from npyolox.detections import Detections
 from npyolox.ops.nms.sweep import expand_ranges
 
-# Pairs are ranked by box error plus score error, with a score error of 1 counting as this many
-# pixels. The value is chosen, not measured.
-_PIXELS_PER_SCORE_ERROR = 10
+# The distance between two detections is their box error in pixels, plus their score error times
+# this weight. The value is chosen, not measured.
+_SCORE_ERROR_WEIGHT = 10
 
 # The box tolerances that `min_tolerance_to_match` tries in turn: 0.25, 1, 4, ... 16384 pixels.
 _BOX_TOLERANCES_TO_TRY = 4.0 ** np.arange(-1, 8)
@@ -62,8 +63,8 @@ class Matching(NamedTuple):
         )
 
 
-class _CandidatePairs(NamedTuple):
-    """Pairs that are within the tolerance, as parallel arrays. A detection may be in several."""
+class _PossiblePairs(NamedTuple):
+    """The pairs that are within the tolerance. A detection may be in several of these pairs."""
 
     expected_index: Array
     actual_index: Array
@@ -84,22 +85,23 @@ def match_detections(
             an array with a value for each expected detection.
     """
     box_tolerance, score_tolerance = tolerance
-    candidates = _find_candidate_pairs(
+    pairs = _find_possible_pairs(
         expected,
         actual,
         box_tolerances=np.full(len(expected), box_tolerance, np.float64),
         score_tolerances=np.full(len(expected), score_tolerance, np.float64),
     )
-    distances = candidates.box_error + _PIXELS_PER_SCORE_ERROR * candidates.score_error
+    distances = pairs.box_error + _SCORE_ERROR_WEIGHT * pairs.score_error
     closest_first = np.argsort(distances, kind="stable")
 
+    # Until it is paired, each expected detection is missing and each actual detection is extra.
     is_missing = [True] * len(expected)
     is_extra = [True] * len(actual)
     accepted_pairs = []
     for pair_index, expected_index, actual_index in zip(
         closest_first.tolist(),
-        candidates.expected_index[closest_first].tolist(),
-        candidates.actual_index[closest_first].tolist(),
+        pairs.expected_index[closest_first].tolist(),
+        pairs.actual_index[closest_first].tolist(),
         strict=True,
     ):
         if is_missing[expected_index] and is_extra[actual_index]:
@@ -107,26 +109,27 @@ def match_detections(
             is_extra[actual_index] = False
             accepted_pairs.append(pair_index)
     return Matching(
-        expected_index=candidates.expected_index[accepted_pairs],
-        actual_index=candidates.actual_index[accepted_pairs],
+        expected_index=pairs.expected_index[accepted_pairs],
+        actual_index=pairs.actual_index[accepted_pairs],
         missing=np.flatnonzero(is_missing),
         extra=np.flatnonzero(is_extra),
-        box_error=candidates.box_error[accepted_pairs],
-        score_error=candidates.score_error[accepted_pairs],
+        box_error=pairs.box_error[accepted_pairs],
+        score_error=pairs.score_error[accepted_pairs],
     )
 
 
-def _find_candidate_pairs(
+def _find_possible_pairs(
     expected: Detections, actual: Detections, box_tolerances: Array, score_tolerances: Array
-) -> _CandidatePairs:
+) -> _PossiblePairs:
     """Return every pair of the same class whose box and score errors are within the tolerances.
 
     Both tolerance arrays have a value for each expected detection.
     """
     expected_index, actual_index = _pair_by_left_edge(expected.xyxy, actual.xyxy, box_tolerances)
 
-    # An expected score can be above 1 when `npyolox compare` simulates a bug, such as a missing
-    # sigmoid. The error of such a score is relative. The error of any other score is absolute.
+    # The score error is normally the absolute difference. But `npyolox compare` also computes the
+    # detections to expect from a bug, such as a missing sigmoid, and their scores can be above 1.
+    # For such a score, the error is the difference divided by the score.
     expected_scores = expected.confidence[expected_index]
     score_difference = abs(expected_scores - actual.confidence[actual_index])
     score_error = score_difference / np.maximum(abs(expected_scores), 1)
@@ -142,7 +145,7 @@ def _find_candidate_pairs(
     coordinate_errors = abs(expected.xyxy[expected_index] - actual.xyxy[actual_index])
     box_error = coordinate_errors.max(axis=1, initial=0)
     has_close_box = box_error <= box_tolerances[expected_index]
-    return _CandidatePairs(
+    return _PossiblePairs(
         expected_index[has_close_box],
         actual_index[has_close_box],
         box_error[has_close_box],
@@ -164,6 +167,7 @@ def _pair_by_left_edge(
     expected_lefts = expected_boxes[:, 0].astype(np.float64)
     range_starts = sorted_lefts.searchsorted(expected_lefts - box_tolerances, side="left")
     range_stops = sorted_lefts.searchsorted(expected_lefts + box_tolerances, side="right")
+    # This lists every position in every range, together with the index of its range.
     expected_index, sorted_position = expand_ranges(range_starts, range_stops)
     return expected_index, left_to_right[sorted_position]
 

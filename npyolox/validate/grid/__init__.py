@@ -4,9 +4,9 @@ A YOLOX model has several levels. Each level is a grid of cells, and its stride 
 cell in input pixels. Every cell, also called an anchor, predicts one box, whose centre is an offset
 from the cell's grid point (its top-left corner).
 
-`plot_grid` is public, and also serves the ``npyolox grid`` command. It hands a photo to the `photo`
-module, and the undecoded output of one level to the `raw_head` module. Both modules draw with the
-`cells` module.
+`plot_grid` is public, and also serves the ``npyolox grid`` command. Its input is either a photo,
+which the `photo` module plots, or the undecoded output of one level, which the `raw_head` module
+plots. The `cells` module has the drawing code that those two modules share.
 """
 
 from __future__ import annotations
@@ -37,8 +37,8 @@ def plot_grid(
     """Plot a model's grid points, and the centres and boxes that selected cells predict.
 
     A model has one grid of cells, called a level, for each stride. A cell's grid point is its
-    top-left corner, and the y axis points down, as it does in an image. With a detector, the plot
-    shows one pass of the model over the whole photo, even if the detector has ``tile=True``.
+    top-left corner, and the y axis points down, as it does in an image. For a photo, the model runs
+    once on the whole photo, even if the detector normally cuts photos into tiles (``tile=True``).
 
     Args:
         source: If ``detector`` is given, a photo, which is plotted in the pixels of the model's
@@ -48,9 +48,10 @@ def plot_grid(
         level: The level to plot for a photo, where 0 is the level with the smallest stride. By
             default there is a panel for each level that has a selected cell.
         cells: The cells to select, as (column, row) pairs. With a photo, also give ``level``.
-            The default for a photo is every cell that contributed to a detection. The default for
-            a raw head is the three cells with the highest objectness.
-        item: The index of the batch item to plot from a raw head.
+            The default for a photo is every cell that contributed to a detection, which means that
+            NMS kept the cell's box or suppressed it in favour of that detection. The default for a
+            raw head is the three cells with the highest objectness.
+        item: Which image of a raw head's batch to plot, as an index along the ``B`` axis.
         channels_last: Whether a raw head is shaped ``[B, h, w, 5+C]``. It is needed only if the
             channel axis cannot be inferred from the head's shape and values.
     """

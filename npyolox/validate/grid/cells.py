@@ -18,8 +18,8 @@ from npyolox.render.style import class_colour
 
 Cells = Sequence[tuple[int, int]]  # (column, row) pairs
 
-# Dividing a colour by 255 would give Matplotlib's range of 0 to 1. This larger divisor, chosen for
-# its look, also darkens the colour so that thin lines show on a pale background.
+# Matplotlib takes colours from 0 to 1. Dividing 8-bit colours by this value instead of by 255 also
+# darkens them slightly, so that thin lines show on a pale background. It was chosen for its look.
 _COLOUR_DIVISOR = 290
 
 
@@ -47,10 +47,10 @@ def draw_level(
     axes: Any, level_shape: Shape, stride: int, highlighted_cells: list[HighlightedCell]
 ) -> None:
     """Draw every grid point of a level as a grey dot, and the highlighted cells over them."""
-    # With a stride of 1, `make_grid` lists the column and the row of every cell.
-    grid_x, grid_y, _ = make_grid(level_shape, (1,)) * stride
+    # For a single stride of 1, `make_grid` lists the column, the row and the stride of every cell.
+    columns, rows, _ = make_grid(level_shape, strides=(1,))
     dot_area = min(120 / max(level_shape), 8)  # in points squared; a finer grid gets smaller dots
-    axes.scatter(grid_x, grid_y, s=dot_area, color="0.3", linewidths=0)
+    axes.scatter(columns * stride, rows * stride, s=dot_area, color="0.3", linewidths=0)
     if highlighted_cells:
         _draw_highlighted_cells(axes, highlighted_cells)
     axes.set_aspect("equal")
@@ -58,8 +58,8 @@ def draw_level(
 
 
 def _draw_highlighted_cells(axes: Any, cells: list[HighlightedCell]) -> None:
-    """Draw each cell's grid point as a square, joined to a dot at the centre of the cell's box."""
-    # The class colours serve as a palette here, to give each cell a different colour.
+    """Draw each cell's box, and a line from its grid point (a square) to the box centre (a dot)."""
+    # The colours do not stand for classes here. They only tell the cells apart.
     colours = [np.divide(class_colour(index), _COLOUR_DIVISOR) for index in range(len(cells))]
     boxes = np.array([cell.box for cell in cells])
     centres = (boxes[:, :2] + boxes[:, 2:]) / 2

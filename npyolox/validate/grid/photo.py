@@ -1,9 +1,14 @@
 """Plot which grid cells produced a photo's detections, for `plot_grid` when it has a detector.
 
 A model has one grid of cells, called a level, for each stride. Each panel of the figure shows one
-level, in the pixels of the model's input. An anchor is the index of a cell, counted row by row
-across all the levels, starting with the smallest stride. A pipeline is the part of a detector that
-takes one photo through preprocessing, the network and postprocessing.
+level, in the pixels of the model's input. A cell's grid point is its top-left corner. In this
+module, an anchor is the index of a cell, counted row by row across all the levels, starting with
+the smallest stride.
+
+A pipeline is the part of a detector that takes one photo through preprocessing, the network and
+postprocessing. The candidates are the boxes that pass the confidence threshold. NMS groups the
+overlapping candidates and makes one detection from each group, and the cells of a group are said to
+contribute to that detection.
 """
 
 from __future__ import annotations
@@ -54,7 +59,7 @@ class _DetectionTrace(NamedTuple):
     heads: Heads  # the network's prediction for each anchor
     candidates: Candidates  # the boxes before NMS, in input pixels
     detections: Detections  # the boxes after NMS, in the photo's pixels
-    detection_by_anchor: dict[int, int]  # see `_map_anchors_to_detections`
+    detection_by_anchor: dict[int, int]  # the index of the detection that an anchor contributed to
 
 
 def plot_photo(
@@ -64,13 +69,14 @@ def plot_photo(
     strides = pipeline.info.strides
     _check_level(strides, level, cells)
     trace = _trace_detection(image, pipeline)
-    _, _, anchor_strides = trace.heads.grid
+    _, _, anchor_strides = trace.heads.grid  # the column, the row and the stride of each anchor
 
     if cells is not None and level is not None:
         level_anchors = np.flatnonzero(anchor_strides == strides[level])
         level_shape = grid_shape(trace.heads.input_shape, strides[level])
         anchors = level_anchors[to_flat_indices(cells, level_shape)].tolist()
-        # The user's cells may score below the detector's threshold, so use a threshold of 0.
+        # The user's cells may score below the detector's threshold, and so be missing from
+        # `trace.candidates`. Select the candidates again, with a confidence threshold of 0.
         candidates = select_candidates(trace.heads, Preset(conf=0))
     else:
         anchors = list(trace.detection_by_anchor)
@@ -115,7 +121,8 @@ def _trace_detection(image: ImageLike, pipeline: Pipeline) -> _DetectionTrace:
     """Run the pipeline on a photo, and collect its intermediate results."""
     stage_results: dict[str, Any] = {}
 
-    # The pipeline calls its `tap` with each stage's result, and continues with the returned value.
+    # The pipeline calls the function given as `tap` with the name and the result of each stage,
+    # and continues with the value that the function returns.
     def record_stage(stage: str, result: Any) -> Any:
         stage_results[stage] = result
         return result
@@ -123,34 +130,35 @@ def _trace_detection(image: ImageLike, pipeline: Pipeline) -> _DetectionTrace:
     pixels = pipeline.read(image).pixels
     (detections,) = pipeline.detect([pixels], tap=record_stage)
     candidates = stage_results["candidates"]
-    leaders = stage_results["leaders"]
+    leader_of_candidate = stage_results["leaders"]
     return _DetectionTrace(
         pixels=pixels,
         letterbox=pipeline.letterbox_for(pixels),
         heads=stage_results["heads"],
         candidates=candidates,
         detections=detections,
-        detection_by_anchor=_map_anchors_to_detections(candidates, leaders, detections),
+        detection_by_anchor=_map_anchors_to_detections(candidates, leader_of_candidate, detections),
     )
 
 
 def _map_anchors_to_detections(
-    candidates: Candidates, leaders: Array, detections: Detections
+    candidates: Candidates, leader_of_candidate: Array, detections: Detections
 ) -> dict[int, int]:
     """Map each anchor that contributed to a detection to the index of that detection.
 
     NMS groups the candidates, and the best candidate of a group, its leader, becomes a detection.
-    ``leaders`` holds, for each candidate, the index of its leader among the candidates.
+    ``leader_of_candidate[i]`` is the index, among the candidates, of candidate i's leader.
     """
     detection_by_leader_anchor = {
         anchor: index for index, anchor in enumerate(detections.anchor_index.tolist())
     }
     candidate_anchors = candidates.anchor_index.tolist()
-    leader_anchors = candidates.anchor_index[leaders].tolist()
+    leader_anchors = candidates.anchor_index[leader_of_candidate].tolist()
     return {
         anchor: detection_by_leader_anchor[leader_anchor]
         for anchor, leader_anchor in zip(candidate_anchors, leader_anchors, strict=True)
-        if leader_anchor in detection_by_leader_anchor  # false for a leader beyond max_det
+        # A leader has no detection if a limit on the number of detections (max_det) removed it.
+        if leader_anchor in detection_by_leader_anchor
     }
 
 
@@ -164,7 +172,8 @@ def _new_photo_figure(trace: _DetectionTrace, panel_count: int) -> tuple[Figure,
     figure_inches = (_PANEL_WIDTH_INCHES * panel_count, _TEXT_HEIGHT_INCHES + photo_height_inches)
     figure, panels = new_figure(panel_count, figure_inches)
 
-    # Twice the input's resolution keeps the background sharp, and is cheap even for a huge photo.
+    # The photo is drawn at twice its size in the model's input. That looks sharp, and is much
+    # faster to draw than a huge photo at its full size.
     background = resize_with_pillow(trace.pixels, (2 * height, 2 * width), "bilinear")
     margin = max(trace.heads.strides) / 3  # keeps the outermost grid points off the panel's frame
     for axes in panels:
@@ -195,7 +204,7 @@ def _draw_panel(
 def _draw_detections(axes: Any, trace: _DetectionTrace, anchors: list[int]) -> None:
     """Outline and number the detections that ``anchors`` contributed to, and caption the panel.
 
-    The caption says how many of each detection's cells are among ``anchors``.
+    For each detection, the caption says how many of its contributing cells this panel shows.
     """
     detection_by_anchor = trace.detection_by_anchor
     total_cell_counts = Counter(detection_by_anchor.values())

@@ -2,7 +2,8 @@
 
 A model has one grid of cells, called a level, for each stride. A raw head is the output tensor of
 one level, before any sigmoid or decoding. The tensor does not reveal its stride, so the plot is in
-units of one cell.
+units of one cell. In shapes, B is the batch size, C the number of classes, and h and w are the
+numbers of rows and columns of cells.
 """
 
 from __future__ import annotations
@@ -33,9 +34,9 @@ _BOX_CHANNELS = slice(0, 4)
 _OBJECTNESS_CHANNEL = 4
 _MIN_CHANNEL_COUNT = 6
 
-# To tell which axis of a head holds the channels, the objectness gap (see `_objectness_gap`) must
-# be larger along one axis than along the other by this many logits. The value is chosen, not
-# measured.
+# If a head's shape does not show whether the channels are the first or the last axis, both readings
+# are tried. In the right one, the objectness logits lie far below the box values. That gap must be
+# larger in one reading than in the other by at least this much. The value is chosen, not measured.
 _MIN_GAP_DIFFERENCE = 2
 
 _DEFAULT_CELL_COUNT = 3  # how many cells are highlighted if the user names none
@@ -45,19 +46,20 @@ _FIGURE_INCHES = (6.5, 6.5)
 def plot_raw_head(
     head: Array, cells: Cells | None, item: int, channels_last: bool | None
 ) -> Figure:
-    """Plot one batch item of a raw head, in units of one cell."""
+    """Plot the image with index ``item`` in a raw head's batch, and highlight the given cells."""
     cell_values = _as_channels_last(head, item, channels_last)
     row_count, column_count, channel_count = cell_values.shape
     level_shape = (row_count, column_count)
     predictions = cell_values.reshape(-1, channel_count)
     if cells is None:
         highest_first = np.argsort(-predictions[:, _OBJECTNESS_CHANNEL], kind="stable")
-        anchors = highest_first[:_DEFAULT_CELL_COUNT]
+        cell_indices = highest_first[:_DEFAULT_CELL_COUNT]
     else:
-        anchors = to_flat_indices(cells, level_shape)
+        cell_indices = to_flat_indices(cells, level_shape)
 
-    grid = make_grid(level_shape, (1,))[:, anchors]  # at a stride of 1, the unit is one cell
-    boxes = cxcywh_to_xyxy(decode_boxes(predictions[anchors, _BOX_CHANNELS], grid))
+    # `grid` holds each cell's column, row and stride. A stride of 1 gives boxes in units of a cell.
+    grid = make_grid(level_shape, strides=(1,))[:, cell_indices]
+    boxes = cxcywh_to_xyxy(decode_boxes(predictions[cell_indices, _BOX_CHANNELS], grid))
     columns, rows, _ = grid
     highlighted_cells = [
         HighlightedCell(np.array([column, row]), box, label=f"({column:.0f}, {row:.0f})")
@@ -93,10 +95,10 @@ def _is_channels_last(item_values: Array) -> bool:
         return True
 
     # If exactly two adjacent axes have the same length, they are the sides of a square grid.
-    starts_square = first_length == middle_length
-    ends_square = middle_length == last_length
-    if starts_square != ends_square:
-        return bool(starts_square)
+    first_two_are_equal = first_length == middle_length
+    last_two_are_equal = middle_length == last_length
+    if first_two_are_equal != last_two_are_equal:
+        return bool(first_two_are_equal)
 
     # The shape is ambiguous, so the values have to decide.
     gap_if_channels_first = _objectness_gap(item_values)

@@ -21,7 +21,9 @@ from npyolox.stages.preprocess import resize_into
 
 NamedArrays = dict[str, Array]
 
-# Few models need these fields of a layout, so a case lists each field only if it is set.
+# A layout describes how a model's outputs are arranged. Few models need these two of its fields, so
+# a case lists them only if they are set. "root" means that a score is a square root, and "columns"
+# describes the table of detections from a model with built-in NMS.
 _OPTIONAL_LAYOUT_FIELDS = ("root", "columns")
 
 
@@ -36,7 +38,7 @@ class Case:
         inputs: The input arrays by name.
         expected: The expected arrays by name, or ``None`` if a port must refuse the inputs.
         settings: The stage's parameters, such as its thresholds, as JSON data.
-        files: The inputs that are not arrays, such as an image file, by file name.
+        files: The contents of any input files, such as an image file, by file name.
     """
 
     name: str
@@ -56,7 +58,7 @@ def make_case(
     compute_expected: Callable[[], NamedArrays],
     settings: dict[str, Any] | None = None,
 ) -> Case:
-    """Return the case named ``STAGE-NAME``, which expects what ``compute_expected`` returns.
+    """Return a case named ``<stage>-<name>``. ``compute_expected`` supplies its expected arrays.
 
     If ``compute_expected`` raises `ValueError`, the case expects a port to refuse the inputs. An
     input may be a number or a tuple, and is then converted to a one-dimensional array.
@@ -80,7 +82,8 @@ def reference_preprocess(
     """Return the ``[1, 3, H, W]`` input tensor for an RGB image, and the image's place in it.
 
     `npyolox.reference` implements only OpenCV's linear resize. If the recipe (the preprocessing
-    settings) names another filter, the reference borrows the resize function that `Detector` uses.
+    settings) names another filter, the resizing is done by npyolox's regular preprocessing code,
+    and the reference does the remaining steps.
     """
     if recipe.resize == "opencv-linear":
         return reference.preprocess(image, input_shape, recipe)
@@ -94,7 +97,7 @@ def reference_preprocess(
 
 
 def layout_settings(layout: Layout) -> dict[str, Any]:
-    """Return a layout, which says how a model's outputs are arranged, as settings for a case."""
+    """Return the fields of a layout as a dict, for the settings of a case."""
     settings = asdict(layout)
     for field_name in _OPTIONAL_LAYOUT_FIELDS:
         if not settings[field_name]:

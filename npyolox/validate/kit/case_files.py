@@ -4,10 +4,13 @@ The kit is a set of test cases for a port, which is another implementation of th
 The manifest is the JSON file that lists the cases. `npyolox.validate.kit.folder.write_kit` calls
 `write_case` for each case. A case's folder holds:
 
-    settings.txt    the stage and its settings, one name and value on each line
+    settings.txt    the tested stage of the pipeline and its settings, as a name and value per line
     inputs/         each input array as NAME.npy, NAME.bin and NAME.shape, and any input files
     expected/       each expected array, in the same three forms
     answers/        an empty folder, into which the port under test writes its results
+
+NAME.bin holds only the array's values, for a port that cannot read .npy files. NAME.shape is a line
+of text with the number of axes, followed by the length of each axis.
 """
 
 from __future__ import annotations
@@ -22,7 +25,8 @@ from npyolox._base.arrays import Array
 from npyolox.validate.kit.case import Case, NamedArrays
 
 # A float from a port passes if its error is at most atol + rtol * |expected|. The tolerances allow
-# for float32 rounding in a different order of operations. They are chosen, not measured.
+# for a port that does its float32 operations in another order, and so rounds differently. They are
+# chosen, not measured.
 _FLOAT_TOLERANCES_BY_STAGE = {
     "preprocess": {"atol": 1e-4, "rtol": 0},
     "inference": {"atol": 1e-3, "rtol": 1e-3},
@@ -30,7 +34,7 @@ _FLOAT_TOLERANCES_BY_STAGE = {
     "iou": {"atol": 1e-6, "rtol": 0},
     "decode": {"atol": 1e-6, "rtol": 1e-5},
 }
-_BOX_TOLERANCES = {"atol": 1e-3, "rtol": 1e-6}  # for the other stages, which give boxes in pixels
+_BOX_TOLERANCES = {"atol": 1e-3, "rtol": 1e-6}  # Every stage not listed above gives pixel boxes.
 _SCORE_TOLERANCE = 1e-5  # for the confidence of a detection
 _INTEGER_TOLERANCES = {"atol": 0, "rtol": 0}
 
@@ -58,7 +62,7 @@ def write_case(case_folder: Path, case: Case) -> dict[str, Any]:
         "files": list(case.files),
         "inputs": input_specs,
         "expected": expected_specs,
-        "error": case.expected is None,
+        "error": case.expected is None,  # whether a port must refuse the inputs as invalid
     }
 
 
@@ -81,7 +85,7 @@ def _write_arrays(folder: Path, arrays: NamedArrays) -> dict[str, dict[str, Any]
 
 
 def _stored_dtype(array: Array) -> str:
-    """Return the dtype in which the kit stores an array: uint8, or 32 bits and little-endian."""
+    """Return the dtype in which the kit stores an array: uint8, or little-endian float32/int32."""
     if array.dtype == np.uint8:
         return "u1"
     if np.issubdtype(array.dtype, np.floating):

@@ -1,7 +1,9 @@
 """List the standard cases of the conformance kit, which ``npyolox vectors -o DIR`` writes.
 
-The kit is a folder of test cases for other implementations of the YOLOX pipeline. Some cases use
-the embedded model, which is the tiny model that ships inside the package.
+The kit is a folder of test cases (test vectors) for other implementations of the YOLOX pipeline.
+Each case has inputs, the expected results, and a rule, which says in words what the case tests.
+Some cases run the embedded model, a tiny model that ships inside the package and detects the
+coloured shapes that `make_scene` paints.
 """
 
 from __future__ import annotations
@@ -23,7 +25,7 @@ from npyolox.validate.kit.nms_cases import nms_cases
 
 def standard_cases() -> Iterator[Case]:
     """Yield a case for each edge case in docs/rules.md, then the cases of the embedded model."""
-    yield from load_cases()
+    yield from load_cases()  # cases that test the loading of image files
     yield from letterbox_cases()
     yield _sigmoid_case()
     yield from nms_cases()
@@ -36,7 +38,7 @@ def standard_cases() -> Iterator[Case]:
 
 
 def _sigmoid_case() -> Case:
-    # 17 and 89 are limits of float32: the sigmoid of 17 rounds to exactly 1, and exp(89) overflows.
+    # In float32, the sigmoid of 17 rounds to exactly 1, and exp(89) overflows.
     logits = np.array([-np.inf, -1000, -89, -17, -1, 0, 1e-4, 1, 17, 89, 1000], np.float32)
     return make_case(
         stage="sigmoid",

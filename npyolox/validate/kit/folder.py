@@ -1,9 +1,10 @@
 """Write a conformance kit to a folder, and grade the answers that a port has added to it.
 
 A kit is a set of test cases for a port, which is another implementation of the YOLOX pipeline. The
-answers are the port's results. A kit has a subfolder for each case, and a manifest.json that lists
-the cases; docs/vectors.md describes the format. The ``npyolox vectors`` command calls `write_kit`
-and `grade_kit`.
+answers are the port's results. Each case tests one stage of the pipeline, such as preprocessing or
+NMS. A kit has a subfolder for each case, and a manifest.json that lists the cases; docs/vectors.md
+describes the format. The cases are also called test vectors, and the ``npyolox vectors`` command
+calls `write_kit` and `grade_kit`.
 """
 
 from __future__ import annotations
@@ -35,8 +36,8 @@ class Grade(NamedTuple):
 
     Attributes:
         case: The name of the case.
-        verdict: ``pass``, ``fail``, or ``skipped`` if the port answered no case of the same
-            pipeline stage.
+        verdict: ``pass``, ``fail`` or ``skipped``. A case is skipped if the port answered none of
+            the cases of its stage.
         reason: Why the case failed. It is empty for the other verdicts.
     """
 
@@ -60,7 +61,7 @@ def write_kit(folder: PathLike, cases: Iterable[Case]) -> int:
         )
     kit_folder.mkdir(parents=True, exist_ok=True)
     with (
-        name_file_in_errors(folder),
+        name_file_in_errors(folder),  # adds the folder's name to errors such as a full disk
         tempfile.TemporaryDirectory(prefix=".kit", dir=kit_folder) as temporary_folder,
     ):
         entries = [write_case(Path(temporary_folder, case.name), case) for case in cases]
@@ -81,6 +82,11 @@ def grade_kit(folder: PathLike, selection: CaseSelection | None = None) -> list[
     The expected values are read from the kit and not recomputed, so a kit stays valid with later
     releases. A port may leave out whole stages. But once the port has answered one case of a stage,
     every unanswered case of that stage fails, so that a crash cannot pass unnoticed.
+
+    Args:
+        selection: Limits the grading to some stages, or to the cases with certain settings for
+            preprocessing (a recipe), postprocessing (a preset) and the form of the model's outputs
+            (a layout). By default, all cases are graded.
     """
     entries = _read_manifest_entries(folder)
     if selection is not None:

@@ -3,7 +3,8 @@
 The kit is a folder of test cases for a port, which is another implementation of the YOLOX pipeline.
 The answers are the arrays that the port computed. `npyolox.validate.kit.folder.grade_kit` calls
 `describe_failure` for each case. The expected values and the tolerances are read from the kit,
-where `npyolox.validate.kit.case_files` wrote them.
+where `npyolox.validate.kit.case_files` wrote them. The kit's manifest has an entry for each case.
+In that entry, each expected array has a *spec*: a dict of its shape, dtype and tolerances.
 """
 
 from __future__ import annotations
@@ -60,11 +61,11 @@ def _find_answer(case_folder: Path, name: str) -> Path | None:
 
 
 def _describe_difference(answer: Array, expected: Array, spec: dict[str, Any]) -> str | None:
-    """Return how an answer differs by more than the tolerances in ``spec``, or ``None``."""
+    """Describe how an answer is wrong, or return ``None`` if it is within the spec's tolerances."""
     if answer.size != expected.size:
         return f"expected {expected.size} values, got {answer.size}"
     answer = reshape_to_expected(answer, expected.shape, "the answer").astype(np.float64)
-    # `case_files` gives a score tolerance only to the arrays that hold detections.
+    # Only an array of detections has a tolerance for scores in its spec.
     is_detection_table = "score_atol" in spec
     if is_detection_table:
         return _describe_missing_detection(answer, expected, spec)
@@ -83,7 +84,8 @@ def _describe_difference(answer: Array, expected: Array, spec: dict[str, Any]) -
 def _describe_missing_detection(answer: Array, expected: Array, spec: dict[str, Any]) -> str | None:
     """Name an expected detection that the answer lacks, or return ``None`` if none is missing.
 
-    Both arrays are ``[N, 6]`` rows with the same ``N``, and the rows may be in any order.
+    Both arrays are ``[N, 6]`` rows of x1, y1, x2, y2, score and class id, in any order. They have
+    the same ``N``, so an answer that lacks no detection has no extra detection either.
     """
     largest_value = abs(expected).max(initial=0)
     tolerance = Tolerance(box=spec["atol"] + spec["rtol"] * largest_value, score=spec["score_atol"])

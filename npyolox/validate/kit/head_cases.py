@@ -5,9 +5,12 @@ The kit is a folder of test cases for a port, which is another implementation of
 The outputs are the raw heads of a model with three classes: one ``[1, 8, h, w]`` tensor of logits
 for each stride. Each cell of a head is an anchor, which predicts one box. Most cases set a few
 anchors of the finest head (stride 8) by hand, and leave all the other anchors without an object.
+Anchors are numbered row by row. The expected results come from `npyolox.reference`.
 
-A case also names a layout, which is the form in which a model returns its outputs, and a preset,
-which is a set of thresholds and NMS settings. All shapes are (height, width).
+A case has a rule, which says in words what it tests. It also names a layout (the form in which a
+model returns its outputs), a preset (thresholds and NMS settings) and a recipe (preprocessing
+settings). The layout, the preset and the recipe named ``megvii`` are those of Megvii's original
+YOLOX code. All shapes are (height, width).
 """
 
 from __future__ import annotations
@@ -78,7 +81,7 @@ _DECODING_EDGE_CASES = [
     ),
     _DecodingEdgeCase(
         name="extreme-logits",
-        rule="the width and height logits are capped at 30",
+        rule="the width and height logits are capped at 30",  # before exp() turns them into sizes
         input_shape=_WIDE_INPUT,
         predictions={
             8: _Prediction(
@@ -128,7 +131,8 @@ def postprocess_cases() -> Iterator[Case]:
 
 
 def _output_format_cases() -> Iterator[Case]:
-    """Yield cases on the class count, on wrong input sizes, and on already decoded outputs."""
+    """Yield cases that test the class count, wrong input sizes, and already decoded outputs."""
+    # A 416x416 input has 52 * 52 + 26 * 26 + 13 * 13 = 3549 anchors.
     heads_for_416 = _make_heads((416, 416), {161: _Prediction()})
     rule = "an output of shape [1, 3549, 8] has 3 classes"
     yield _postprocess_case("three-classes", rule, heads_for_416, input_shape=(416, 416))
@@ -145,8 +149,8 @@ def _output_format_cases() -> Iterator[Case]:
 def _non_finite_cases() -> Iterator[Case]:
     """Yield cases in which some or all of the anchors hold NaN or infinity."""
     rule = "an anchor that holds NaN is left out, and does not affect other anchors"
-    # Anchor 9 has the same centre as anchor 8 and a higher score, so a port that keeps anchor 9
-    # may let it suppress anchor 8.
+    # `nan_width` goes into anchor 9. Its box has the same centre as anchor 8's and a higher score,
+    # so a port that fails to drop anchor 9 may let it suppress anchor 8.
     nan_width = _Prediction(
         centre_offset=(-0.5, 0.5), log_size=(nan, 0), objectness_logit=12, class_logits=(12, -9, -9)
     )
@@ -169,7 +173,7 @@ def _confidence_threshold_cases() -> Iterator[Case]:
     rule = "outputs without an object give no detections"
     yield from _cases_in_both_layouts("nothing", rule, _make_heads(_WIDE_INPUT, {}), _WIDE_INPUT)
 
-    # Two logits of 0 give a score of exactly 0.5 x 0.5, which is the megvii preset's threshold.
+    # Two logits of 0 give a score of exactly 0.5 x 0.5 = 0.25, the megvii preset's threshold.
     at_threshold = _Prediction(centre_offset=(0, 0), objectness_logit=0, class_logits=(0, -9, -9))
     heads = _make_heads(_WIDE_INPUT, {8: at_threshold})
     rule = "a score that equals the threshold passes"
@@ -196,7 +200,8 @@ def _crowd_cases() -> Iterator[Case]:
 
 def _scaled_photo_cases() -> Iterator[Case]:
     """Yield cases whose boxes must be mapped back to a photo that is larger than the input."""
-    # Anchors 13 and 62 are in columns 1 and 2, so they lie left of the portrait photo's padding.
+    # The portrait photo fills only the left third of the input, and the rest is padding. Anchors 13
+    # and 62 are in columns 1 and 2 of 12, so their boxes lie on the photo.
     heads = _make_heads(_WIDE_INPUT, {13: _Prediction(), 62: _Prediction(log_size=(0.5, 0.25))})
     for orientation, image_shape in [("landscape", (250, 480)), ("portrait", (480, 250))]:
         rule = f"boxes are mapped back to the pixels of a {orientation} photo"
@@ -206,7 +211,7 @@ def _scaled_photo_cases() -> Iterator[Case]:
 
 
 def _many_candidates_cases() -> Iterator[Case]:
-    """Yield cases in which a port loses an object if it passes only the best boxes to NMS."""
+    """Yield cases that a port fails if it limits NMS to a fixed number of top-scoring boxes."""
     # The finest head has 16 rows and 24 columns. All its anchors but the last predict the same box,
     # which NMS keeps once. The last anchor predicts a second object, and has the lowest score.
     input_shape = (128, 192)
@@ -215,8 +220,10 @@ def _many_candidates_cases() -> Iterator[Case]:
     predictions = {last_anchor: _Prediction(objectness_logit=1)}
     for anchor_index in range(last_anchor):
         row, column = divmod(anchor_index, num_columns)
+        offset_to_first_cell = (0.5 - column, 0.5 - row)
+        falling_logit = 6 - anchor_index / 100  # avoids ties, and stays above the last anchor's 1
         predictions[anchor_index] = _Prediction(
-            centre_offset=(0.5 - column, 0.5 - row), objectness_logit=6 - anchor_index / 100
+            centre_offset=offset_to_first_cell, objectness_logit=falling_logit
         )
     rule = f"all {len(predictions)} candidates take part in NMS, and not only the best 100 or 300"
     heads = _make_heads(input_shape, predictions)
@@ -264,7 +271,7 @@ def _cases_in_both_layouts(
     preset_name: str = "megvii",
     image_shape: Shape | None = None,
 ) -> Iterator[Case]:
-    """Yield a ``postprocess`` case twice: with raw heads, and with Megvii's one flat output."""
+    """Yield a ``postprocess`` case twice: with raw heads, and flattened to one row per anchor."""
     yield _postprocess_case(name, rule, heads, input_shape, preset_name, "heads", image_shape)
     yield _postprocess_case(
         f"{name}-flat", rule, heads, input_shape, preset_name, "megvii", image_shape

@@ -4,8 +4,10 @@ The kit is a folder of test cases for a port, which is another implementation of
 In a ``preprocess`` case a port resizes, pads and normalises an image into the model's input tensor.
 In an ``unletterbox`` case the port maps a box from that tensor back to the image. Both stages
 depend on the recipe, which is the set of preprocessing settings that a model was trained with.
+The recipe ``megvii`` is that of the original YOLOX code.
 
-All shapes are (height, width).
+Each case has a rule, which says in words what the case tests. The expected results come from
+`npyolox.reference`. All shapes are (height, width).
 """
 
 from __future__ import annotations
@@ -36,12 +38,14 @@ def letterbox_cases() -> Iterator[Case]:
 
         for input_shape in [(640, 640), (416, 416), (384, 640)]:
             yield _unletterbox_case(recipe_name, image_shape=(720, 1280), input_shape=input_shape)
-        # This image is resized to 361 rows, so the padding cannot be split evenly.
+        # This image is resized to 361 rows. A recipe that centres it cannot split the remaining
+        # 279 rows of padding evenly between the top and the bottom.
         yield _unletterbox_case(recipe_name, image_shape=(722, 1280), input_shape=(640, 640))
         # In a portrait photo the height sets the scale, and the padding is beside the photo.
         for input_shape in [(640, 640), (384, 640)]:
             yield _unletterbox_case(recipe_name, image_shape=(1280, 962), input_shape=input_shape)
 
+    # In float64, 720 * (416 / 720) is just below 416, so the resized width is one pixel short.
     rule = "the resized size is rounded down in float64, so a width of 720 becomes 415, not 416"
     yield _preprocess_case(
         "megvii", "short-side", rule, image_shape=(9, 720), input_shape=(32, 416)
@@ -79,6 +83,7 @@ def _unletterbox_case(recipe_name: str, image_shape: Shape, input_shape: Shape) 
     letterbox = reference.fit(image_shape, input_shape, recipe)
     scale_x, scale_y = letterbox.scale
     offset_x, offset_y = letterbox.offset
+    # Choose an arbitrary box in the image, and map it into the model's input.
     image_boxes = np.array([[320, 180, 960, 540]])
     scaled_boxes = image_boxes * (scale_x, scale_y, scale_x, scale_y)
     input_boxes = np.add(scaled_boxes, (offset_x, offset_y, offset_x, offset_y)).astype(np.float32)

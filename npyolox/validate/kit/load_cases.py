@@ -1,8 +1,11 @@
 """Build the conformance kit's ``load`` cases, in which a port reads an image file as upright RGB.
 
 The kit is a folder of test cases for a port, which is another implementation of the YOLOX pipeline.
-Other cases take their expected values from `npyolox.reference`, but that module does not read
-files, so the expected pixels come from `load_image`.
+Each case has a rule, which says in words what the case tests.
+
+The kit's other cases take their expected values from `npyolox.reference`, the plain implementation
+that serves as the specification. That module does not read files, so the expected pixels here come
+from `load_image`. If `load_image` refuses a file, the case expects the port to refuse it too.
 """
 
 from __future__ import annotations
@@ -30,41 +33,43 @@ def load_cases() -> Iterator[Case]:
     grey = rgb[..., 1]  # the green channel serves as a greyscale image
 
     rule = "a greyscale image is copied to all three channels"
-    yield _load_case("grey.png", rule, _encode(Image.fromarray(grey)))
+    yield _image_file_case("grey.png", rule, _encode(Image.fromarray(grey)))
 
     rule = "16-bit and floating-point greyscale is scaled to 8 bits"
     grey_16_bit = grey.astype(np.uint16) * 257  # 255 * 257 = 65535
     grey_float = grey / np.float32(255)
-    yield _load_case("16-bit.png", rule, _encode(Image.fromarray(grey_16_bit)))
-    yield _load_case("float.tif", rule, _encode(Image.fromarray(grey_float), "TIFF"))
+    yield _image_file_case("16-bit.png", rule, _encode(Image.fromarray(grey_16_bit)))
+    yield _image_file_case("float.tif", rule, _encode(Image.fromarray(grey_float), "TIFF"))
 
     rule = "CMYK is converted to RGB"
-    yield _load_case("cmyk.tif", rule, _encode(picture.convert("CMYK"), "TIFF"))
+    yield _image_file_case("cmyk.tif", rule, _encode(picture.convert("CMYK"), "TIFF"))
 
     rule = "transparent pixels are blended onto a white background"
     alpha_ramp = np.linspace(0, 255, width).astype(np.uint8)
     alpha = np.broadcast_to(alpha_ramp, (height, width))
-    yield _load_case("rgba.png", rule, _encode(Image.fromarray(np.dstack([rgb, alpha]))))
-    yield _load_case("la.png", rule, _encode(Image.fromarray(np.dstack([grey, alpha]))))
-    yield _load_case("palette.png", rule, _encode(picture.quantize(colors=8), transparency=0))
+    yield _image_file_case("rgba.png", rule, _encode(Image.fromarray(np.dstack([rgb, alpha]))))
+    grey_with_alpha = Image.fromarray(np.dstack([grey, alpha]))  # Pillow calls this mode "LA".
+    yield _image_file_case("la.png", rule, _encode(grey_with_alpha))
+    # `transparency=0` makes the palette's first colour transparent.
+    yield _image_file_case("palette.png", rule, _encode(picture.quantize(colors=8), transparency=0))
 
     rule = "the format is read from the file's content, not from its suffix"
     png_data = _encode(picture)
-    yield _load_case("wrong-suffix.jpg", rule, png_data)
+    yield _image_file_case("wrong-suffix.jpg", rule, png_data)
 
     rule = "a damaged file is an error"
-    yield _load_case("truncated.png", rule, png_data[:200])
-    yield _load_case("empty.jpg", rule, b"")
-    yield _load_case("text.jpg", rule, b"not a picture\n")
+    yield _image_file_case("truncated.png", rule, png_data[:200])
+    yield _image_file_case("empty.jpg", rule, b"")
+    yield _image_file_case("text.jpg", rule, b"not a picture\n")
 
     rule = "a photo is turned upright according to its EXIF orientation"
     for orientation in _NON_UPRIGHT_ORIENTATIONS:
         exif = Image.Exif()
         exif[ExifTags.Base.Orientation] = orientation
-        yield _load_case(f"exif-{orientation}.png", rule, _encode(picture, exif=exif))
+        yield _image_file_case(f"exif-{orientation}.png", rule, _encode(picture, exif=exif))
 
 
-def _load_case(file_name: str, rule: str, file_data: bytes) -> Case:
+def _image_file_case(file_name: str, rule: str, file_data: bytes) -> Case:
     """Return a case that is named after an image file and has that file as its only input."""
     file_stem, _, _ = file_name.partition(".")
     case = make_case(

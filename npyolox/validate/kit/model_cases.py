@@ -27,8 +27,9 @@ from npyolox.photos.images import ImageLike, load_image
 from npyolox.stages.heads import Heads, arrange_heads, first_image_rows
 from npyolox.validate.kit.case import Case, layout_settings, name_outputs, reference_preprocess
 
-EMBEDDED_MODEL_NAME = "shapes"
+EMBEDDED_MODEL_NAME = "shapes"  # The embedded model detects coloured geometric shapes.
 
+# A case's rule says what the case tests, and is shown when a port fails it.
 _RULE = "a real model on a picture"
 
 # The columns of an anchor's row, as `reference.decode` returns it.
@@ -48,16 +49,21 @@ _BELOW_ANY_THRESHOLD = -1
 def model_cases(pipeline: Pipeline, image: ImageLike, name: str) -> Iterator[Case]:
     """Yield a ``preprocess``, an ``inference``, a ``candidates`` and a ``postprocess`` case.
 
+    The candidates are the boxes that pass the confidence threshold, before NMS.
+
     Args:
-        name: The end of each case's name, as in ``preprocess-NAME``. For the embedded model's
-            name, the ``inference`` case includes the model file, because a port has no other copy.
+        name: The end of each case's name, as in ``preprocess-NAME``. If it is
+            `EMBEDDED_MODEL_NAME`, the ``inference`` case includes the model file, because the
+            author of a port has no other copy of that model.
     """
     pixels = load_image(image)
     input_shape = pipeline.input_shape_for(pixels)
     tensor, letterbox = _preprocess(pipeline, pixels)
     recipe_settings = {
         "recipe": asdict(pipeline.info.recipe),
-        "scaled_for": pipeline.info.input_shape,  # the input shape that sets the photo's scale
+        # The photo is scaled to fit this shape. `input_shape`, the shape of the tensor, is smaller
+        # if the pipeline reduces the padding (see `_preprocess`).
+        "scaled_for": pipeline.info.input_shape,
     }
     yield Case(
         name=f"preprocess-{name}",
@@ -68,8 +74,9 @@ def model_cases(pipeline: Pipeline, image: ImageLike, name: str) -> Iterator[Cas
         settings=recipe_settings,
     )
 
-    # Given a confidence threshold, a model from `npyolox prepare` may skip the class scores of some
-    # anchors. A port gets every score from the model, so no threshold is passed here.
+    # `infer` also accepts a confidence threshold, with which a model optimised by `npyolox prepare`
+    # skips the class scores of some anchors. A port runs the model without a threshold and gets
+    # every score, so no threshold is passed here either.
     outputs = pipeline.infer(tensor)
     model_file = pipeline.model.file
     model_file_name = Path(model_file.name).name
@@ -84,7 +91,7 @@ def model_cases(pipeline: Pipeline, image: ImageLike, name: str) -> Iterator[Cas
     )
 
     decoded_rows = _decode_any_layout(arrange_heads(outputs, input_shape, pipeline.info.layout))
-    if pipeline.classes is not None:
+    if pipeline.classes is not None:  # The user asked for only some of the classes.
         best_class_only = pipeline.preset.labels == "best"
         decoded_rows = _exclude_other_classes(decoded_rows, pipeline.classes, best_class_only)
     postprocess_inputs = {
@@ -97,13 +104,14 @@ def model_cases(pipeline: Pipeline, image: ImageLike, name: str) -> Iterator[Cas
         "preset": asdict(pipeline.preset),
         "classes": pipeline.classes,
     }
+    # A candidate's row has the columns of a detection, and then the objectness, which is left out.
     candidates = reference.select(decoded_rows, pipeline.preset)
     yield Case(
         name=f"candidates-{name}",
         stage="candidates",
         rule=_RULE,
         inputs=postprocess_inputs,
-        expected={"detections": candidates[:, :_DETECTION_COLUMN_COUNT]},  # drops the objectness
+        expected={"detections": candidates[:, :_DETECTION_COLUMN_COUNT]},
         settings=candidate_settings,
     )
 
@@ -129,8 +137,9 @@ def _preprocess(pipeline: Pipeline, pixels: Array) -> tuple[Array, reference.Let
     if not pipeline.rect:
         return tensor, letterbox
 
-    # With ``rect``, the photo is scaled as usual but padded only to the next multiple of the
-    # stride. The reference always pads to the full input size, so crop the excess padding.
+    # With the option `rect` (rectangular inference), the photo is scaled as usual, but padded only
+    # to the next multiple of the largest stride. The reference always pads to the full input size,
+    # so crop the excess padding.
     height, width = pipeline.input_shape_for(pixels)
     rect_offset = pipeline.letterbox_for(pixels).offset
     left, top = np.subtract(letterbox.offset, rect_offset)
@@ -147,14 +156,16 @@ def _decode_any_layout(heads: Heads) -> Array:
     rows = as_floats("outputs", first_image_rows(heads))
     if len(rows) == 0:
         # A model with built-in NMS returns no rows if it detects nothing. The reference needs at
-        # least one row, so supply a row that cannot become a detection.
+        # least one row, so supply a row whose objectness is too low for a detection.
         return np.array([[0, 0, 0, 0, _BELOW_ANY_THRESHOLD, 1]], np.float32)
 
     if not layout.activated:
         # The scores are still logits. `reference.flatten` applies the sigmoid, but needs the
         # channels first, so pass the rows as [1, 5+C, A].
         rows = reference.flatten([rows.T[np.newaxis]])
-    if layout.root:  # this model's score is the square root of objectness x class probability
+    if layout.root:
+        # This model's score is the square root of objectness x class probability. The reference
+        # only multiplies the two, so take the square root of each factor first.
         rows[:, _PROBABILITY_COLUMNS] **= 0.5
 
     if layout.boxes == "offsets":
@@ -175,8 +186,9 @@ def _exclude_other_classes(
     """Return a copy of the rows in which only the classes in ``class_ids`` can pass a threshold.
 
     Args:
-        best_class_only: Whether an anchor proposes only its most probable class. If so, and that
-            class is excluded, the whole anchor is excluded, so its second class is not proposed.
+        best_class_only: Whether an anchor can give a detection only for its most probable class.
+            If that class is excluded, the whole anchor is then dropped. Excluding just the class
+            would wrongly make the anchor's second-best class its best.
     """
     rows = decoded_rows.copy()
     class_probabilities = rows[:, _CLASS_COLUMNS]  # a view, so writing to it changes the rows

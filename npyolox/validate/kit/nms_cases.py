@@ -1,10 +1,12 @@
 """Build the conformance kit's ``nms``, ``weighted-nms`` and ``iou`` cases.
 
 The kit is a folder of test cases for a port, which is another implementation of the YOLOX pipeline.
+Each case has a rule, which says in words what the case tests.
 
-Both forms of NMS sort the boxes into groups, each consisting of a kept box and the boxes that it
-suppresses. Hard NMS returns the indices of the kept boxes. Weighted NMS also returns the weighted
-mean of each group's boxes. Most of the inputs come from `npyolox.validate.kit.nms_edge_cases`.
+NMS sorts the boxes into groups, each consisting of a kept box and the boxes that it suppresses.
+Hard NMS, the usual kind, returns the indices of the kept boxes. Weighted NMS also returns the
+weighted mean of each group's boxes. Most of the inputs come from
+`npyolox.validate.kit.nms_edge_cases`, and the expected results come from `npyolox.reference`.
 """
 
 from __future__ import annotations
@@ -30,6 +32,7 @@ def nms_cases() -> Iterator[Case]:
     for name, (rule, nms_input) in NMS_EDGE_CASES.items():
         yield from _cases_for_input(name, rule, nms_input)
 
+    # This input has three boxes in a row. The first suppresses the second, and the third is kept.
     chain = NMS_EDGE_CASES["chain"].nms_input
     rule = "if all the weights in a group are 0, the merged box is the group's best box"
     yield _weighted_nms_case("zero-weights", rule, chain, weights=np.zeros(3, np.float32))
@@ -59,7 +62,7 @@ def _make_crowd() -> NmsInput:
 
 
 def _cases_for_input(name: str, rule: str, nms_input: NmsInput) -> Iterator[Case]:
-    """Yield a hard NMS case, a weighted NMS case and, for `_IOU_CASE_NAMES`, an IoU case."""
+    """Yield a hard and a weighted NMS case, and an IoU case if ``name`` is in `_IOU_CASE_NAMES`."""
     yield _hard_nms_case(name, rule, nms_input)
     # The weights differ from the scores, so a port that uses the scores as weights fails.
     weights = as_floats("scores", nms_input.scores) ** 2
@@ -107,7 +110,7 @@ def _iou_case(name: str, rule: str, boxes: Array) -> Case:
 
 
 def _to_case_inputs(nms_input: NmsInput) -> dict[str, Any]:
-    """Return the inputs of an NMS case, with float16 as float32 and missing class ids as 0."""
+    """Return an NMS case's inputs. float16 becomes float32, and the class ids default to 0."""
     class_ids = nms_input.class_ids
     if class_ids is None:
         class_ids = np.zeros(len(nms_input.boxes), int)

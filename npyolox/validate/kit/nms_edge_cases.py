@@ -59,6 +59,8 @@ NMS_EDGE_CASES = {
         boxes=[_SQUARE, [4, 0, 14, 10]],
         iou_threshold=0.45,
     ),
+    # These boxes, given as fractions of the image size, do not overlap. An implementation that adds
+    # 1 pixel to widths and heights would find an IoU of 0.57.
     "normalised": _edge_case(
         "boxes may be in any unit",
         boxes=[[0.1, 0.1, 0.2, 0.2], [0.4, 0.1, 0.5, 0.2]],
@@ -70,6 +72,8 @@ NMS_EDGE_CASES = {
         boxes=[_SQUARE, [0, 0, 10, 5]],
         iou_threshold=0.5,
     ),
+    # In float32, 0.3 and 0.4 both round up slightly. A float32 IoU of 0.3 or 0.4 would therefore
+    # seem to be above the threshold if the threshold were left in float64.
     "at-threshold-0.3": _edge_case(
         "the threshold is rounded to the boxes' precision",
         boxes=[_SQUARE, [0, 0, 10, 3]],
@@ -86,14 +90,16 @@ NMS_EDGE_CASES = {
         boxes=[_SQUARE, [3, 0, 13, 10], [6, 0, 16, 10]],
         iou_threshold=0.45,
     ),
+    # This case has many boxes, because an unstable sort often keeps the order of a short list.
     "ties": _edge_case(
         "among equal scores, the box with the lowest index is kept",
         boxes=[_SQUARE] * 40,
         iou_threshold=0.5,
         scores=[0.5] * 40,
     ),
-    # Many implementations separate the classes by shifting each box by its class id times the
-    # largest coordinate. That shift moves the second box, with its negative corner, onto the first.
+    # Many implementations keep the classes apart by adding class id x largest coordinate to each
+    # box. Here that adds 415 to the second box, whose corner at -36 then lands next to the first
+    # box's corner at 380, so the two boxes overlap.
     "classes": _edge_case(
         "boxes of different classes never suppress each other",
         boxes=[[380, 380, 415, 415], [-36, -36, 2, 2]],

@@ -1,9 +1,10 @@
 """Select the conformance kit's cases that apply to one port.
 
 The kit is a folder of test cases for a port, which is another implementation of the YOLOX pipeline.
-A port usually implements only some stages, with one recipe (preprocessing settings), one preset
-(thresholds and NMS settings) and one layout (arrangement of the model's outputs).
-``npyolox vectors`` builds a `CaseSelection` from its options, both to write and to grade a kit.
+A port usually implements only some stages of the pipeline, with one recipe (preprocessing
+settings), one preset (thresholds and NMS settings) and one layout (arrangement of the model's
+outputs). The ``npyolox vectors`` command, which writes and grades kits, builds a `CaseSelection`
+from its options.
 """
 
 from __future__ import annotations
@@ -38,8 +39,9 @@ class CaseSelection:
 
     Attributes:
         stages: The stages whose cases are kept.
-        recipe, preset, layout: A name, or ``None`` to accept any. A case that uses a different
-            recipe, preset or layout is left out. A case that needs no such setting is kept.
+        recipe, preset, layout: The name of the one that the port implements, or ``None`` to accept
+            any. A case that uses a different recipe, preset or layout is left out. A case that uses
+            none, such as an IoU case, is kept.
     """
 
     stages: Sequence[str] = STAGES
@@ -49,16 +51,20 @@ class CaseSelection:
 
     def __post_init__(self) -> None:
         for stage in self.stages:
-            as_choice("a stage", stage, STAGES)
+            as_choice("a stage", stage, STAGES)  # raises InputError for an unknown stage
 
     def includes(self, stage: str, settings: Mapping[str, Any]) -> bool:
-        """Return whether the case with this stage and these settings is selected."""
+        """Return whether the case with this stage and these settings is selected.
+
+        ``settings`` holds a dict of fields under each of the keys ``recipe``, ``preset`` and
+        ``layout`` that the case uses.
+        """
         selected_settings = self._selected_settings()
         if stage not in self.stages:
             return False
 
-        # A weighted NMS case lists no preset, so the loop below would always keep the case. But a
-        # port needs weighted NMS only if the selected preset uses it.
+        # A port needs weighted NMS only if the selected preset uses it. The loop below cannot check
+        # that, because the settings of a weighted NMS case include no preset.
         if stage == "weighted-nms" and self.preset:
             return bool(selected_settings["preset"]["merge"] == "weighted")
 
