@@ -2,7 +2,8 @@
 
 import os
 
-# npyolox turns off onnxruntime's telemetry, but too late for tests that import onnxruntime first.
+# This variable must be set before onnxruntime is imported. npyolox sets it too, but some tests
+# import onnxruntime before npyolox.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 from pathlib import Path
@@ -54,14 +55,17 @@ def coco_photos(real_data):
 
 @pytest.fixture(scope="session")
 def shapes_detector():
-    """Return a detector for `shapes`, the tiny model that ships inside the package."""
+    """Return a detector for the package's tiny built-in model, which is named "shapes".
+
+    That model detects the coloured shapes in the pictures that `make_scene` generates.
+    """
     return Detector("shapes", threads=2)
 
 
 @pytest.fixture(scope="session")
 def scene():
     """Return a generated picture of coloured shapes, with its true boxes and classes."""
-    return make_scene(1)
+    return make_scene(seed=1)
 
 
 @pytest.fixture
@@ -72,7 +76,7 @@ def working_folder(tmp_path, monkeypatch):
     """
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("NPYOLOX_CACHE", str(tmp_path / ".cache"))
-    monkeypatch.setenv("NPYOLOX_MIRROR", "none://offline")
+    monkeypatch.setenv("NPYOLOX_MIRROR", "none://offline")  # an invalid URL to download models from
     return tmp_path
 
 

@@ -1,6 +1,7 @@
 """Helpers that derive test models, in other exporters' output layouts, from one trained model.
 
-A layout is the way in which an exported model arranges its predictions in its output tensors.
+A layout is the way in which an exported model arranges its predictions in its output tensors. Most
+layouts are named after the tool or the vendor whose exports have them, such as ``hailo``.
 `Export` finds the last convolutions of a YOLOX model and appends the nodes that another exporter
 would append. The derived model has the same weights as its source, so a test can require the same
 detections from both. This module does not import npyolox, so that the two cannot share a bug.
@@ -18,13 +19,13 @@ To add a test model for a new layout:
            maps = export.head_maps(sigmoid=True)
            return [export.op("Transpose", level_map, perm=[0, 2, 3, 1]) for level_map in maps]
 
-2. Add a row to `DERIVED_MODELS`, near the end of this file. The key names the test model, and the
-   first field is the name of your layout in ``npyolox/conventions/layouts.py``::
+2. Add an entry to `DERIVED_MODELS`, near the end of this file. Its key names the test model. Its
+   value holds your layout's name in ``npyolox/conventions/layouts.py``, and your function::
 
        "my-exporter": DerivedModel("my-layout", nhwc_probabilities),
 
 3. Run ``pytest tests/model/test_recognition.py tests/deploy/prepare -k my-exporter``. These tests
-   check, for every row, that the layout is recognised and that the detections stay the same.
+   check, for every entry, that the layout is recognised and that the detections stay the same.
 
 If your layout is a table of detections after NMS, build it with ``export.nms_table_outputs``
 instead, and add it to ``NMS_EXPORTS`` in ``tests/model/test_exported_postprocess.py``.
@@ -51,13 +52,13 @@ CLASSES_FIRST = ("classes", "box", "objectness")
 END_OF_AXIS = 9999
 # The NMS nodes of the derived models keep at most this many boxes of each class.
 MAX_BOXES_PER_CLASS = 100
-# The columns of an NMS node's output, which has one row of indices for each box that it keeps.
+# An NMS node outputs a row of three indices for each box that it keeps. These are the columns.
 KEPT_IMAGE, KEPT_CLASS, KEPT_ANCHOR = range(3)
 
 # The mean and the standard deviation of each normalisation, in BGR order and on a scale of 0..255.
 NORMALIZATIONS = {
     "none": ([0, 0, 0], [1, 1, 1]),
-    "unit": ([0, 0, 0], [255, 255, 255]),
+    "unit": ([0, 0, 0], [255, 255, 255]),  # scales the pixels to 0..1
     "imagenet": ([103.53, 116.28, 123.675], [57.375, 57.12, 58.395]),
 }
 
@@ -74,7 +75,8 @@ class Export(GraphEditor):
     """A YOLOX model whose input and outputs are being rebuilt in the style of another exporter.
 
     The methods that change the model return ``self``, so that calls can be chained. The methods
-    that build outputs return tensor names, to pass to further nodes or to `save`.
+    that build outputs return tensor names, to pass to further nodes or to `save`. The inherited
+    method ``op(op_type, *inputs)`` appends an ONNX node, and returns the name of its output.
 
     Args:
         path: The source model. Its input must be square.
@@ -111,7 +113,7 @@ class Export(GraphEditor):
     # Changes to the network
 
     def _change_class_count(self, class_count):
-        """Keep only the first classes, or add classes that are never detected."""
+        """Drop the last classes, or add classes that are never detected, to get this many."""
         class_ids = np.arange(class_count)
         is_added = class_ids >= self.class_count
         # An added class is a copy of class 0, with a logit so much lower that its score is near 0.
@@ -125,7 +127,7 @@ class Export(GraphEditor):
         self.class_count = class_count
 
     def with_stride_64_level(self):
-        """Add a fourth level, as P6 models have. Its objectness is too low to detect anything."""
+        """Add a fourth level, as in "P6" models. Its objectness is too low to detect anything."""
         box, objectness, classes = [
             self.op("AveragePool", tensor, kernel_shape=[2, 2], strides=[2, 2])
             for tensor in self.levels[-1]
@@ -169,15 +171,16 @@ class Export(GraphEditor):
         return self
 
     def with_expected_input(self, channels, normalization):
-        """Make the model expect another channel order and normalisation than BGR in 0..255.
+        """Make the model expect an input with this channel order and normalisation.
 
-        ``channels`` is "rgb" or "bgr", and ``normalization`` is a key of `NORMALIZATIONS`.
+        ``channels`` is "rgb" or "bgr", and ``normalization`` is a key of `NORMALIZATIONS`. New
+        nodes convert such an input to what the source model expects, which is BGR in 0..255.
         """
-        mean, deviation = np.array(NORMALIZATIONS[normalization], float)[..., None, None]
+        mean, std = np.array(NORMALIZATIONS[normalization], float)[..., None, None]
 
         def convert_to_bgr_pixels(image):
             bgr = self.op("Gather", image, [2, 1, 0], axis=1) if channels == "rgb" else image
-            self.op("Identity", self.op("Add", self.op("Mul", bgr, deviation), mean))
+            self.op("Identity", self.op("Add", self.op("Mul", bgr, std), mean))
 
         self.replace_image_input(convert_to_bgr_pixels, [1, 3, self.input_size, self.input_size])
         return self
@@ -197,8 +200,9 @@ class Export(GraphEditor):
         height_axis.dim_value = height // 2
         width_axis.dim_value = width // 2
 
-        # The neck upsamples twice, by a factor of 2. If a side is not a multiple of 32, the result
-        # does not match the next level's grid, so each Resize node gets an explicit output size.
+        # Two Resize nodes in the neck each double a grid, to strides 16 and 8. If a side of the
+        # image is not a multiple of 32, a doubled grid can be larger than the grid that it is
+        # joined with. So each node gets an explicit output size, with Nano's number of channels.
         resize_nodes = [node for node in self.graph.node if node.op_type == "Resize"]
         for node, stride, channels in zip(resize_nodes, (16, 8), (128, 64), strict=True):
             grid_shape = [math.ceil(height / stride), math.ceil(width / stride)]
@@ -208,7 +212,8 @@ class Export(GraphEditor):
             node.input[1:] = [empty_roi, empty_scales, sizes]
         return self
 
-    # Outputs without NMS. With ``sigmoid``, objectness and classes are probabilities, not logits.
+    # Outputs without NMS. If the argument ``sigmoid`` is true, the objectness and the classes are
+    # probabilities instead of logits.
 
     def split_maps(self, order=BOX_FIRST, sigmoid=False):
         """Return a list of three maps for each level: box, objectness and classes, in ``order``."""
@@ -241,7 +246,10 @@ class Export(GraphEditor):
         return self.op("Transpose", self.op("Concat", *flattened_maps, axis=2), perm=[0, 2, 1])
 
     def scrambled(self):
-        """Return ``[B, A, 5 + C]`` logits from an exporter that reshapes without transposing."""
+        """Return logits of shape ``[B, A, 5 + C]`` whose rows are not anchors.
+
+        This imitates an exporter that reshapes each map without first moving its channels last.
+        """
         shape = [0, -1, 5 + self.class_count]
         reshaped_maps = [self.op("Reshape", level_map, shape) for level_map in self.head_maps()]
         return self.op("Concat", *reshaped_maps, axis=1)
@@ -285,7 +293,8 @@ class Export(GraphEditor):
 
         Args:
             columns: The table's columns, separated by spaces. The choices are "item" (the image's
-                index in the batch), "class", "score", "box" (x1, y1, x2, y2) and "yxyx".
+                index in the batch), "class", "score", "box" (x1, y1, x2, y2) and "yxyx"
+                (y1, x1, y2, x2).
             boxes: The name of a ``[B, A, 4]`` tensor, such as `corners_and_scores` returns.
             scores: The name of a ``[B, A, C]`` tensor.
             iou: The IoU threshold of the NMS.
@@ -323,10 +332,11 @@ class Export(GraphEditor):
         return [row_count, boxes, scores, self.op("Cast", class_ids, to=TensorProto.INT32)]
 
     def paddle(self, nms=True):
-        """Return PaddleDetection's outputs: an NMS table and its row count, or boxes and scores.
+        """Return the outputs of a model that PaddleDetection exported.
 
-        ``nms`` selects between the two. Such a model divides the boxes by a second input,
-        ``scale_factor``. Its scores are the square root of objectness x class probability.
+        With ``nms``, they are a table of detections and its row count. Otherwise they are the boxes
+        and the scores of all anchors. Such a model divides the boxes by a second input,
+        ``scale_factor``, and its scores are the square root of objectness x class probability.
         """
         self._fuse_box_and_objectness_layers()
         self.extra_inputs = [
@@ -451,10 +461,12 @@ def write_constant_model(path, shapes, input_shape=(1, 3, 64, 64), value=0.0):
     constants = []
     nodes = []
     outputs = []
-    for i, shape in enumerate(shapes):
-        constants.append(numpy_helper.from_array(np.full(shape, value, np.float32), f"c{i}"))
-        nodes.append(helper.make_node("Identity", [f"c{i}"], [f"y{i}"]))
-        outputs.append(onnx.ValueInfoProto(name=f"y{i}"))
+    for index, shape in enumerate(shapes):
+        constant_name = f"c{index}"
+        output_name = f"y{index}"
+        constants.append(numpy_helper.from_array(np.full(shape, value, np.float32), constant_name))
+        nodes.append(helper.make_node("Identity", [constant_name], [output_name]))
+        outputs.append(onnx.ValueInfoProto(name=output_name))
     image_input = helper.make_tensor_value_info("x", TensorProto.FLOAT, input_shape)
     graph = helper.make_graph(nodes, "constant", [image_input], outputs, constants)
     opsets = [helper.make_opsetid("", 13)]

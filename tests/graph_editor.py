@@ -1,4 +1,4 @@
-"""A small editor for ONNX graphs, on which `exports.Export` is built.
+"""A small editor for ONNX graphs. tests/exports.py uses it to derive test models from a real one.
 
 As in ONNX itself, a tensor is referred to by its name, which is a string.
 """
@@ -29,7 +29,8 @@ class GraphEditor:
     def op(self, op_type, *inputs, **attributes):
         """Append a node, and return the name of its output.
 
-        Each input is the name of a tensor, or a number, list or array, which becomes a constant.
+        An input that is a string names a tensor. Any other input (a number, a list or an array) is
+        added to the graph as a constant.
         """
         input_names = [
             value if isinstance(value, str) else self.add_constant(value) for value in inputs
@@ -70,6 +71,7 @@ class GraphEditor:
         new_input = self.new_tensor_name()
         old_node_count = len(self.graph.node)
         convert(new_input)
+        # The last new node takes over the old input's name, which the network's nodes still read.
         self.graph.node[-1].output[0] = old_input
 
         # ONNX lists nodes in the order in which they run, so the new nodes move to the front.
@@ -81,9 +83,10 @@ class GraphEditor:
     def save(self, path, outputs, **options):
         """Write a model that computes the tensors named in ``outputs``, and return ``path``.
 
-        The model has no metadata, and its nodes and tensors are numbered instead of named, so
-        that npyolox cannot recognise it by a name. ``options`` are passed to `onnx.save`.
-        The editor cannot be used again afterwards.
+        The model has no metadata, and its nodes and tensors get meaningless names such as ``n0``
+        and ``x0``, so that npyolox cannot recognise the kind of export by a name. The renaming is
+        done in place, so the editor cannot be used afterwards. ``options`` are passed to
+        `onnx.save`.
         """
         nodes, used_tensors = self._find_nodes_that_compute(outputs)
         weights = [tensor for tensor in self.graph.initializer if tensor.name in used_tensors]

@@ -4,7 +4,10 @@ from npyolox.model.session import Model
 
 
 def record_batch_sizes(monkeypatch):
-    """Return a list that receives the batch size of every later inference in this test."""
+    """Return an empty list, to which each later run of any model appends its batch size.
+
+    The recording stops at the end of the test.
+    """
     batch_sizes = []
     original_run = Model.run
 

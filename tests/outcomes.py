@@ -16,5 +16,9 @@ def read_visible_files(folder):
 
 
 def cause_ids(report):
-    """Return the id of each cause of a mismatch that `npyolox.compare` reported, in order."""
+    """Return the ids of the causes in a report from `npyolox.compare`, in order.
+
+    `compare` checks another implementation's results against npyolox's. A cause is a mistake in
+    that implementation that would explain the differences, and its id is a short name.
+    """
     return [cause.id for cause in report.causes]

@@ -1,7 +1,12 @@
-"""Conversions of `Detections` to other forms, and several ways to call a `Detector`.
+"""Test the conversions of `Detections` to other forms, and several ways to call a `Detector`.
 
-``shapes`` is the small model that is embedded in the package. The fixture ``shapes_detector`` is a
-`Detector` for that model, and ``scene`` is a generated picture in which the model finds objects.
+"shapes" is the name of the small model that is built into the package, and ``SHAPES_MODEL`` is its
+path. The tests use these fixtures:
+
+- ``shapes_detector`` is a `Detector` for that model.
+- ``scene.image`` is a generated picture, 640 wide and 480 high, in which the model finds objects.
+- ``photos`` writes more such pictures, as photos/0.jpg to photos/3.jpg.
+- ``cli`` runs an npyolox command.
 """
 
 import io
@@ -73,6 +78,7 @@ def test_crops_are_rounded_outwards_and_limited_to_the_photo(shapes_detector, sc
     detections.xyxy[:] = [fractional_box, box_partly_outside, empty_box_in_the_corner]
 
     crops = detections.crops(scene.image)
+    # Even an empty box gives a crop of one pixel.
     assert [crop.shape for crop in crops] == [(5, 21, 3), (3, 4, 3), (1, 1, 3)]
     assert (crops[0] == scene.image[20:25, 10:31]).all()
 
@@ -84,12 +90,13 @@ def test_crops_rejects_a_photo_of_another_shape(shapes_detector, scene):
 
 
 def test_options_passed_to_a_call_apply_to_that_call_only(shapes_detector, scene, tmp_path):
-    # `prepare` writes a faster copy of the model, which skips the class scores of anchors whose
-    # objectness is below the threshold. The threshold of a call must therefore reach that model
-    # too.
+    # `prepare` writes a faster copy of the model, which takes the confidence threshold as an input
+    # and skips the class scores of anchors whose objectness is below it. The copy is tested too,
+    # because a call's `conf` must also be passed to that input.
     prepare(shapes_detector, tmp_path / "prepared.onnx")
     for detector in (shapes_detector, Detector(tmp_path / "prepared.onnx")):
         default_count = len(detector(scene.image))
+        # Each of these options changes the number of detections. The last sets conf for class 1.
         for options in ({"conf": 0.001}, {"iou": 0.99}, {"classes": 1}, {"conf": {1: 1e-4}}):
             expected = Detector("shapes", **options)(scene.image)
             assert len(expected) != default_count
@@ -97,7 +104,7 @@ def test_options_passed_to_a_call_apply_to_that_call_only(shapes_detector, scene
             assert len(detector(scene.image)) == default_count
 
 
-def test_a_model_may_be_bytes_and_a_photo_may_be_an_open_binary_file(
+def test_a_model_can_be_given_as_bytes_and_a_photo_as_an_open_binary_file(
     shapes_detector, scene, photos
 ):
     detector = Detector(SHAPES_MODEL.read_bytes())
@@ -122,7 +129,7 @@ def test_unpickling_a_detector_a_second_time_reuses_the_loaded_model(scene, monk
     first_detector = pickle.loads(pickled_detector)
     expected = first_detector(scene.image)
 
-    # From here on, loading the model into onnxruntime again would raise TypeError.
+    # Replace the method that loads a model into onnxruntime with None, so that calling it fails.
     monkeypatch.setattr(Model, "_open_session", None)
     second_detector = pickle.loads(pickled_detector)
     assert_detections_close(second_detector(scene.image), expected)

@@ -1,4 +1,7 @@
-"""Test the script that installs the benchmarks' peers, with a mock pip that installs nothing."""
+"""Test install_peers.sh, which installs the libraries that the benchmarks compare npyolox with.
+
+One of those libraries is OpenVINO. The test gives the script a mock pip, so nothing is installed.
+"""
 
 import os
 import subprocess
@@ -17,12 +20,15 @@ def write_program_that_does_nothing(path):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="the script needs bash")
-def test_the_script_opts_out_of_openvino_telemetry_without_running_an_openvino_program(tmp_path):
-    # The environment has only these two programs, so the script fails if it runs any other.
-    programs = tmp_path / "venv" / "bin"
+def test_the_script_turns_off_openvino_telemetry_by_writing_the_consent_file(tmp_path):
+    # OpenVINO's own opt-out program sends a telemetry event, so the script must not run it. This
+    # mock virtual environment has only python3 and pip, so an attempt to run it there would fail.
+    virtual_environment = tmp_path / "venv"
+    programs = virtual_environment / "bin"
     write_program_that_does_nothing(programs / "python3")
     write_program_that_does_nothing(programs / "pip")
     environment = {"HOME": str(tmp_path), "PATH": f"{programs}{os.pathsep}{os.environ['PATH']}"}
 
-    subprocess.run(["bash", SCRIPT, programs.parent], env=environment, check=True)
-    assert (tmp_path / "intel" / "openvino_telemetry").read_text() == "0"
+    subprocess.run(["bash", SCRIPT, virtual_environment], env=environment, check=True)
+    consent_file = tmp_path / "intel" / "openvino_telemetry"
+    assert consent_file.read_text() == "0"  # 0 means that the user has opted out.

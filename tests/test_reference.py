@@ -1,8 +1,9 @@
 """Tests that the fast pre- and post-processing give the same results as `npyolox.reference`.
 
-A recipe holds the pre-processing settings, and a preset holds the post-processing settings. The
-property tests draw random recipes and presets. The Hypothesis strategy `heads` generates random
-output maps. The tests in tests/ops compare NMS and IoU with the reference in more detail.
+The reference is a short, slow implementation that serves as the specification. A recipe holds the
+pre-processing settings, and a preset holds the post-processing settings. The property tests draw
+random recipes and presets. The Hypothesis strategy `heads` generates random output maps, one for
+each stride. The tests in tests/ops compare NMS and IoU with the reference in more detail.
 """
 
 import warnings
@@ -20,8 +21,10 @@ from npyolox.testing import assert_detections_close, heads, nms_inputs
 
 MAX_REFERENCE_LINES = 270
 NON_FINITE_VALUES = [np.nan, np.inf, -np.inf]
-# Each of these logits is a special case in float32: the sigmoid of 0 is exactly the threshold 0.5,
-# the sigmoids of 17 and 20 both round to 1, exp(89) overflows, and the sigmoid of -1000 is 0.
+NON_FINITE_WARNING = "left out"  # the start of the warning about boxes that hold such values
+# Each of these logits is a special case in float32. The sigmoid of 0 is exactly 0.5, which is one
+# of the confidence thresholds below. The sigmoids of 17 and 20 both round to 1, exp(89) overflows,
+# and the sigmoid of -1000 is 0.
 EDGE_LOGITS = [0, 17, 20, 89, -1000]
 
 ANY_SHAPE = st.tuples(st.integers(1, 90), st.integers(1, 90))
@@ -54,7 +57,7 @@ OUTPUT_EDITS = st.lists(
     )
 )
 # Each edit is (flat index, value), and overwrites one value in a table of up to 12 boxes. Each box
-# has 6 values: x1, y1, x2, y2, the score and the weight.
+# has 6 values: x1, y1, x2, y2, the score, and the weight with which weighted NMS averages the box.
 BOX_TABLE_EDITS = st.lists(
     st.tuples(st.integers(0, 12 * 6 - 1), st.sampled_from(NON_FINITE_VALUES))
 )
@@ -98,7 +101,7 @@ def test_postprocess_matches_the_reference_for_any_preset_and_extreme_outputs(
     outputs_by_layout = {"heads": maps, "megvii": [rows[None]]}
     for layout, outputs in outputs_by_layout.items():
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message="left out")
+            warnings.filterwarnings("ignore", message=NON_FINITE_WARNING)
             (detections,) = npyolox.postprocess(
                 outputs, input_shape, preset=preset, letterboxes=letterbox, layout=layout
             )
@@ -107,11 +110,11 @@ def test_postprocess_matches_the_reference_for_any_preset_and_extreme_outputs(
         np.testing.assert_allclose(detections.xyxy, expected_boxes, rtol=1e-5, atol=1e-3)
 
 
-@pytest.mark.filterwarnings("ignore:left out")
+@pytest.mark.filterwarnings(f"ignore:{NON_FINITE_WARNING}")
 @given(nms_inputs(), BOX_TABLE_EDITS)
 def test_nms_leaves_out_the_same_non_finite_boxes_as_the_reference(nms_input, edits):
     finite_boxes, finite_scores, threshold, class_ids = nms_input
-    finite_weights = finite_scores[::-1]
+    finite_weights = finite_scores[::-1]  # arbitrary weights that differ from the scores
     table = np.column_stack([finite_boxes, finite_scores, finite_weights])
     if table.size:
         for flat_index, value in edits:
@@ -123,11 +126,13 @@ def test_nms_leaves_out_the_same_non_finite_boxes_as_the_reference(nms_input, ed
     kept_indices, _ = npyolox.weighted_nms(
         boxes, scores, threshold, class_ids=class_ids, weights=weights
     )
+    # Each group of the reference is a kept box, followed by the boxes that it suppresses.
     assert kept_indices.tolist() == [group[0] for group in groups]
 
 
 def test_the_reference_rejects_a_recipe_whose_resize_filter_it_does_not_implement():
     image = np.zeros((9, 9, 3), np.uint8)
+    # The recipe "centered" uses Pillow's bicubic filter, but the reference has only a linear one.
     with pytest.raises(ValueError, match="pillow-bicubic"):
         reference.preprocess(image, (32, 32), RECIPES["centered"])
 

@@ -1,9 +1,11 @@
 """Made-up model outputs with known content, for the tests of post-processing.
 
 The outputs have three classes. Every anchor is background, except for those that a test *plants*
-by giving their eight raw values: tx, ty, tw, th, the objectness logit and three class logits. A
-*layout* is an arrangement of those values in output tensors. The ``heads`` layout has one map per
-stride, and the ``megvii`` layout has one row per anchor.
+by giving their eight raw values: tx and ty (the offset of the box's centre, in cells), tw and th
+(the logarithms of its size in cells), the objectness logit and three class logits.
+
+A *layout* is an arrangement of those values in output tensors. The ``heads`` layout has one map per
+stride. The ``megvii`` layout, which the original YOLOX code exports, has one row per anchor.
 """
 
 import numpy as np
@@ -17,7 +19,7 @@ OBJECTNESS = 4
 SCORES = slice(4, None)  # the objectness and the classes
 NUM_CHANNELS = 8
 
-# The positions in a row that non_max_suppression returns, after the box and the objectness.
+# A row from npyolox.non_max_suppression holds the box, the objectness, and then these two columns.
 NMS_CLASS_PROBABILITY = 5
 NMS_CLASS_ID = 6
 
@@ -28,7 +30,11 @@ def make_anchor(tx=0.5, ty=0.5, tw=0, th=0, objectness=9, classes=(9, -9, -9)):
 
 
 def make_maps(input_shape, planted_anchors, strides=(8, 16, 32)):
-    """Return one ``[1, 8, h, w]`` logit map per stride, given ``{anchor index: raw values}``."""
+    """Return one ``[1, 8, h, w]`` logit map per stride.
+
+    ``planted_anchors`` is ``{anchor index: raw values}``. Anchors are numbered row by row, starting
+    with the map of the first stride.
+    """
     height, width = input_shape
     map_shapes = [(height // stride, width // stride) for stride in strides]
     anchor_counts = [map_height * map_width for map_height, map_width in map_shapes]

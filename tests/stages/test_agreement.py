@@ -1,4 +1,8 @@
-"""Tests of the agreement between the results of two detectors on the same photos."""
+"""Tests of the *agreement* between the results of two detectors on the same photos.
+
+The agreement is the share of all the boxes, weighted by confidence, that have a match in the other
+detector's result.
+"""
 
 import numpy as np
 import pytest
@@ -6,10 +10,14 @@ import pytest
 from npyolox import Detections
 from npyolox.stages.agreement import agreement_over_photos
 
+# The columns are x1, y1, x2, y2, the confidence and the class id.
 ONE_BOX = Detections.from_table(np.array([[0, 0, 10, 10, 0.5, 0]]))
 NO_BOXES = ONE_BOX[:0]
 
 
-def test_the_agreement_weighs_boxes_and_not_photos():
-    # Two of the three boxes match. The mean of the two photos' agreements would be 1/2.
-    assert agreement_over_photos([ONE_BOX, ONE_BOX], [ONE_BOX, NO_BOXES]) == pytest.approx(2 / 3)
+def test_the_agreement_is_averaged_over_boxes_and_not_over_photos():
+    # Both detectors find the box in the first photo, but only one finds the box in the second. So
+    # 2 of the 3 boxes have a match. An average over the photos would be (1 + 0) / 2 instead.
+    first_results = [ONE_BOX, ONE_BOX]
+    second_results = [ONE_BOX, NO_BOXES]
+    assert agreement_over_photos(first_results, second_results) == pytest.approx(2 / 3)

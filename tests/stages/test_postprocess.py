@@ -1,7 +1,13 @@
-"""`postprocess` equals `npyolox.reference`, treats all images of a batch alike, and obeys options.
+"""Test the results of `postprocess`, its handling of batches, and its options.
 
-A preset is a named set of post-processing rules. A layout is an arrangement of a model's outputs.
+`npyolox.reference` is the plain, slow implementation that `postprocess` must agree with. A preset
+is a named set of post-processing rules, and a recipe is a named set of pre-processing settings. A
+layout is an arrangement of a model's outputs: the tests use one map per stride, and the ``megvii``
+layout, which has one row per anchor. `in_both_layouts` runs a test once with each.
+
 The Hypothesis strategy `heads` generates random output maps, together with their input shape.
+``make_maps(input_shape, {anchor index: values})`` makes maps in which only the given anchors hold
+an object. By default, `make_anchor` gives a confident box of class 0 that fills its cell.
 """
 
 import subprocess
@@ -46,7 +52,7 @@ def select_image(outputs, batch_index):
 def test_the_detections_equal_the_reference_and_the_outputs_are_not_modified(preset, random_heads):
     maps, input_shape = random_heads
     height, width = input_shape
-    photo_shape = (height * 3 - 20, width * 3)
+    photo_shape = (height * 3 - 20, width * 3)  # a photo that needs both scaling and padding
     batch_size = len(maps[0])
     letterboxes = [Letterbox.fit(photo_shape, input_shape)] * batch_size
     reference_letterbox = reference.fit(photo_shape, input_shape, RECIPES["megvii"])
@@ -65,6 +71,7 @@ def test_the_detections_equal_the_reference_and_the_outputs_are_not_modified(pre
 
 @given(heads(), st.sampled_from([0, 0.1, 0.5]))
 def test_the_classic_preset_equals_decode_outputs_and_non_max_suppression(random_heads, conf):
+    # These two functions do the work in two steps, and give boxes as fractions of the input size.
     maps, input_shape = random_heads
     height, width = input_shape
     decoded = decode_outputs(maps, input_shape)
@@ -117,6 +124,7 @@ def test_a_score_equal_to_the_threshold_passes_unless_the_preset_is_strict(to_la
     for preset in PRESETS:
         (detections,) = postprocess(outputs, 64, preset=preset, conf=conf)
         counts[preset] = len(detections)
+    # The presets megvii-onnx and megvii-cpp are strict: they need a score above the threshold.
     assert counts == {"default": 1, "classic": 1, "megvii": 1, "megvii-onnx": 0, "megvii-cpp": 0}
 
 
@@ -134,6 +142,7 @@ def test_the_options_classes_max_det_and_agnostic_select_detections():
     assert detect_class_ids(agnostic=True) == [0]
     assert detect_class_ids(max_det=1) == [0]
     assert detect_class_ids(classes="cat") == [0]
+    # The class filter removes the cat before NMS, so the cat cannot suppress the dog.
     assert detect_class_ids(agnostic=True, classes=[1]) == [1]
     with pytest.raises(InputError, match="did you mean 'dog'"):
         detect_class_ids(classes=["dogs"])
@@ -168,7 +177,8 @@ for name in ("postprocess", "nms", "decode_outputs"):
     getattr(npyolox, name)
 assert set(sys.modules).isdisjoint({"PIL", "onnxruntime"})
 
-# No public name loads a heavy or optional library, except for prepare, which needs onnx.
+# npyolox imports each public name on first use. No name loads a heavy or optional library, except
+# for the function prepare, which edits models and so needs onnx.
 for name in npyolox.__all__:
     if name != "prepare":
         getattr(npyolox, name)

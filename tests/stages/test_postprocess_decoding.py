@@ -1,7 +1,13 @@
 """`postprocess` and `decode_outputs` turn known raw values into the right boxes and classes.
 
 A level is the grid of anchors at one stride, and the finest level has stride 8. A layout is an
-arrangement of a model's outputs, such as one map per level or one row per anchor.
+arrangement of a model's outputs. `in_both_layouts` runs a test twice: with one map per level, and
+with one row per anchor (the ``megvii`` layout).
+
+``make_maps(input_shape, {anchor index: values})`` makes the maps of a model with three classes, in
+which only the given anchors hold an object. `make_anchor` gives an anchor's raw values, by default
+for a confident box of class 0 that fills its cell. tx and ty are the offset of the box's centre
+from the cell's top-left corner, and tw and th are the logarithms of its size, all in cells.
 """
 
 import numpy as np
@@ -22,7 +28,7 @@ from npyolox import InputError, decode_outputs, non_max_suppression, postprocess
 
 # At an input size of 640, the finest level has 80 columns, so this anchor is in row 2, column 1.
 ANCHOR_AT_640 = 161
-CELL_XYXY_AT_640 = [8, 16, 16, 24]
+CELL_XYXY_AT_640 = [8, 16, 16, 24]  # the corners of that anchor's cell, in pixels
 
 
 @given(
@@ -78,11 +84,12 @@ def test_anchors_are_numbered_row_by_row_in_a_non_square_input(to_layout):
     # The finest level has 8 rows and 12 columns, so anchor 8 is still in the first row.
     maps = make_maps((64, 96), {8: make_anchor(tx=0, ty=0)})
     (detections,) = postprocess(to_layout(maps), (64, 96))
-    assert detections.xyxy.tolist() == [[60, -4, 68, 4]]
+    assert detections.xyxy.tolist() == [[60, -4, 68, 4]]  # an 8x8 box centred on (8 * 8, 0)
 
 
 @pytest.mark.parametrize("encoding", ["normalized", "cxcywh", "xyxy"])
 def test_decoded_boxes_are_not_decoded_again(encoding):
+    # `decode_outputs` gives the "normalized" encoding: cx, cy, w, h as fractions of the input size.
     rows = decode_outputs(make_maps((640, 640), {ANCHOR_AT_640: make_anchor()}), 640)
     if encoding != "normalized":
         rows[..., BOX] *= 640
@@ -95,13 +102,15 @@ def test_decoded_boxes_are_not_decoded_again(encoding):
 
 
 def test_rows_with_an_object_at_every_anchor_are_not_mistaken_for_the_scrambled_layout():
-    # The scrambled layout has the same shape as rows, but stores the values channel by channel.
+    # The layout named "scrambled" has the same shape as one row per anchor, but stores the values
+    # channel by channel. `postprocess` must tell the two apart by the values, even when the outputs
+    # have no background.
     num_anchors = 84  # at an input size of 64
-    car_channel = 7  # COCO's class 2 comes after the box, the objectness and two other classes.
+    car_channel = 5 + 2  # The classes start at channel 5, and "car" is class 2 of COCO's 80.
     rows = np.zeros((1, num_anchors, 85), np.float32)
     rows[..., OBJECTNESS] = 0.9
     rows[..., car_channel] = 0.9
-    (detections,) = postprocess([rows], 64, iou=1)
+    (detections,) = postprocess([rows], 64, iou=1)  # At iou=1, NMS keeps every box.
     assert detections.class_name.tolist() == ["car"] * num_anchors
 
 
@@ -117,7 +126,7 @@ def test_the_number_of_classes_is_read_from_the_output_shape():
     outputs = to_megvii_layout(make_maps((416, 416), {0: anchor_of_class_2}))
     assert outputs[0].shape == (1, 3549, 8)
     (detections,) = postprocess(outputs, 416)
-    assert detections.class_name.tolist() == ["2"]
+    assert detections.class_name.tolist() == ["2"]  # A class without a name is named by its id.
     with pytest.raises(InputError, match=r"2 class names.*3 classes"):
         postprocess(outputs, 416, names=["a", "b"])
 

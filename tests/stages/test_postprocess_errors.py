@@ -2,7 +2,8 @@
 
 ``make_maps(input_shape, {anchor index: values})`` makes model outputs in which all other anchors
 are background. A *layout* is an arrangement of such outputs in tensors. `in_both_layouts` runs a
-test twice: with one map per stride (``heads``), and with one row per anchor (``megvii``).
+test twice: with one map per stride (``heads``), and with one row per anchor (``megvii``). By
+default, `make_anchor` gives a confident box that fills its cell, and ``tx`` shifts it, in cells.
 """
 
 import numpy as np
@@ -25,6 +26,8 @@ from npyolox.stages.final_tables import FINAL_COLUMNS
     ("wrong_size", "message"), [(640, r"\(416, 416\) would fit"), (1080, r"\(1088, 1088\)")]
 )
 def test_the_error_for_a_wrong_input_size_suggests_a_valid_size(to_layout, wrong_size, message):
+    # For 640, the error names the size that the outputs were made for. 1080 is not a multiple of
+    # 32, so the error names the next multiple.
     outputs = to_layout(make_maps((416, 416), {}))
     with pytest.raises(InputError, match=message):
         postprocess(outputs, (wrong_size, wrong_size))
@@ -58,7 +61,7 @@ def test_a_non_finite_anchor_is_dropped_with_a_warning(to_layout, bad_value, cha
     # boxes, and the bad value would spoil the result.
     outputs = to_layout(make_maps((64, 64), {9: make_anchor(), 10: make_anchor(tx=-0.5)}))
     if to_layout is to_heads_layout:
-        row, column = divmod(10, 8)  # The finest level has 8 columns.
+        row, column = divmod(10, 8)  # The first map, at stride 8, has 64 / 8 = 8 columns.
         outputs[0][0, channel, row, column] = bad_value
     else:
         outputs[0][0, 10, channel] = bad_value
@@ -71,7 +74,8 @@ def test_a_non_finite_anchor_is_dropped_with_a_warning(to_layout, bad_value, cha
 def make_nms_table():
     """Return the output of a model with built-in NMS for two objects.
 
-    Each row is x1, y1, x2, y2, score, class. That layout is named ``ti``.
+    Each row is x1, y1, x2, y2, score, class. That layout is named ``ti``, after the exports of
+    Texas Instruments.
     """
     return np.array([[[8, 8, 16, 16, 0.9, 1], [30, 30, 40, 40, 0.8, 2]]], np.float32)
 
@@ -100,7 +104,7 @@ def test_a_non_finite_row_of_built_in_nms_is_dropped_with_one_warning(column, ba
 @pytest.mark.filterwarnings("error")
 def test_a_nan_class_id_in_a_padding_row_of_built_in_nms_is_ignored():
     table = make_nms_table()
-    table[0, 1] = [0, 0, 0, 0, 0, np.nan]
+    table[0, 1] = [0, 0, 0, 0, 0, np.nan]  # A score of 0 marks the row as padding.
     (detections,) = postprocess(table, 64, layout="ti")
     assert detections.class_id.tolist() == [1]
 

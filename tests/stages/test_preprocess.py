@@ -1,7 +1,10 @@
 """`preprocess` reproduces the results of OpenCV and Pillow, and its letterbox maps boxes back.
 
-A recipe is a named set of pre-processing choices, such as ``megvii``. Shapes are (height, width),
-but the resize functions of OpenCV and Pillow take (width, height).
+A recipe is a named set of pre-processing choices. The default recipe is ``megvii``, that of the
+original YOLOX code, and text such as ``megvii,placement=stretch`` changes some of its fields. A
+`Letterbox` records the scale and the offset of the photo within the input tensor.
+
+Shapes are (height, width), but the resize functions of OpenCV and Pillow take (width, height).
 """
 
 import cv2
@@ -67,7 +70,7 @@ def test_cubic_and_area_resizing_are_within_one_grey_level_of_opencv(
 def test_the_default_recipe_puts_a_bgr_photo_at_the_top_left():
     image = make_random_image((405, 720))
     # In floating point, 720 * (416 / 720) is just below 416, so the width is rounded down to 415.
-    expected = np.full((416, 416, 3), 114)
+    expected = np.full((416, 416, 3), 114)  # YOLOX pads with the grey level 114.
     expected[:233, :415] = cv2.resize(cv2.cvtColor(image, cv2.COLOR_RGB2BGR), (415, 233))
 
     tensor, letterbox = preprocess(image, (416, 416))
@@ -80,6 +83,8 @@ def test_the_default_recipe_puts_a_bgr_photo_at_the_top_left():
 @pytest.mark.parametrize("recipe", ["legacy", "centered"])
 def test_the_imagenet_recipes_normalise_both_photo_and_padding(recipe):
     image = make_random_image((91, 200))
+    # The photo is resized to 43 rows of 96 pixels. The recipe "legacy" resizes with OpenCV and pads
+    # below. The recipe "centered" resizes with Pillow, and pads above and below with another grey.
     if recipe == "legacy":
         padded = np.full((64, 96, 3), 114)
         padded[:43] = cv2.resize(image, (96, 43))
@@ -103,6 +108,7 @@ def test_a_box_around_the_whole_photo_maps_into_the_input_and_back(
 
     outline_in_input = letterbox.to_input(outline)
     np.testing.assert_allclose(letterbox.to_image(outline_in_input), outline, atol=1e-9)
+    # The size of the resized photo is rounded to whole pixels, so allow 1 pixel beyond the input.
     _, _, x2, y2 = outline_in_input[0]
     assert x2 <= input_width + 1
     assert y2 <= input_height + 1
@@ -110,7 +116,7 @@ def test_a_box_around_the_whole_photo_maps_into_the_input_and_back(
 
 @pytest.mark.parametrize("recipe", ALL_RECIPES)
 @pytest.mark.parametrize("input_shape", [(640, 640), (416, 416), (384, 640)])
-@pytest.mark.parametrize("photo_height", [720, 722])
+@pytest.mark.parametrize("photo_height", [720, 722])  # 722 leaves an odd number of padding rows.
 def test_a_white_rectangle_in_the_tensor_maps_back_to_its_place_in_the_photo(
     recipe, input_shape, photo_height
 ):

@@ -1,9 +1,16 @@
 """Post-processing gives the same results as other YOLOX implementations on real model outputs.
 
-The folder ``recorded`` of the test data holds the model outputs for four COCO photos, together with
-the detections that Megvii's code and the tutorial ``bubbliiiing/yolox-pytorch`` computed from those
-outputs. In each .npz file, the detections have a key of the form ``<preset>_<conf>_<iou>``. The
-preset is npyolox's name for the post-processing rules of that implementation.
+The fixture ``real_data`` is the folder of test data. Its subfolder ``recorded`` holds the model
+outputs for four COCO photos, together with the detections that other implementations computed from
+those outputs. In each .npz file, the detections have a key of the form ``<preset>_<conf>_<iou>``.
+The preset is npyolox's name for the post-processing rules of the implementation:
+
+- ``megvii``: the PyTorch code of the original YOLOX, by Megvii.
+- ``megvii-onnx``: Megvii's NumPy demo for ONNX models.
+- ``classic``: the tutorial ``bubbliiiing/yolox-pytorch``.
+
+The outputs in ``*-megvii-416.npz`` have one row per anchor, and those in ``*-heads-640.npz`` have
+one map per stride. The number is the model's input size.
 """
 
 import numpy as np
@@ -25,6 +32,7 @@ AFTER_BOX = slice(4, None)
 
 
 def assert_rows_close(actual, expected, pixels_per_box_unit=1):
+    """Compare two tables. For boxes that are fractions of the input, pass the input's size."""
     box_tolerance = BOX_TOLERANCE_PIXELS / pixels_per_box_unit
     assert actual.shape == expected.shape
     np.testing.assert_allclose(actual[:, BOX], expected[:, BOX], rtol=0, atol=box_tolerance)
@@ -52,7 +60,7 @@ def test_the_megvii_onnx_preset_equals_megviis_numpy_demo(real_data, photo_id):
         [recorded["output"]], 416, preset="megvii-onnx", letterboxes=letterbox
     )
     rows = np.column_stack([detections.xyxy, detections.confidence, detections.class_id])
-    assert_rows_close(rows, recorded["megvii-onnx_0.1_0.45"])
+    assert_rows_close(rows, recorded["megvii-onnx_0.1_0.45"])  # the preset's own conf and iou
 
 
 def test_decode_outputs_and_non_max_suppression_equal_the_tutorial_code(real_data, photo_id):
@@ -61,6 +69,7 @@ def test_decode_outputs_and_non_max_suppression_equal_the_tutorial_code(real_dat
 
     # Both functions give boxes as fractions of the input size.
     decoded = decode_outputs(maps, (640, 640))
+    # The file holds the tutorial's decoded values for only every 7th anchor.
     assert_rows_close(decoded[0, ::7], recorded["decoded_every_7th"][0], pixels_per_box_unit=640)
     for conf, iou in [(0.5, 0.4), (0.05, 0.5)]:
         (rows,) = non_max_suppression(decoded, conf, iou)

@@ -1,6 +1,8 @@
 """Tests of `npyolox.testing`: the NMS check and the assertion on detections.
 
-The NMS check reports a *departure* for each rule of NMS that the checked function breaks.
+The NMS check reports a *departure* for each rule of NMS that the checked function breaks. A
+departure has the rule's short name, a minimal input that shows the problem, and a description of
+the problem. The argument ``examples`` is the number of random inputs that the check tries.
 """
 
 import subprocess
@@ -32,6 +34,7 @@ def test_a_non_greedy_nms_is_reported_with_an_example_of_three_boxes():
 
     first_departure = nms_departures(non_greedy_nms)[0]
     assert first_departure.name == "greedy"
+    # The mistake needs three boxes: the first suppresses the second, which overlaps the third.
     assert len(first_departure.example.boxes) == 3
     with pytest.raises(
         AssertionError, match="the function dropped a box that no kept box overlaps"
@@ -51,7 +54,8 @@ def test_an_nms_whose_only_mistake_is_tie_breaking_gets_exactly_one_departure():
 
 
 def test_the_check_finds_that_opencv_suppresses_across_classes():
-    # OpenCV separates classes by offsetting the boxes. That fails for negative coordinates.
+    # OpenCV keeps the classes apart by shifting each class's boxes by a different distance. With
+    # negative coordinates, the shifted boxes of two classes can still overlap.
     def opencv_nms(boxes, scores, class_ids, threshold):
         top_lefts = boxes[:, :2]
         sizes = boxes[:, 2:] - top_lefts
@@ -65,6 +69,7 @@ def test_the_check_finds_that_opencv_suppresses_across_classes():
 
     departures = nms_departures(opencv_nms, batched=True, examples=10)
     assert "classes" in [departure.name for departure in departures]
+    # Every problem must be described in a full sentence.
     for departure in departures:
         assert departure.problem.startswith("the function ")
 

@@ -5,6 +5,11 @@ corner. A raw head is the output tensor of one level, before any sigmoid or deco
 
 Each panel of the plot has three scatter plots, which Matplotlib lists in ``axes.collections``: all
 the grid points, the grid points of the highlighted cells, and the centres of those cells' boxes.
+A detection is drawn as a dashed box.
+
+"shapes" is the name of the tiny model that is built into the package. Its levels 0, 1 and 2 have
+the strides 8, 16 and 32. The fixture ``shapes_detector`` runs that model, and the fixtures
+``scene`` and ``photos`` provide generated pictures in which it finds objects.
 """
 
 import numpy as np
@@ -49,6 +54,7 @@ def test_a_raw_head_is_plotted_in_units_of_one_cell(axis_order, grid_shape):
     row_count, column_count = grid_shape
     assert len(grid_points.get_offsets()) == row_count * column_count
     assert highlighted_grid_points(axes) == [[5, 2]]
+    # The centre is the grid point (5, 2) plus the offset (0.5, -0.25), and the box is 2 x 1 cells.
     assert centres.get_offsets().tolist() == [[5.5, 1.75]]
     assert outline_corners(axes.lines[-1]) == [4.5, 1.25, 6.5, 2.25]
     assert axes.yaxis_inverted()
@@ -62,10 +68,16 @@ def test_a_cell_outside_the_grid_is_refused(grid_shape):
 
 def test_every_cell_that_contributed_to_a_detection_is_highlighted(shapes_detector, scene):
     stage_results = {}
-    # The detector calls `tap` with the name and the result of each stage. The "leaders" stage has
-    # one entry for each box that entered NMS.
-    shapes_detector(scene.image, tap=stage_results.setdefault)
-    candidate_count = len(stage_results["leaders"])
+
+    def record_stage(stage, result):
+        stage_results[stage] = result
+        return result
+
+    # The detector calls the function given as `tap` with the name and the result of each stage.
+    shapes_detector(scene.image, tap=record_stage)
+    # The candidates are the boxes that enter NMS. Each comes from one cell, and is merged into one
+    # of the detections.
+    candidate_count = len(stage_results["candidates"].xyxy)
     panels = plot_grid(scene.image, shapes_detector).axes
     assert sum(len(highlighted_grid_points(axes)) for axes in panels) == candidate_count
 
@@ -76,10 +88,10 @@ def test_a_selected_cell_is_plotted_in_input_pixels(shapes_detector, scene):
     assert highlighted_grid_points(axes) == [[3 * stride, 2 * stride]]
 
 
-def test_detections_are_plotted_in_input_pixels_when_a_jpeg_is_decoded_at_reduced_size(
-    working_folder,
-):
-    Image.fromarray(make_scene(1, (960, 1280)).image).save("large.jpg")
+def test_detections_in_a_jpeg_read_at_reduced_size_are_plotted_in_input_pixels(working_folder):
+    Image.fromarray(make_scene(seed=1, shape=(960, 1280)).image).save("large.jpg")
+    # The recipe holds the preprocessing settings. With decode=reduced, a large JPEG is read at a
+    # fraction of its size, which must not change the scale of the plotted boxes.
     detector = Detector("shapes", recipe="megvii,decode=reduced")
     input_pixels_per_photo_pixel = 256 / 1280  # the model's input is 256 pixels wide
     expected_boxes = detector("large.jpg").xyxy * input_pixels_per_photo_pixel
@@ -99,7 +111,8 @@ def test_the_grid_command_writes_one_panel_for_one_level(cli, photos):
 
 
 def test_the_grid_command_refuses_an_unknown_file_format(cli, photos):
-    assert cli("grid", photos / "1.jpg", "-m", "shapes", "-o", "grid.txt").refused(".svg")
+    run = cli("grid", photos / "1.jpg", "-m", "shapes", "-o", "grid.txt")
+    assert run.refused(".svg")  # The error message lists the supported formats, such as .svg.
 
 
 def test_the_grid_command_refuses_a_level_that_the_model_lacks(cli, photos):

@@ -5,7 +5,12 @@ port writes its results, called answers, into each case's ``answers`` folder. He
 played by copies of the expected files, by npyolox's own functions, or by a C program.
 
 A case may specify a recipe (preprocessing settings), a preset (thresholds and NMS settings) and a
-layout (the arrangement of the model's outputs). "shapes" is the tiny model inside the package.
+layout (the arrangement of the model's outputs). Those named "megvii" are the ones of the original
+YOLOX code. A case's name starts with the stage that it tests, and ends in "-flat" if the model's
+outputs are given as one row per anchor. The cases are defined in npyolox/validate/kit/*_cases.py.
+
+"shapes" is the name of the tiny model inside the package. The fixture ``cli`` runs an npyolox
+command, and ``refused(text)`` checks that the command failed with an error that contains the text.
 """
 
 import json
@@ -27,6 +32,9 @@ from npyolox.validate.kit.folder import grade_kit, write_kit
 
 VECTORS_PAGE = Path(__file__).parents[3] / "docs" / "vectors.md"
 MEGVII_SELECTION = ("--recipe", "megvii", "--preset", "megvii", "--layout", "megvii")
+
+# Some cases hold NaN or infinity, and npyolox warns that it "left out" those boxes.
+ignore_non_finite_warning = pytest.mark.filterwarnings("ignore:left out")
 
 
 @pytest.fixture(scope="module")
@@ -61,6 +69,8 @@ def failed_case_names(kit):
     return [grade.case for grade in grade_kit(kit) if grade.verdict == "fail"]
 
 
+# "keep" holds the indices of the boxes that NMS keeps. A row of "detections" is x1, y1, x2, y2, the
+# score and the class id. An objectness logit and a class logit of 9 give the score 0.99975.
 @pytest.mark.parametrize(
     ("case_name", "array_name", "expected"),
     [
@@ -99,7 +109,7 @@ def test_only_the_cases_with_invalid_inputs_expect_an_error(read_only_kit):
 
 def test_a_shape_file_holds_the_number_of_axes_and_then_their_lengths(read_only_kit):
     shape_file = read_only_kit / "postprocess-crowd-megvii-cpp" / "inputs" / "output1.shape"
-    assert shape_file.read_text() == "4 1 8 4 6\n"
+    assert shape_file.read_text() == "4 1 8 4 6\n"  # 4 axes, with the shape (1, 8, 4, 6)
 
 
 def test_every_line_of_a_settings_file_has_two_words(read_only_kit):
@@ -128,7 +138,7 @@ def test_correct_answers_pass_and_wrong_or_missing_answers_fail(kit, cli, suffix
     write_correct_answers(kit, suffix)
     run = cli("vectors", "--check", kit)
     assert run.status == 0
-    assert " 0 failed, 0 in stages" in run.out
+    assert " 0 failed, 0 in stages with no answers" in run.out
 
     def change_answer(case_name, array_name, change):
         expected = np.load(kit / case_name / "expected" / f"{array_name}.npy")
@@ -138,6 +148,7 @@ def test_correct_answers_pass_and_wrong_or_missing_answers_fail(kit, cli, suffix
     # Detections may be in any order, so this answer still passes.
     change_answer("postprocess-crowd-megvii", "detections", lambda rows: rows[::-1])
 
+    # Each of the next five changes makes one case fail.
     x1_shift = np.float32([0.01, 0, 0, 0, 0, 0])
     change_answer("postprocess-shapes", "detections", lambda rows: rows + x1_shift)
     change_answer("sigmoid-extremes", "y", lambda y: y * np.nan)
@@ -202,7 +213,7 @@ def answer_with_npyolox(stage, inputs, settings):
     return {}
 
 
-@pytest.mark.filterwarnings("ignore:left out")  # the warning about boxes with NaN or infinity
+@ignore_non_finite_warning
 def test_the_public_functions_of_npyolox_pass_the_kit(kit):
     for case in read_cases(kit):
         case_folder = kit / case["name"]
@@ -215,6 +226,7 @@ def test_the_public_functions_of_npyolox_pass_the_kit(kit):
             for name, array in answers.items():
                 np.save(case_folder / "answers" / name, array)
     assert failed_case_names(kit) == []
+    # A stage without any answers is skipped and not failed, so check that many cases were graded.
     assert sum(grade.verdict == "pass" for grade in grade_kit(kit)) > 100
 
 
@@ -223,16 +235,18 @@ def test_a_port_of_one_recipe_preset_and_layout_passes_with_that_selection(kit, 
     assert cli("vectors", "-o", small_kit, *MEGVII_SELECTION).status == 0
     case_names = {path.name for path in small_kit.iterdir() if path.is_dir()}
     assert {"preprocess-megvii-up", "nms-chain", "postprocess-crowd-megvii-flat"} <= case_names
+    # These words occur in the names of cases that need another recipe or preset.
     unselected_pattern = "legacy|stretch|weighted|cpp|strict"
     assert [name for name in case_names if re.search(unselected_pattern, name)] == []
 
-    # Answer only the selected cases in the full kit.
+    # In the full kit, answer only the selected cases. That fails unless the grading is limited too.
     write_correct_answers(small_kit)
     for name in case_names:
         shutil.copytree(small_kit / name / "answers", kit / name / "answers", dirs_exist_ok=True)
     assert cli("vectors", "--check", kit).status == 1
     assert cli("vectors", "--check", kit, *MEGVII_SELECTION).status == 0
-    assert cli("vectors", "--check", kit, "--stage", "sigmoid").out.startswith("pass  sigmoid-ex")
+    sigmoid_report = cli("vectors", "--check", kit, "--stage", "sigmoid").out
+    assert sigmoid_report.startswith("pass  sigmoid-extremes")
 
 
 def test_a_mistyped_stage_is_refused_with_a_list_of_the_stages(read_only_kit, cli):
@@ -260,8 +274,9 @@ def test_a_model_without_a_photo_is_refused(cli):
 
 
 def test_plain_onnxruntime_passes_the_kit_of_a_prepared_model(cli, photos):
-    # A model from `prepare` can skip the class scores of anchors that cannot reach the threshold.
-    # Plain onnxruntime skips nothing, so the kit must expect every score, even at --conf 0.99.
+    # `prepare` writes an optimised model. If that model is given a confidence threshold, it skips
+    # the class scores of the anchors below it. A port that simply runs the model in onnxruntime
+    # gives it no threshold, so the kit must expect every score, even at --conf 0.99.
     npyolox.prepare("shapes", "prepared.onnx")
     run = cli("vectors", "-o", "kit", "-m", "prepared.onnx", photos / "1.jpg", "--conf", 0.99)
     assert run.status == 0
@@ -287,13 +302,14 @@ def assert_kit_expects_the_detectors_results(cli, model, photo, extra_flags=(), 
 def test_the_kit_agrees_with_the_detector_for_other_output_layouts(
     cli, photos, working_folder, layout
 ):
+    # This is a copy of the "shapes" model whose outputs are rearranged into the given layout.
     model = derive_model(SHAPES_MODEL, layout, working_folder)
     assert_kit_expects_the_detectors_results(cli, model, photos / "1.jpg")
 
 
 def test_the_kit_agrees_with_the_detector_for_rect_padding(cli, photos):
-    # rect pads a photo only to the next multiple of the stride. That needs a model that accepts
-    # any input size, which `prepare` writes.
+    # The option `rect` pads a photo only to the next multiple of the stride, instead of to a
+    # square. That needs a model that accepts any input size, and `prepare` writes such a model.
     npyolox.prepare("shapes", "prepared.onnx")
     recipe = "megvii,placement=center,resize=pillow-bicubic"
     flags = ["--rect", "--recipe", recipe]
@@ -311,18 +327,22 @@ def answer_nms_cases_in_c(kit, source_code):
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="no C compiler")
-def test_the_c_program_in_the_docs_passes_but_fails_if_it_suppresses_at_the_threshold(kit):
+def test_the_c_program_in_the_docs_passes_and_a_faulty_variant_fails(kit):
     page_text = VECTORS_PAGE.read_text(encoding="utf-8")
     (source_code,) = re.findall(r"```c\n(.*?)```", page_text, re.DOTALL)
     answer_nms_cases_in_c(kit, source_code)
     assert failed_case_names(kit) == []
 
+    # The variant also suppresses a box whose IoU equals the threshold.
     answer_nms_cases_in_c(kit, source_code.replace("> threshold", ">= threshold"))
     assert "nms-at-threshold" in failed_case_names(kit)
 
 
 def answer_stage(kit, stage, answer):
-    """Answer one stage's valid cases with ``answer(inputs, settings)``, and the rest correctly."""
+    """Play a port that is correct except in one stage, where ``answer`` computes the results.
+
+    ``answer(inputs, settings)`` is called for each case of that stage that has valid inputs.
+    """
     write_correct_answers(kit, ".npy")
     for case in read_cases(kit):
         if case["stage"] == stage and not case["error"]:
@@ -332,21 +352,22 @@ def answer_stage(kit, stage, answer):
                 np.save(folder / "answers" / name, array)
 
 
-@pytest.mark.filterwarnings("ignore:left out")
+@ignore_non_finite_warning
 @pytest.mark.parametrize("limit", [100, 300])
-def test_a_port_that_keeps_only_the_best_candidates_for_nms_fails(kit, limit):
+def test_a_port_that_passes_only_its_top_scoring_boxes_to_nms_fails(kit, limit):
     def answer(inputs, settings):
         if settings["layout"]["arrangement"] == "flat":
             (rows,) = inputs["output0"]
-            scores = rows[:, 4] * rows[:, 5:].max(axis=1)
-            rows[np.argsort(-scores)[limit:], 4] = 0  # an objectness of 0 drops the candidate
+            objectness, class_probabilities = rows[:, 4], rows[:, 5:]  # views into the inputs
+            scores = objectness * class_probabilities.max(axis=1)
+            objectness[np.argsort(-scores)[limit:]] = 0  # drops every box beyond the limit
         return answer_with_npyolox("postprocess", inputs, settings)
 
     answer_stage(kit, "postprocess", answer)
     assert "postprocess-many-candidates-flat" in failed_case_names(kit)
 
 
-@pytest.mark.filterwarnings("ignore:left out")
+@ignore_non_finite_warning
 @pytest.mark.parametrize(
     ("stage", "case_name"),
     [
@@ -366,7 +387,8 @@ def test_a_port_that_always_takes_the_scale_from_the_width_fails(kit, stage, cas
     assert case_name in failed_case_names(kit)
 
 
-def test_a_kit_that_lacks_newer_cases_is_graded(working_folder):
+def test_a_kit_from_an_older_release_can_still_be_graded(working_folder):
+    # The cases whose names match this pattern are missing from older kits.
     newer_cases = "scaled|many-candidates|1280x962"
     write_kit("kit", [case for case in standard_cases() if not re.search(newer_cases, case.name)])
     write_correct_answers(Path("kit"))
