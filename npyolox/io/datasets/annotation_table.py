@@ -7,6 +7,7 @@ decides which class belongs to which category.
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -14,7 +15,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from npyolox._base.arrays import Array, Shape
-from npyolox._base.files import PathLike
+from npyolox._base.files import PathLike, common_folder
 from npyolox.conventions.class_names import normalize_class_name
 from npyolox.errors import InputError
 
@@ -111,6 +112,14 @@ class Annotations:
     started_as_prelabels: bool = False
     unscored_image_ids: list[int | str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def label_location(self) -> str:
+        """The absolute path of the COCO file, or of the folder that holds all label files."""
+        if self.label_format == "COCO" and len(self.label_files) == 1:
+            return os.path.abspath(self.label_files[0])
+        folders = {os.path.dirname(file) for file in self.label_files}
+        return common_folder(os.path.abspath(folder) for folder in folders)
 
     @property
     def category_names(self) -> list[str]:

@@ -38,7 +38,7 @@ _MAX_IMAGE_ID_DIGITS = 30  # a longer image id is kept as text
 class _CocoFile(NamedTuple):
     """The three lists of a COCO annotations file, and whether `npyolox detect` wrote the file."""
 
-    path: PathLike
+    path: str
     started_as_prelabels: bool
     images: list[dict[str, Any]]
     categories: list[dict[str, Any]]
@@ -84,7 +84,7 @@ def _load_coco_file(path: PathLike) -> _CocoFile:
         check_dataset_version(str(info.get("version")), path)
         started_as_prelabels = True
     return _CocoFile(
-        path,
+        os.fspath(path),
         started_as_prelabels,
         contents["images"],
         contents["categories"],
@@ -244,9 +244,9 @@ def parse_pixels(value: Any, field_name: str, location: str) -> float:
         number = float(value)
     except (TypeError, ValueError, OverflowError):
         number = math.nan
-    if not math.isfinite(number) or abs(number) >= _MAX_PIXEL_VALUE:
-        raise InputError(f"{location}: {field_name} is not a number of pixels: {value!r:.50}")
-    return number
+    if abs(number) < _MAX_PIXEL_VALUE:  # This is false for NaN.
+        return number
+    raise InputError(f"{location}: {field_name} is not a number of pixels: {value!r:.50}")
 
 
 def _id_as_text(value: Any) -> str:

@@ -11,6 +11,7 @@ import functools
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable
+from pathlib import Path
 
 from npyolox._base.files import PathLike
 from npyolox.errors import InputError
@@ -39,6 +40,16 @@ def list_files(folder: PathLike, suffix: str) -> list[str]:
     """Return the visible files with this suffix in a folder and its subfolders."""
     search = FileSearch(lambda file: not has_suffix(file.name, suffix), skipped_counts=Counter())
     return search.list_folder(os.fspath(folder))
+
+
+def glob_ignoring_case(folder: Path, pattern: str) -> list[Path]:
+    """Return the visible files that match a glob pattern in any letter case, as on Windows."""
+    pattern_for_both_cases = "".join(
+        f"[{character.lower()}{character.upper()}]" if character.isalpha() else character
+        for character in pattern
+    )
+    paths = sorted(folder.glob(pattern_for_both_cases))
+    return [path for path in paths if path.is_file() and not path.name.startswith(".")]
 
 
 def list_photos_if_any(folder: PathLike) -> list[str]:

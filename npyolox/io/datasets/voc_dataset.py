@@ -7,6 +7,7 @@ gives the stems of each split. labelImg saves the XML files beside the photos, o
 
 from __future__ import annotations
 
+import glob
 import os
 import re
 from pathlib import Path
@@ -28,6 +29,7 @@ from npyolox.io.datasets.label_files import (
     check_file_size,
     check_unlabelled_photos,
     find_labels_by_name,
+    glob_ignoring_case,
     has_suffix,
     list_files,
     list_photos_if_any,
@@ -129,8 +131,12 @@ def _find_split_lists(root: Path, requested_split: str | None) -> dict[str, Path
     splits = [*SPLIT_NAMES, "trainval"]
     if requested_split:
         splits.append(requested_split)
-    list_by_split = {split: root / "ImageSets" / "Main" / f"{split}.txt" for split in splits}
-    return {split: file for split, file in list_by_split.items() if file.is_file()}
+    list_by_split = {}
+    for split in splits:
+        # CVAT names a list after its task's subset, which is often capitalised.
+        for list_file in glob_ignoring_case(root, f"ImageSets/Main/{glob.escape(split)}.txt"):
+            list_by_split[split] = list_file
+    return list_by_split
 
 
 def _read_split_list(list_file: Path, file_by_name: dict[str, str]) -> set[str]:

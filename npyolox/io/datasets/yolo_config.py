@@ -18,7 +18,7 @@ from npyolox._base.files import parse_json, read_text
 from npyolox.conventions.class_names import MAX_CLASSES
 from npyolox.errors import InputError
 from npyolox.io.datasets.annotation_table import PRELABEL_YAML_HEADER, check_dataset_version
-from npyolox.io.datasets.label_files import check_file_size
+from npyolox.io.datasets.label_files import check_file_size, glob_ignoring_case
 from npyolox.io.datasets.splits import SPLIT_NAMES
 from npyolox.io.names import name_lists_from_data, read_name_lists, read_yaml
 from npyolox.io.sources import expand_source, unique_paths
@@ -78,17 +78,17 @@ class YoloConfig:
 def find_config_file(folder: Path) -> Path | None:
     """Return the ``data.yaml`` or ``.data`` file that lies directly in a folder, if any."""
     for file_name in _YAML_FILE_NAMES:
-        if (folder / file_name).is_file():
-            return folder / file_name
-    files = [file for file in sorted(folder.glob("*.data")) if _is_darknet_data(file)]
+        files = glob_ignoring_case(folder, file_name)
+        if files:
+            break
+    else:
+        files = [file for file in glob_ignoring_case(folder, "*.data") if _is_darknet_data(file)]
     if len(files) > 1:
         raise InputError(f"{folder} holds both {files[0].name} and {files[1].name}; name one")
     return files[0] if files else None
 
 
 def _is_darknet_data(path: Path) -> bool:
-    if not path.is_file():
-        return False
     with path.open("rb") as file:
         return _DARKNET_NAMES_LINE.search(file.read(_DARKNET_PREVIEW_BYTES)) is not None
 
@@ -184,6 +184,12 @@ def _read_darknet_data(path: Path) -> YoloConfig:
     if "names" in settings:
         (names_path,) = _resolve_paths([settings["names"]], config.base_folders, path)
         config.class_names = read_name_lists(Path(names_path))[0]
+        stated_count = settings.get("classes", "")
+        if stated_count.isdecimal() and float(stated_count) != len(config.class_names):
+            raise InputError(
+                f"{path}: `classes` is {stated_count}, but {names_path} has "
+                f"{len(config.class_names)} names; correct one of the two"
+            )
     return config
 
 
@@ -191,7 +197,8 @@ def _read_photo_list(list_file: Path, base_folders: Sequence[Path]) -> list[str]
     """Return the photos in a file such as ``val.txt``, which has one path on each line."""
     lines = [line.strip().replace("\\", "/") for line in read_text(list_file).split("\n")]
     paths = [line for line in lines if line]
-    if all(path.startswith("./") for path in paths):  # This is ultralytics' mark for "beside me".
+    if all(path.startswith("./") for path in paths):
+        # In ultralytics, such paths start from the list's own folder.
         return _resolve_paths(paths, [list_file.parent], list_file)
     return _resolve_paths(paths, [list_file.parent, *base_folders, Path()], list_file)
 

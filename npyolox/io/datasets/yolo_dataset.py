@@ -19,6 +19,7 @@ from npyolox.io.datasets.label_files import (
     check_unlabelled_photos,
     find_labels_by_convention,
     find_labels_by_name,
+    glob_ignoring_case,
     has_suffix,
     list_files,
     list_photos_if_any,
@@ -114,7 +115,7 @@ def _find_class_names(folder: Path) -> YoloConfig:
         if config_file:
             return read_config(config_file)
         for pattern in _CLASS_LIST_PATTERNS:
-            files = [file for file in search_folder.glob(pattern) if not file.name.startswith(".")]
+            files = glob_ignoring_case(search_folder, pattern)
             name_lists = {read_name_lists(file)[0] for file in files}
             if len(name_lists) > 1:
                 raise InputError(

@@ -1,8 +1,13 @@
-"""Refuse to score detections whose classes or photos clearly contradict the ground truth.
+"""Notice detections whose classes or photos clearly contradict the ground truth.
 
-Class ids and image ids are only numbers, so a file can use them in another way than npyolox reads
-them. The AP would then be meaningless. These checks notice that from where the boxes lie. They only
-ever refuse: choosing the interpretation that fits the boxes best would inflate the score.
+Class ids and image ids are only numbers, so a file may mean something else by them than npyolox
+assumes. The AP would then be meaningless. These checks detect such a mistake from the positions of
+the boxes. They refuse or warn, but never try another interpretation, because choosing the one that
+fits the boxes best would inflate the score.
+
+A *class* is an output of the model, and a *category* is a class of the ground truth (``truth``).
+``rows_by_image`` holds one array of detections for each photo of the ground truth. A detection
+*lies on* an object if the IoU of their boxes is at least `MATCH_IOU`, whatever its class is.
 
 All limits in this module are chosen, not measured.
 """
@@ -32,8 +37,9 @@ _MAX_SAMPLED_PHOTOS = 300
 _MIN_CORRECT_SHARE = 0.3
 _MIN_FOUND_OBJECTS = 10
 
-# A class clearly stands for a category if the two coincide at least this many times, and in at
-# least this share of the occurrences of each.
+# A class clearly corresponds to a category if its detections lie on that category's objects at
+# least this many times. Those cases must also make up this share of the objects that the class
+# found, and this share of the category's objects that were found.
 _MIN_COINCIDENCES = 5
 _MIN_COINCIDENCE_SHARE = 0.75
 
@@ -44,6 +50,8 @@ _MIN_CONFIDENT_DETECTIONS = 20
 _CONFIDENT_SCORE = 0.5
 # With the right photos, more than this share of the confident detections lie on an object.
 _MIN_SHARE_ON_OBJECTS = 0.25
+# With the right photos, the detections find over this many times as many objects as by chance.
+_MIN_GAIN_OVER_CHANCE = 2
 
 
 class _FoundObject(NamedTuple):
@@ -61,43 +69,75 @@ def check_class_pairing(
     remedy: str = "give --names with the classes in training order, or pair them with --map",
 ) -> None:
     """Raise `InputError` if the detections show that their classes are paired wrongly."""
+    contradiction = _find_contradiction(truth, rows_by_image, model_classes, pairing)
+    if contradiction:
+        raise InputError(
+            f"the boxes contradict the pairing of classes {pairing.description}: {contradiction}; "
+            f"{remedy}"
+        )
+
+
+def describe_misnamed_labels(
+    truth: Annotations,
+    rows_by_image: Sequence[Array],
+    model_classes: ModelClasses,
+    pairing: ClassPairing,
+) -> list[str]:
+    """Return a note if the class names of a YOLO data set seem not to belong to its labels.
+
+    YOLO labels hold only numbers, and a separate list gives their names. One extra line in that
+    list, such as a title, shifts all later names. This is not an error, because a model that really
+    confuses two classes looks the same.
+    """
+    if truth.label_format != "YOLO":
+        return []
+    contradiction = _find_contradiction(truth, rows_by_image, model_classes, pairing)
+    if not contradiction:
+        return []
+    return [
+        f"{contradiction}. Check that the data set's class list holds only names, in the order of "
+        "the ids in the label files."
+    ]
+
+
+def _find_contradiction(
+    truth: Annotations,
+    rows_by_image: Sequence[Array],
+    model_classes: ModelClasses,
+    pairing: ClassPairing,
+) -> str | None:
+    """Describe the most frequent evidence against a pairing, or return ``None`` if it is weak."""
     found_objects = [
         _FoundObject(class_id, pairing.merged_categories[category_index])
         for class_id, category_index in _find_objects(truth, rows_by_image)
     ]
-    counts = Counter(found_objects)
-    wrong_counts = {
-        found: count
-        for found, count in counts.items()
+    misclassified_objects = [
+        found
+        for found in found_objects
         if pairing.category_by_class.get(found.class_id) != found.category_index
-    }
-    correct_count = len(found_objects) - sum(wrong_counts.values())
-    are_most_wrong = len(
-        found_objects
-    ) >= _MIN_FOUND_OBJECTS and correct_count < _MIN_CORRECT_SHARE * len(found_objects)
+    ]
+    correct_count = len(found_objects) - len(misclassified_objects)
+    were_enough_found = len(found_objects) >= _MIN_FOUND_OBJECTS
+    are_most_wrong = were_enough_found and correct_count < _MIN_CORRECT_SHARE * len(found_objects)
 
     # A frequent class that is paired correctly can hide two rare classes that are swapped, so each
-    # wrong combination is also judged separately.
+    # wrong combination of a class and a category is also judged separately.
     count_by_class = Counter(found.class_id for found in found_objects)
     count_by_category = Counter(found.category_index for found in found_objects)
     paired_categories = set(pairing.category_by_class.values())
-    for found in sorted(wrong_counts, key=lambda found: wrong_counts[found], reverse=True):
-        occurrences = max(count_by_class[found.class_id], count_by_category[found.category_index])
-        is_systematic = counts[found] >= max(
-            _MIN_COINCIDENCES, _MIN_COINCIDENCE_SHARE * occurrences
-        )
-        # If neither has a partner, both are merely left out of the score.
-        has_other_partner = (
-            found.class_id in pairing.category_by_class or found.category_index in paired_categories
-        )
-        if are_most_wrong or (is_systematic and has_other_partner):
-            class_name = model_classes.names.get(found.class_id, found.class_id)
-            category_name = truth.categories[found.category_index].name
-            raise InputError(
-                f"the boxes contradict the pairing of classes {pairing.description}: "
-                f"{counts[found]} detection(s) of the class {class_name} lie on objects annotated "
-                f"as {category_name}; {remedy}"
+    for (class_id, category_index), count in Counter(misclassified_objects).most_common():
+        larger_total = max(count_by_class[class_id], count_by_category[category_index])
+        is_systematic = count >= max(_MIN_COINCIDENCES, _MIN_COINCIDENCE_SHARE * larger_total)
+        # An unpaired class on an unpaired category does no harm, because neither is scored.
+        affects_score = class_id in pairing.category_by_class or category_index in paired_categories
+        if are_most_wrong or (is_systematic and affects_score):
+            class_name = model_classes.names.get(class_id, class_id)
+            category_name = truth.categories[category_index].name
+            return (
+                f"{count} detection(s) of the class {class_name} lie on objects annotated as "
+                f"{category_name}"
             )
+    return None
 
 
 def are_on_wrong_photos(truth: Annotations, rows_by_image: list[Array]) -> bool:
@@ -113,8 +153,10 @@ def are_on_wrong_photos(truth: Annotations, rows_by_image: list[Array]) -> bool:
     # Giving each photo the detections of the next photo shows how many objects are hit by chance.
     shifted_rows = [*rows_by_image[1:], rows_by_image[0]]
     chance_count = len(_find_objects(truth, shifted_rows))
-    is_clearly_above_chance = found_count > 2 * chance_count + 1
-    return not is_clearly_above_chance and found_count <= _MIN_SHARE_ON_OBJECTS * confident_count
+    # Adding 1 keeps a single lucky detection from counting as evidence.
+    is_clearly_above_chance = found_count > _MIN_GAIN_OVER_CHANCE * chance_count + 1
+    are_many_on_objects = found_count > _MIN_SHARE_ON_OBJECTS * confident_count
+    return not (is_clearly_above_chance or are_many_on_objects)
 
 
 def _sample_image_indices(truth: Annotations) -> range:
@@ -130,8 +172,8 @@ def _find_objects(truth: Annotations, rows_by_image: Sequence[Array]) -> list[_F
     for image_index in _sample_image_indices(truth):
         boxes = truth.boxes[box_starts[image_index] : box_starts[image_index + 1]]
         rows = rows_by_image[image_index]
-        # Among many weak detections, some lie on an object by chance. Only the most confident are
-        # used, as many as the photo has objects.
+        # Among many weak detections, some lie on an object by chance. A photo with N objects
+        # therefore contributes only its N most confident detections.
         most_confident_first = np.argsort(-rows[:, CONFIDENCE_COLUMN], kind="stable")
         best_rows = rows[most_confident_first[: len(boxes)]]
         if len(best_rows) == 0:

@@ -9,14 +9,14 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from npyolox._base.arrays import Array, as_count
 from npyolox._base.extras import import_optional
-from npyolox._base.files import PathLike, common_folder
+from npyolox._base.files import PathLike
 from npyolox.conventions.class_names import Classes
-from npyolox.deploy.detector import Detector
 from npyolox.detections import Detections
 from npyolox.errors import InputError
 from npyolox.io.datasets.annotation_table import Annotations
@@ -30,11 +30,15 @@ from npyolox.io.sources import expand_source
 from npyolox.validate.evaluate import scoring
 from npyolox.validate.evaluate.class_selection import select_categories
 from npyolox.validate.evaluate.coco_results import IdScheme
+from npyolox.validate.evaluate.consistency import describe_misnamed_labels
 from npyolox.validate.evaluate.ground_truth import read_ground_truth
 from npyolox.validate.evaluate.predictions import Predictions, run_detector
 from npyolox.validate.evaluate.report import Evaluation, PhotoErrors
 from npyolox.validate.evaluate.saved_results import read_saved_results
 from npyolox.validate.evaluate.scoring import Matches, is_required
+
+if TYPE_CHECKING:  # This import loads onnxruntime, which saved results do not need.
+    from npyolox.deploy.detector import Detector
 
 # COCO counts at most this many detections of one category in one photo.
 _COCO_MAX_DETECTIONS = 100
@@ -112,12 +116,12 @@ def score_against(
     worst_count = as_count("worst", worst, minimum=0)
     if ids not in (None, "annotations", "model"):
         raise InputError(f"ids must be 'annotations' or 'model', got {ids!r}")
-    if isinstance(scored, Detector):
-        if ids:
-            raise InputError("--ids applies only to saved --results; leave --ids out")
-        predictions = run_detector(scored, truth, class_map)
-    else:
+    if isinstance(scored, str | os.PathLike):
         predictions = read_saved_results(Path(scored), truth, given_photos, names, class_map, ids)
+    elif ids:
+        raise InputError("--ids applies only to saved --results; leave --ids out")
+    else:
+        predictions = run_detector(scored, truth, class_map)
 
     # Some categories are scored as one, for example if they have the same name.
     boxes = truth.boxes.copy()
@@ -133,6 +137,9 @@ def score_against(
         requested_classes=classes,
     )
     notes = [*truth.notes, *predictions.notes, *selection.notes, *_describe_filtering(detections)]
+    notes += describe_misnamed_labels(
+        truth, predictions.rows_by_image, predictions.model_classes, predictions.pairing
+    )
     class_pairing = predictions.pairing.description
     del predictions  # This frees the first copy of the detections, which can be large.
 
@@ -159,7 +166,7 @@ def score_against(
         curve_by_name[name] = precision[_IOU_50, :, index, _ALL_SIZES]
 
     return Evaluation(
-        labels=_describe_label_location(truth),
+        labels=truth.label_location,
         label_format=truth.label_format,
         split=truth.split,
         class_pairing=class_pairing,
@@ -176,13 +183,6 @@ def score_against(
         curves=curve_by_name,
         confusion=scoring.count_confusions(boxes, confident_detections, len(names_with_ap)),
     )
-
-
-def _describe_label_location(truth: Annotations) -> str:
-    """Return the COCO file, or the folder that holds all label files."""
-    if truth.label_format == "COCO" and len(truth.label_files) == 1:
-        return os.path.abspath(truth.label_files[0])
-    return common_folder(os.path.dirname(os.path.abspath(file)) for file in truth.label_files)
 
 
 def _stack_detections(predictions: Predictions) -> Array:

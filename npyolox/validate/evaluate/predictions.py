@@ -6,17 +6,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from npyolox._base.arrays import Array
-from npyolox.deploy.detector import Detector
 from npyolox.io.datasets.annotation_table import Annotations
 from npyolox.io.datasets.class_pairing import ClassMap, ClassPairing, ModelClasses, pair_classes
 from npyolox.io.results.rows import CLASS_ID_COLUMN
 from npyolox.io.results.writers import PIXEL_DECIMALS
 from npyolox.validate.evaluate.consistency import check_class_pairing
+
+if TYPE_CHECKING:  # This import loads onnxruntime, which saved results do not need.
+    from npyolox.deploy.detector import Detector
 
 # Results files round a confidence to this many decimals.
 _CONFIDENCE_DECIMALS = 7

@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from npyolox._base.files import common_folder, file_digest
+from npyolox._base.files import file_digest
 from npyolox.io.datasets.annotation_table import Annotations
 from npyolox.io.results.run_files import RunFiles, complete_json_lines
 
@@ -18,8 +18,7 @@ _CONSEQUENCE = "AP on those measures agreement with the model that wrote them, n
 
 def describe_prelabels(truth: Annotations) -> list[str]:
     """Return a note for the report if the labels are, or may be, uncorrected pre-labels."""
-    label_files = [os.path.abspath(file) for file in truth.label_files]
-    written_digests = _read_written_digests(Path(common_folder(label_files)))
+    written_digests = _read_written_digests(Path(truth.label_location))
     if not written_digests:
         if not truth.started_as_prelabels:
             return []
@@ -28,6 +27,7 @@ def describe_prelabels(truth: Annotations) -> list[str]:
             f"were corrected. {_CONSEQUENCE}"
         ]
 
+    label_files = [os.path.abspath(file) for file in truth.label_files]
     unchanged_count = 0
     for file in label_files:
         # The record holds only the first digits of each digest.

@@ -251,7 +251,7 @@ def _has_every_row_twice(rows: Array) -> bool:
     if len(rows) == 0:
         return False
     # Comparing whole rows is slow, so it is done only if the confidences repeat as well.
-    distinct_confidence_count = len(np.unique(rows[:, CONFIDENCE_COLUMN]))
+    distinct_confidence_count = len(set(rows[:, CONFIDENCE_COLUMN].tolist()))
     if 2 * distinct_confidence_count > len(rows):
         return False
     return 2 * len(np.unique(rows, axis=0)) <= len(rows)

@@ -177,6 +177,33 @@ def test_cvat_and_darknet_sets_take_their_names_from_obj_names(run_eval, argumen
     assert read_report(run_eval(*arguments))["AP"] == 100
 
 
+@pytest.mark.parametrize(
+    ("file_name", "text"),
+    [
+        ("Classes.TXT", "dog\ncat"),
+        ("OBJ.NAMES", "dog\ncat"),
+        ("Data.YAML", "val: images\nnames: [dog, cat]"),
+    ],
+)
+def test_the_file_of_class_names_is_found_in_any_letter_case(run_eval, file_name, text):
+    write_photos("set/images", PETS)
+    write_yolo_labels("set/labels", PETS, names=["dog", "cat"])
+    write_text(f"set/{file_name}", text)
+    assert read_report(run_eval("set"))["per_class"] == {"cat": 100, "dog": 100}
+
+
+def test_a_title_line_that_shifts_the_class_names_is_reported(run_eval):
+    dataset = {str(number): PETS["1"] for number in range(5)}
+    write_split("set/images", "set/labels", dataset)
+    write_results(dataset)
+    write_text("set/obj.names", "cat\ndog\n")
+    assert "class list" not in run_eval("set").err
+    write_text("set/obj.names", "My pets\ncat\ndog\n")
+    assert "class list holds only names" in run_eval("set").err
+    write_text("set/obj.data", "classes = 2\nvalid = images\nnames = obj.names\n")
+    assert run_eval("set").refused("`classes` is 2", "3 names")
+
+
 @pytest.mark.parametrize("labels_folder", ["set/labels", "set/images", "elsewhere"])
 def test_leftover_label_files_beside_unlabelled_photos_are_refused(run_eval, labels_folder):
     write_split("set/images", labels_folder, PETS)
@@ -277,6 +304,13 @@ def test_voc_is_scored_on_its_image_set(run_eval, arguments):
     assert (report["AP"], report["split"], report["images"]) == (100, "val", 2)
     write_text("voc/ImageSets/Main/cat_val.txt", "1  1\n2 -1\n")
     assert read_report(run_eval(*arguments, "--split", "cat_val"))["AP"] == 100
+
+
+def test_a_voc_list_is_found_in_any_letter_case(run_eval):
+    write_voc_layout()
+    Path("voc/ImageSets/Main/val.txt").rename("voc/ImageSets/Main/Validation.TXT")
+    report = read_report(run_eval("voc"))
+    assert (report["AP"], report["split"], report["images"]) == (100, "validation", 2)
 
 
 def test_voc_corners_count_from_1_and_include_the_last_pixel(run_eval):
