@@ -74,7 +74,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--long-rows",
         choices=["box", "polygon"],
         help="whether a YOLO row with more than five numbers starts with a box, as with keypoints, "
-        "or is a polygon; needed only if the data set leaves that open",
+        "or is a polygon; an error asks for this if the rows could be either",
     )
     add(
         "--results",
@@ -87,7 +87,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--ids",
         choices=["annotations", "model"],
         help="whether COCO --results hold the ids of the annotations, or the photos' stems and the "
-        "model's class ids; needed only if the file leaves that open",
+        "model's class ids; an error asks for this if the ids could be either",
     )
     add("--json", action="store_true", help="print the report as JSON")
     add(

@@ -1,4 +1,8 @@
-"""Decide which categories of the ground truth are scored. A category is given by its index."""
+"""Decide which categories of the ground truth are scored.
+
+A *category* is a class of the ground truth, and is given here by its index in
+``truth.categories``. The word *class* means a class of the model, except in messages for the user.
+"""
 
 from __future__ import annotations
 
@@ -49,18 +53,20 @@ def select_categories(
 
     notes = []
     category_by_class = predictions.pairing.category_by_class
+    has_detections = any(len(rows) for rows in predictions.rows_by_image)
     if predictions.searched_classes is not None:
+        # The model's classes are known, so the categories that it did not look for are left out.
         unpaired = with_objects - set(category_by_class.values())
         if unpaired:
             notes.append(
                 f"The model lacks {len(unpaired)} class(es), which were not scored: "
-                f"{_list_categories(unpaired, truth)}. If it calls them something else, pass "
-                "--map CATEGORY=CLASS."
+                f"{_list_categories(unpaired, truth)}. If the model has other names for them, "
+                "pass --map CATEGORY=CLASS."
             )
         with_objects &= {
             category_by_class.get(class_id) for class_id in predictions.searched_classes
         }
-    elif any(len(rows) for rows in predictions.rows_by_image):
+    elif has_detections:
         notes += _check_undetected_categories(
             with_objects, detected, truth, were_requested=requested_classes is not None
         )
@@ -75,8 +81,13 @@ def _check_undetected_categories(
 ) -> list[str]:
     """Return a note about the categories that a results file does not mention.
 
-    The model may have missed all their objects, or it may not have these classes at all. If that
-    doubt covers most categories, the mean AP depends on it, and the results are refused.
+    The model may have missed all objects of such a category, in which case its AP is 0. Or the
+    model may have no such class, in which case the category should not be scored. If most
+    categories are undetected, that difference dominates the mean AP, so the results are refused.
+
+    Args:
+        were_requested: Whether the user listed the categories with ``--classes``, which settles
+            that they are to be scored.
     """
     undetected = scored - detected
     if not undetected:
@@ -88,10 +99,14 @@ def _check_undetected_categories(
     are_most_undetected = len(undetected) > 1 and len(undetected) > len(scored) / 2
     if are_most_undetected and not were_requested:
         raise InputError(
-            f"the results hold nothing of {description}, and do not say whether the model has "
-            "them; name its classes with --names, or those to score with --classes"
+            f"the results have no detections of {description}, and do not say whether the model "
+            "has those classes; list the model's classes with --names, or the classes to score "
+            "with --classes"
         )
-    return [f"The results hold nothing of {description}. They count as 0; see --classes."]
+    return [
+        f"The results have no detections of {description}. Their AP counts as 0, unless "
+        "--classes leaves them out."
+    ]
 
 
 def _find_requested_categories(
@@ -106,7 +121,8 @@ def _find_requested_categories(
     categories = set()
     for entry in entries:
         name = normalize_class_name(str(entry))
-        if name in category_by_name and not name.isdecimal():
+        is_class_id = name.isdecimal()
+        if name in category_by_name and not is_class_id:
             categories.add(pairing.merged_categories[category_by_name[name]])
             continue
         for class_id in get_class_ids(entry, model_classes.name_list(), model_classes.class_count):

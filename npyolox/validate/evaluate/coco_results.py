@@ -6,6 +6,10 @@ Such a file uses one of two id schemes:
 - ``model``: the ids that ``npyolox detect --format coco`` writes if it is not given annotations.
   An image id is then the stem of the photo's file name. A category id is the class id, except that
   a model with 80 classes uses the ids of the COCO data set, which run from 1 to 90.
+
+``results.rows`` maps each image id, as text, to an array with one row for each detection. The
+class column of those rows holds the file's category ids until a ``convert_`` function here replaces
+them with class ids. ``truth`` is the ground truth, whose classes are called *categories*.
 """
 
 from __future__ import annotations
@@ -28,29 +32,35 @@ from npyolox.io.results.rows import CLASS_ID_COLUMN
 
 IdScheme = Literal["annotations", "model"]
 
+# This advice ends each error message about ids that do not fit the ground truth.
 ID_REMEDY = (
     "pass --ids model and --names if the file has the photos' stems and the model's class ids, or "
     "write results with `npyolox detect --format coco --annotations FILE`"
 )
 
+# This marks a row that is to be dropped.
 _NO_CLASS = -1
 
 
 def infer_id_scheme(results: Results, truth: Annotations, photos: list[str]) -> IdScheme:
-    """Return the only scheme that can explain the image ids, and refuse if there is no such scheme.
+    """Return the scheme that the file's image ids belong to.
 
-    If both schemes lead to the same photos, the result is ``annotations``.
+    The result is ``model`` if the ids can only be the photos' stems. Otherwise it is
+    ``annotations``, which the COCO format prescribes.
+
+    Raises:
+        InputError: The ids are valid in both schemes, but name different photos in each.
     """
     if truth.label_format != "COCO":  # The other formats have no ids.
         return "model"
-    id_by_stem = _ids_from_stems(results, photos)
-    could_be_stems = results.rows.keys() <= set(id_by_stem.values())
+    stem_id_by_photo = _ids_from_stems(results, photos)
+    could_be_stems = results.rows.keys() <= set(stem_id_by_photo.values())
     could_be_annotation_ids = results.rows.keys() <= _all_annotation_ids(truth)
     if could_be_stems and not could_be_annotation_ids:
         return "model"
     if could_be_stems and could_be_annotation_ids:
-        keys_by_stem = find_image_keys(results, truth, photos, "model")
-        if keys_by_stem != find_image_keys(results, truth, photos, "annotations"):
+        ids_if_stems = find_image_ids(results, truth, photos, "model")
+        if ids_if_stems != find_image_ids(results, truth, photos, "annotations"):
             raise InputError(
                 f"{results.path}: cannot tell whether its image ids are those of the annotations "
                 "or the numbers in the photos' names; pass --ids annotations or --ids model"
@@ -58,7 +68,7 @@ def infer_id_scheme(results: Results, truth: Annotations, photos: list[str]) -> 
     return "annotations"
 
 
-def find_image_keys(
+def find_image_ids(
     results: Results, truth: Annotations, photos: list[str], scheme: IdScheme
 ) -> dict[str, str]:
     """Map each scored photo that has results to its image id, as text."""
@@ -89,12 +99,12 @@ def convert_model_ids(
 ) -> list[Array]:
     """Return the rows with class ids in place of category ids of the ``model`` scheme."""
     category_ids = default_category_ids(class_count)
-    if category_ids is None:
+    if category_ids is None:  # The category ids already are the class ids.
         return rows_by_image
     class_by_category_id = {
         category_id: class_id for class_id, category_id in enumerate(category_ids)
     }
-    unknown_ids = _used_ids(rows_by_image) - class_by_category_id.keys()
+    unknown_ids = _used_category_ids(rows_by_image) - class_by_category_id.keys()
     if unknown_ids:
         raise InputError(
             f"{path}: category_id {min(unknown_ids)} is not one of COCO's, which run from 1 to 90 "
@@ -109,13 +119,14 @@ def convert_annotation_ids(
     """Replace the annotations' category ids in the rows by class ids.
 
     Returns:
-        The rows, and the class names that their ids refer to. These are the model's names if every
-        detected category has a class of the model. Otherwise the names are ``None``, and the class
-        ids are the indices of the categories.
+        The new rows, and the model's names or ``None``. If every detected category is paired with
+        a class in ``model_names``, the rows get the ids of those classes, and the names are
+        returned. Otherwise the categories themselves serve as the classes: the rows get indices
+        into ``truth.categories``, and ``None`` is returned.
     """
     category_ids = [category.id for category in truth.categories]
     index_by_category_id = dict(zip(category_ids, truth.merged_category_indices(), strict=True))
-    used_ids = _used_ids(rows_by_image)
+    used_ids = _used_category_ids(rows_by_image)
     unknown_ids = used_ids - index_by_category_id.keys()
     if are_coco_categories(truth.categories):  # The annotations may be a subset of COCO's classes.
         unknown_ids -= set(COCO_IDS)
@@ -137,7 +148,7 @@ def convert_annotation_ids(
 
 
 def _find_class_of_each_category(model_names: Sequence[str], truth: Annotations) -> dict[int, int]:
-    """Map category indices to class ids. The result is empty if the two cannot be paired."""
+    """Map category indices to class ids. The result is empty if `pair_classes` refuses."""
     try:
         pairing = pair_classes(ModelClasses(dict(enumerate(model_names)), len(model_names)), truth)
     except InputError:
@@ -153,7 +164,8 @@ def _all_annotation_ids(truth: Annotations) -> set[str]:
 def _ids_from_stems(results: Results, photos: list[str]) -> dict[str, str]:
     """Return each photo's image id in the ``model`` scheme. The id of 007.jpg is "007" or 7."""
     stem_by_photo = output_stems(photos)
-    if results.rows.keys() <= set(stem_by_photo.values()):
+    are_all_ids_exact_stems = results.rows.keys() <= set(stem_by_photo.values())
+    if are_all_ids_exact_stems:
         return stem_by_photo
     id_by_photo = {}
     for photo, stem in stem_by_photo.items():
@@ -162,13 +174,13 @@ def _ids_from_stems(results: Results, photos: list[str]) -> dict[str, str]:
     return id_by_photo
 
 
-def _used_ids(rows_by_image: list[Array]) -> set[int]:
+def _used_category_ids(rows_by_image: list[Array]) -> set[int]:
     all_ids = np.concatenate([rows[:, CLASS_ID_COLUMN] for rows in rows_by_image])
     return {int(category_id) for category_id in np.unique(all_ids)}
 
 
 def _replace_ids(rows_by_image: list[Array], new_id_by_old_id: Mapping[int, int]) -> list[Array]:
-    """Return copies of the rows with new ids. A row whose id has no replacement is dropped."""
+    """Return copies of the rows with new class ids, and drop rows whose id has no replacement."""
     all_rows = np.concatenate(rows_by_image)
     old_ids, position_in_old_ids = np.unique(all_rows[:, CLASS_ID_COLUMN], return_inverse=True)
     new_ids = np.array([new_id_by_old_id.get(int(old_id), _NO_CLASS) for old_id in old_ids])

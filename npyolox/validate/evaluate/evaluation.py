@@ -1,8 +1,11 @@
 """Score a model, or its saved results, against a data set.
 
 `evaluate` is the public entry point. A *class* is an output of the model, and a *category* is a
-class of the ground truth. Once the two are paired, everything is scored by category. ``boxes`` are
-all annotated boxes, and ``objects`` are those that a model must find: neither crowds nor difficult.
+class of the ground truth. Once the two are paired, everything is scored by category.
+
+In this module, ``boxes`` are all annotated boxes, and ``objects`` are those that a model must find.
+That excludes a box around a crowd, and an object that Pascal VOC marks as difficult. A ``table`` is
+a structured array of either boxes or detections.
 """
 
 from __future__ import annotations
@@ -43,17 +46,17 @@ if TYPE_CHECKING:  # This import loads onnxruntime, which saved results do not n
 # COCO counts at most this many detections of one category in one photo.
 _COCO_MAX_DETECTIONS = 100
 
-# If no confidence is below this, the results have been filtered by a threshold that lowers their
-# AP. The value is chosen, not measured.
+# If even the lowest confidence is above this value, the results have been filtered by a threshold
+# that lowers their AP. The value is chosen, not measured.
 _MAX_UNFILTERED_CONFIDENCE = 0.02
 
-# These are positions along two axes of the array that `scoring.compute_precision` returns. Its IoU
-# thresholds are 0.5, 0.55, ..., 0.95.
+# These are indices into the array that `scoring.compute_precision` returns. Its first axis has the
+# IoU thresholds 0.5, 0.55, ..., 0.95, and its last axis has COCO's ranges of object size.
 _IOU_50 = 0
 _IOU_75 = 5
 _ALL_SIZES, _SMALL, _MEDIUM, _LARGE = range(4)
 
-# The category index of a box or a detection that is not scored.
+# The category index of a detection whose class is not paired with any category.
 _NO_CATEGORY = -1
 
 
@@ -76,7 +79,8 @@ def evaluate(
         images: A folder of photos, or ``None`` if the data set says where its photos are.
         annotations: The data set: a COCO JSON file, a YOLO ``data.yaml``, or the folder of a COCO,
             YOLO or Pascal VOC data set.
-        scored: A `Detector`, best made with ``conf=0.001, iou=0.65``; or a results file or folder.
+        scored: What to score: a `Detector`, or a file or folder of saved results. AP is
+            conventionally measured with ``conf=0.001, iou=0.65``.
         names: The class names of a results file that has none, in any form that `Detector` takes.
         classes: Score only these classes, given by their annotated names, or by the model's names
             or ids.
@@ -84,10 +88,12 @@ def evaluate(
         split: The part of the data set to score. The default is ``val``.
         class_map: The model's class, or list of classes, for each annotated class that the model
             calls something else, as in ``{"pedestrian": "person"}``.
-        ids: Whether COCO results hold the ids of the ``annotations``, or those that ``detect``
-            writes from the ``model`` alone. This is needed only if the file leaves it open.
-        long_rows: Whether a YOLO row with more than five numbers starts with a ``box``, or is a
-            ``polygon``. This is needed only if the data set leaves it open.
+        ids: ``"annotations"`` if COCO results hold the ids of the annotations file, or ``"model"``
+            if they hold the photos' stems and the model's class ids. An error asks for this
+            argument if the results could be either.
+        long_rows: ``"box"`` if a YOLO row with more than five numbers starts with a box, or
+            ``"polygon"`` if it is an outline. An error asks for this argument if the rows could be
+            either.
     """
     import_optional("hotcoco", "eval")
     photos = None if images is None else expand_source(os.fspath(images))
@@ -123,7 +129,8 @@ def score_against(
     else:
         predictions = run_detector(scored, truth, class_map)
 
-    # Some categories are scored as one, for example if they have the same name.
+    # Several categories may be scored as one, for example if they have the same name. Their boxes
+    # then all get the index of one of them.
     boxes = truth.boxes.copy()
     boxes["category_index"] = np.take(
         predictions.pairing.merged_categories, boxes["category_index"]
@@ -141,9 +148,10 @@ def score_against(
         truth, predictions.rows_by_image, predictions.model_classes, predictions.pairing
     )
     class_pairing = predictions.pairing.description
-    del predictions  # This frees the first copy of the detections, which can be large.
+    del predictions  # Its rows can be large, and `detections` now holds a copy of them.
 
-    # From here on, the categories are numbered by their position in this list.
+    # From here on, the categories are numbered by their position in `kept_categories`. The ones
+    # that get an AP come first.
     kept_categories = selection.with_objects + selection.without_objects
     boxes = _keep_categories(boxes, kept_categories, len(truth.categories))
     detections = _keep_categories(detections, kept_categories, len(truth.categories))
@@ -154,8 +162,10 @@ def score_against(
     max_detections, limit_notes = _choose_detection_limit(objects, detections)
     precision = scoring.compute_precision(boxes, detections, len(kept_names), max_detections)
     matches = scoring.match_detections(boxes, detections, len(kept_names), max_detections)
-    best = scoring.find_best_threshold(detections["confidence"], matches.outcomes, len(objects))
-    best_conf = best.conf or 0
+    best_threshold = scoring.find_best_threshold(
+        detections["confidence"], matches.outcomes, len(objects)
+    )
+    best_conf = best_threshold.conf or 0
     is_confident = detections["confidence"] >= best_conf
     confident_detections = detections[is_confident & (matches.outcomes != scoring.IGNORED)]
 
@@ -175,7 +185,7 @@ def score_against(
         overall=_summarize(precision),
         per_class=ap_by_name,
         notes=notes + limit_notes,
-        best=best,
+        best=best_threshold,
         classes=_find_class_thresholds(objects, detections, matches, names_with_ap),
         worst=_find_worst_photos(
             truth, boxes, detections, matches, best_conf, kept_names, worst_count
@@ -219,7 +229,7 @@ def _describe_filtering(detections: Array) -> list[str]:
         return []
     return [
         f"No confidence is below {lowest_confidence:.2f}. Results that were cut at a threshold "
-        "have a lower AP than those at 0.001, for which it is usually quoted."
+        "have a lower AP than results at conf 0.001, which is the usual setting for AP."
     ]
 
 
@@ -233,9 +243,10 @@ def _keep_categories(table: Array, kept_categories: list[int], category_count: i
 
 
 def _choose_detection_limit(objects: Array, detections: Array) -> tuple[int, list[str]]:
-    """Return how many detections of one category count in one photo, and a note if not COCO's 100.
+    """Return the maximum number of detections that count for each photo and category, and notes.
 
-    With COCO's limit, even a perfect model could not find all objects in a very crowded photo.
+    COCO's limit is lifted if a photo has more objects of one category than the limit, because even
+    a perfect model could not find them all.
     """
     max_objects = _count_largest_group(objects)
     if max_objects <= _COCO_MAX_DETECTIONS:
@@ -253,6 +264,7 @@ def _count_largest_group(table: Array) -> int:
 
 
 def _summarize(precision: Array) -> dict[str, float | None]:
+    """Return COCO's six standard AP figures, each a mean over all categories."""
     return {
         "AP": _mean_in_percent(precision[..., _ALL_SIZES]),
         "AP50": _mean_in_percent(precision[_IOU_50, ..., _ALL_SIZES]),
@@ -272,6 +284,7 @@ def _mean_in_percent(precision: Array) -> float | None:
 def _find_class_thresholds(
     objects: Array, detections: Array, matches: Matches, names: tuple[str, ...]
 ) -> dict[str, scoring.Threshold]:
+    """Return the confidence threshold with the best F1 score for each named category."""
     object_counts = np.bincount(objects["category_index"]).tolist()
     # The loop reads these columns once for each category, which is faster from compact copies.
     category_indices = detections["category_index"].copy()
@@ -307,19 +320,19 @@ def _find_worst_photos(
     return [
         PhotoErrors(
             source=truth.images[image_index].name,
-            hits=_select_photo(hits, image_index, truth, names),
-            missed=_select_photo(missed, image_index, truth, names),
-            false_alarms=_select_photo(false_alarms, image_index, truth, names),
+            hits=_photo_as_detections(hits, image_index, truth, names),
+            missed=_photo_as_detections(missed, image_index, truth, names),
+            false_alarms=_photo_as_detections(false_alarms, image_index, truth, names),
         )
         for image_index in most_errors_first[:max_photos]
         if error_counts[image_index] > 0
     ]
 
 
-def _select_photo(
+def _photo_as_detections(
     table: Array, image_index: int, truth: Annotations, names: tuple[str, ...]
 ) -> Detections:
-    """Return the boxes or detections of one photo. Annotated boxes get NaN as their confidence."""
+    """Return one photo's rows of a table. Annotated boxes get NaN as their confidence."""
     rows = table[table["image_index"] == image_index]
     are_detections = table.dtype == scoring.DETECTION_DTYPE
     confidences = rows["confidence"] if are_detections else np.full(len(rows), np.nan)

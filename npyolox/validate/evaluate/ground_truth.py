@@ -1,4 +1,8 @@
-"""Recognise a data set's format, and read the ground truth of the photos that are to be scored."""
+"""Recognise a data set's format, and read the ground truth of the photos that are to be scored.
+
+The readers of the formats are in `npyolox.io.datasets`. A *split* is a part of a data set, such as
+``train`` or ``val``. Roboflow is a labelling service whose exports have a folder for each split.
+"""
 
 from __future__ import annotations
 
@@ -48,13 +52,14 @@ def read_ground_truth(
     else:
         truth = _read_file(path, photos, split, long_rows)
     if len(truth.boxes) == 0:
-        raise InputError(f"{path}: it has no annotations, with a bbox each, for these photos")
+        raise InputError(f"{path}: the data set has no annotated boxes in these photos")
 
     if truth.label_format != "YOLO":  # The YOLO reader takes the shapes from the photos.
         truth.images = [_with_checked_shape(image) for image in truth.images]
     if truth.label_format == "COCO":
         check_box_format(truth)
     elif photos and truth.split and len(photos) > len(truth.images):
+        # The COCO reader has already added its own note about such photos.
         truth.notes.append(
             f"{len(photos) - len(truth.images)} photo(s) are not in the split {truth.split} and "
             "were not scored."
@@ -69,7 +74,7 @@ def _read_file(
     suffix = path.suffix.lower()
     if suffix in CONFIG_SUFFIXES:
         was_written_by_detect = bool(RunFiles.all_in(path.parent))
-        if was_written_by_detect:
+        if was_written_by_detect:  # An interrupted run has labelled only some of the photos.
             check_finished(path.parent)
         return read_yolo_dataset(path, photos, split, long_rows)
     if path.is_file() and suffix in (".xml", ".txt", ".names"):
@@ -87,7 +92,8 @@ def _read_folder(
     check_finished(folder)  # `npyolox detect` may still be writing a data set into the folder.
     config_file = find_config_file(folder)
     coco_files = [file for pattern in _COCO_FILE_PATTERNS for file in sorted(folder.glob(pattern))]
-    # Where there are two data sets, only the user knows which of them has been corrected.
+    # `npyolox detect` can write both formats into one folder, and only the user knows which of the
+    # two has been corrected since.
     if config_file and coco_files:
         raise InputError(
             f"{folder} holds two data sets; name its {coco_files[0].name} or {config_file.name}"
@@ -126,7 +132,10 @@ def _read_coco_without_splits(
 
 
 def _find_coco_splits(folder: Path) -> dict[str, Path]:
-    """Map each split to its file in COCO's own layout, as in annotations/instances_val2017.json."""
+    """Map each split's name to its file in COCO's own layout.
+
+    The file ``annotations/instances_val2017.json`` is the split ``val``.
+    """
     files = sorted(folder.glob("annotations/instances_*.json"))
     file_by_split = {file.stem.removeprefix("instances_"): file for file in files}
     file_by_split_without_year = {
@@ -175,7 +184,7 @@ def _read_split_subfolder(
 
 
 def _with_checked_shape(image: AnnotatedImage) -> AnnotatedImage:
-    """Return the image with its photo's shape, and refuse a different annotated shape."""
+    """Return the image with the shape of its file, and refuse a different annotated shape."""
     try:
         photo_shape = read_image_shape(image.name)
     except ImageError:
@@ -184,7 +193,7 @@ def _with_checked_shape(image: AnnotatedImage) -> AnnotatedImage:
         return image  # Saved results can be scored even if the photo cannot be read.
     if image.shape is not None and image.shape != photo_shape:
         raise InputError(
-            f"{image.name} is {photo_shape} upright, but annotated as {image.shape}; its boxes "
-            "refer to a resized or unturned copy"
+            f"{image.name} has the height and width {photo_shape} when upright, but is annotated "
+            f"as {image.shape}; its boxes refer to a resized or rotated copy"
         )
     return image._replace(shape=photo_shape)

@@ -35,7 +35,7 @@ def plot_evaluation(evaluation: Evaluation) -> Figure:
 
 
 def _draw_curves(axes: Any, evaluation: Evaluation, class_order: list[int]) -> None:
-    """Draw the first classes in colour, the others in grey, and the mean of all in black."""
+    """Draw the first classes of ``class_order`` in colour, the rest in grey, and their mean."""
     names = list(evaluation.curves)
     curves = np.array(list(evaluation.curves.values()))  # [class, recall]
     recalls = np.linspace(0, 1, curves.shape[1])
@@ -58,7 +58,11 @@ def _draw_curves(axes: Any, evaluation: Evaluation, class_order: list[int]) -> N
 
 
 def _draw_confusion_matrix(axes: Any, evaluation: Evaluation, class_order: list[int]) -> None:
-    """Draw a row and a column for each of the first classes, for the rest, and for background."""
+    """Draw the confusion matrix.
+
+    Each of the first classes of ``class_order`` has its own row and column, and the other classes
+    share one. The last row holds the false alarms, and the last column holds the missed objects.
+    """
     names = list(evaluation.classes)
     named_classes = class_order[:_MAX_MATRIX_CLASSES]
     other_classes = class_order[_MAX_MATRIX_CLASSES:]

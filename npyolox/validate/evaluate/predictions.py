@@ -1,6 +1,7 @@
 """The detections that are to be scored, and the function that gets them from a model.
 
-`saved_results` gets the same type from a results file.
+`saved_results` builds the same `Predictions` from a results file. A *class* is an output of the
+model, and a *category* is a class of the ground truth (``truth``).
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ class Predictions(NamedTuple):
         model_classes: The names and the number of the model's classes.
         pairing: The category that each class belongs to.
         searched_classes: The ids of the classes that the model looked for. This is ``None`` for a
-            results file that shows only which classes were found.
+            results file that does not list the model's classes.
         notes: Sentences for the user about the results.
     """
 
@@ -49,12 +50,12 @@ def run_detector(detector: Detector, truth: Annotations, class_map: ClassMap | N
     names = detector.info.names or ()
     class_count = len(names) or detector.info.num_classes
     if class_count:
-        # This call only raises an error early if the classes cannot be paired. Detection is slow.
+        # Detection is slow, so classes that cannot be paired are refused before it starts.
         pair_classes(ModelClasses(dict(enumerate(names)), class_count), truth, class_map)
 
     rows_by_image = []
     for detections in detector.stream([image.name for image in truth.images]):
-        # The numbers are rounded as in a results file, so that both give the same AP.
+        # The numbers are rounded as in a results file, so that saved results get the same AP.
         boxes = detections.xyxy.astype(float).round(PIXEL_DECIMALS)
         confidences = detections.confidence.astype(float).round(_CONFIDENCE_DECIMALS)
         rows_by_image.append(np.column_stack([boxes, confidences, detections.class_id]))
@@ -70,9 +71,10 @@ def run_detector(detector: Detector, truth: Annotations, class_map: ClassMap | N
 
 
 def _count_classes(rows_by_image: Sequence[Array], truth: Annotations) -> int:
-    """Return the number of classes that detections show, which is their highest class id plus 1.
+    """Return the highest detected class id plus 1, as the number of the model's classes.
 
-    Without any detections the AP is 0 whatever the classes are, so the count of categories is used.
+    Without any detections the AP is 0 whatever the classes are. The number of categories is then
+    returned, so that the pairing succeeds.
     """
     highest_ids = [rows[:, CLASS_ID_COLUMN].max() for rows in rows_by_image if len(rows)]
     return int(max(highest_ids)) + 1 if highest_ids else len(truth.categories)

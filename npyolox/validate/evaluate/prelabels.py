@@ -13,7 +13,7 @@ from npyolox._base.files import file_digest
 from npyolox.io.datasets.annotation_table import Annotations
 from npyolox.io.results.run_files import RunFiles, complete_json_lines
 
-_CONSEQUENCE = "AP on those measures agreement with the model that wrote them, not accuracy."
+_CONSEQUENCE = "On such labels, AP measures agreement with the model that wrote them, not accuracy."
 
 
 def describe_prelabels(truth: Annotations) -> list[str]:
@@ -30,7 +30,7 @@ def describe_prelabels(truth: Annotations) -> list[str]:
     label_files = [os.path.abspath(file) for file in truth.label_files]
     unchanged_count = 0
     for file in label_files:
-        # The record holds only the first digits of each digest.
+        # A recorded digest is shortened to its first digits.
         if file in written_digests and file_digest(file).startswith(written_digests[file]):
             unchanged_count += 1
     if unchanged_count == 0:
@@ -42,10 +42,11 @@ def describe_prelabels(truth: Annotations) -> list[str]:
 
 
 def _read_written_digests(labels_path: Path) -> dict[str, str]:
-    """Return the digest of each file that `npyolox detect` wrote into the folder around the labels.
+    """Map the absolute path of each file that `npyolox detect` wrote to the hash of its content.
 
-    A run of ``detect`` records these digests in a hidden file, its ledger. The keys of the result
-    are absolute paths. The result is empty if the labels are not in the output folder of a run.
+    Each run of ``detect`` records these hashes in a hidden file of its output folder, called the
+    ledger. The output folder is the nearest folder at or above ``labels_path`` that has a ledger.
+    The result is empty if there is no such folder.
     """
     for folder in (labels_path, *labels_path.parents):
         digest_by_path = {}

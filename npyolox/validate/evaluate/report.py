@@ -43,12 +43,13 @@ class Evaluation:
         notes: Sentences that say what was left out, and what may distort the result.
         best: The confidence threshold with the best F1 score over all classes. Its fields are
             ``conf``, ``precision``, ``recall``, ``f1`` and ``instances``.
-        classes: The same as ``best``, for each class that was scored.
+        classes: The best confidence threshold of each scored class, with the fields of ``best``.
         worst: The photos with the most errors at ``best.conf``. Each has the fields ``source``,
             ``hits``, ``missed`` and ``false_alarms``.
         curves: For each class, the precision at IoU 0.5 for 101 recalls from 0 to 1.
-        confusion: The counts at ``best.conf``, by annotated and then by detected class, in the
-            order of ``classes``. The last row and column are background.
+        confusion: The confusion matrix at ``best.conf``, with a row for each annotated class and a
+            column for each detected class, in the order of ``classes``. An extra last row counts
+            the false alarms, and an extra last column counts the missed objects.
     """
 
     labels: str

@@ -3,6 +3,10 @@
 A *run* is one execution of ``npyolox detect -o FOLDER``. Its folder records the run's settings,
 which supply what a bare results file leaves open, such as the model's class names. A run may be
 divided into *shards*, each of which processes some of the photos.
+
+``results.rows`` holds an array of detections under each *key*, which is the name or the id that the
+file uses for a photo. ``name_lists`` are the possible lists of the model's class names, with the
+most likely first. There can be two, because some files of names can be read in two ways.
 """
 
 from __future__ import annotations
@@ -32,7 +36,8 @@ from npyolox.validate.evaluate.predictions import Predictions
 # The names of the results that a run writes into its folder.
 _RUN_RESULT_NAMES = ("labels", "detections.jsonl", "detections.json", "detections.csv")
 
-# Only COCO results need a `CocoIds`, but two methods of `Results` ask for one in every format.
+# Two methods of `Results` take a `CocoIds`, but use it only for COCO results. This empty one is
+# passed for the other formats.
 _NO_COCO_IDS = CocoIds({}, None)
 
 
@@ -79,24 +84,25 @@ def read_saved_results(
         name_lists = [tuple(run_settings["names"])]
     results = read_results(path, class_names=name_lists[0] if name_lists else None)
 
-    # The unscored photos take part in the matching, so that their results go to no other photo.
+    # Photos that the user gave are matched with the results even if they are not scored. Otherwise
+    # the results of train/1.jpg could be taken for those of val/1.jpg.
     photos = [image.name for image in truth.images]
     if given_photos and set(photos) <= set(given_photos):
         photos = given_photos
 
     if results.format == "coco":
-        if runs and id_scheme is None:
+        if runs and id_scheme is None:  # The run recorded whether it was given --annotations.
             id_scheme = "annotations" if run_settings.get("annotations") else "model"
         result_rows = _match_coco_results(results, truth, photos, name_lists, id_scheme, runs)
     elif id_scheme:
         raise InputError(f"--ids applies to COCO results, which {path} is not; leave --ids out")
     else:
-        result_rows = _match_named_results(results, truth, photos, name_lists, runs)
+        result_rows = _match_results_by_path(results, truth, photos, name_lists, runs)
     rows_by_image, model_classes, is_class_list_complete, notes = result_rows
 
     pairing = pair_classes(model_classes, truth, class_map)
-    # The pairing is checked only where it rests on an assumption: on bare COCO ids, on the order of
-    # the classes, or on names that come from another file.
+    # The pairing is checked only where it rests on an assumption: on COCO ids that no run folder
+    # explains, on the order of the classes, or on names that are not stored with the results.
     if not class_map:
         if results.format == "coco" and not runs:
             check_class_pairing(truth, rows_by_image, model_classes, pairing, ID_REMEDY)
@@ -109,7 +115,7 @@ def read_saved_results(
     return Predictions(rows_by_image, model_classes, pairing, searched_classes, notes)
 
 
-def _match_named_results(
+def _match_results_by_path(
     results: Results,
     truth: Annotations,
     photos: list[str],
@@ -139,7 +145,7 @@ def _match_coco_results(
 ) -> _ResultRows:
     """Match results that refer to photos by image id and to classes by category id."""
     id_scheme = id_scheme or coco_results.infer_id_scheme(results, truth, photos)
-    key_by_photo = coco_results.find_image_keys(results, truth, photos, id_scheme)
+    key_by_photo = coco_results.find_image_ids(results, truth, photos, id_scheme)
     rows_by_image = _collect_rows(results, truth, key_by_photo)
     notes = _check_all_photos_were_processed(results, truth, key_by_photo, runs)
     if are_on_wrong_photos(truth, rows_by_image):
@@ -157,8 +163,9 @@ def _match_coco_results(
         model_classes = ModelClasses(dict(enumerate(names)), len(names))
         return _ResultRows(rows_by_image, model_classes, class_names is not None, notes)
 
-    # The number of classes decides what a category id means. A run that recorded no names had a
-    # model with plain class ids, because a model with 80 classes gets COCO's names.
+    # In the "model" scheme, a category id is the class id, unless the model has 80 classes. The
+    # number of classes must therefore be known. If a run recorded no names, its model did not have
+    # 80 classes, because such a model gets COCO's names by default.
     if model_names is None and not runs and results.rows:
         raise InputError(
             f"{results.path}: its category ids are a model's, and the file does not name that "
@@ -201,7 +208,9 @@ def _describe_classes(
 def _choose_name_list(name_lists: NameLists, highest_class_id: int, path: str) -> Sequence[str]:
     """Return the one list of names that suits the class ids.
 
-    A file of names can stand for two lists, for example with and without Roboflow's dummy class.
+    A file of names can stand for two lists, for example with and without the placeholder category
+    that Roboflow puts first. If both lists are long enough for the class ids, the shorter list is
+    taken only if the results contain its last class.
     """
     long_enough_lists = {names for names in name_lists if highest_class_id < len(names)}
     if not long_enough_lists:
@@ -221,7 +230,10 @@ def _choose_name_list(name_lists: NameLists, highest_class_id: int, path: str) -
 def _collect_rows(
     results: Results, truth: Annotations, key_by_photo: dict[str, str]
 ) -> list[Array]:
-    """Return the rows of each scored photo, with boxes in pixels, and refuse misleading rows."""
+    """Return the rows of each scored photo, with boxes in pixels.
+
+    Rows are refused if they are for a photo of another size, are not finite, or are all repeated.
+    """
     rows_by_image = []
     for image in truth.images:
         key = key_by_photo.get(image.name)
@@ -230,8 +242,8 @@ def _collect_rows(
             continue
         if results.image_shapes.get(key, image.shape) != image.shape:
             raise InputError(
-                f"{results.path}: its boxes are of a {results.image_shapes[key]} photo, but "
-                f"{image.name} is {image.shape}"
+                f"{results.path}: its boxes are for a photo with the height and width "
+                f"{results.image_shapes[key]}, but {image.name} has {image.shape}"
             )
         rows = results.rows[key]
         if not np.isfinite(rows).all():
@@ -275,7 +287,8 @@ def _check_all_photos_were_processed(
     if runs:
         processed_photos = pair_names(photos, _list_processed_photos(runs))
         skipped_photos = [photo for photo in photos_without_rows if photo not in processed_photos]
-    elif results.format == "jsonl" or has_empty_entry:  # These results list empty photos too.
+    elif results.format == "jsonl" or has_empty_entry:
+        # These results would have listed a photo even if nothing had been found in it.
         skipped_photos = photos_without_rows
     else:
         return [
@@ -285,8 +298,8 @@ def _check_all_photos_were_processed(
     if skipped_photos:
         raise InputError(
             f"{results.path}: it lacks {len(skipped_photos)} of the {len(photos)} annotated "
-            f"photos, such as {skipped_photos[0]}; detect in them too, or give a folder with only "
-            "the others"
+            f"photos, such as {skipped_photos[0]}; run the model on those photos too, or give a "
+            "folder with only the photos that have results"
         )
     return []
 
@@ -301,7 +314,7 @@ def _list_processed_photos(runs: list[RunFiles]) -> list[str]:
 
 
 def _refuse_incomplete_results(path: Path) -> None:
-    """Refuse a file that is not the complete results of its run."""
+    """Refuse an unfinished run, a single shard, and a data set that a run wrote."""
     # A run keeps its results in a journal, detections.partial.jsonl, until it has finished.
     has_journal = any(run.journal.exists() for run in _find_runs(path))
     if has_journal or path.name.endswith(".partial.jsonl"):

@@ -2,6 +2,7 @@
 
 The hotcoco library does the matching. The functions here take two structured arrays, which are both
 sorted by image: ``boxes``, as in `Annotations.boxes`, and ``detections``, of `DETECTION_DTYPE`.
+A *category* is a class of the ground truth, and each detection already has the index of one.
 """
 
 from __future__ import annotations
@@ -25,7 +26,8 @@ DETECTION_DTYPE = np.dtype(
     ]
 )
 
-# For the thresholds and the lists of errors, a detection finds an object if their IoU reaches this.
+# A detection finds an object if the IoU of their boxes reaches this value. AP is the exception,
+# because it averages over ten IoU thresholds.
 MATCH_IOU = 0.5
 
 # The outcomes of a detection. COCO ignores, for example, a detection that lies within a crowd.
@@ -40,15 +42,15 @@ _NOT_FOUND = -1.0
 # memory, the photos are matched in batches of about this many detections.
 _DETECTIONS_PER_BATCH = 50_000
 
-# hotcoco looks for labelling mistakes among the detections above a confidence. No detection reaches
-# this one, which turns that search off.
+# hotcoco's diagnostics also search for labelling mistakes among the detections above a given
+# confidence. That search is not needed, and a confidence that no detection reaches turns it off.
 _UNREACHABLE_CONFIDENCE = 2.0
 
 # COCO ignores an object whose area is outside the size range that is being scored, and also the
 # detection that finds it. Pascal VOC's "difficult" objects get this area, which is in no range.
 _IGNORED_AREA = 1e12
 
-# A suggested threshold is written with a number of decimals in this range.
+# A suggested confidence threshold has as few decimals as possible within this range.
 _MIN_THRESHOLD_DECIMALS = 2
 _MAX_THRESHOLD_DECIMALS = 8
 
@@ -83,7 +85,10 @@ class Matches(NamedTuple):
 
 
 def is_required(boxes: Array) -> Array:
-    """Return whether a model must find each box, which is neither a crowd nor difficult."""
+    """Return, for each box, whether a model must find it.
+
+    A model need not find a box around a crowd, or an object that Pascal VOC marks as difficult.
+    """
     is_optional: Array = boxes["is_crowd"] | boxes["is_difficult"]
     return ~is_optional
 
@@ -114,6 +119,7 @@ def match_detections(
         diagnostics = evaluator.image_diagnostics(MATCH_IOU, _UNREACHABLE_CONFIDENCE)
 
         # hotcoco's ids count from 1 within the batch. "tp" is its word for a true positive.
+        # Ignored detections are not listed, so they keep the outcome IGNORED.
         status_by_detection_id = diagnostics["dt_status"]
         judged_detections = np.fromiter(status_by_detection_id, np.intp) - 1
         outcomes[detection_slice.start + judged_detections] = [
@@ -127,9 +133,10 @@ def match_detections(
 
 
 def count_confusions(boxes: Array, detections: Array, category_count: int) -> Array:
-    """Return ``[C + 1, C + 1]`` counts by annotated and by detected category.
+    """Return the confusion matrix of the first ``category_count`` categories.
 
-    Only the first ``category_count`` categories take part. The last row and column are background.
+    It has a row for each annotated category, and a column for each detected category. An extra last
+    row counts the false alarms, and an extra last column counts the missed objects.
     """
     counted_boxes = boxes[(boxes["category_index"] < category_count) & ~boxes["is_difficult"]]
     counted_detections = detections[detections["category_index"] < category_count]
@@ -154,14 +161,16 @@ def find_best_threshold(confidences: Array, outcomes: Array, object_count: int) 
     first_dropped_confidences = np.append(sorted_confidences[1:], -np.inf)
     # No threshold can separate two detections that have the same confidence.
     is_possible = sorted_confidences > first_dropped_confidences
-    best = int(np.where(is_possible, f1_scores, -1).argmax())
+    best_index = int(np.where(is_possible, f1_scores, -1).argmax())
 
     return Threshold(
         object_count,
-        precision=_to_percent(hit_counts[best] / kept_counts[best]),
-        recall=_to_percent(hit_counts[best] / object_count),
-        f1=_to_percent(f1_scores[best]),
-        conf=_shortest_threshold(sorted_confidences[best], first_dropped_confidences[best]),
+        precision=_to_percent(hit_counts[best_index] / kept_counts[best_index]),
+        recall=_to_percent(hit_counts[best_index] / object_count),
+        f1=_to_percent(f1_scores[best_index]),
+        conf=_shortest_threshold(
+            sorted_confidences[best_index], first_dropped_confidences[best_index]
+        ),
     )
 
 
@@ -180,6 +189,7 @@ def _to_percent(fraction: float) -> float:
 
 def _split_into_batches(boxes: Array, detections: Array) -> list[tuple[slice, slice]]:
     """Return a slice of the boxes and a slice of the detections for each batch of whole photos."""
+    # The photo of every Nth detection starts a batch, which ends where the next batch starts.
     first_images = np.unique(detections["image_index"][::_DETECTIONS_PER_BATCH])
     batches = []
     for start_and_stop_image in itertools.pairwise([*first_images, np.inf]):
@@ -197,7 +207,7 @@ def _run_matching(boxes: Array, detections: Array, category_count: int, max_dete
 
 
 def _make_evaluator(boxes: Array, detections: Array, category_count: int) -> Any:
-    """Return a ``hotcoco.COCOeval``. Each of its ids is the corresponding index plus 1."""
+    """Return a ``hotcoco.COCOeval``, whose image and category ids are our indices plus 1."""
     hotcoco = import_optional("hotcoco", "eval")
     image_ids = np.union1d(boxes["image_index"], detections["image_index"]) + 1
     images = [

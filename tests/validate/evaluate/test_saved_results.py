@@ -135,7 +135,7 @@ def test_untidy_annotations_give_the_clean_ap(cli, clean, change, options):
         ("images", slice(1, 2), {"file_name": "1.jpg"}, "image 2: 1.jpg is listed"),
         ("images", slice(1, 2), {"id": 2}, "image 2 has the id 2"),
         ("categories", slice(2, 3), {"name": " "}, "category 3 has no name"),
-        ("images", slice(0, 1), {"width": 240, "height": 320}, "unturned copy"),
+        ("images", slice(0, 1), {"width": 240, "height": 320}, "rotated copy"),
         ("annotations", slice(None), {"bbox": [0.1] * 4}, "fractions"),
         ("annotations", slice(None), {"bbox": [200, 150, 300, 220]}, "far beyond"),
     ],
@@ -187,7 +187,7 @@ def test_the_mean_covers_only_the_classes_that_were_asked_for(cli, clean):
     cli(*DETECT, *AP_THRESHOLDS, "--classes", name, "-o", "one")
     assert approximate_ap(cli(*EVAL, "--results", "one")) == clean.per_class[name]
     shutil.copy("one/detections.jsonl", "one.jsonl")
-    assert cli(*EVAL, "--results", "one.jsonl").refused("hold nothing of 8", "--classes")
+    assert cli(*EVAL, "--results", "one.jsonl").refused("no detections of 8", "--classes")
     report_text = cli("eval", "photos", "truth.json", "--results", "one").out
     assert f"on 11 images, {clean.classes[name].instances} boxes and 1 class(es)" in report_text
 
