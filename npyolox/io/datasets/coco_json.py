@@ -251,6 +251,8 @@ def parse_pixels(value: Any, field_name: str, location: str) -> float:
 
 def _id_as_text(value: Any) -> str:
     """Return an id as text, so that ``7``, ``7.0`` and ``"7"`` compare as equal."""
+    if isinstance(value, int):  # This usual case is tested first, because it needs no conversion.
+        return str(value)
     return str(_integral_float_to_int(value)).strip()
 
 

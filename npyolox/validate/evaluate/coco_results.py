@@ -59,7 +59,7 @@ def infer_id_scheme(results: Results, truth: Annotations, photos: list[str]) -> 
     if could_be_stems and not could_be_annotation_ids:
         return "model"
     if could_be_stems and could_be_annotation_ids:
-        ids_if_stems = find_image_ids(results, truth, photos, "model")
+        ids_if_stems = _select_photos_with_results(stem_id_by_photo, results, truth)
         if ids_if_stems != find_image_ids(results, truth, photos, "annotations"):
             raise InputError(
                 f"{results.path}: cannot tell whether its image ids are those of the annotations "
@@ -87,6 +87,13 @@ def find_image_ids(
                 f"{results.path}: image_id {min(unknown_ids)} is not in the annotations; "
                 f"{ID_REMEDY}"
             )
+    return _select_photos_with_results(id_by_photo, results, truth)
+
+
+def _select_photos_with_results(
+    id_by_photo: dict[str, str], results: Results, truth: Annotations
+) -> dict[str, str]:
+    """Return the entries of the photos that are scored and whose ids occur in the results."""
     return {
         image.name: id_by_photo[image.name]
         for image in truth.images

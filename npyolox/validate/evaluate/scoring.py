@@ -101,7 +101,9 @@ def compute_precision(
     An entry is -1 if there is no object of that category and size. Only the ``max_detections`` most
     confident detections of each category in each photo count.
     """
-    evaluator = _run_matching(boxes, detections, category_count, max_detections)
+    evaluator = _make_evaluator(boxes, detections, category_count)
+    evaluator.params.max_dets = [max_detections]
+    evaluator.evaluate()
     evaluator.accumulate()
     # The last axis has one entry for each limit on the detections, and there is only one limit.
     return np.array(evaluator.eval["precision"][..., 0])
@@ -115,7 +117,10 @@ def match_detections(
     found_confidences = np.full(len(boxes), _NOT_FOUND)
     for box_slice, detection_slice in _split_into_batches(boxes, detections):
         batch = detections[detection_slice]
-        evaluator = _run_matching(boxes[box_slice], batch, category_count, max_detections)
+        evaluator = _make_evaluator(boxes[box_slice], batch, category_count)
+        evaluator.params.max_dets = [max_detections]
+        evaluator.params.iou_thrs = [MATCH_IOU]  # The other thresholds would only cost time.
+        evaluator.evaluate()
         diagnostics = evaluator.image_diagnostics(MATCH_IOU, _UNREACHABLE_CONFIDENCE)
 
         # hotcoco's ids count from 1 within the batch. "tp" is its word for a true positive.
@@ -197,13 +202,6 @@ def _split_into_batches(boxes: Array, detections: Array) -> list[tuple[slice, sl
         start, stop = detections["image_index"].searchsorted(start_and_stop_image)
         batches.append((slice(box_start, box_stop), slice(start, stop)))
     return batches
-
-
-def _run_matching(boxes: Array, detections: Array, category_count: int, max_detections: int) -> Any:
-    evaluator = _make_evaluator(boxes, detections, category_count)
-    evaluator.params.max_dets = [max_detections]
-    evaluator.evaluate()
-    return evaluator
 
 
 def _make_evaluator(boxes: Array, detections: Array, category_count: int) -> Any:
