@@ -24,6 +24,7 @@ from outcomes import read_visible_files
 
 from npyolox import PRESETS, RECIPES, Detector
 from npyolox.model.facts import Origin
+from npyolox.scenes import CLASS_NAMES
 from npyolox.testing import assert_detections_close
 
 ARCHIVE = Path(__file__).parent / "data" / "release-0.3.0.tar.xz"
@@ -69,6 +70,16 @@ def assert_matches_current_detections(cli, results, num_photos=NUM_PHOTOS):
     assert json.loads(comparison.out)["images_matched"] == num_photos
 
 
+def upgrade_data_set_to_version_2(files):
+    """Return the files of a stored data set as they must be after the migration to version 2."""
+    if "annotations.json" in files:
+        annotations = files["annotations.json"].replace(b'"version": "1"', b'"version": "2"')
+        return {**files, "annotations.json": annotations}
+    data_yaml = files["data.yaml"].replace(b"version 1", b"version 2").replace(b"nc: 9\n", b"")
+    class_list = "".join(f"{name}\n" for name in CLASS_NAMES).encode()
+    return {**files, "data.yaml": data_yaml, "classes.txt": class_list}
+
+
 def evaluate(cli, data_set, *options):
     return json.loads(cli("eval", "photos", data_set, "--json", *options).out)
 
@@ -98,6 +109,8 @@ def test_resuming_a_finished_run_needs_no_inference_and_changes_no_file(cli, bat
     assert resumed.status == 0
     assert resumed.err.startswith(f"{NUM_PHOTOS} result(s)")
     assert batch_sizes == []
+    if folder in ("coco-dataset", "yolo-dataset"):
+        stored_files = upgrade_data_set_to_version_2(stored_files)
     assert read_visible_files(folder) == stored_files
 
 
