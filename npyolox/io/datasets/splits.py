@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import filecmp
 import os
+import re
 from collections.abc import Callable, Collection
+from pathlib import Path
 from typing import NamedTuple
 
-from npyolox._base.files import PathLike
+from npyolox._base.files import PathLike, common_folder
 from npyolox.errors import InputError
 
 DEFAULT_SPLIT = "val"
@@ -15,6 +17,9 @@ DEFAULT_SPLIT = "val"
 # The usual names of splits, in the order in which they are searched for the user's photos.
 SPLIT_NAMES = ("val", "valid", "validation", "test", "train")
 _VALIDATION_NAMES = ("val", "valid", "validation")
+
+# Matches the year in a name such as val2017.
+_YEAR_SUFFIX = re.compile(r"\d{4}$")
 
 
 class SplitPhotos(NamedTuple):
@@ -84,6 +89,14 @@ def find_photos_in_splits(
             "leave the photos out, or name another split"
         )
     return None
+
+
+def split_folders_of(photos: list[str]) -> list[str]:
+    """Return the folders below the photos' common folder that are named like splits."""
+    folders = {os.path.abspath(folder) for folder in {os.path.dirname(photo) for photo in photos}}
+    root = common_folder(folders)
+    names = {name for folder in folders for name in Path(folder.removeprefix(root)).parts}
+    return sorted(name for name in names if _YEAR_SUFFIX.sub("", name.lower()) in SPLIT_NAMES)
 
 
 def _find_originals(copies: list[str], candidates: list[str]) -> list[str]:

@@ -133,9 +133,10 @@ def _find_split_lists(root: Path, requested_split: str | None) -> dict[str, Path
         splits.append(requested_split)
     list_by_split = {}
     for split in splits:
-        # CVAT names a list after its task's subset, which is often capitalised.
-        for list_file in glob_ignoring_case(root, f"ImageSets/Main/{glob.escape(split)}.txt"):
-            list_by_split[split] = list_file
+        # VOC keeps the lists in Main/, which some tools leave out. Where both exist, Main/ wins.
+        for folder in ("ImageSets", "ImageSets/Main"):
+            for list_file in glob_ignoring_case(root, f"{folder}/{glob.escape(split)}.txt"):
+                list_by_split[split] = list_file
     return list_by_split
 
 

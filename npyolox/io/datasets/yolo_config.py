@@ -24,12 +24,14 @@ from npyolox.io.names import name_lists_from_data, read_name_lists, read_yaml
 from npyolox.io.sources import expand_source, unique_paths
 
 CONFIG_SUFFIXES = (".yaml", ".yml", ".data")
-_YAML_FILE_NAMES = ("data.yaml", "data.yml", "dataset.yaml")
+_USUAL_FILE_NAMES = ("data.yaml", "data.yml", "dataset.yaml")
 
-# Other files also end in .data, such as the weights in model.onnx.data. Darknet's file is a few
-# short lines, one of which gives the file of class names.
-_DARKNET_NAMES_LINE = re.compile(rb"^\s*names\s*=", re.MULTILINE)
-_DARKNET_PREVIEW_BYTES = 4096
+# Many other files have these suffixes, such as a trainer's settings, or the weights in
+# model.onnx.data. A file that describes a data set has a line that starts with "names:" in YAML, or
+# with "names =" for darknet.
+_NAMES_LINE = re.compile(rb"^(\xef\xbb\xbf)?(names *:| *names *=)", re.MULTILINE)
+# That line is sought in this many bytes at the start of a file. The size is chosen, not measured.
+_PREVIEW_BYTES = 16_384
 
 _YAML_NULL_TEXTS = ("", "null", "~")
 
@@ -76,21 +78,21 @@ class YoloConfig:
 
 
 def find_config_file(folder: Path) -> Path | None:
-    """Return the ``data.yaml`` or ``.data`` file that lies directly in a folder, if any."""
-    for file_name in _YAML_FILE_NAMES:
-        files = glob_ignoring_case(folder, file_name)
-        if files:
-            break
-    else:
-        files = [file for file in glob_ignoring_case(folder, "*.data") if _is_darknet_data(file)]
+    """Return the file that describes a data set, if one lies directly in this folder."""
+    candidates = [
+        file for suffix in CONFIG_SUFFIXES for file in glob_ignoring_case(folder, f"*{suffix}")
+    ]
+    files = [file for file in candidates if file.name.lower() in _USUAL_FILE_NAMES]
+    if not files:
+        files = [file for file in candidates if _has_names_line(file)]
     if len(files) > 1:
         raise InputError(f"{folder} holds both {files[0].name} and {files[1].name}; name one")
     return files[0] if files else None
 
 
-def _is_darknet_data(path: Path) -> bool:
+def _has_names_line(path: Path) -> bool:
     with path.open("rb") as file:
-        return _DARKNET_NAMES_LINE.search(file.read(_DARKNET_PREVIEW_BYTES)) is not None
+        return _NAMES_LINE.search(file.read(_PREVIEW_BYTES)) is not None
 
 
 def read_config(path: Path) -> YoloConfig:

@@ -27,7 +27,12 @@ from npyolox.io.datasets.label_files import (
     mirrored_photo_folder,
     name_label_files,
 )
-from npyolox.io.datasets.splits import SPLIT_NAMES, choose_split, find_photos_in_splits
+from npyolox.io.datasets.splits import (
+    SPLIT_NAMES,
+    choose_split,
+    find_photos_in_splits,
+    split_folders_of,
+)
 from npyolox.io.datasets.yolo_config import (
     MissingSplitError,
     YoloConfig,
@@ -173,7 +178,7 @@ def _select_split(
             f"{config.location}: the data set contains none of these photos, such as {photos[0]}; "
             "leave the photos out, or give the folder that directly holds their labels"
         )
-    if len(_split_folders_of(photos)) > 1:
+    if len(split_folders_of(photos)) > 1:
         raise InputError(
             f"{config.location}: its paths do not lead to these photos, which are in several "
             "splits; correct the paths in the file, or give the photos of one split"
@@ -199,14 +204,6 @@ def _list_entire_split(config: YoloConfig, requested_split: str | None) -> tuple
                 "correct the list, or give the photos and their labels folder"
             )
     return split, photos
-
-
-def _split_folders_of(photos: list[str]) -> set[str]:
-    """Return the names of the splits that occur as folders below the photos' common folder."""
-    folders = {os.path.dirname(os.path.abspath(photo)) for photo in photos}
-    root = common_folder(folders)
-    names = {name for folder in folders for name in Path(folder.removeprefix(root)).parts}
-    return names.intersection(SPLIT_NAMES)
 
 
 def _find_photos_of_folder(labels_folder: Path) -> list[str]:

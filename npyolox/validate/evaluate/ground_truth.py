@@ -14,7 +14,12 @@ from npyolox.errors import ImageError, InputError
 from npyolox.io.datasets.annotation_table import AnnotatedImage, Annotations
 from npyolox.io.datasets.coco_dataset import check_box_format, read_coco_dataset
 from npyolox.io.datasets.label_files import has_suffix, list_photos_if_any
-from npyolox.io.datasets.splits import SPLIT_NAMES, choose_split, find_photos_in_splits
+from npyolox.io.datasets.splits import (
+    SPLIT_NAMES,
+    choose_split,
+    find_photos_in_splits,
+    split_folders_of,
+)
 from npyolox.io.datasets.voc_dataset import find_xml_folder, read_voc_dataset
 from npyolox.io.datasets.yolo_config import CONFIG_SUFFIXES, find_config_file
 from npyolox.io.datasets.yolo_dataset import read_yolo_dataset
@@ -64,6 +69,7 @@ def read_ground_truth(
             f"{len(photos) - len(truth.images)} photo(s) are not in the split {truth.split} and "
             "were not scored."
         )
+    truth.notes += _check_for_mixed_splits(truth, path, were_photos_given=photos is not None)
     truth.notes += describe_prelabels(truth)
     return truth
 
@@ -181,6 +187,26 @@ def _read_split_subfolder(
     truth = _read_folder(folder / chosen_split, chosen_photos, None, long_rows)
     truth.split = chosen_split
     return truth
+
+
+def _check_for_mixed_splits(truth: Annotations, path: Path, were_photos_given: bool) -> list[str]:
+    """Notice that training photos would be scored together with validation photos.
+
+    That happens if the folders of the splits are arranged in a way that no reader recognises. It is
+    an error, unless the user gave all these photos, in which case a note is returned.
+    """
+    # A COCO file lists its photos, and a model's pre-labels keep the folders of their sources.
+    if truth.split or truth.label_format == "COCO" or truth.started_as_prelabels:
+        return []
+    folders = split_folders_of([image.name for image in truth.images])
+    if len(folders) < 2:
+        return []
+    if were_photos_given:
+        return [f"The photos of several splits were scored together: {', '.join(folders)}."]
+    raise InputError(
+        f"{path} has photos of several splits ({', '.join(folders)}); give the folder of one "
+        "split's photos as the first argument"
+    )
 
 
 def _with_checked_shape(image: AnnotatedImage) -> AnnotatedImage:

@@ -183,13 +183,31 @@ def test_cvat_and_darknet_sets_take_their_names_from_obj_names(run_eval, argumen
         ("Classes.TXT", "dog\ncat"),
         ("OBJ.NAMES", "dog\ncat"),
         ("Data.YAML", "val: images\nnames: [dog, cat]"),
+        ("pets.yml", "\ufeffnames: [dog, cat]\nval: images"),
     ],
 )
-def test_the_file_of_class_names_is_found_in_any_letter_case(run_eval, file_name, text):
+def test_the_file_of_class_names_is_found_under_other_spellings(run_eval, file_name, text):
     write_photos("set/images", PETS)
     write_yolo_labels("set/labels", PETS, names=["dog", "cat"])
     write_text(f"set/{file_name}", text)
+    write_text("set/args.yaml", "name: a training run")
     assert read_report(run_eval("set"))["per_class"] == {"cat": 100, "dog": 100}
+
+
+@pytest.mark.parametrize(("train", "val"), [("train2017", "val2017"), ("Train", "Valid")])
+@pytest.mark.parametrize("label_format", ["YOLO", "VOC"])
+def test_splits_that_no_file_describes_are_not_mixed_silently(run_eval, train, val, label_format):
+    dataset = {f"{val}/1": PETS["1"], f"{train}/2": PETS["2"]}
+    write_photos("set/images", dataset)
+    if label_format == "YOLO":
+        write_yolo_labels("set/labels", dataset)
+    else:
+        write_voc_labels("set/annotations", dataset)
+    write_results(dataset)
+    assert run_eval("set").refused("several splits", train, val)
+    assert "several splits were scored together" in run_eval("set/images", "set").err
+    report = read_report(run_eval(f"set/images/{val}", "set"))
+    assert (report["AP"], report["images"]) == (100, 1)
 
 
 def test_a_title_line_that_shifts_the_class_names_is_reported(run_eval):
@@ -306,9 +324,10 @@ def test_voc_is_scored_on_its_image_set(run_eval, arguments):
     assert read_report(run_eval(*arguments, "--split", "cat_val"))["AP"] == 100
 
 
-def test_a_voc_list_is_found_in_any_letter_case(run_eval):
+@pytest.mark.parametrize("list_file", ["Main/Validation.TXT", "validation.txt"])
+def test_a_voc_list_is_found_in_any_letter_case_and_without_main(run_eval, list_file):
     write_voc_layout()
-    Path("voc/ImageSets/Main/val.txt").rename("voc/ImageSets/Main/Validation.TXT")
+    Path("voc/ImageSets/Main/val.txt").rename(f"voc/ImageSets/{list_file}")
     report = read_report(run_eval("voc"))
     assert (report["AP"], report["split"], report["images"]) == (100, "validation", 2)
 
