@@ -87,7 +87,7 @@ def _write_kit(arguments: argparse.Namespace) -> None:
         raise InputError("--json applies only to the grades of --check; with -o, leave out --json")
     if arguments.image:
         detector = make_detector(arguments)
-        # `name` ends the name of each case, as in "preprocess-model".
+        # The cases get the suffix "model", as in "preprocess-model".
         cases = model_cases(detector.pipeline, arguments.image, name="model")
         # Here --recipe, --preset and --layout configure the detector. Only --stage selects cases.
         selection = CaseSelection(arguments.stage or STAGES)

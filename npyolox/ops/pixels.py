@@ -22,7 +22,7 @@ _STANDARD_WHITE_LEVELS = (255, 1023, 4095, 65535)
 _HOT_PIXEL_FRACTION = 1e-4
 # A float image whose pixels are below this limit is taken to range from 0 to 1. The limit is above
 # 1 because resizing and sharpening filters overshoot. The value is chosen, not measured.
-_LIMIT_FOR_WHITE_LEVEL_1 = 2
+_UNIT_RANGE_LIMIT = 2
 
 
 class Orientation(NamedTuple):
@@ -123,7 +123,7 @@ def find_white_level(values: Array) -> float:
 
     is_float = values.dtype.kind == "f"
     finite_values = values[np.isfinite(values)] if is_float else values.ravel()
-    if is_float and np.count_nonzero(finite_values >= _LIMIT_FOR_WHITE_LEVEL_1) <= max_hot_values:
+    if is_float and np.count_nonzero(finite_values >= _UNIT_RANGE_LIMIT) <= max_hot_values:
         return 1
     for white_level in _STANDARD_WHITE_LEVELS:
         if np.count_nonzero(finite_values > white_level) <= max_hot_values:

@@ -143,7 +143,7 @@ def suppress_and_map_to_photos(
         kept_xyxy = unletterbox_batch(kept_xyxy, kept_batch_index, letterboxes)
     if letterboxes and preset.clip != "none":
         photo_shapes = np.array([letterbox.image_shape for letterbox in letterboxes])
-        # A preset clips either at the photo's edge (an inset of 0) or at its last pixel (1).
+        # The inset is 0 for clipping at the photo's edge, and 1 for clipping at its last pixel.
         clip_limits = photo_shapes - clip_inset(preset)
         kept_xyxy = clip_boxes(kept_xyxy, clip_limits.take(kept_batch_index, axis=0))
 

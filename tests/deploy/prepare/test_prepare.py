@@ -169,7 +169,8 @@ def test_the_objectness_floor_declaration_declares_one_float_input():
     )
 
 
-# A level skips cells only if few of them pass. With 239 of its 240 cells, it computes the full map.
+# The finest level has 240 cells in this test. It skips the other cells only if few cells pass the
+# objectness threshold. If 239 pass, it computes the class scores of all 240.
 @pytest.mark.parametrize(
     ("num_passing_cells", "expects_skipped_cells"), [(0, True), (1, True), (5, True), (239, False)]
 )
@@ -206,7 +207,7 @@ def test_rect_pads_to_the_next_multiple_of_the_stride(prepared_path, recipe):
     wide_scene = make_scene(3, (360, 640), count=2)
     tall_scene = make_scene(3, (640, 360), count=2)
 
-    # The detector calls `tap(stage, value)` with each intermediate result, which stores it here.
+    # The detector calls `tap(stage, value)` after each stage, so `setdefault` fills this dict.
     stage_results = {}
     detector(wide_scene.image, tap=stage_results.setdefault)
     # The 360 x 640 picture is scaled to 144 x 256, and the next multiple of 32 after 144 is 160.
@@ -224,7 +225,7 @@ def test_a_rewrite_that_changes_the_results_is_left_out(
     shapes_detector, scene, tmp_path, monkeypatch
 ):
     def shift_boxes(variant, original):
-        """A faulty rewrite (an edit of the graph), which changes the bias of one box layer."""
+        """Edit the graph wrongly. ``variant`` holds the graph as earlier edits have left it."""
         proto = onnx.ModelProto()
         proto.CopyFrom(variant.proto)
         constants = proto.graph.initializer

@@ -109,8 +109,8 @@ def test_a_comma_that_has_two_possible_meanings_is_refused(text, expected_start)
         write_and_read("a.csv", text)
 
 
-# Each of these lines has one number that can be read in only one way. In the fifth column that is
-# true even of 1,000 and 1.000, because a confidence cannot be a thousand.
+# Each of these lines has one number that can be read in only one way. The fifth column is the
+# confidence, which cannot be a thousand, so there even 1,000 and 1.000 can only mean 1.
 @pytest.mark.parametrize(
     ("unambiguous_line", "expected_box"),
     [
