@@ -1,8 +1,8 @@
 """Generated boxes and scores for the NMS benchmarks, in several arrangements.
 
 Clustered boxes resemble a detector's candidates. Each of the other arrangements is a worst case
-for some way of implementing NMS. In every arrangement but "identical", more boxes are spread over a
-larger area.
+for some way of implementing NMS. In every arrangement but "identical", the area grows with the
+number of boxes.
 """
 
 from __future__ import annotations

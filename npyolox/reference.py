@@ -47,7 +47,7 @@ def linear_taps(d: int, source: int, target: int, horizontal: bool) -> tuple[int
     index = int(np.floor(position))
     fraction = position - np.float32(index)
     if horizontal and (index < 0 or index >= source - 1):
-        fraction = np.float32(0)  # OpenCV does this at the left and right edges only.
+        fraction = np.float32(0)  # OpenCV has no such rule at the top and bottom edges.
     first_index, second_index = np.clip([index, index + 1], 0, source - 1)
     first_weight = int(np.rint((np.float32(1) - fraction) * 2048))  # rint rounds halves to even.
     second_weight = int(np.rint(fraction * 2048))
@@ -60,16 +60,16 @@ def resize_linear(image: Array, shape: Shape) -> Array:
     height, width = shape
     # Each of the two passes multiplies by 2048 = 2**11. The shifts by 4, 16 and 2 bits undo that.
     pixels = image.astype(np.int32)
-    rows = np.empty((image_height, width, 3), np.int32)
+    x_pass = np.empty((image_height, width, 3), np.int32)
     for x in range(width):
         left, right, left_weight, right_weight = linear_taps(x, image_width, width, horizontal=True)
-        rows[:, x] = (pixels[:, left] * left_weight + pixels[:, right] * right_weight) >> 4
+        x_pass[:, x] = (pixels[:, left] * left_weight + pixels[:, right] * right_weight) >> 4
     resized = np.empty((height, width, 3), np.uint8)
     for y in range(height):
         top, bottom, top_weight, bottom_weight = linear_taps(
             y, image_height, height, horizontal=False
         )
-        total = ((rows[top] * top_weight) >> 16) + ((rows[bottom] * bottom_weight) >> 16)
+        total = ((x_pass[top] * top_weight) >> 16) + ((x_pass[bottom] * bottom_weight) >> 16)
         resized[y] = (total + 2) >> 2  # Adding 2 makes the shift round to the nearest value.
     return resized
 
@@ -199,7 +199,7 @@ def nms(
     """Run non-maximum suppression on [N, 4] boxes. Return groups of indices, highest score first.
 
     A group lists a kept box, called its leader, followed by the boxes that the leader suppresses.
-    A box is in no group if its corners, its score or its weight for `merge` are not finite.
+    A box whose corners, score or weight are not finite is dropped. Weights have no other use here.
     """
     if not 0 <= threshold <= 1:
         raise ValueError(f"the IoU threshold must be from 0 to 1, got {threshold}")

@@ -82,20 +82,21 @@ def run_branch_on_patches(
             The batch index is ignored, so each cell is computed for every image of the batch.
     """
     patch_radius = sum(convolution_radius(node) for node in branch)
-    cells = _select_cells(subgraph, objectness, passing_cells)
+    cells = _locate_cells(subgraph, objectness, passing_cells)
     strip = _lay_out_strip(subgraph, cells, patch_radius)
     centre_logits = _run_branch_on_strip(subgraph, branch, strip, patch_radius)
     return _scatter_into_class_map(subgraph, centre_logits, cells)
 
 
-def _select_cells(subgraph: SubgraphBuilder, objectness: str, passing_cells: str) -> _SelectedCells:
+def _locate_cells(subgraph: SubgraphBuilder, objectness: str, passing_cells: str) -> _SelectedCells:
+    """Add the nodes that read the rows and columns of the passing cells, and the map's size."""
     # The top left cell is always added, so that the strip is not empty when no cell passes.
     top_left_cell = np.zeros((4, 1), np.int64)
     coordinates = subgraph.add("Concat", passing_cells, top_left_cell, axis=1)
     map_shape = subgraph.add("Shape", objectness)
     map_height = subgraph.add("Gather", map_shape, _ROW_AXIS)
     map_width = subgraph.add("Gather", map_shape, _COLUMN_AXIS)
-    # `coordinates` is [4, K], and its entry i holds each cell's position along axis i of the map.
+    # `coordinates` holds four lists: the cells' batch indices, channels, rows and columns.
     rows = subgraph.add("Gather", coordinates, _ROW_AXIS)
     columns = subgraph.add("Gather", coordinates, _COLUMN_AXIS)
     return _SelectedCells(rows, columns, map_shape, map_height, map_width)

@@ -59,14 +59,14 @@ class ClassPairing:
 
     Attributes:
         category_by_class: The category of each class id. A class without a category is omitted.
-        merged_categories: For each category, the category under which its boxes are scored. The
+        scored_as: For each category, the category under which its boxes are scored. The
             two differ if categories share a name, or if ``--map`` gives them the same class.
         description: How the classes were paired, in a few words for the report.
         is_by_order: Whether the pairing rests on the order of the classes instead of on names.
     """
 
     category_by_class: dict[int, int]
-    merged_categories: list[int]
+    scored_as: list[int]
     description: str
     is_by_order: bool = False
 
@@ -168,10 +168,10 @@ def _pair_by_order(
     """Pair the classes with the categories in order of id, if their counts allow it."""
     if annotations.label_format == "Pascal VOC":  # XML files do not put their classes in order.
         return None
-    merged_categories = annotations.merged_category_indices()
-    ordered_categories = merged_categories
-    if annotations.has_dummy_category and class_count == len(merged_categories) - 1:
-        ordered_categories = merged_categories[1:]
+    scored_as = annotations.merged_category_indices()
+    ordered_categories = scored_as
+    if annotations.has_dummy_category and class_count == len(scored_as) - 1:
+        ordered_categories = scored_as[1:]
 
     # If neither side has names, the numbers are the only meaning that a class has. The labels then
     # need not contain the model's last classes.
@@ -180,7 +180,7 @@ def _pair_by_order(
         return None
     return ClassPairing(
         dict(enumerate(ordered_categories[:class_count])),
-        merged_categories,
+        scored_as,
         "in the order of their ids",
         is_by_order=True,
     )
@@ -212,18 +212,15 @@ def _apply_class_map(
     ]
 
     # A class cannot tell two categories apart, so the categories of one class become one category.
-    merged_categories = annotations.merged_category_indices()
+    scored_as = annotations.merged_category_indices()
     first_category_by_class: dict[int, int] = {}
     for class_id, category in [*remaining_pairs, *mapped_pairs]:
-        kept = merged_categories[first_category_by_class.setdefault(class_id, category)]
-        absorbed = merged_categories[category]
+        kept = scored_as[first_category_by_class.setdefault(class_id, category)]
+        absorbed = scored_as[category]
         if absorbed != kept:
-            merged_categories = [
-                kept if index == absorbed else index for index in merged_categories
-            ]
+            scored_as = [kept if index == absorbed else index for index in scored_as]
     category_by_class = {
-        class_id: merged_categories[category]
-        for class_id, category in first_category_by_class.items()
+        class_id: scored_as[category] for class_id, category in first_category_by_class.items()
     }
 
     pair_texts = [
@@ -233,4 +230,4 @@ def _apply_class_map(
     description = f"by --map ({list_names(pair_texts)})"
     if remaining_pairs:
         description += ", and the others by name"
-    return ClassPairing(category_by_class, merged_categories, description)
+    return ClassPairing(category_by_class, scored_as, description)

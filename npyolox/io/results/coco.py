@@ -120,7 +120,7 @@ def _category_ids_from_annotations(
     paired_categories = set(pairing.category_by_class.values())
     if len(pairing.category_by_class) < class_count:
         has_boxes = annotations.box_counts > 0
-        for index, merged_index in enumerate(pairing.merged_categories):
+        for index, merged_index in enumerate(pairing.scored_as):
             # In annotations without any boxes, every category must have a class.
             needs_class = has_boxes[index] or not has_boxes.any()
             if needs_class and merged_index not in paired_categories:

@@ -30,7 +30,11 @@ from npyolox.model.model_input import is_fixed_length
 from npyolox.model.recognition.input_recipe import alternative_recipe
 from npyolox.model.recognition.output_layout import ResolvedOutputs
 from npyolox.model.recognition.probe import AnchorProbe, anchor_probabilities
-from npyolox.model.recognition.request import KNOWN_FILE, STORED_BY_PREPARE, RecognitionRequest
+from npyolox.model.recognition.request import (
+    KNOWN_MODEL_CLAUSE,
+    STORED_BY_PREPARE_CLAUSE,
+    RecognitionRequest,
+)
 from npyolox.model.session import Model
 
 # To test for COCO's classes, the probe draws two "street signs": a stop sign and a clock. The model
@@ -64,7 +68,7 @@ def strides_and_count_from_metadata(
     if stored is None or stored.layout != outputs.layout:
         return None
     value = StridesAndClassCount(stored.strides, stored.num_classes)
-    return Fact(value, Origin.METADATA, STORED_BY_PREPARE)
+    return Fact(value, Origin.METADATA, STORED_BY_PREPARE_CLAUSE)
 
 
 def strides_and_count_from_probe(
@@ -115,7 +119,9 @@ def names_from_model_file(
         detail = "this prepared model has no class names, so classes are labelled by number"
         return Fact(None, Origin.METADATA, detail)
     if request.model.file.known_layout and info.num_classes == len(COCO_NAMES):
-        return Fact(COCO_NAMES, Origin.METADATA, f"{KNOWN_FILE}, and has COCO's class names")
+        return Fact(
+            COCO_NAMES, Origin.METADATA, f"{KNOWN_MODEL_CLAUSE}, and has COCO's class names"
+        )
     return None
 
 

@@ -28,7 +28,11 @@ from npyolox.errors import ModelError
 from npyolox.model.facts import RECIPE_PARTS, Fact, Origin
 from npyolox.model.recognition.output_layout import ResolvedOutputs
 from npyolox.model.recognition.probe import AnchorProbe
-from npyolox.model.recognition.request import KNOWN_FILE, STORED_BY_PREPARE, RecognitionRequest
+from npyolox.model.recognition.request import (
+    KNOWN_MODEL_CLAUSE,
+    STORED_BY_PREPARE_CLAUSE,
+    RecognitionRequest,
+)
 from npyolox.stages.heads import box_offsets
 
 
@@ -95,7 +99,7 @@ def from_metadata(
         return None
     assumed_parts = request.stored.assumed.intersection(RECIPE_PARTS)
     resolved = ResolvedRecipe(request.stored.recipe, assumed_parts)
-    return Fact(resolved, Origin.METADATA, STORED_BY_PREPARE)
+    return Fact(resolved, Origin.METADATA, STORED_BY_PREPARE_CLAUSE)
 
 
 def from_known_file(
@@ -104,7 +108,7 @@ def from_known_file(
     """Use Megvii's recipe for the official models and the one that ships with npyolox."""
     if request.model.file.known_layout is None:
         return None
-    return Fact(ResolvedRecipe(RECIPES["megvii"]), Origin.METADATA, KNOWN_FILE)
+    return Fact(ResolvedRecipe(RECIPES["megvii"]), Origin.METADATA, KNOWN_MODEL_CLAUSE)
 
 
 def from_probe(request: RecognitionRequest, outputs: ResolvedOutputs) -> Fact[ResolvedRecipe]:

@@ -15,7 +15,7 @@ from npyolox.errors import InputError
 from npyolox.model.facts import Fact, Origin
 from npyolox.model.info import USUAL_LARGEST_STRIDE
 from npyolox.model.metadata import info_from_metadata
-from npyolox.model.recognition.request import STORED_BY_PREPARE, RecognitionRequest
+from npyolox.model.recognition.request import STORED_BY_PREPARE_CLAUSE, RecognitionRequest
 from npyolox.model.session import Model
 from npyolox.ops.grid import check_input_shape
 
@@ -44,7 +44,7 @@ def from_metadata(request: RecognitionRequest) -> Fact[Shape] | None:
     if request.stored is None or "input_shape" in request.stored.assumed:
         return None
     shape = _fill_dynamic_sides(request, request.stored.input_shape)
-    return Fact(shape, Origin.METADATA, STORED_BY_PREPARE)
+    return Fact(shape, Origin.METADATA, STORED_BY_PREPARE_CLAUSE)
 
 
 def assume_default(request: RecognitionRequest) -> Fact[Shape]:

@@ -28,7 +28,11 @@ from npyolox.errors import InputError, ModelError
 from npyolox.model.facts import Fact, Origin
 from npyolox.model.recognition import output_checks
 from npyolox.model.recognition.probe import AnchorProbe, Probe
-from npyolox.model.recognition.request import KNOWN_FILE, STORED_BY_PREPARE, RecognitionRequest
+from npyolox.model.recognition.request import (
+    KNOWN_MODEL_CLAUSE,
+    STORED_BY_PREPARE_CLAUSE,
+    RecognitionRequest,
+)
 from npyolox.model.session import Model
 from npyolox.stages.heads import Heads, arrange_heads, view_as_heads
 from npyolox.stages.layout_inference import (
@@ -70,7 +74,7 @@ def from_metadata(request: RecognitionRequest, shape: Shape) -> Fact[ResolvedOut
         return None
     outputs = _with_known_layout(request.model, shape, stored.layout)
     outputs = outputs._replace(preset=stored.preset, max_per_class=stored.max_per_class)
-    return Fact(outputs, Origin.METADATA, STORED_BY_PREPARE)
+    return Fact(outputs, Origin.METADATA, STORED_BY_PREPARE_CLAUSE)
 
 
 def from_known_file(request: RecognitionRequest, shape: Shape) -> Fact[ResolvedOutputs] | None:
@@ -79,7 +83,7 @@ def from_known_file(request: RecognitionRequest, shape: Shape) -> Fact[ResolvedO
     if layout_name is None or request.layout not in (None, LAYOUTS[layout_name]):
         return None
     outputs = _with_known_layout(request.model, shape, LAYOUTS[layout_name])
-    return Fact(outputs, Origin.METADATA, KNOWN_FILE)
+    return Fact(outputs, Origin.METADATA, KNOWN_MODEL_CLAUSE)
 
 
 def from_exported_nms(request: RecognitionRequest, shape: Shape) -> Fact[ResolvedOutputs] | None:

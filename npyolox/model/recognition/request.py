@@ -14,8 +14,8 @@ from npyolox.model.session import Model
 # The report on a model says where each fact about it came from. These two clauses can follow the
 # words "Read from the model file:". An official model is one of Megvii's releases, and "the
 # embedded one" is the small model that ships with npyolox.
-STORED_BY_PREPARE = "`npyolox prepare` stored it in the metadata"
-KNOWN_FILE = "this is an official model or the embedded one"
+STORED_BY_PREPARE_CLAUSE = "`npyolox prepare` stored it in the metadata"
+KNOWN_MODEL_CLAUSE = "this is an official model or the embedded one"
 
 
 @dataclass(frozen=True)

@@ -77,7 +77,7 @@ def select_categories(
 
 
 def _check_undetected_categories(
-    scored: set[int], detected: set[int], truth: Annotations, were_requested: bool
+    annotated: set[int], detected: set[int], truth: Annotations, were_requested: bool
 ) -> list[str]:
     """Return a note about the categories that a results file does not mention.
 
@@ -89,14 +89,14 @@ def _check_undetected_categories(
         were_requested: Whether the user listed the categories with ``--classes``, which settles
             that they are to be scored.
     """
-    undetected = scored - detected
+    undetected = annotated - detected
     if not undetected:
         return []
     description = (
-        f"{len(undetected)} of the {len(scored)} annotated classes "
+        f"{len(undetected)} of the {len(annotated)} annotated classes "
         f"({_list_categories(undetected, truth)})"
     )
-    are_most_undetected = len(undetected) > 1 and len(undetected) > len(scored) / 2
+    are_most_undetected = len(undetected) > 1 and len(undetected) > len(annotated) / 2
     if are_most_undetected and not were_requested:
         raise InputError(
             f"the results have no detections of {description}, and do not say whether the model "
@@ -123,7 +123,7 @@ def _find_requested_categories(
         name = normalize_class_name(str(entry))
         is_class_id = name.isdecimal()
         if name in category_by_name and not is_class_id:
-            categories.add(pairing.merged_categories[category_by_name[name]])
+            categories.add(pairing.scored_as[category_by_name[name]])
             continue
         for class_id in get_class_ids(entry, model_classes.name_list(), model_classes.class_count):
             if class_id in pairing.category_by_class:

@@ -122,14 +122,13 @@ def convert_model_ids(
 
 def convert_annotation_ids(
     rows_by_image: list[Array], truth: Annotations, model_names: Sequence[str] | None, path: str
-) -> tuple[list[Array], Sequence[str] | None]:
+) -> tuple[list[Array], bool]:
     """Replace the annotations' category ids in the rows by class ids.
 
     Returns:
-        The new rows, and the model's names or ``None``. If every detected category is paired with
-        a class in ``model_names``, the rows get the ids of those classes, and the names are
-        returned. Otherwise the categories themselves serve as the classes: the rows get indices
-        into ``truth.categories``, and ``None`` is returned.
+        The new rows, and whether their ids are the model's. They are if every detected category is
+        paired with a class in ``model_names``. Otherwise the categories themselves serve as the
+        classes, and the ids are indices into ``truth.categories``.
     """
     category_ids = [category.id for category in truth.categories]
     index_by_category_id = dict(zip(category_ids, truth.merged_category_indices(), strict=True))
@@ -150,8 +149,8 @@ def convert_annotation_ids(
     }
     detected_ids = used_ids & index_by_category_id.keys()
     if class_by_category_id and detected_ids <= class_by_category_id.keys():
-        return _replace_ids(rows_by_image, class_by_category_id), model_names
-    return _replace_ids(rows_by_image, index_by_category_id), None
+        return _replace_ids(rows_by_image, class_by_category_id), True
+    return _replace_ids(rows_by_image, index_by_category_id), False
 
 
 def _find_class_of_each_category(model_names: Sequence[str], truth: Annotations) -> dict[int, int]:

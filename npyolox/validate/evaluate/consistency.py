@@ -32,15 +32,15 @@ from npyolox.validate.evaluate.scoring import MATCH_IOU
 # To save time, the checks look at no more than this many photos, spread evenly over the data set.
 _MAX_SAMPLED_PHOTOS = 300
 
-# Even a poor model gives the right class to this share of the objects that it finds. The share is
-# checked only if the model found at least the given number of objects.
+# Even a poor model gives the right class to this share of its detections that lie on objects.
+# The share is checked only if there are at least the given number of such detections.
 _MIN_CORRECT_SHARE = 0.3
-_MIN_FOUND_OBJECTS = 10
+_MIN_DETECTIONS_ON_OBJECTS = 10
 
-# A class clearly corresponds to a category if its detections lie on that category's objects at
-# least this many times. Those cases must also make up this share of the objects that the class
-# found, and this share of the category's objects that were found.
+# A "coincidence" of a class and a category is a detection of that class which lies on an object of
+# that category. The two clearly belong together if they have at least this many coincidences.
 _MIN_COINCIDENCES = 5
+# Their coincidences must also be this share of those of the class, and of the category.
 _MIN_COINCIDENCE_SHARE = 0.75
 
 # The image ids are checked only with at least this many photos, and at least this many detections
@@ -50,12 +50,12 @@ _MIN_CONFIDENT_DETECTIONS = 20
 _CONFIDENT_SCORE = 0.5
 # With the right photos, more than this share of the confident detections lie on an object.
 _MIN_SHARE_ON_OBJECTS = 0.25
-# With the right photos, the detections find over this many times as many objects as by chance.
+# With the right photos, the number of coincidences exceeds that of chance by this factor.
 _MIN_GAIN_OVER_CHANCE = 2
 
 
-class _FoundObject(NamedTuple):
-    """An annotated object that a detection lies on: the detected class, and the true category."""
+class _Coincidence(NamedTuple):
+    """A detection that lies on an object: the detected class, and the object's category."""
 
     class_id: int
     category_index: int
@@ -107,25 +107,25 @@ def _find_contradiction(
     pairing: ClassPairing,
 ) -> str | None:
     """Describe the most frequent evidence against a pairing, or return ``None`` if it is weak."""
-    found_objects = [
-        _FoundObject(class_id, pairing.merged_categories[category_index])
-        for class_id, category_index in _find_objects(truth, rows_by_image)
+    coincidences = [
+        _Coincidence(class_id, pairing.scored_as[category_index])
+        for class_id, category_index in _find_coincidences(truth, rows_by_image)
     ]
-    misclassified_objects = [
-        found
-        for found in found_objects
-        if pairing.category_by_class.get(found.class_id) != found.category_index
+    wrong_coincidences = [
+        coincidence
+        for coincidence in coincidences
+        if pairing.category_by_class.get(coincidence.class_id) != coincidence.category_index
     ]
-    correct_count = len(found_objects) - len(misclassified_objects)
-    were_enough_found = len(found_objects) >= _MIN_FOUND_OBJECTS
-    are_most_wrong = were_enough_found and correct_count < _MIN_CORRECT_SHARE * len(found_objects)
+    correct_count = len(coincidences) - len(wrong_coincidences)
+    are_enough = len(coincidences) >= _MIN_DETECTIONS_ON_OBJECTS
+    are_most_wrong = are_enough and correct_count < _MIN_CORRECT_SHARE * len(coincidences)
 
     # A frequent class that is paired correctly can hide two rare classes that are swapped, so each
     # wrong combination of a class and a category is also judged separately.
-    count_by_class = Counter(found.class_id for found in found_objects)
-    count_by_category = Counter(found.category_index for found in found_objects)
+    count_by_class = Counter(coincidence.class_id for coincidence in coincidences)
+    count_by_category = Counter(coincidence.category_index for coincidence in coincidences)
     paired_categories = set(pairing.category_by_class.values())
-    for (class_id, category_index), count in Counter(misclassified_objects).most_common():
+    for (class_id, category_index), count in Counter(wrong_coincidences).most_common():
         larger_total = max(count_by_class[class_id], count_by_category[category_index])
         is_systematic = count >= max(_MIN_COINCIDENCES, _MIN_COINCIDENCE_SHARE * larger_total)
         # An unpaired class on an unpaired category does no harm, because neither is scored.
@@ -149,13 +149,13 @@ def are_on_wrong_photos(truth: Annotations, rows_by_image: list[Array]) -> bool:
     if len(truth.images) < _MIN_PHOTOS or confident_count < _MIN_CONFIDENT_DETECTIONS:
         return False
 
-    found_count = len(_find_objects(truth, rows_by_image))
+    coincidence_count = len(_find_coincidences(truth, rows_by_image))
     # Giving each photo the detections of the next photo shows how many objects are hit by chance.
     shifted_rows = [*rows_by_image[1:], rows_by_image[0]]
-    chance_count = len(_find_objects(truth, shifted_rows))
+    chance_count = len(_find_coincidences(truth, shifted_rows))
     # Adding 1 keeps a single lucky detection from counting as evidence.
-    is_clearly_above_chance = found_count > _MIN_GAIN_OVER_CHANCE * chance_count + 1
-    are_many_on_objects = found_count > _MIN_SHARE_ON_OBJECTS * confident_count
+    is_clearly_above_chance = coincidence_count > _MIN_GAIN_OVER_CHANCE * chance_count + 1
+    are_many_on_objects = coincidence_count > _MIN_SHARE_ON_OBJECTS * confident_count
     return not (is_clearly_above_chance or are_many_on_objects)
 
 
@@ -164,11 +164,11 @@ def _sample_image_indices(truth: Annotations) -> range:
     return range(0, image_count, image_count // _MAX_SAMPLED_PHOTOS + 1)
 
 
-def _find_objects(truth: Annotations, rows_by_image: Sequence[Array]) -> list[_FoundObject]:
-    """Return the objects in the sampled photos that a detection of any class lies on."""
+def _find_coincidences(truth: Annotations, rows_by_image: Sequence[Array]) -> list[_Coincidence]:
+    """Return an entry for each detection in the sampled photos that lies on an object."""
     # The boxes are sorted by image, so the boxes of each image form one slice.
     box_starts = truth.boxes["image_index"].searchsorted(np.arange(len(truth.images) + 1))
-    found_objects = []
+    coincidences = []
     for image_index in _sample_image_indices(truth):
         boxes = truth.boxes[box_starts[image_index] : box_starts[image_index + 1]]
         rows = rows_by_image[image_index]
@@ -182,5 +182,5 @@ def _find_objects(truth: Annotations, rows_by_image: Sequence[Array]) -> list[_F
         for row, ious_with_boxes in zip(best_rows, ious, strict=True):
             if ious_with_boxes.max() >= MATCH_IOU:
                 category_index = boxes["category_index"][ious_with_boxes.argmax()]
-                found_objects.append(_FoundObject(int(row[CLASS_ID_COLUMN]), int(category_index)))
-    return found_objects
+                coincidences.append(_Coincidence(int(row[CLASS_ID_COLUMN]), int(category_index)))
+    return coincidences

@@ -3,9 +3,9 @@
 `evaluate` is the public entry point. A *class* is an output of the model, and a *category* is a
 class of the ground truth. Once the two are paired, everything is scored by category.
 
-In this module, ``boxes`` are all annotated boxes, and ``objects`` are those that a model must find.
-That excludes a box around a crowd, and an object that Pascal VOC marks as difficult. A ``table`` is
-a structured array of either boxes or detections.
+In this module's variables, ``boxes`` are all annotated boxes, and ``objects`` are those that a
+model must find. That excludes a box around a crowd, and an object that Pascal VOC marks as
+difficult. A ``table`` is a structured array of either boxes or detections.
 """
 
 from __future__ import annotations
@@ -79,7 +79,7 @@ def evaluate(
         images: A folder of photos, or ``None`` if the data set says where its photos are.
         annotations: The data set: a COCO JSON file, a YOLO ``data.yaml``, or the folder of a COCO,
             YOLO or Pascal VOC data set.
-        scored: What to score: a `Detector`, or a file or folder of saved results. AP is
+        scored: The thing to be scored: a `Detector`, or a file or folder of saved results. AP is
             conventionally measured with ``conf=0.001, iou=0.65``.
         names: The class names of a results file that has none, in any form that `Detector` takes.
         classes: Score only these classes, given by their annotated names, or by the model's names
@@ -105,7 +105,7 @@ def evaluate(
 
 def score_against(
     truth: Annotations,
-    scored: Detector | PathLike,
+    detector_or_results: Detector | PathLike,
     given_photos: list[str] | None,
     names: Names | None,
     *,
@@ -122,19 +122,19 @@ def score_against(
     worst_count = as_count("worst", worst, minimum=0)
     if ids not in (None, "annotations", "model"):
         raise InputError(f"ids must be 'annotations' or 'model', got {ids!r}")
-    if isinstance(scored, str | os.PathLike):
-        predictions = read_saved_results(Path(scored), truth, given_photos, names, class_map, ids)
+    if isinstance(detector_or_results, str | os.PathLike):
+        predictions = read_saved_results(
+            Path(detector_or_results), truth, given_photos, names, class_map, ids
+        )
     elif ids:
         raise InputError("--ids applies only to saved --results; leave --ids out")
     else:
-        predictions = run_detector(scored, truth, class_map)
+        predictions = run_detector(detector_or_results, truth, class_map)
 
     # Several categories may be scored as one, for example if they have the same name. Their boxes
     # then all get the index of one of them.
     boxes = truth.boxes.copy()
-    boxes["category_index"] = np.take(
-        predictions.pairing.merged_categories, boxes["category_index"]
-    )
+    boxes["category_index"] = np.take(predictions.pairing.scored_as, boxes["category_index"])
     detections = _stack_detections(predictions)
     selection = select_categories(
         truth,
@@ -181,7 +181,7 @@ def score_against(
         split=truth.split,
         class_pairing=class_pairing,
         images=len(truth.images),
-        boxes=len(objects),
+        boxes=len(objects),  # The report counts only the boxes that a model must find.
         overall=_summarize(precision),
         per_class=ap_by_name,
         notes=notes + limit_notes,

@@ -59,10 +59,10 @@ class Evaluation:
     images: int
     boxes: int
     overall: dict[str, float | None]
-    per_class: dict[str, float | None]
+    per_class: dict[str, float | None]  # This maps each class name to its AP.
     notes: list[str]
     best: Threshold
-    classes: dict[str, Threshold]
+    classes: dict[str, Threshold]  # This maps each class name to its best threshold.
     worst: list[PhotoErrors] = field(repr=False)
     curves: dict[str, Array] = field(repr=False)
     confusion: Array = field(repr=False)

@@ -131,7 +131,7 @@ def _match_results_by_path(
         key_by_photo = {only_photo: only_photo}
     rows_by_image = _collect_rows(results, truth, key_by_photo)
     notes = _check_all_photos_were_processed(results, truth, key_by_photo, runs)
-    model_classes = _describe_classes(results, truth, rows_by_image, name_lists)
+    model_classes = _infer_model_classes(results, truth, rows_by_image, name_lists)
     return _ResultRows(rows_by_image, model_classes, bool(name_lists), notes)
 
 
@@ -156,16 +156,16 @@ def _match_coco_results(
 
     model_names = name_lists[0] if name_lists else None
     if id_scheme == "annotations":
-        rows_by_image, class_names = coco_results.convert_annotation_ids(
+        rows_by_image, has_model_ids = coco_results.convert_annotation_ids(
             rows_by_image, truth, model_names, results.path
         )
-        names = class_names or truth.category_names
+        names = model_names if has_model_ids and model_names else truth.category_names
         model_classes = ModelClasses(dict(enumerate(names)), len(names))
-        return _ResultRows(rows_by_image, model_classes, class_names is not None, notes)
+        return _ResultRows(rows_by_image, model_classes, has_model_ids, notes)
 
-    # In the "model" scheme, a category id is the class id, unless the model has 80 classes. The
-    # number of classes must therefore be known. If a run recorded no names, its model did not have
-    # 80 classes, because such a model gets COCO's names by default.
+    # In the "model" scheme, a model with 80 classes writes COCO's category ids, and any other model
+    # writes its class ids. Names are needed to tell which it was. A run folder is enough too: a run
+    # of an 80-class model records names, so a run without names has class ids.
     if model_names is None and not runs and results.rows:
         raise InputError(
             f"{results.path}: its category ids are a model's, and the file does not name that "
@@ -173,11 +173,11 @@ def _match_coco_results(
         )
     class_count = len(model_names) if model_names else None
     rows_by_image = coco_results.convert_model_ids(rows_by_image, class_count, results.path)
-    model_classes = _describe_classes(results, truth, rows_by_image, name_lists)
+    model_classes = _infer_model_classes(results, truth, rows_by_image, name_lists)
     return _ResultRows(rows_by_image, model_classes, bool(name_lists), notes)
 
 
-def _describe_classes(
+def _infer_model_classes(
     results: Results, truth: Annotations, rows_by_image: list[Array], name_lists: NameLists
 ) -> ModelClasses:
     """Return the model's classes, from the given names or else from the results themselves."""
@@ -210,7 +210,7 @@ def _choose_name_list(name_lists: NameLists, highest_class_id: int, path: str) -
 
     A file of names can stand for two lists, for example with and without the placeholder category
     that Roboflow puts first. If both lists are long enough for the class ids, the shorter list is
-    taken only if the results contain its last class.
+    taken if the results contain its last class. Otherwise the choice is unclear, which is an error.
     """
     long_enough_lists = {names for names in name_lists if highest_class_id < len(names)}
     if not long_enough_lists:
