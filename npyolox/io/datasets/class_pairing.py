@@ -59,8 +59,9 @@ class ClassPairing:
 
     Attributes:
         category_by_class: The category of each class id. A class without a category is omitted.
-        scored_as: For each category, the category under which its boxes are scored. The
-            two differ if categories share a name, or if ``--map`` gives them the same class.
+        scored_as: Entry i is the index of the category that the boxes of category i count
+            towards. That is i itself, unless several categories are scored as one because they
+            share a name, or because ``--map`` gives them the same class.
         description: How the classes were paired, in a few words for the report.
         is_by_order: Whether the pairing rests on the order of the classes instead of on names.
     """

@@ -40,7 +40,7 @@ from npyolox.io.datasets.yolo_config import (
     read_config,
 )
 from npyolox.io.datasets.yolo_labels import (
-    LongRows,
+    LongRowFormat,
     holds_labels,
     prove_long_rows_are_polygons,
     read_label_rows,
@@ -63,7 +63,7 @@ class _LabelledPhotos(NamedTuple):
 
 
 def read_yolo_dataset(
-    path: Path, photos: list[str] | None, split: str | None, long_rows: LongRows | None
+    path: Path, photos: list[str] | None, split: str | None, long_row_format: LongRowFormat | None
 ) -> Annotations:
     """Read the labels of a YOLO data set. A photo without a label file has no objects.
 
@@ -71,7 +71,7 @@ def read_yolo_dataset(
         path: A ``data.yaml``, a darknet ``.data`` file, or a folder that holds label files.
         photos: The paths of the photos, or ``None`` to take them from the data set.
         split: The split that the user asked for, if any.
-        long_rows: What a row with more than five numbers is, if the user has said so.
+        long_row_format: How to read a row with more than five numbers, if the user said so.
     """
     if path.is_dir():
         labels_folder = path / "labels" if (path / "labels").is_dir() else path
@@ -89,7 +89,7 @@ def read_yolo_dataset(
             label_files = find_labels_by_convention(photos)
             labelled_photos = _check_conventional_labels(photos, label_files, path)
 
-    annotations = _read_labels(labelled_photos, config, long_rows)
+    annotations = _read_labels(labelled_photos, config, long_row_format)
     annotations.split = split
     return annotations
 
@@ -277,7 +277,7 @@ def _is_inside(path: str, folder: Path) -> bool:
 
 
 def _read_labels(
-    labelled_photos: _LabelledPhotos, config: YoloConfig, long_rows: LongRows | None
+    labelled_photos: _LabelledPhotos, config: YoloConfig, long_row_format: LongRowFormat | None
 ) -> Annotations:
     photos, label_files, notes = labelled_photos
     class_count = len(config.class_names) or MAX_CLASSES
@@ -285,11 +285,11 @@ def _read_labels(
         photo: read_label_rows(file, class_count) for photo, file in label_files.items()
     }
     all_rows = [row for rows in rows_by_photo.values() for row in rows]
-    if long_rows is None and config.has_keypoints:
-        long_rows = "box"
-    if long_rows is None:
+    if long_row_format is None and config.has_keypoints:
+        long_row_format = "box"
+    if long_row_format is None:
         prove_long_rows_are_polygons(all_rows)
-        long_rows = "polygon"
+        long_row_format = "polygon"
 
     images = []
     boxes = []
@@ -297,7 +297,7 @@ def _read_labels(
         shape = read_image_shape(photo)
         images.append(AnnotatedImage(id=photo, name=photo, shape=shape))
         for row in rows_by_photo.get(photo, []):
-            boxes.append(to_annotated_box(row, long_rows, shape, image_index))
+            boxes.append(to_annotated_box(row, long_row_format, shape, image_index))
 
     class_names = config.class_names
     if not class_names:  # Each class is then named by its id.

@@ -16,7 +16,7 @@ from npyolox.errors import InputError
 from npyolox.io.datasets.annotation_table import AnnotatedBox
 from npyolox.io.datasets.label_files import MAX_FILE_MEGABYTES, check_file_size
 
-LongRows = Literal["box", "polygon"]
+LongRowFormat = Literal["box", "polygon"]
 
 # The largest accepted size or centre coordinate of a box, as a fraction of the photo's size. The
 # limit allows a box to be slightly too large, but rejects labels that are in pixels. The margin
@@ -71,11 +71,11 @@ def prove_long_rows_are_polygons(rows: Sequence[LabelRow]) -> None:
 
 
 def to_annotated_box(
-    row: LabelRow, long_rows: LongRows, photo_shape: Shape, image_index: int
+    row: LabelRow, long_row_format: LongRowFormat, photo_shape: Shape, image_index: int
 ) -> AnnotatedBox:
     """Convert a row to a box in pixels. A polygon becomes its bounding box."""
     coordinates = row.coordinates
-    if len(coordinates) == _BOX_LENGTH or long_rows == "box":
+    if len(coordinates) == _BOX_LENGTH or long_row_format == "box":
         center_x, center_y, width, height = coordinates[:_BOX_LENGTH]
         left = center_x - width / 2
         top = center_y - height / 2

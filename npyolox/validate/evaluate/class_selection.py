@@ -63,9 +63,15 @@ def select_categories(
                 f"{_list_categories(unpaired, truth)}. If the model has other names for them, "
                 "pass --map CATEGORY=CLASS."
             )
-        with_objects &= {
-            category_by_class.get(class_id) for class_id in predictions.searched_classes
-        }
+        searched = {category_by_class.get(class_id) for class_id in predictions.searched_classes}
+        not_searched = with_objects - unpaired - searched
+        if not_searched:
+            notes.append(
+                f"The model did not look for {len(not_searched)} class(es), which were not scored: "
+                f"{_list_categories(not_searched, truth)}. It was run with only some of its "
+                "classes selected."
+            )
+        with_objects &= searched
     elif has_detections:
         notes += _check_undetected_categories(
             with_objects, detected, truth, were_requested=requested_classes is not None

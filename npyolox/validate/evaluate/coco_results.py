@@ -23,7 +23,7 @@ from npyolox._base.arrays import Array
 from npyolox.conventions.class_names import COCO_IDS
 from npyolox.errors import InputError
 from npyolox.io.datasets.annotation_table import Annotations
-from npyolox.io.datasets.class_pairing import ModelClasses, pair_classes
+from npyolox.io.datasets.class_pairing import ClassMap, ModelClasses, pair_classes
 from npyolox.io.datasets.coco_json import are_coco_categories
 from npyolox.io.output_names import output_stems
 from npyolox.io.results.coco import default_category_ids
@@ -55,7 +55,7 @@ def infer_id_scheme(results: Results, truth: Annotations, photos: list[str]) -> 
         return "model"
     stem_id_by_photo = _ids_from_stems(results, photos)
     could_be_stems = results.rows.keys() <= set(stem_id_by_photo.values())
-    could_be_annotation_ids = results.rows.keys() <= _all_annotation_ids(truth)
+    could_be_annotation_ids = results.rows.keys() <= _image_ids_in_annotations(truth)
     if could_be_stems and not could_be_annotation_ids:
         return "model"
     if could_be_stems and could_be_annotation_ids:
@@ -74,6 +74,7 @@ def find_image_ids(
     """Map each scored photo that has results to its image id, as text."""
     if scheme == "model":
         id_by_photo = _ids_from_stems(results, photos)
+        _refuse_shared_image_ids(id_by_photo, results)
     elif truth.label_format != "COCO":
         raise InputError(
             f"{results.path}: its ids refer to a COCO annotations file, but the labels are in the "
@@ -81,13 +82,25 @@ def find_image_ids(
         )
     else:
         id_by_photo = {image.name: str(image.id) for image in truth.images}
-        unknown_ids = {str(key) for key in results.rows} - _all_annotation_ids(truth)
+        unknown_ids = {str(key) for key in results.rows} - _image_ids_in_annotations(truth)
         if unknown_ids:
             raise InputError(
                 f"{results.path}: image_id {min(unknown_ids)} is not in the annotations; "
                 f"{ID_REMEDY}"
             )
     return _select_photos_with_results(id_by_photo, results, truth)
+
+
+def _refuse_shared_image_ids(id_by_photo: dict[str, str], results: Results) -> None:
+    """Refuse an image id that could name two photos, as 7 could name 07.jpg and 007.jpg."""
+    photo_by_id: dict[str, str] = {}
+    for photo, image_id in id_by_photo.items():
+        if image_id in photo_by_id and image_id in results.rows:
+            raise InputError(
+                f"{results.path}: image_id {image_id} could be {photo_by_id[image_id]} or {photo}; "
+                "write results with `npyolox detect --format coco --annotations FILE`"
+            )
+        photo_by_id[image_id] = photo
 
 
 def _select_photos_with_results(
@@ -121,14 +134,19 @@ def convert_model_ids(
 
 
 def convert_annotation_ids(
-    rows_by_image: list[Array], truth: Annotations, model_names: Sequence[str] | None, path: str
+    rows_by_image: list[Array],
+    truth: Annotations,
+    model_names: Sequence[str] | None,
+    class_map: ClassMap | None,
+    path: str,
 ) -> tuple[list[Array], bool]:
     """Replace the annotations' category ids in the rows by class ids.
 
     Returns:
-        The new rows, and whether their ids are the model's. They are if every detected category is
-        paired with a class in ``model_names``. Otherwise the categories themselves serve as the
-        classes, and the ids are indices into ``truth.categories``.
+        The new rows, and a flag that says what the new class ids refer to. If every detected
+        category is paired with a class of the model, the flag is true and a class id is an index
+        into ``model_names``. Otherwise the flag is false and a class id is an index into
+        ``truth.categories``.
     """
     category_ids = [category.id for category in truth.categories]
     index_by_category_id = dict(zip(category_ids, truth.merged_category_indices(), strict=True))
@@ -141,7 +159,12 @@ def convert_annotation_ids(
             f"{path}: category_id {min(unknown_ids)} is not in the annotations; {ID_REMEDY}"
         )
 
-    class_by_category_index = _find_class_of_each_category(model_names or (), truth)
+    # `npyolox detect` has no --map, so it wrote each class under the category that the class is
+    # paired with by name or by order. The user's map supplies a class only for other categories.
+    class_by_category_index = {
+        **_find_class_of_each_category(model_names or (), truth, class_map),
+        **_find_class_of_each_category(model_names or (), truth, class_map=None),
+    }
     class_by_category_id = {
         category_id: class_by_category_index[index]
         for category_id, index in index_by_category_id.items()
@@ -153,30 +176,42 @@ def convert_annotation_ids(
     return _replace_ids(rows_by_image, index_by_category_id), False
 
 
-def _find_class_of_each_category(model_names: Sequence[str], truth: Annotations) -> dict[int, int]:
+def _find_class_of_each_category(
+    model_names: Sequence[str], truth: Annotations, class_map: ClassMap | None
+) -> dict[int, int]:
     """Map category indices to class ids. The result is empty if `pair_classes` refuses."""
+    model_classes = ModelClasses(dict(enumerate(model_names)), len(model_names))
     try:
-        pairing = pair_classes(ModelClasses(dict(enumerate(model_names)), len(model_names)), truth)
+        pairing = pair_classes(model_classes, truth, class_map)
     except InputError:
         return {}
-    return {category: class_id for class_id, category in pairing.category_by_class.items()}
+    class_by_scored_category = {
+        category: class_id for class_id, category in pairing.category_by_class.items()
+    }
+    return {
+        category: class_by_scored_category[scored_category]
+        for category, scored_category in enumerate(pairing.scored_as)
+        if scored_category in class_by_scored_category
+    }
 
 
-def _all_annotation_ids(truth: Annotations) -> set[str]:
+def _image_ids_in_annotations(truth: Annotations) -> set[str]:
     scored_ids = [image.id for image in truth.images]
     return {str(image_id) for image_id in scored_ids + truth.unscored_image_ids}
 
 
 def _ids_from_stems(results: Results, photos: list[str]) -> dict[str, str]:
-    """Return each photo's image id in the ``model`` scheme. The id of 007.jpg is "007" or 7."""
+    """Return each photo's image id in the ``model`` scheme.
+
+    The id of 007.jpg is "007" or 7. If there is also a 7.jpg, the id 7 belongs to that photo alone.
+    """
     stem_by_photo = output_stems(photos)
-    are_all_ids_exact_stems = results.rows.keys() <= set(stem_by_photo.values())
-    if are_all_ids_exact_stems:
-        return stem_by_photo
+    stems = set(stem_by_photo.values())
     id_by_photo = {}
     for photo, stem in stem_by_photo.items():
-        is_written_as_number = stem.isdecimal() and stem not in results.rows
-        id_by_photo[photo] = str(int(stem)) if is_written_as_number else stem
+        without_leading_zeros = str(int(stem)) if stem.isdecimal() else stem
+        keeps_exact_stem = stem in results.rows or without_leading_zeros in stems
+        id_by_photo[photo] = stem if keeps_exact_stem else without_leading_zeros
     return id_by_photo
 
 

@@ -8,6 +8,7 @@ fits the boxes best would inflate the score.
 A *class* is an output of the model, and a *category* is a class of the ground truth (``truth``).
 ``rows_by_image`` holds one array of detections for each photo of the ground truth. A detection
 *lies on* an object if the IoU of their boxes is at least `MATCH_IOU`, whatever its class is.
+Each such detection is called an *overlap* of its class and of the object's category.
 
 All limits in this module are chosen, not measured.
 """
@@ -32,29 +33,30 @@ from npyolox.validate.evaluate.scoring import MATCH_IOU
 # To save time, the checks look at no more than this many photos, spread evenly over the data set.
 _MAX_SAMPLED_PHOTOS = 300
 
-# Even a poor model gives the right class to this share of its detections that lie on objects.
-# The share is checked only if there are at least the given number of such detections.
+# Even a poor model has the right class in this share of its overlaps.
 _MIN_CORRECT_SHARE = 0.3
-_MIN_DETECTIONS_ON_OBJECTS = 10
+# That share is checked only if there are at least this many overlaps.
+_MIN_OVERLAPS_TO_CHECK_SHARE = 10
 
-# A "coincidence" of a class and a category is a detection of that class which lies on an object of
-# that category. The two clearly belong together if they have at least this many coincidences.
-_MIN_COINCIDENCES = 5
-# Their coincidences must also be this share of those of the class, and of the category.
-_MIN_COINCIDENCE_SHARE = 0.75
+# A class and a category clearly belong together if they have at least this many overlaps.
+_MIN_SYSTEMATIC_OVERLAPS = 5
+# These overlaps must also make up this share of all overlaps of the class, and this share of all
+# overlaps of the category.
+_MIN_SYSTEMATIC_SHARE = 0.75
 
 # The image ids are checked only with at least this many photos, and at least this many detections
 # of the given confidence. With fewer, a weak model cannot be told from wrong ids.
 _MIN_PHOTOS = 5
 _MIN_CONFIDENT_DETECTIONS = 20
 _CONFIDENT_SCORE = 0.5
-# With the right photos, more than this share of the confident detections lie on an object.
-_MIN_SHARE_ON_OBJECTS = 0.25
-# With the right photos, the number of coincidences exceeds that of chance by this factor.
+# The photos count as right if the number of overlaps, of any confidence, divided by the number of
+# confident detections is above this value.
+_MIN_OVERLAPS_PER_CONFIDENT_DETECTION = 0.25
+# They also count as right if there are this many times as many overlaps as chance would give.
 _MIN_GAIN_OVER_CHANCE = 2
 
 
-class _Coincidence(NamedTuple):
+class _Overlap(NamedTuple):
     """A detection that lies on an object: the detected class, and the object's category."""
 
     class_id: int
@@ -107,30 +109,35 @@ def _find_contradiction(
     pairing: ClassPairing,
 ) -> str | None:
     """Describe the most frequent evidence against a pairing, or return ``None`` if it is weak."""
-    coincidences = [
-        _Coincidence(class_id, pairing.scored_as[category_index])
-        for class_id, category_index in _find_coincidences(truth, rows_by_image)
+    overlaps = [
+        _Overlap(class_id, pairing.scored_as[category_index])
+        for class_id, category_index in _find_overlaps(truth, rows_by_image)
     ]
-    wrong_coincidences = [
-        coincidence
-        for coincidence in coincidences
-        if pairing.category_by_class.get(coincidence.class_id) != coincidence.category_index
+    # An unpaired class on an unpaired category is no evidence, because neither is scored.
+    paired_categories = set(pairing.category_by_class.values())
+    scored_overlaps = [
+        overlap
+        for overlap in overlaps
+        if overlap.class_id in pairing.category_by_class
+        or overlap.category_index in paired_categories
     ]
-    correct_count = len(coincidences) - len(wrong_coincidences)
-    are_enough = len(coincidences) >= _MIN_DETECTIONS_ON_OBJECTS
-    are_most_wrong = are_enough and correct_count < _MIN_CORRECT_SHARE * len(coincidences)
+    wrong_overlaps = [
+        overlap
+        for overlap in scored_overlaps
+        if pairing.category_by_class.get(overlap.class_id) != overlap.category_index
+    ]
+    correct_count = len(scored_overlaps) - len(wrong_overlaps)
+    are_enough = len(scored_overlaps) >= _MIN_OVERLAPS_TO_CHECK_SHARE
+    are_too_few_correct = are_enough and correct_count < _MIN_CORRECT_SHARE * len(scored_overlaps)
 
     # A frequent class that is paired correctly can hide two rare classes that are swapped, so each
     # wrong combination of a class and a category is also judged separately.
-    count_by_class = Counter(coincidence.class_id for coincidence in coincidences)
-    count_by_category = Counter(coincidence.category_index for coincidence in coincidences)
-    paired_categories = set(pairing.category_by_class.values())
-    for (class_id, category_index), count in Counter(wrong_coincidences).most_common():
+    count_by_class = Counter(overlap.class_id for overlap in overlaps)
+    count_by_category = Counter(overlap.category_index for overlap in overlaps)
+    for (class_id, category_index), count in Counter(wrong_overlaps).most_common():
         larger_total = max(count_by_class[class_id], count_by_category[category_index])
-        is_systematic = count >= max(_MIN_COINCIDENCES, _MIN_COINCIDENCE_SHARE * larger_total)
-        # An unpaired class on an unpaired category does no harm, because neither is scored.
-        affects_score = class_id in pairing.category_by_class or category_index in paired_categories
-        if are_most_wrong or (is_systematic and affects_score):
+        is_systematic = count >= max(_MIN_SYSTEMATIC_OVERLAPS, _MIN_SYSTEMATIC_SHARE * larger_total)
+        if are_too_few_correct or is_systematic:
             class_name = model_classes.names.get(class_id, class_id)
             category_name = truth.categories[category_index].name
             return (
@@ -149,13 +156,13 @@ def are_on_wrong_photos(truth: Annotations, rows_by_image: list[Array]) -> bool:
     if len(truth.images) < _MIN_PHOTOS or confident_count < _MIN_CONFIDENT_DETECTIONS:
         return False
 
-    coincidence_count = len(_find_coincidences(truth, rows_by_image))
+    overlap_count = len(_find_overlaps(truth, rows_by_image))
     # Giving each photo the detections of the next photo shows how many objects are hit by chance.
     shifted_rows = [*rows_by_image[1:], rows_by_image[0]]
-    chance_count = len(_find_coincidences(truth, shifted_rows))
+    chance_count = len(_find_overlaps(truth, shifted_rows))
     # Adding 1 keeps a single lucky detection from counting as evidence.
-    is_clearly_above_chance = coincidence_count > _MIN_GAIN_OVER_CHANCE * chance_count + 1
-    are_many_on_objects = coincidence_count > _MIN_SHARE_ON_OBJECTS * confident_count
+    is_clearly_above_chance = overlap_count > _MIN_GAIN_OVER_CHANCE * chance_count + 1
+    are_many_on_objects = overlap_count > _MIN_OVERLAPS_PER_CONFIDENT_DETECTION * confident_count
     return not (is_clearly_above_chance or are_many_on_objects)
 
 
@@ -164,11 +171,11 @@ def _sample_image_indices(truth: Annotations) -> range:
     return range(0, image_count, image_count // _MAX_SAMPLED_PHOTOS + 1)
 
 
-def _find_coincidences(truth: Annotations, rows_by_image: Sequence[Array]) -> list[_Coincidence]:
+def _find_overlaps(truth: Annotations, rows_by_image: Sequence[Array]) -> list[_Overlap]:
     """Return an entry for each detection in the sampled photos that lies on an object."""
     # The boxes are sorted by image, so the boxes of each image form one slice.
     box_starts = truth.boxes["image_index"].searchsorted(np.arange(len(truth.images) + 1))
-    coincidences = []
+    overlaps = []
     for image_index in _sample_image_indices(truth):
         boxes = truth.boxes[box_starts[image_index] : box_starts[image_index + 1]]
         rows = rows_by_image[image_index]
@@ -182,5 +189,5 @@ def _find_coincidences(truth: Annotations, rows_by_image: Sequence[Array]) -> li
         for row, ious_with_boxes in zip(best_rows, ious, strict=True):
             if ious_with_boxes.max() >= MATCH_IOU:
                 category_index = boxes["category_index"][ious_with_boxes.argmax()]
-                coincidences.append(_Coincidence(int(row[CLASS_ID_COLUMN]), int(category_index)))
-    return coincidences
+                overlaps.append(_Overlap(int(row[CLASS_ID_COLUMN]), int(category_index)))
+    return overlaps

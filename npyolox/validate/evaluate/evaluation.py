@@ -24,7 +24,7 @@ from npyolox.detections import Detections
 from npyolox.errors import InputError
 from npyolox.io.datasets.annotation_table import Annotations
 from npyolox.io.datasets.class_pairing import ClassMap
-from npyolox.io.datasets.yolo_labels import LongRows
+from npyolox.io.datasets.yolo_labels import LongRowFormat
 from npyolox.io.names import Names
 from npyolox.io.results.form import to_corners
 from npyolox.io.results.rows import BOX_COLUMNS, CLASS_ID_COLUMN, CONFIDENCE_COLUMN
@@ -71,7 +71,7 @@ def evaluate(
     split: str | None = None,
     class_map: ClassMap | None = None,
     ids: IdScheme | None = None,
-    long_rows: LongRows | None = None,
+    long_rows: LongRowFormat | None = None,
 ) -> Evaluation:
     """Measure the COCO average precision of a model, or of its saved results, on a data set.
 
@@ -79,21 +79,23 @@ def evaluate(
         images: A folder of photos, or ``None`` if the data set says where its photos are.
         annotations: The data set: a COCO JSON file, a YOLO ``data.yaml``, or the folder of a COCO,
             YOLO or Pascal VOC data set.
-        scored: The thing to be scored: a `Detector`, or a file or folder of saved results. AP is
-            conventionally measured with ``conf=0.001, iou=0.65``.
+        scored: A `Detector` to run and score, or the path of a file or folder of saved results. AP
+            is conventionally measured with ``conf=0.001, iou=0.65``.
         names: The class names of a results file that has none, in any form that `Detector` takes.
-        classes: Score only these classes, given by their annotated names, or by the model's names
-            or ids.
-        worst: How many of the photos with the most errors to keep.
+            This argument is refused if ``scored`` is a `Detector`, which has its own names.
+        classes: The classes to score, given by their annotated names, or by the model's names or
+            ids. The default is all classes.
+        worst: The number of photos to list in `Evaluation.worst`, which holds the photos with the
+            most errors.
         split: The part of the data set to score. The default is ``val``.
         class_map: The model's class, or list of classes, for each annotated class that the model
             calls something else, as in ``{"pedestrian": "person"}``.
         ids: ``"annotations"`` if COCO results hold the ids of the annotations file, or ``"model"``
             if they hold the photos' stems and the model's class ids. An error asks for this
             argument if the results could be either.
-        long_rows: ``"box"`` if a YOLO row with more than five numbers starts with a box, or
-            ``"polygon"`` if it is an outline. An error asks for this argument if the rows could be
-            either.
+        long_rows: How to read a YOLO row with more than five numbers: ``"box"`` if it starts with
+            a box, or ``"polygon"`` if it is an outline. An error asks for this argument if the rows
+            could be either.
     """
     import_optional("hotcoco", "eval")
     photos = None if images is None else expand_source(os.fspath(images))
@@ -128,11 +130,15 @@ def score_against(
         )
     elif ids:
         raise InputError("--ids applies only to saved --results; leave --ids out")
+    elif names is not None:
+        raise InputError(
+            "names applies only to saved results; pass names when you make the Detector"
+        )
     else:
         predictions = run_detector(detector_or_results, truth, class_map)
 
-    # Several categories may be scored as one, for example if they have the same name. Their boxes
-    # then all get the index of one of them.
+    # Several categories may be scored as one, for example if they have the same name.
+    # `scored_as[i]` is the index of the category that the boxes of category i count towards.
     boxes = truth.boxes.copy()
     boxes["category_index"] = np.take(predictions.pairing.scored_as, boxes["category_index"])
     detections = _stack_detections(predictions)
@@ -320,19 +326,22 @@ def _find_worst_photos(
     return [
         PhotoErrors(
             source=truth.images[image_index].name,
-            hits=_photo_as_detections(hits, image_index, truth, names),
-            missed=_photo_as_detections(missed, image_index, truth, names),
-            false_alarms=_photo_as_detections(false_alarms, image_index, truth, names),
+            hits=_photo_rows_to_detections(hits, image_index, truth, names),
+            missed=_photo_rows_to_detections(missed, image_index, truth, names),
+            false_alarms=_photo_rows_to_detections(false_alarms, image_index, truth, names),
         )
         for image_index in most_errors_first[:max_photos]
         if error_counts[image_index] > 0
     ]
 
 
-def _photo_as_detections(
+def _photo_rows_to_detections(
     table: Array, image_index: int, truth: Annotations, names: tuple[str, ...]
 ) -> Detections:
-    """Return one photo's rows of a table. Annotated boxes get NaN as their confidence."""
+    """Convert the rows of a table that belong to one photo into `Detections`.
+
+    Annotated boxes get NaN as their confidence.
+    """
     rows = table[table["image_index"] == image_index]
     are_detections = table.dtype == scoring.DETECTION_DTYPE
     confidences = rows["confidence"] if are_detections else np.full(len(rows), np.nan)

@@ -23,7 +23,7 @@ from npyolox.io.datasets.splits import (
 from npyolox.io.datasets.voc_dataset import find_xml_folder, read_voc_dataset
 from npyolox.io.datasets.yolo_config import CONFIG_SUFFIXES, find_config_file
 from npyolox.io.datasets.yolo_dataset import read_yolo_dataset
-from npyolox.io.datasets.yolo_labels import LongRows, holds_labels
+from npyolox.io.datasets.yolo_labels import LongRowFormat, holds_labels
 from npyolox.io.results.run_files import RunFiles, check_finished
 from npyolox.photos.images import read_image_shape
 from npyolox.validate.evaluate.prelabels import describe_prelabels
@@ -39,7 +39,7 @@ def read_ground_truth(
     dataset: PathLike,
     photos: list[str] | None,
     split: str | None = None,
-    long_rows: LongRows | None = None,
+    long_row_format: LongRowFormat | None = None,
 ) -> Annotations:
     """Return the annotations to score, in which every image has its photo's path and shape.
 
@@ -47,15 +47,15 @@ def read_ground_truth(
         dataset: The data set's file or folder.
         photos: The photos that the user gave, or ``None`` to take them from the data set.
         split: The part of the data set that the user asked for, such as ``test``.
-        long_rows: What a YOLO row with more than five numbers is, if the user has said so.
+        long_row_format: How to read a YOLO row with more than five numbers, if the user said so.
     """
-    if long_rows not in (None, "box", "polygon"):
-        raise InputError(f"long_rows must be 'box' or 'polygon', got {long_rows!r}")
+    if long_row_format not in (None, "box", "polygon"):
+        raise InputError(f"long_rows must be 'box' or 'polygon', got {long_row_format!r}")
     path = Path(dataset)
     if path.is_dir():
-        truth = _read_folder(path, photos, split, long_rows)
+        truth = _read_folder(path, photos, split, long_row_format)
     else:
-        truth = _read_file(path, photos, split, long_rows)
+        truth = _read_file(path, photos, split, long_row_format)
     if len(truth.boxes) == 0:
         raise InputError(f"{path}: the data set has no annotated boxes in these photos")
 
@@ -75,14 +75,14 @@ def read_ground_truth(
 
 
 def _read_file(
-    path: Path, photos: list[str] | None, split: str | None, long_rows: LongRows | None
+    path: Path, photos: list[str] | None, split: str | None, long_row_format: LongRowFormat | None
 ) -> Annotations:
     suffix = path.suffix.lower()
     if suffix in CONFIG_SUFFIXES:
         was_written_by_detect = bool(RunFiles.all_in(path.parent))
         if was_written_by_detect:  # An interrupted run has labelled only some of the photos.
             check_finished(path.parent)
-        return read_yolo_dataset(path, photos, split, long_rows)
+        return read_yolo_dataset(path, photos, split, long_row_format)
     if path.is_file() and suffix in (".xml", ".txt", ".names"):
         raise InputError(
             f"{path} is only a part of a data set; give the data set's folder or its data.yaml, "
@@ -92,7 +92,7 @@ def _read_file(
 
 
 def _read_folder(
-    folder: Path, photos: list[str] | None, split: str | None, long_rows: LongRows | None
+    folder: Path, photos: list[str] | None, split: str | None, long_row_format: LongRowFormat | None
 ) -> Annotations:
     """Recognise the data set in a folder by the files that the folder holds."""
     check_finished(folder)  # `npyolox detect` may still be writing a data set into the folder.
@@ -105,7 +105,7 @@ def _read_folder(
             f"{folder} holds two data sets; name its {coco_files[0].name} or {config_file.name}"
         )
     if config_file:
-        return read_yolo_dataset(config_file, photos, split, long_rows)
+        return read_yolo_dataset(config_file, photos, split, long_row_format)
     if coco_files:
         return _read_coco_without_splits(coco_files, photos, split)
 
@@ -125,8 +125,8 @@ def _read_folder(
             )
         return read_voc_dataset(xml_folder, photos, split)
 
-    truth_of_subfolder = _read_split_subfolder(folder, photos, split, long_rows)
-    return truth_of_subfolder or read_yolo_dataset(folder, photos, split, long_rows)
+    truth_of_subfolder = _read_split_subfolder(folder, photos, split, long_row_format)
+    return truth_of_subfolder or read_yolo_dataset(folder, photos, split, long_row_format)
 
 
 def _read_coco_without_splits(
@@ -160,7 +160,7 @@ def _has_yolo_labels(folder: Path) -> bool:
 
 
 def _read_split_subfolder(
-    folder: Path, photos: list[str] | None, split: str | None, long_rows: LongRows | None
+    folder: Path, photos: list[str] | None, split: str | None, long_row_format: LongRowFormat | None
 ) -> Annotations | None:
     """Read one split of a data set that has a folder for each split, as Roboflow's do.
 
@@ -184,7 +184,7 @@ def _read_split_subfolder(
         if split_and_photos is None:
             return None
         chosen_split, chosen_photos = split_and_photos
-    truth = _read_folder(folder / chosen_split, chosen_photos, None, long_rows)
+    truth = _read_folder(folder / chosen_split, chosen_photos, None, long_row_format)
     truth.split = chosen_split
     return truth
 

@@ -33,8 +33,9 @@ class Predictions(NamedTuple):
             confidence and class id.
         model_classes: The names and the number of the model's classes.
         pairing: The category that each class belongs to.
-        searched_classes: The ids of the classes that the model looked for. This is ``None`` for a
-            results file that does not list the model's classes.
+        searched_classes: The ids of the classes that the model looked for. This is ``None`` if
+            the model may have more classes than its detections show, as with a results file that
+            does not list the model's classes.
         notes: Sentences for the user about the results.
     """
 
@@ -60,21 +61,27 @@ def run_detector(detector: Detector, truth: Annotations, class_map: ClassMap | N
         confidences = detections.confidence.astype(float).round(_CONFIDENCE_DECIMALS)
         rows_by_image.append(np.column_stack([boxes, confidences, detections.class_id]))
 
-    if not class_count:  # A model with built-in NMS does not show its number of classes.
-        class_count = _count_classes(rows_by_image, truth)
+    selected_classes = detector.pipeline.classes
+    is_class_count_hidden = not class_count  # A model's built-in NMS can hide that number.
+    class_count = class_count or _count_classes(rows_by_image, selected_classes or (), truth)
     model_classes = ModelClasses(dict(enumerate(names)), class_count)
     pairing = pair_classes(model_classes, truth, class_map)
     if pairing.is_by_order:
         check_class_pairing(truth, rows_by_image, model_classes, pairing)
-    searched_classes = detector.pipeline.classes or range(class_count)
+    searched_classes: Iterable[int] | None = selected_classes or range(class_count)
+    if is_class_count_hidden and pairing.is_by_order and not selected_classes:
+        # The categories after the highest detected class may be classes that the model has missed.
+        searched_classes = None
     return Predictions(rows_by_image, model_classes, pairing, searched_classes, notes=[])
 
 
-def _count_classes(rows_by_image: Sequence[Array], truth: Annotations) -> int:
-    """Return the highest detected class id plus 1, as the number of the model's classes.
+def _count_classes(
+    rows_by_image: Sequence[Array], selected_classes: Iterable[int], truth: Annotations
+) -> int:
+    """Return the highest detected or selected class id plus 1, as the model's number of classes.
 
     Without any detections the AP is 0 whatever the classes are. The number of categories is then
     returned, so that the pairing succeeds.
     """
     highest_ids = [rows[:, CLASS_ID_COLUMN].max() for rows in rows_by_image if len(rows)]
-    return int(max(highest_ids)) + 1 if highest_ids else len(truth.categories)
+    return int(max([*highest_ids, *selected_classes])) + 1 if highest_ids else len(truth.categories)

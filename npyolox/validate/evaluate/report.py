@@ -36,20 +36,25 @@ class Evaluation:
         label_format: ``COCO``, ``YOLO`` or ``Pascal VOC``.
         split: The part of the data set that was scored, such as ``val``, if it has such parts.
         class_pairing: How the model's classes were paired with the annotated classes, in words.
-        images, boxes: How many photos and annotated objects were scored.
+        images: The number of photos that were scored.
+        boxes: The number of annotated objects that the model had to find.
         overall: The means over all classes: ``AP``, ``AP50``, ``AP75``, ``AP_small``,
             ``AP_medium`` and ``AP_large``. ``None`` means that no such object was scored.
-        per_class: The AP of each annotated class, or ``None`` if the class was not scored.
+        per_class: A dict from each annotated class's name to its AP, or to ``None`` if the class
+            was not scored.
         notes: Sentences that say what was left out, and what may distort the result.
         best: The confidence threshold with the best F1 score over all classes. Its fields are
             ``conf``, ``precision``, ``recall``, ``f1`` and ``instances``.
-        classes: The best confidence threshold of each scored class, with the fields of ``best``.
-        worst: The photos with the most errors at ``best.conf``. Each has the fields ``source``,
-            ``hits``, ``missed`` and ``false_alarms``.
+        classes: A dict from each scored class's name to the confidence threshold with the best F1
+            score for that class. Each threshold has the same fields as ``best``.
+        worst: A list of the photos with the most errors at ``best.conf``. Each entry has the fields
+            ``source``, ``hits``, ``missed`` and ``false_alarms``.
         curves: For each class, the precision at IoU 0.5 for 101 recalls from 0 to 1.
         confusion: The confusion matrix at ``best.conf``, with a row for each annotated class and a
             column for each detected class, in the order of ``classes``. An extra last row counts
-            the false alarms, and an extra last column counts the missed objects.
+            the false alarms, and an extra last column counts the missed objects. A class without
+            annotated objects has no column, so its false alarms are not in the matrix, although
+            they lower ``best.precision``.
     """
 
     labels: str
@@ -57,13 +62,13 @@ class Evaluation:
     split: str | None
     class_pairing: str
     images: int
-    boxes: int
+    boxes: int  # This is the number of annotated objects.
     overall: dict[str, float | None]
     per_class: dict[str, float | None]  # This maps each class name to its AP.
     notes: list[str]
-    best: Threshold
+    best: Threshold  # This is the best threshold for all classes together.
     classes: dict[str, Threshold]  # This maps each class name to its best threshold.
-    worst: list[PhotoErrors] = field(repr=False)
+    worst: list[PhotoErrors] = field(repr=False)  # These are the photos with the most errors.
     curves: dict[str, Array] = field(repr=False)
     confusion: Array = field(repr=False)
 

@@ -11,13 +11,14 @@ most likely first. There can be two, because some files of names can be read in 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from npyolox._base.arrays import Array
+from npyolox._base.files import file_digest
 from npyolox.conventions.class_names import COCO_NAMES, MAX_CLASSES
 from npyolox.errors import InputError
 from npyolox.io.datasets.annotation_table import Annotations
@@ -25,7 +26,7 @@ from npyolox.io.datasets.class_pairing import ClassMap, ModelClasses, pair_class
 from npyolox.io.names import NameLists, Names, read_name_lists
 from npyolox.io.pairing import pair_names
 from npyolox.io.results.coco import CocoIds
-from npyolox.io.results.readers import Results, read_results
+from npyolox.io.results.readers import Results, is_different_file, read_results
 from npyolox.io.results.rows import BOX_COLUMNS, CLASS_ID_COLUMN, CONFIDENCE_COLUMN, ROW_LENGTH
 from npyolox.io.results.run_files import SHARD_TAG, RunFiles, complete_json_lines
 from npyolox.validate.evaluate import coco_results
@@ -91,9 +92,11 @@ def read_saved_results(
         photos = given_photos
 
     if results.format == "coco":
-        if runs and id_scheme is None:  # The run recorded whether it was given --annotations.
-            id_scheme = "annotations" if run_settings.get("annotations") else "model"
-        result_rows = _match_coco_results(results, truth, photos, name_lists, id_scheme, runs)
+        if runs and id_scheme is None:
+            id_scheme = _recorded_id_scheme(run_settings)
+        result_rows = _match_coco_results(
+            results, truth, photos, name_lists, class_map, id_scheme, runs
+        )
     elif id_scheme:
         raise InputError(f"--ids applies to COCO results, which {path} is not; leave --ids out")
     else:
@@ -130,7 +133,8 @@ def _match_results_by_path(
         results.rows[only_photo] = results.rows.pop(None)
         key_by_photo = {only_photo: only_photo}
     rows_by_image = _collect_rows(results, truth, key_by_photo)
-    notes = _check_all_photos_were_processed(results, truth, key_by_photo, runs)
+    notes = _check_for_joined_runs(results, truth, rows_by_image)
+    notes += _check_all_photos_were_processed(results, truth, key_by_photo, runs)
     model_classes = _infer_model_classes(results, truth, rows_by_image, name_lists)
     return _ResultRows(rows_by_image, model_classes, bool(name_lists), notes)
 
@@ -140,6 +144,7 @@ def _match_coco_results(
     truth: Annotations,
     photos: list[str],
     name_lists: NameLists,
+    class_map: ClassMap | None,
     id_scheme: IdScheme | None,
     runs: list[RunFiles],
 ) -> _ResultRows:
@@ -147,8 +152,12 @@ def _match_coco_results(
     id_scheme = id_scheme or coco_results.infer_id_scheme(results, truth, photos)
     key_by_photo = coco_results.find_image_ids(results, truth, photos, id_scheme)
     rows_by_image = _collect_rows(results, truth, key_by_photo)
-    notes = _check_all_photos_were_processed(results, truth, key_by_photo, runs)
-    if are_on_wrong_photos(truth, rows_by_image):
+    notes = _check_for_joined_runs(results, truth, rows_by_image)
+    notes += _check_all_photos_were_processed(results, truth, key_by_photo, runs)
+    # Boxes that miss the objects come either from wrong image ids or from a very poor model.
+    if are_on_wrong_photos(truth, rows_by_image) and not _do_runs_confirm_image_ids(
+        runs, truth, id_scheme
+    ):
         raise InputError(
             f"{results.path}: its boxes do not lie on the objects of the photos that its image "
             f"ids name; {ID_REMEDY}"
@@ -156,25 +165,72 @@ def _match_coco_results(
 
     model_names = name_lists[0] if name_lists else None
     if id_scheme == "annotations":
-        rows_by_image, has_model_ids = coco_results.convert_annotation_ids(
-            rows_by_image, truth, model_names, results.path
+        rows_by_image, has_model_class_ids = coco_results.convert_annotation_ids(
+            rows_by_image, truth, model_names, class_map, results.path
         )
-        names = model_names if has_model_ids and model_names else truth.category_names
+        names = model_names if has_model_class_ids and model_names else truth.category_names
         model_classes = ModelClasses(dict(enumerate(names)), len(names))
-        return _ResultRows(rows_by_image, model_classes, has_model_ids, notes)
+        return _ResultRows(rows_by_image, model_classes, has_model_class_ids, notes)
 
     # In the "model" scheme, a model with 80 classes writes COCO's category ids, and any other model
-    # writes its class ids. Names are needed to tell which it was. A run folder is enough too: a run
-    # of an 80-class model records names, so a run without names has class ids.
-    if model_names is None and not runs and results.rows:
+    # writes its class ids. The model's names or the run's journal must show which the file has.
+    class_count = None
+    if model_names:
+        class_count = len(model_names)
+    elif runs:
+        class_count = len(COCO_NAMES) if _did_runs_write_coco_ids(runs, results) else None
+    elif results.rows:
         raise InputError(
             f"{results.path}: its category ids are a model's, and the file does not name that "
             "model's classes; give --names or --model"
         )
-    class_count = len(model_names) if model_names else None
     rows_by_image = coco_results.convert_model_ids(rows_by_image, class_count, results.path)
     model_classes = _infer_model_classes(results, truth, rows_by_image, name_lists)
     return _ResultRows(rows_by_image, model_classes, bool(name_lists), notes)
+
+
+def _recorded_id_scheme(run_settings: dict[str, Any]) -> IdScheme:
+    """Return the id scheme of a run's COCO results, which depends on its ``--annotations``."""
+    return "annotations" if run_settings.get("annotations") else "model"
+
+
+def _do_runs_confirm_image_ids(
+    runs: list[RunFiles], truth: Annotations, id_scheme: IdScheme
+) -> bool:
+    """Return whether the run's records show that its image ids name the scored photos."""
+    if not runs:
+        return False
+    run_settings = runs[0].read_manifest()["settings"]
+    if id_scheme != _recorded_id_scheme(run_settings):
+        return False
+    if id_scheme == "annotations":  # The run recorded the hash of the file that it took ids from.
+        return [run_settings["annotations"]] == [file_digest(file) for file in truth.label_files]
+    photos = [image.name for image in truth.images]
+    source_by_photo = pair_names(photos, _list_processed_photos(runs))
+    return all(
+        photo in source_by_photo and not is_different_file(source_by_photo[photo], photo)
+        for photo in photos
+    )
+
+
+def _did_runs_write_coco_ids(runs: list[RunFiles], results: Results) -> bool:
+    """Return whether a run's COCO results hold COCO's category ids instead of class ids.
+
+    The run's journal has the same detections with their class ids. COCO's category id for a class
+    is always greater than the class id, so it is enough to compare the highest id of each.
+    """
+    class_ids = [
+        detection["class_id"]
+        for record in _read_journals(runs)
+        for detection in record["detections"]
+    ]
+    if not class_ids and any(len(rows) for rows in results.rows.values()):
+        raise InputError(
+            f"{results.path}: its run's journal is missing, so the meaning of its category ids is "
+            "unknown; give --names or --model"
+        )
+    category_ids = [rows[:, CLASS_ID_COLUMN].max(initial=0) for rows in results.rows.values()]
+    return bool(max(category_ids, default=0) > max(class_ids, default=0))
 
 
 def _infer_model_classes(
@@ -232,7 +288,7 @@ def _collect_rows(
 ) -> list[Array]:
     """Return the rows of each scored photo, with boxes in pixels.
 
-    Rows are refused if they are for a photo of another size, are not finite, or are all repeated.
+    Rows are refused if they are for a photo of another size, or are not finite.
     """
     rows_by_image = []
     for image in truth.images:
@@ -251,22 +307,48 @@ def _collect_rows(
         if results.format == "yolo":  # These boxes are fractions of the photo.
             rows = rows.copy()
             rows[:, BOX_COLUMNS] = results.detections(key, image.shape, _NO_COCO_IDS).xyxy
-        if _has_every_row_twice(rows):
-            raise InputError(
-                f"{results.path}: it has every box of {image.name} twice; were two runs joined?"
-            )
         rows_by_image.append(rows)
     return rows_by_image
 
 
-def _has_every_row_twice(rows: Array) -> bool:
+def _check_for_joined_runs(
+    results: Results, truth: Annotations, rows_by_image: list[Array]
+) -> list[str]:
+    """Refuse results that hold the rows of a photo more than once, and return any notes.
+
+    A model can itself return one box twice. A photo with only one distinct box is therefore no
+    evidence of joined runs, unless the rows of all other photos are repeated too.
+    """
+    repeated_rows_by_photo = {
+        image.name: rows
+        for image, rows in zip(truth.images, rows_by_image, strict=True)
+        if _is_every_row_repeated(rows)
+    }
+    if not repeated_rows_by_photo:
+        return []
+    photos_with_rows_count = sum(len(rows) > 0 for rows in rows_by_image)
+    are_all_photos_repeated = len(repeated_rows_by_photo) == photos_with_rows_count
+    for photo, rows in repeated_rows_by_photo.items():
+        has_several_distinct_rows = (rows != rows[0]).any()
+        if has_several_distinct_rows or are_all_photos_repeated:
+            raise InputError(
+                f"{results.path}: it has every box of {photo} twice; were two runs joined?"
+            )
+    return [
+        f"{len(repeated_rows_by_photo)} photo(s), such as {min(repeated_rows_by_photo)}, have one "
+        "box more than once in the results. The copies are scored as further detections."
+    ]
+
+
+def _is_every_row_repeated(rows: Array) -> bool:
     if len(rows) == 0:
         return False
     # Comparing whole rows is slow, so it is done only if the confidences repeat as well.
     distinct_confidence_count = len(set(rows[:, CONFIDENCE_COLUMN].tolist()))
     if 2 * distinct_confidence_count > len(rows):
         return False
-    return 2 * len(np.unique(rows, axis=0)) <= len(rows)
+    _, copy_counts = np.unique(rows, axis=0, return_counts=True)
+    return bool((copy_counts > 1).all())
 
 
 def _check_all_photos_were_processed(
@@ -306,18 +388,22 @@ def _check_all_photos_were_processed(
 
 def _list_processed_photos(runs: list[RunFiles]) -> list[str]:
     """Return every photo that the runs processed, including those in which nothing was found."""
-    photos = []
+    return [record["source"] for record in _read_journals(runs)]
+
+
+def _read_journals(runs: list[RunFiles]) -> Iterator[dict[str, Any]]:
+    """Yield the record of each processed photo, from the file that a run keeps for resuming."""
     for run in runs:
         journal = run.finished_journal(run.read_manifest()["settings"]["format"])
-        photos += [record["source"] for _, record in complete_json_lines(journal)]
-    return photos
+        yield from (record for _, record in complete_json_lines(journal))
 
 
 def _refuse_incomplete_results(path: Path) -> None:
     """Refuse an unfinished run, a single shard, and a data set that a run wrote."""
-    # A run keeps its results in a journal, detections.partial.jsonl, until it has finished.
-    has_journal = any(run.journal.exists() for run in _find_runs(path))
-    if has_journal or path.name.endswith(".partial.jsonl"):
+    # A run writes its results to a journal. That file is called detections.partial.jsonl while the
+    # run is in progress, and gets another name when the run finishes.
+    is_run_unfinished = any(run.journal.exists() for run in _find_runs(path))
+    if is_run_unfinished or path.name.endswith(".partial.jsonl"):
         raise InputError(f"{path}: its run is unfinished; complete it with --resume")
     if not path.is_file():
         return

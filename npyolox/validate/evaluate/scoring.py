@@ -131,9 +131,9 @@ def match_detections(
             HIT if status == "tp" else FALSE_ALARM for status in status_by_detection_id.values()
         ]
         detection_id_by_box_id = diagnostics["gt_match"]
-        found_boxes = np.fromiter(detection_id_by_box_id, np.intp) - 1
-        finding_detections = np.fromiter(detection_id_by_box_id.values(), np.intp) - 1
-        found_confidences[box_slice.start + found_boxes] = batch["confidence"][finding_detections]
+        matched_boxes = np.fromiter(detection_id_by_box_id, np.intp) - 1
+        matched_detections = np.fromiter(detection_id_by_box_id.values(), np.intp) - 1
+        found_confidences[box_slice.start + matched_boxes] = batch["confidence"][matched_detections]
     return Matches(outcomes, found_confidences)
 
 
@@ -141,7 +141,8 @@ def count_confusions(boxes: Array, detections: Array, category_count: int) -> Ar
     """Return the confusion matrix of the first ``category_count`` categories.
 
     It has a row for each annotated category, and a column for each detected category. An extra last
-    row counts the false alarms, and an extra last column counts the missed objects.
+    row counts the false alarms, and an extra last column counts the missed objects. Boxes and
+    detections of any later category are left out.
     """
     counted_boxes = boxes[(boxes["category_index"] < category_count) & ~boxes["is_difficult"]]
     counted_detections = detections[detections["category_index"] < category_count]
