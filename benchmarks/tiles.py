@@ -39,7 +39,7 @@ MOSAIC_WIDTH = 6000
 MOSAIC_HEIGHT = 4000
 MOSAIC_BACKGROUND = (114, 114, 114)  # the grey with which YOLOX pads its input
 SAHI_TILE_SIZE = 416  # the model's input size
-SAHI_AROUND_DETECTOR = "sahi around `Detector`"
+SAHI_AROUND_DETECTOR_ROW_LABEL = "sahi around `Detector`"
 
 
 class Variant(NamedTuple):
@@ -84,7 +84,7 @@ def run_suite() -> list[Table]:
     has_sahi = find_spec("sahi") is not None
     if has_sahi:
         # sahi only cuts the tiles and merges the results, so it is given a detector to run on them.
-        detectors[SAHI_AROUND_DETECTOR] = wrap_in_sahi(detectors["no tiles"])
+        detectors[SAHI_AROUND_DETECTOR_ROW_LABEL] = wrap_in_sahi(detectors["no tiles"])
         detectors["sahi around Megvii's demo code"] = wrap_in_sahi(make_megvii_detector())
 
     mosaic_paths = sorted(str(path) for path in tuning_set.folder.iterdir())
@@ -93,14 +93,13 @@ def run_suite() -> list[Table]:
     header = ("Nano on 24 megapixels", "AP", "AP, held out", "Seconds", "Against sahi", "Peak MB")
     table = Table("Tiles", header)
     for name, detect in detectors.items():
+        sahi_milliseconds = milliseconds_by_name.get(SAHI_AROUND_DETECTOR_ROW_LABEL)
         table.add_row(
             name,
             f"{measure_average_precision(detect, tuning_set):.1f}",
             f"{measure_average_precision(detect, held_out_set):.1f}",
             milliseconds_by_name[name] / 1000,
-            f"{milliseconds_by_name[SAHI_AROUND_DETECTOR] / milliseconds_by_name[name]:.2f}x"
-            if has_sahi
-            else "",
+            f"{sahi_milliseconds / milliseconds_by_name[name]:.2f}x" if has_sahi else "",
             measure_peak_megabytes(variants[name], mosaic_paths[0]) if name in variants else "",
         )
     return [table]

@@ -76,7 +76,7 @@ PRESETS = NamedConventions(
 
 # The default preset for a model that already runs NMS inside its graph. npyolox's own NMS would be
 # a second NMS on the same boxes, so this preset turns it off: no IoU is above 1.
-NO_SECOND_NMS = Preset(iou=1, clip="edge")
+PRESET_WITHOUT_NMS = Preset(iou=1, clip="edge")
 
 
 def get_preset(
@@ -90,7 +90,7 @@ def get_preset(
 
     Each of ``conf``, ``iou`` and ``agnostic`` that is not None replaces the preset's value.
     """
-    is_nms_disabled = preset is None and default.iou == 1  # as with NO_SECOND_NMS as the default
+    is_nms_disabled = preset is None and default.iou == 1  # as in PRESET_WITHOUT_NMS
     if is_nms_disabled and agnostic and iou is None:
         # The user asked for class-agnostic NMS, but an IoU threshold of 1 would suppress nothing.
         # Use the default value of the field `Preset.iou` instead.

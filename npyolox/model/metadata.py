@@ -18,7 +18,7 @@ from typing import Any
 
 from npyolox._base.arrays import as_shape
 from npyolox.conventions.layouts import LAYOUTS
-from npyolox.conventions.presets import NO_SECOND_NMS, PRESETS
+from npyolox.conventions.presets import PRESET_WITHOUT_NMS, PRESETS
 from npyolox.conventions.recipes import RECIPES
 from npyolox.errors import InputError, ModelError
 from npyolox.model.facts import Origin, Provenance
@@ -61,7 +61,7 @@ def info_from_metadata(metadata: Mapping[str, str]) -> ModelInfo | None:
         if layout.columns:
             # The outputs are a table of detections, so the graph has already run NMS. This preset
             # keeps npyolox from suppressing boxes a second time.
-            preset = NO_SECOND_NMS
+            preset = PRESET_WITHOUT_NMS
         else:
             preset = PRESETS.resolve(record.get("preset", "default"))
         return ModelInfo(

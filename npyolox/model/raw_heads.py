@@ -37,20 +37,20 @@ class HeadLayer(NamedTuple):
     Attributes:
         output_name: The name of the tensor that the layer outputs.
         input_name: The name of the feature map that the layer reads.
-        blank_output: The layer's ``[1, channels, h, w]`` output for an input of zeros.
+        output_for_zero_input: The layer's ``[1, channels, h, w]`` output for an input of zeros.
     """
 
     output_name: str
     input_name: str
-    blank_output: Array
+    output_for_zero_input: Array
 
     @property
     def num_channels(self) -> int:
-        return int(self.blank_output.shape[1])
+        return int(self.output_for_zero_input.shape[1])
 
     @property
     def map_shape(self) -> Shape:
-        return self.blank_output.shape[2], self.blank_output.shape[3]
+        return self.output_for_zero_input.shape[2], self.output_for_zero_input.shape[3]
 
 
 class RawHeads(NamedTuple):
@@ -68,10 +68,11 @@ class RawHeads(NamedTuple):
     strides: tuple[int, ...]
 
     @property
-    def blank_outputs(self) -> list[Array]:
+    def outputs_for_zero_input(self) -> list[Array]:
         """The ``[1, 5+C, h, w]`` map of each level for an input of zeros."""
         return [
-            np.concatenate([layer.blank_output for layer in level], axis=1) for level in self.levels
+            np.concatenate([layer.output_for_zero_input for layer in level], axis=1)
+            for level in self.levels
         ]
 
     @property

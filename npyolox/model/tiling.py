@@ -64,6 +64,7 @@ class Tile(NamedTuple):
         input_shape: The (height, width) of the model input that the rectangle is resized to.
         min_object_size: Only boxes with a longer side of at least this many photo pixels are kept
             from this tile. A finer set finds the smaller objects. The value is 0 in the finest set.
+        is_in_finest_set: Whether the tile belongs to the first set, which has the smallest tiles.
     """
 
     left: int
@@ -72,15 +73,12 @@ class Tile(NamedTuple):
     bottom: int
     input_shape: Shape
     min_object_size: float
+    is_in_finest_set: bool
 
     @property
     def xyxy(self) -> tuple[int, int, int, int]:
         """The four edges as a box."""
         return self.left, self.top, self.right, self.bottom
-
-    @property
-    def is_in_finest_set(self) -> bool:
-        return self.min_object_size == 0
 
     @property
     def scale(self) -> float:
@@ -160,6 +158,7 @@ class Tiling:
             yield whole_photo_tile._replace(
                 input_shape=round_up_to_stride(usual_shape, self.largest_stride),
                 min_object_size=scale * self.usual_input_side * _LARGE_OBJECT_FRACTION,
+                is_in_finest_set=False,
             )
 
     def _next_scale(self, image_shape: Shape, scale: float) -> float:
@@ -178,13 +177,16 @@ class Tiling:
         """Return the tiles of one set, row by row."""
         rows = self._spans(image_shape[0], self.tile_shape[0], scale)
         columns = self._spans(image_shape[1], self.tile_shape[1], scale)
+        is_finest_set = scale == 1
         tiles = []
         for (top, bottom), (left, right) in itertools.product(rows, columns):
             scaled_shape = (math.ceil((bottom - top) / scale), math.ceil((right - left) / scale))
             input_shape = self.fixed_input_shape or round_up_to_stride(
                 scaled_shape, self.largest_stride
             )
-            tiles.append(Tile(left, top, right, bottom, input_shape, min_object_size))
+            tiles.append(
+                Tile(left, top, right, bottom, input_shape, min_object_size, is_finest_set)
+            )
         return tiles
 
     def _spans(

@@ -31,7 +31,7 @@ from npyolox.conventions.class_names import (
     resolve_class_names,
 )
 from npyolox.conventions.layouts import LAYOUTS, Layout
-from npyolox.conventions.presets import NO_SECOND_NMS, PRESETS, Preset, clip_inset, get_preset
+from npyolox.conventions.presets import PRESET_WITHOUT_NMS, PRESETS, Preset, clip_inset, get_preset
 from npyolox.detections import Detections
 from npyolox.errors import InputError
 from npyolox.ops.boxes import clip_boxes
@@ -87,7 +87,7 @@ def postprocess(
     heads = _view_outputs(outputs, input_shape, layout)
     has_built_in_nms = heads.layout.arrangement == "final"
     # A model with built-in NMS has already run NMS once, so by default no second NMS runs here.
-    default_preset = NO_SECOND_NMS if has_built_in_nms else PRESETS["default"]
+    default_preset = PRESET_WITHOUT_NMS if has_built_in_nms else PRESETS["default"]
     general_conf = default_threshold(conf)  # for the classes that have no threshold of their own
     preset = get_preset(preset, general_conf, iou, agnostic, default_preset)
     heads = tap("heads", heads)

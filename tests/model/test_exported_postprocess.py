@@ -12,6 +12,7 @@ and a preset is a set of post-processing rules.
 """
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from exports import Export
@@ -93,6 +94,17 @@ def test_prepare_removes_the_nms_and_keeps_the_detections(exporter, scene, tmp_p
     exported_count = len(Detector(exported_path, conf=1e-4)(scene.image))
     prepared_count = len(Detector(prepared_path, conf=1e-4)(scene.image))
     assert exported_count < prepared_count
+
+
+def test_an_omitted_nms_input_does_not_shift_the_later_settings(tmp_path):
+    path = save_export(NMS_EXPORTS["ti"], tmp_path)
+    model = onnx.load(path)
+    (nms_node,) = [node for node in model.graph.node if node.op_type == "NonMaxSuppression"]
+    nms_node.input[3] = ""  # This omits the IoU threshold, which comes before the score threshold.
+    onnx.save(model, tmp_path / "omitted.onnx")
+    prepare(Detector(tmp_path / "omitted.onnx", recipe="megvii"), tmp_path / "prepared.onnx")
+    # The prepared model stores the rules of the removed NMS. ONNX's default IoU threshold is 0.
+    assert Detector(tmp_path / "prepared.onnx").info.preset.iou == 0
 
 
 def test_the_commands_accept_a_model_with_nms(real_data, coco_photos, cli):

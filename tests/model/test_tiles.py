@@ -179,3 +179,11 @@ def test_the_command_suggests_tiles_for_a_large_photo(cli):
     # A job that was started with tiles cannot be resumed without them.
     cli(*command, "--tile", "-o", "out")
     assert cli(*command, "-o", "out", "--resume").refused("tiles")
+
+
+def test_coarse_tiles_are_not_in_the_finest_set_even_without_overlap():
+    tiling = Tiling.from_options(
+        None, overlap=0, input_shape=(256, 256), has_dynamic_size=False, largest_stride=32
+    )
+    is_in_finest_set = [tile.is_in_finest_set for tile in tiling.tiles((512, 512))]
+    assert is_in_finest_set == [True, True, True, True, False]

@@ -20,8 +20,8 @@ SCORES = slice(4, None)  # the objectness and the classes
 NUM_CHANNELS = 8
 
 # A row from npyolox.non_max_suppression holds the box, the objectness, and then these two columns.
-NMS_CLASS_PROBABILITY = 5
-NMS_CLASS_ID = 6
+NMS_CLASS_PROBABILITY_COLUMN = 5
+NMS_CLASS_ID_COLUMN = 6
 
 
 def make_anchor(tx=0.5, ty=0.5, tw=0, th=0, objectness=9, classes=(9, -9, -9)):

@@ -19,8 +19,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from planted_outputs import (
     BOX,
-    NMS_CLASS_ID,
-    NMS_CLASS_PROBABILITY,
+    NMS_CLASS_ID_COLUMN,
+    NMS_CLASS_PROBABILITY_COLUMN,
     OBJECTNESS,
     in_both_layouts,
     make_anchor,
@@ -81,10 +81,10 @@ def test_the_classic_preset_equals_decode_outputs_and_non_max_suppression(random
 
     for detections, table in zip(results, tables, strict=True):
         boxes_in_pixels = table[:, BOX] * (width, height, width, height)
-        scores = table[:, OBJECTNESS] * table[:, NMS_CLASS_PROBABILITY]
+        scores = table[:, OBJECTNESS] * table[:, NMS_CLASS_PROBABILITY_COLUMN]
         np.testing.assert_allclose(boxes_in_pixels, detections.xyxy, atol=1e-3)
         np.testing.assert_array_equal(scores, detections.confidence)
-        np.testing.assert_array_equal(table[:, NMS_CLASS_ID], detections.class_id)
+        np.testing.assert_array_equal(table[:, NMS_CLASS_ID_COLUMN], detections.class_id)
 
 
 @given(heads(max_batch=5), st.sampled_from(list(PRESETS)), st.sampled_from([None, 0, 3]))

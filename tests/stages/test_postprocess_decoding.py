@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from planted_outputs import (
     BOX,
-    NMS_CLASS_ID,
+    NMS_CLASS_ID_COLUMN,
     OBJECTNESS,
     in_both_layouts,
     make_anchor,
@@ -149,7 +149,7 @@ def test_the_lowest_class_id_is_chosen_when_probabilities_are_equal():
     # In float32, the sigmoid of each of these logits is exactly 1.
     maps = make_maps((64, 64), {0: make_anchor(classes=(17, 18, 20))})
     (table,) = non_max_suppression(decode_outputs(maps, 64))
-    assert table[:, NMS_CLASS_ID].tolist() == [0]
+    assert table[:, NMS_CLASS_ID_COLUMN].tolist() == [0]
     for outputs in (maps, to_megvii_layout(maps)):
         (detections,) = postprocess(outputs, 64)
         assert detections.class_id.tolist() == [0]

@@ -11,7 +11,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from npyolox._base.arrays import Array
-from npyolox.conventions.presets import NO_SECOND_NMS
+from npyolox.conventions.presets import PRESET_WITHOUT_NMS
 from npyolox.deploy.prepare.outcomes import Outcome
 from npyolox.errors import ModelError
 from npyolox.model.pipeline import Pipeline
@@ -68,7 +68,7 @@ def _cut_at_raw_heads(original: Pipeline, raw_heads: RawHeads) -> Pipeline:
 def _finds_same_boxes(original: Pipeline, without_nms: Pipeline, images: list[Array]) -> bool:
     """Return whether ``without_nms`` reproduces the boxes that the original graph outputs."""
     # With this preset, npyolox applies no threshold and no NMS of its own after the graph's NMS.
-    keep_every_box = replace(NO_SECOND_NMS, conf=0)
+    keep_every_box = replace(PRESET_WITHOUT_NMS, conf=0)
     unfiltered_original = Pipeline(original.model, original.info, keep_every_box)
     for image in images:
         (expected,) = unfiltered_original.detect([image])

@@ -80,7 +80,7 @@ def strides_and_count_from_probe(
         detail = "the model's own NMS hides the strides"
         return Fact(StridesAndClassCount((), None), Origin.PROBE, detail)
 
-    arrays = _placeholder_outputs(anchor_probe.probe.model) or anchor_probe.probe.run_blank()
+    arrays = _placeholder_outputs(anchor_probe.probe.model) or anchor_probe.probe.run_zero_input()
     heads = anchor_probe.as_heads(arrays)
     if outputs.layout.columns:  # The outputs are a table of detections, so the model has an NMS.
         detail = f"the raw heads have the strides {heads.strides}, but the outputs have no anchors"

@@ -12,8 +12,9 @@ they have three scores. From the highest to the lowest, these are:
 1. The main anchor's score for the last class. Every NMS keeps this one.
 2. The main anchor's score for the first class. If this reaches the outputs too, the NMS considers
    every class of an anchor, and not only its best class.
-3. The duplicate anchor's score for the first class. If neither this score nor the second reaches
-   the outputs, the NMS is class-agnostic: the box of the last class has suppressed them.
+3. The duplicate anchor's score for the first class. If neither anchor's score for the first class
+   reaches the outputs, the NMS is class-agnostic: the box of the last class has suppressed the
+   boxes of the first class.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ import numpy as np
 
 from npyolox._base.arrays import Array, Shape
 from npyolox.conventions.layouts import Layout, final_layout
-from npyolox.conventions.presets import NO_SECOND_NMS, Preset
+from npyolox.conventions.presets import PRESET_WITHOUT_NMS, Preset
 from npyolox.errors import ModelError
 from npyolox.model.graph import Graph
 from npyolox.model.raw_heads import RawHeads
@@ -68,10 +69,13 @@ class ExportedPostprocess(NamedTuple):
 
 
 class _NmsSettings(NamedTuple):
-    """The optional inputs of ONNX's NonMaxSuppression node, in their order."""
+    """The optional inputs of ONNX's NonMaxSuppression node, in their order.
+
+    The defaults are the values that apply if the node omits an input.
+    """
 
     max_per_class: int = 0
-    iou: float = Preset.iou
+    iou: float = 0
     conf: float = 0
 
 
@@ -122,21 +126,28 @@ def _run_on_test_box(
         first_channel = 0
         for layer in level:
             values = head_map[:, first_channel : first_channel + layer.num_channels]
-            graph.replace_with_constant(layer.output_name, values.astype(layer.blank_output.dtype))
+            graph.replace_with_constant(
+                layer.output_name, values.astype(layer.output_for_zero_input.dtype)
+            )
             first_channel += layer.num_channels
 
     # The graph may compute the NMS settings, so they are read by making them outputs too.
     output_names = graph.output_names
-    graph.set_outputs([*output_names, *_add_nms_setting_tensors(graph)])
+    tensor_by_setting = _add_nms_setting_tensors(graph)
+    graph.set_outputs([*output_names, *tensor_by_setting.values()])
     test_model = model.load_variant(graph.to_model().SerializeToString())
     results = test_model.run(np.zeros((batch_size, 3, *input_shape), np.float32))
-    outputs, settings = results[: len(output_names)], results[len(output_names) :]
-    return outputs, _NmsSettings(*(setting.item(0) for setting in settings))
+    outputs, setting_arrays = results[: len(output_names)], results[len(output_names) :]
+    value_by_setting = {
+        setting: array.item(0)
+        for setting, array in zip(tensor_by_setting, setting_arrays, strict=True)
+    }
+    return outputs, _NmsSettings(**value_by_setting)
 
 
 def _make_test_maps(heads: RawHeads, batch_size: int) -> list[Array]:
     """Return a ``[B, 5+C, h, w]`` map for each level, with only the two test anchors set."""
-    maps = [np.zeros((batch_size, *output.shape[1:])) for output in heads.blank_outputs]
+    maps = [np.zeros((batch_size, *output.shape[1:])) for output in heads.outputs_for_zero_input]
     for head_map in maps:
         head_map[:, 4:] = _BACKGROUND_LOGIT
 
@@ -158,16 +169,23 @@ def _make_test_maps(heads: RawHeads, batch_size: int) -> list[Array]:
     return maps
 
 
-def _add_nms_setting_tensors(graph: Graph) -> list[str]:
-    """Add a one-dimensional copy of each setting of the first NMS node, and return their names."""
+def _add_nms_setting_tensors(graph: Graph) -> dict[str, str]:
+    """Add a one-dimensional copy of each setting that the first NMS node has.
+
+    Returns:
+        The name of each new tensor, by the name of its field in `_NmsSettings`.
+    """
     nms_nodes = [node for node in graph.nodes if node.op_type == "NonMaxSuppression"]
     if not nms_nodes:
-        return []
+        return {}
     flat_shape = graph.add_constant("flat", np.array([-1]))
-    setting_names = nms_nodes[0].input[2:]  # The first two inputs are the boxes and the scores.
-    return [
-        graph.add_node("Reshape", [name, flat_shape], "limit") for name in setting_names if name
-    ]
+    input_names = nms_nodes[0].input[2:]  # The first two inputs are the boxes and the scores.
+    # An omitted input has an empty name, or is missing from the end of the list.
+    return {
+        setting: graph.add_node("Reshape", [input_name, flat_shape], name_hint=f"nms_{setting}")
+        for setting, input_name in zip(_NmsSettings._fields, input_names, strict=False)
+        if input_name
+    }
 
 
 def _decode_test_box(heads: RawHeads) -> Array:
@@ -208,11 +226,11 @@ def _infer_nms_preset(
     keeps_overlapping_classes = keeps_all_classes_of_an_anchor or score_survived(
         _DUPLICATE_FIRST_CLASS_PROBABILITY
     )
-    # `NO_SECOND_NMS` is npyolox's preset for models that contain an NMS. Here it only supplies the
-    # rules that were not measured, such as clipping. Rounding turns a float32 such as 0.44999999
+    # The test shows four of the preset's rules. The others, such as clipping, are taken from the
+    # preset that npyolox uses when it runs this model. Rounding turns a float32 such as 0.44999999
     # back into the number that the exporter was given.
     return replace(
-        NO_SECOND_NMS,
+        PRESET_WITHOUT_NMS,
         conf=round(max(settings.conf, 0), 6),
         iou=round(settings.iou, 6),
         labels="all" if keeps_all_classes_of_an_anchor else "best",
@@ -223,7 +241,7 @@ def _infer_nms_preset(
 def _effective_max_per_class(settings: _NmsSettings, preset: Preset, heads: RawHeads) -> int | None:
     """Return the NMS node's box limit, or ``None`` if it has no effect or is not per class."""
     # Exporters switch the limit off with a huge value, such as the number of anchors.
-    num_finest_cells = heads.blank_outputs[0][0, 0].size
+    num_finest_cells = heads.outputs_for_zero_input[0][0, 0].size
     if preset.agnostic or not 0 < settings.max_per_class < num_finest_cells:
         return None
     return settings.max_per_class

@@ -50,7 +50,9 @@ def from_metadata(request: RecognitionRequest) -> Fact[Shape] | None:
 def assume_default(request: RecognitionRequest) -> Fact[Shape]:
     """Assume the size at which most models are trained."""
     shape = _fill_dynamic_sides(request, _DEFAULT_SHAPE)
-    return Fact(shape, Origin.ASSUMED, "the input size is dynamic, and imgsz sets another one")
+    return Fact(
+        shape, Origin.ASSUMED, "the input size is dynamic; pass imgsz to choose another size"
+    )
 
 
 def fixed_size_error(model: Model, consequence: str) -> InputError:
@@ -74,11 +76,12 @@ def _fill_dynamic_sides(request: RecognitionRequest, preferred_shape: Shape) -> 
     fixed_height, fixed_width = request.model.input.size
     shape = (fixed_height or preferred_shape[0], fixed_width or preferred_shape[1])
     _check_option_matches(request, shape)
-    # Each side must be a multiple of the largest stride. Only a prepared model's strides are known
-    # at this point, and the shape that it stores needs no check.
+    # Each side must be a multiple of the model's largest stride.
     if request.stored is None:
+        # The strides are found only after the input size, so the usual largest stride is assumed.
         check_input_shape(shape, USUAL_LARGEST_STRIDE)
     elif shape != request.stored.input_shape:
+        # A prepared model stores its strides. It also stores a shape, which is known to work.
         check_input_shape(shape, request.stored.largest_stride)
     return shape
 

@@ -57,9 +57,9 @@ _YOLOV5_MAX_OBJECTNESS_PROBABILITY = 0.1
 _YOLOV5_MAX_OBJECTNESS_LOGIT = -2
 
 
-def refuse_unsupported_values(heads: Heads, blank_outputs: list[Array]) -> None:
+def refuse_unsupported_values(heads: Heads, outputs_for_zero_input: list[Array]) -> None:
     """Raise an error for outputs that are unusable in any order of their channels."""
-    if not any(np.isfinite(output).any() for output in blank_outputs):
+    if not any(np.isfinite(output).any() for output in outputs_for_zero_input):
         raise UnsupportedModel.DAMAGED_WEIGHTS.error("the outputs contain only NaN")
 
     rows = first_image_rows(heads)
@@ -74,7 +74,7 @@ def refuse_unsupported_values(heads: Heads, blank_outputs: list[Array]) -> None:
     has_objectness_probability = (is_probability_column & is_low_column).any()
     num_coordinates = int((~is_probability_column).sum())
     if has_objectness_probability and num_coordinates > 4 and not _looks_like_yolov5(heads):
-        shapes_text = format_shapes(output.shape for output in blank_outputs)
+        shapes_text = format_shapes(output.shape for output in outputs_for_zero_input)
         raise UnsupportedModel.KEYPOINT_HEAD.error(
             f"outputs of shape {shapes_text} have {num_coordinates} coordinates per anchor "
             "instead of the 4 of a box"

@@ -6,7 +6,7 @@ synthetic images. The parameter ``shape`` is always the (height, width) of the m
 
 The outputs are either the predictions of every anchor, or a table of detections from an NMS inside
 the graph. Only the layout of a table has ``columns``. A table gets the preset (the set of
-post-processing rules) `NO_SECOND_NMS`, which keeps npyolox from running its own NMS as well.
+post-processing rules) `PRESET_WITHOUT_NMS`, so that npyolox does not run a second NMS.
 
 Most models are run as they are. If a model's outputs cannot be interpreted, but its graph contains
 YOLOX's raw heads (the outputs of the last convolutions), a copy of the model that ends at those
@@ -23,7 +23,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from npyolox._base.arrays import Shape
 from npyolox.conventions.layouts import LAYOUTS, Layout
-from npyolox.conventions.presets import NO_SECOND_NMS, PRESETS, Preset
+from npyolox.conventions.presets import PRESET_WITHOUT_NMS, PRESETS, Preset
 from npyolox.errors import InputError, ModelError
 from npyolox.model.facts import Fact, Origin
 from npyolox.model.recognition import output_checks
@@ -126,9 +126,9 @@ def from_option(request: RecognitionRequest, shape: Shape) -> Fact[ResolvedOutpu
     if layout is None:
         return None
     probe = Probe(model, shape)
-    blank_outputs = probe.run_blank()
-    heads = arrange_heads(blank_outputs, shape, layout)
-    output_checks.refuse_unsupported_values(heads, blank_outputs)
+    outputs_for_zero_input = probe.run_zero_input()
+    heads = arrange_heads(outputs_for_zero_input, shape, layout)
+    output_checks.refuse_unsupported_values(heads, outputs_for_zero_input)
     output_checks.refuse_wrong_layout(heads)
     if output_checks.may_lack_objectness(heads):
         raw_heads = _find_raw_heads(model, shape)
@@ -144,8 +144,8 @@ def from_probe(request: RecognitionRequest, shape: Shape) -> Fact[ResolvedOutput
     """Infer the layout from the outputs for a blank image, or refuse an unsupported model."""
     model = request.model
     probe = Probe(model, shape)
-    blank_outputs = probe.run_blank()
-    output_shapes = tuple(output.shape for output in blank_outputs)
+    outputs_for_zero_input = probe.run_zero_input()
+    output_shapes = tuple(output.shape for output in outputs_for_zero_input)
     try:
         _check_outputs_have_anchors(output_shapes, shape)
     except InputError:
@@ -158,9 +158,9 @@ def from_probe(request: RecognitionRequest, shape: Shape) -> Fact[ResolvedOutput
     # it reads the outputs with the most common of those layouts.
     most_common_structure = matching_structures(output_shapes, shape)[0]
     output_checks.refuse_unsupported_values(
-        view_as_heads(most_common_structure, blank_outputs), blank_outputs
+        view_as_heads(most_common_structure, outputs_for_zero_input), outputs_for_zero_input
     )
-    candidate = best_layout_candidate(blank_outputs, shape)
+    candidate = best_layout_candidate(outputs_for_zero_input, shape)
     output_checks.refuse_implausible_candidate(candidate, output_shapes)
 
     if output_checks.may_lack_objectness(candidate.heads):
@@ -237,7 +237,7 @@ def _resolve_table_from_analysis(
         if postprocess.max_per_class:
             detail += f", keeps {postprocess.max_per_class} boxes per class"
         detail += f" and drops scores below {nms_preset.conf:g}"
-    outputs = ResolvedOutputs(request.model, layout, from_heads.anchor_probe, NO_SECOND_NMS)
+    outputs = ResolvedOutputs(request.model, layout, from_heads.anchor_probe, PRESET_WITHOUT_NMS)
     return Fact(outputs, Origin.PROBE, detail)
 
 
@@ -250,16 +250,16 @@ def _resolve_table_from_shapes(
     tried, because no other exporter's table can be identified by its shapes alone.
     """
     layout = request.layout or LAYOUTS["mmdeploy"]
-    blank_outputs = Probe(request.model, shape).run_blank()
+    outputs_for_zero_input = Probe(request.model, shape).run_zero_input()
     try:
-        arrange_heads(blank_outputs, shape, layout)
+        arrange_heads(outputs_for_zero_input, shape, layout)
     except InputError as error:
-        shapes_text = format_shapes(output.shape for output in blank_outputs)
+        shapes_text = format_shapes(output.shape for output in outputs_for_zero_input)
         raise ModelError(
             f"the model has its own NMS, with outputs of shape {shapes_text}, and "
             f"{analysis_failure}"
         ) from error
-    outputs = ResolvedOutputs(request.model, layout, None, NO_SECOND_NMS)
+    outputs = ResolvedOutputs(request.model, layout, None, PRESET_WITHOUT_NMS)
     origin = Origin.OPTION if request.layout else Origin.PROBE
     return Fact(outputs, origin, "the outputs are a table of detections")
 
@@ -296,7 +296,7 @@ def _find_raw_heads(model: Model, shape: Shape) -> RawHeads | None:
 
 def _probe_raw_heads(model: Model, shape: Shape, raw_heads: RawHeads) -> Probe:
     heads_model = model.load_variant(raw_heads.extract_model().SerializeToString())
-    return Probe(heads_model, shape, raw_heads.blank_outputs)
+    return Probe(heads_model, shape, raw_heads.outputs_for_zero_input)
 
 
 def _describe_use_of_raw_heads(reason: str) -> str:

@@ -25,21 +25,21 @@ class Probe:
     """Runs synthetic images through a model. It caches the outputs, so no image is run twice.
 
     Args:
-        blank_outputs: The outputs for an input of zeros, if the caller has them already.
+        outputs_for_zero_input: The outputs for an input of zeros, if the caller has them already.
     """
 
     def __init__(
-        self, model: Model, input_shape: Shape, blank_outputs: list[Array] | None = None
+        self, model: Model, input_shape: Shape, outputs_for_zero_input: list[Array] | None = None
     ) -> None:
         self.model = model
         self.input_shape = input_shape
-        # The keys are (grey, contrast), so the key of the blank input is (0, 0).
+        # The keys are (grey, contrast), so the key of the input of zeros is (0, 0).
         self._block_outputs: dict[tuple[float, float], list[Array]] = {}
         self._street_sign_outputs: dict[Recipe, list[Array]] = {}
-        if blank_outputs:
-            self._block_outputs[0, 0] = blank_outputs
+        if outputs_for_zero_input:
+            self._block_outputs[0, 0] = outputs_for_zero_input
 
-    def run_blank(self) -> list[Array]:
+    def run_zero_input(self) -> list[Array]:
         """Return the outputs for an input of zeros."""
         return self.run_blocks(grey=0, contrast=0)
 

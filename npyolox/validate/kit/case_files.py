@@ -57,7 +57,7 @@ def write_case(case_folder: Path, case: Case) -> dict[str, Any]:
     return {
         "name": case.name,
         "stage": case.stage,
-        "rule": case.rule,
+        "rule": case.rule,  # what the case tests, in words, to be shown if a port fails it
         "settings": case.settings,
         "files": list(case.files),
         "inputs": input_specs,
