@@ -72,6 +72,7 @@ def run_suite() -> list[Table]:
     add_compare_rows(table, photo, large_photo)
     add_command_row(table, "vectors", ["vectors", "-o", TEMP_FOLDER / "vectors"])
     add_command_row(table, "grid", ["grid", photo, *MODEL_OPTION, *output_options("grid.png")])
+    # With --no-options, `profile` only measures, and does not try other ways to run the model.
     add_command_row(
         table, "profile --no-options", ["profile", photo, "--no-options", *MODEL_OPTION]
     )

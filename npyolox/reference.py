@@ -161,7 +161,7 @@ def select(decoded: Array, preset: Preset) -> Array:
     non_finite_count = 0
     for row in decoded:
         centre, size, objectness, class_probabilities = row[:2], row[2:4], row[4], row[5:]
-        # A score is objectness x class probability, so a low objectness means only low scores.
+        # A score is objectness * class probability, so a low objectness means only low scores.
         if objectness < conf:  # This is false for NaN, which the next check counts.
             continue
         if not np.isfinite(row).all():

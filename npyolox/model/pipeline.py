@@ -125,7 +125,7 @@ class Pipeline:
     def objectness_floor(self, conf: float) -> float:
         """Return the objectness logit below which no anchor can reach any class's threshold."""
         lowest_threshold = min([conf, *self.class_conf.values()])
-        # Some exports score a box with the square root of objectness x class probability, so
+        # Some exports score a box with the square root of objectness * class probability, so
         # `product` converts the threshold to a threshold on that product. A class probability is
         # at most 1, so the objectness alone must reach the converted threshold too.
         return logit_floor(self.info.layout.product(lowest_threshold))

@@ -60,7 +60,7 @@ class Model:
     Its errors do not include the model's name. Callers add that with `name_model_in_errors`.
 
     Attributes:
-        file: The model's bytes.
+        file: The `ModelFile`, which has the model's name and bytes.
         threads: The number of threads that one inference uses by default.
         requested_providers: The execution providers that the caller asked for.
         providers: The names of the providers that onnxruntime uses.
@@ -241,13 +241,13 @@ def _describe_tensors(tensors: list[Any]) -> list[dict[str, Any]]:
 
 def _explain_load_failure(file: ModelFile, error: Exception) -> ModelError:
     """Return the error for a file that onnxruntime cannot load, saying what it is if possible."""
-    observation = "the file does not load"
+    symptom = "the file does not load"
     if unsupported := identify_by_file_signature(file.data):
-        return unsupported.error(observation)
+        return unsupported.error(symptom)
     if not file.is_onnx and not file.is_ort:
         return ModelError("this is not an ONNX file; export the model to ONNX")
     if isinstance(error, InvalidProtobuf):
-        return UnsupportedModel.DAMAGED_ONNX.error(observation)
+        return UnsupportedModel.DAMAGED_ONNX.error(symptom)
     return ModelError(
         f"onnxruntime {onnxruntime.__version__} cannot load the model ({_summarize_error(error)})"
     )

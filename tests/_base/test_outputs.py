@@ -32,9 +32,9 @@ OUTPUT_NAME_BY_COMMAND = {
 @pytest.fixture
 def input_files(photos):
     """Create the commands' inputs. Return {name: content} for the files that all commands read."""
-    # The model is saved again with its weights in a separate file, which is one more input. That
-    # file's name ends in .png, so that a command that writes a picture cannot refuse the name
-    # merely for its extension.
+    # The model is saved again with its weights in a separate file, which is one more input. A test
+    # passes that file as the output path of a picture. Its name ends in .png, so that the command
+    # refuses it for being an input, and not for its extension.
     export = Export(SHAPES_MODEL)
     export.save(
         "model.onnx", export.head_maps(), save_as_external_data=True, location="weights.png"

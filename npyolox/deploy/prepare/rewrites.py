@@ -42,7 +42,7 @@ def expose_raw_heads(variant: ModelVariant, original: Pipeline) -> Iterator[Mode
     for raw_heads in find_raw_heads(original.model, original.info.input_shape, variant.proto):
         if raw_heads.strides == original.info.strides:
             # The default layout describes raw heads. `root`, which says whether a score is the
-            # square root of objectness x class probability, must stay as it was.
+            # square root of objectness * class probability, must stay as it was.
             raw_heads_layout = Layout(root=variant.layout.root)
             yield ModelVariant(raw_heads.extract_model(), raw_heads_layout)
 

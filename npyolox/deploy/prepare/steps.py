@@ -44,8 +44,9 @@ from npyolox.photos.images import ImageLike, load_image
 from npyolox.scenes import make_scene
 
 # These rewrites are tried on every model, in this order. `make_class_branch_sparse` is not listed,
-# because the user can turn it off. It adds *branches*: If nodes that skip the class scores of cells
-# with a low objectness.
+# because the user can turn it off. The "class branch" is the part of a head that computes the class
+# scores, and that rewrite adds If nodes which skip it for cells with a low objectness. The public
+# option that allows If nodes is called `branches`.
 _BASIC_REWRITES: dict[Step, Rewrite] = {
     Step.EXPOSE_RAW_HEADS: rewrites.expose_raw_heads,
     Step.FOLD_FOCUS: rewrites.fold_focus,
@@ -148,21 +149,21 @@ def build_prepared_model(
     outcomes: dict[Step, Outcome | Int8Attempt] = {}
 
     # `with_photos` checks any guessed channel order and normalisation on the photos.
-    original = with_photos(detector, photos).pipeline
+    baseline = with_photos(detector, photos).pipeline
     # Only a model with built-in NMS outputs a table of detections, whose columns the layout names.
-    has_built_in_nms = bool(original.info.layout.columns)
+    has_built_in_nms = bool(baseline.info.layout.columns)
     if has_built_in_nms:
-        original, outcomes[Step.REMOVE_NMS] = remove_built_in_nms(original, test_images)
+        baseline, outcomes[Step.REMOVE_NMS] = remove_built_in_nms(baseline, test_images)
 
-    variant = ModelVariant(onnx.load_from_string(original.model.file.data), original.info.layout)
+    variant = ModelVariant(onnx.load_from_string(baseline.model.file.data), baseline.info.layout)
     if not branches and any(node.op_type == "If" for node in variant.proto.graph.node):
         raise ModelError("the model already has branches (If nodes); prepare the original export")
-    verifier = RewriteVerifier(original, test_images)
+    verifier = RewriteVerifier(baseline, test_images)
     for step, rewrite in _BASIC_REWRITES.items():
         on_progress(step.value)
         variant, outcomes[step] = verifier.try_rewrite(variant, rewrite)
 
-    variant_without_branches = variant
+    variant_without_if_nodes = variant
     if branches:
         step = Step.SPARSE_CLASS_BRANCH
         on_progress(step.value)
@@ -172,11 +173,11 @@ def build_prepared_model(
         # The quantiser needs a graph without If nodes. It therefore starts from the variant without
         # branches, and the branches are added again to each quantised model.
         _check_can_quantize(variant.layout, detector.model.input)
-        add_branches = functools.partial(_add_branches, original=original, test_images=test_images)
+        add_branches = functools.partial(_add_branches, baseline=baseline, test_images=test_images)
         # Without `rect`, every photo is padded to the model's full input size.
-        float_pipeline = replace(load_pipeline(variant, original), rect=False)
+        float_pipeline = replace(load_pipeline(variant, baseline), rect=False)
         attempt = quantize(
-            variant_without_branches,
+            variant_without_if_nodes,
             float_pipeline=float_pipeline,
             final_rewrite=add_branches if branches else None,
             photos=photos,
@@ -187,9 +188,9 @@ def build_prepared_model(
         outcomes[Step.INT8] = attempt
         # A quantised model cannot match the original exactly. The final check below therefore only
         # confirms that adding the metadata and the output types leaves its results unchanged.
-        verifier = RewriteVerifier(load_pipeline(variant, original), test_images)
+        verifier = RewriteVerifier(load_pipeline(variant, baseline), test_images)
 
-    pipeline = load_pipeline(variant, original)
+    pipeline = load_pipeline(variant, baseline)
     metadata = {**detector.model.metadata, **info_to_metadata(pipeline.info)}
     onnx.helper.set_model_props(variant.proto, metadata)
     _declare_output_types(variant.proto, pipeline)
@@ -227,7 +228,7 @@ def _declare_output_types(proto: onnx.ModelProto, pipeline: Pipeline) -> None:
     found by running ``pipeline``, which holds the same model.
     """
     layout = pipeline.info.layout
-    # In a model with built-in NMS, the first axis may count detections instead of images.
+    # If a built-in NMS could not be removed, the first axis may count detections, not images.
     first_axis: int | str | None = None
     has_built_in_nms = bool(layout.columns)
     if not has_built_in_nms:

@@ -164,7 +164,7 @@ def _decode_any_layout(heads: Heads) -> Array:
         # channels first, so pass the rows as [1, 5+C, A].
         rows = reference.flatten([rows.T[np.newaxis]])
     if layout.root:
-        # This model's score is the square root of objectness x class probability. The reference
+        # This model's score is the square root of objectness * class probability. The reference
         # only multiplies the two, so take the square root of each factor first.
         rows[:, _PROBABILITY_COLUMNS] **= 0.5
 

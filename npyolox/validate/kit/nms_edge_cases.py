@@ -97,7 +97,7 @@ NMS_EDGE_CASES = {
         iou_threshold=0.5,
         scores=[0.5] * 40,
     ),
-    # Many implementations keep the classes apart by adding class id x largest coordinate to each
+    # Many implementations keep the classes apart by adding (class id * largest coordinate) to a
     # box. Here that adds 415 to the second box, whose corner at -36 then lands next to the first
     # box's corner at 380, so the two boxes overlap.
     "classes": _edge_case(
