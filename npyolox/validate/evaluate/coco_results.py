@@ -159,8 +159,8 @@ def convert_annotation_ids(
             f"{path}: category_id {min(unknown_ids)} is not in the annotations; {ID_REMEDY}"
         )
 
-    # `npyolox detect` has no --map, so it wrote each class under the category that the class is
-    # paired with by name or by order. The user's map supplies a class only for other categories.
+    # The second dict, made without --map, overrides the first. That is because `npyolox detect` has
+    # no --map: it wrote each class under the category that has the class's name or position.
     class_by_category_index = {
         **_find_class_of_each_category(model_names or (), truth, class_map),
         **_find_class_of_each_category(model_names or (), truth, class_map=None),
@@ -185,13 +185,14 @@ def _find_class_of_each_category(
         pairing = pair_classes(model_classes, truth, class_map)
     except InputError:
         return {}
-    class_by_scored_category = {
+    class_by_category = {
         category: class_id for class_id, category in pairing.category_by_class.items()
     }
+    # A category that was merged into another one gets the class of that other category.
     return {
-        category: class_by_scored_category[scored_category]
-        for category, scored_category in enumerate(pairing.scored_as)
-        if scored_category in class_by_scored_category
+        category: class_by_category[merged_into]
+        for category, merged_into in enumerate(pairing.scored_as)
+        if merged_into in class_by_category
     }
 
 

@@ -49,10 +49,10 @@ _MIN_SYSTEMATIC_SHARE = 0.75
 _MIN_PHOTOS = 5
 _MIN_CONFIDENT_DETECTIONS = 20
 _CONFIDENT_SCORE = 0.5
-# The photos count as right if the number of overlaps, of any confidence, divided by the number of
-# confident detections is above this value.
+# The image ids are accepted if there are this many overlaps for each confident detection. Weak
+# detections count as overlaps too, so that a poor model gets the benefit of the doubt.
 _MIN_OVERLAPS_PER_CONFIDENT_DETECTION = 0.25
-# They also count as right if there are this many times as many overlaps as chance would give.
+# The ids are also accepted if there are this many times as many overlaps as chance would give.
 _MIN_GAIN_OVER_CHANCE = 2
 
 

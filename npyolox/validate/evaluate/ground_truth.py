@@ -195,8 +195,8 @@ def _check_for_mixed_splits(truth: Annotations, path: Path, were_photos_given: b
     That happens if the folders of the splits are arranged in a way that no reader recognises. It is
     an error, unless the user gave all these photos, in which case a note is returned.
     """
-    # Three cases cannot mix splits by accident. A split was chosen. Or a COCO file lists exactly
-    # the photos to score. Or `npyolox detect` wrote the labels, for the photos that the user chose.
+    # No check is needed if a split was chosen, if a COCO file lists exactly the photos to score, or
+    # if `npyolox detect` wrote the labels for photos that the user chose.
     if truth.split or truth.label_format == "COCO" or truth.started_as_prelabels:
         return []
     folders = split_folders_of([image.name for image in truth.images])

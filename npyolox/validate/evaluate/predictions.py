@@ -70,7 +70,7 @@ def run_detector(detector: Detector, truth: Annotations, class_map: ClassMap | N
         check_class_pairing(truth, rows_by_image, model_classes, pairing)
     searched_classes: Iterable[int] | None = selected_classes or range(class_count)
     if is_class_count_hidden and pairing.is_by_order and not selected_classes:
-        # The categories after the highest detected class may be classes that the model has missed.
+        # The model may have more classes than it has detected, so the list of them is unknown.
         searched_classes = None
     return Predictions(rows_by_image, model_classes, pairing, searched_classes, notes=[])
 

@@ -2,7 +2,8 @@
 
 A *run* is one execution of ``npyolox detect -o FOLDER``. Its folder records the run's settings,
 which supply what a bare results file leaves open, such as the model's class names. A run may be
-divided into *shards*, each of which processes some of the photos.
+divided into *shards*, each of which processes some of the photos. Its *journal* is a file
+with one JSON line for each result.
 
 ``results.rows`` holds an array of detections under each *key*, which is the name or the id that the
 file uses for a photo. ``name_lists`` are the possible lists of the model's class names, with the
@@ -75,7 +76,7 @@ def read_saved_results(
         class_map: The user's pairs of categories and classes.
         id_scheme: What the ids of COCO results mean, if the user has said so.
     """
-    _refuse_incomplete_results(path)
+    _refuse_unsuitable_results(path)
     runs = _find_runs(path)
     run_settings: dict[str, Any] = runs[0].read_manifest()["settings"] if runs else {}
     name_lists: NameLists = []
@@ -133,7 +134,7 @@ def _match_results_by_path(
         results.rows[only_photo] = results.rows.pop(None)
         key_by_photo = {only_photo: only_photo}
     rows_by_image = _collect_rows(results, truth, key_by_photo)
-    notes = _check_for_joined_runs(results, truth, rows_by_image)
+    notes = _check_for_repeated_rows(results, truth, rows_by_image)
     notes += _check_all_photos_were_processed(results, truth, key_by_photo, runs)
     model_classes = _infer_model_classes(results, truth, rows_by_image, name_lists)
     return _ResultRows(rows_by_image, model_classes, bool(name_lists), notes)
@@ -152,7 +153,7 @@ def _match_coco_results(
     id_scheme = id_scheme or coco_results.infer_id_scheme(results, truth, photos)
     key_by_photo = coco_results.find_image_ids(results, truth, photos, id_scheme)
     rows_by_image = _collect_rows(results, truth, key_by_photo)
-    notes = _check_for_joined_runs(results, truth, rows_by_image)
+    notes = _check_for_repeated_rows(results, truth, rows_by_image)
     notes += _check_all_photos_were_processed(results, truth, key_by_photo, runs)
     # Boxes that miss the objects come either from wrong image ids or from a very poor model.
     if are_on_wrong_photos(truth, rows_by_image) and not _do_runs_confirm_image_ids(
@@ -173,7 +174,7 @@ def _match_coco_results(
         return _ResultRows(rows_by_image, model_classes, has_model_class_ids, notes)
 
     # In the "model" scheme, a model with 80 classes writes COCO's category ids, and any other model
-    # writes its class ids. The model's names or the run's journal must show which the file has.
+    # writes its class ids. The model's names or the run's journal show which kind these are.
     class_count = None
     if model_names:
         class_count = len(model_names)
@@ -311,13 +312,14 @@ def _collect_rows(
     return rows_by_image
 
 
-def _check_for_joined_runs(
+def _check_for_repeated_rows(
     results: Results, truth: Annotations, rows_by_image: list[Array]
 ) -> list[str]:
     """Refuse results that hold the rows of a photo more than once, and return any notes.
 
-    A model can itself return one box twice. A photo with only one distinct box is therefore no
-    evidence of joined runs, unless the rows of all other photos are repeated too.
+    That happens if the files of two runs are concatenated. But a model can also return one box
+    twice. So a photo whose rows are all copies of one box only gets a note, unless every photo has
+    repeated rows.
     """
     repeated_rows_by_photo = {
         image.name: rows
@@ -398,8 +400,8 @@ def _read_journals(runs: list[RunFiles]) -> Iterator[dict[str, Any]]:
         yield from (record for _, record in complete_json_lines(journal))
 
 
-def _refuse_incomplete_results(path: Path) -> None:
-    """Refuse an unfinished run, a single shard, and a data set that a run wrote."""
+def _refuse_unsuitable_results(path: Path) -> None:
+    """Refuse an unfinished run, a single shard, and a run's annotations.json."""
     # A run writes its results to a journal. That file is called detections.partial.jsonl while the
     # run is in progress, and gets another name when the run finishes.
     is_run_unfinished = any(run.journal.exists() for run in _find_runs(path))
