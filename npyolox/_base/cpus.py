@@ -50,7 +50,7 @@ def _list_cgroup_folders(controllers: str, cgroup_path: str) -> list[Path]:
     The ancestors are included because their quotas limit the cgroup too.
     """
     # In version 1 the top folder is named after the controllers, but their order may differ:
-    # "cpuacct,cpu" may be mounted as "cpu,cpuacct". In version 2 both names below are empty.
+    # "cpuacct,cpu" may be mounted as "cpu,cpuacct". In version 2 `controllers` is empty.
     sorted_controllers = ",".join(sorted(controllers.split(",")))
     cgroup = Path(cgroup_path.lstrip("/"))
     folders = []

@@ -63,7 +63,7 @@ class Layout:
     activated: bool = False
     boxes: BoxCoding = "offsets"
     finest_stride: int = 8
-    root: bool = False
+    root: bool = False  # This says whether the score is a square root.
     columns: str = ""
 
     def __post_init__(self) -> None:
@@ -83,7 +83,7 @@ class Layout:
         return self == Layout(root=self.root)
 
     def product(self, score: float) -> float:
-        """Return the objectness x class probability at which a detection gets this score."""
+        """Convert a score back to the product of objectness and class probability."""
         return score**2 if self.root else score
 
 

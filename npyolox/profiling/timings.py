@@ -53,8 +53,8 @@ class Profile:
     """The result of `profile`. Times are in milliseconds per image, and shares are from 0 to 1.
 
     If the detector cuts each image into tiles, the stage times, anchors and candidates are sums
-    over an image's tiles. ``sweep`` and ``operators`` always describe one inference at
-    ``input_shape``.
+    over an image's tiles. The times by thread count and by operator always describe one inference
+    at ``input_shape``.
 
     Attributes:
         runs: The number of timed detections.
@@ -85,7 +85,7 @@ class Profile:
     anchors: int
     candidates: float
     detections: float
-    sweep: dict[int, float]
+    sweep: dict[int, float]  # This maps a thread count to milliseconds.
     recommended_threads: int
     operators: dict[str, dict[str, float]]
     hints: list[str]
@@ -97,7 +97,7 @@ def profile(
     images: Sequence[ImageLike] | PathLike = (),
     *,
     runs: int = 30,
-    options: bool = True,
+    options: bool = True,  # This says whether to try faster settings.
     on_progress: Callable[[str], object] = lambda message: None,
 ) -> Profile:
     """Time each stage of a detection after a warm-up, and try settings that may be faster.

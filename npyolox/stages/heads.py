@@ -67,7 +67,7 @@ class BlockPredictions(NamedTuple):
 class Heads:
     """A model's predictions for every anchor: finest level first, and row by row within a level.
 
-    The values are exactly as the model returned them. ``layout`` says whether the scores are logits
+    The values are not decoded, and no sigmoid is applied. ``layout`` says whether scores are logits
     or probabilities, and how the boxes are encoded. Most code reads the values through `views`.
 
     Attributes:

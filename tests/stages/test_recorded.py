@@ -67,7 +67,7 @@ def test_decode_outputs_and_non_max_suppression_equal_the_tutorial_code(real_dat
     recorded = np.load(real_data / "recorded" / f"{photo_id}-heads-640.npz")
     maps = [recorded[f"output{level}"] for level in range(3)]
 
-    # Both functions give boxes as fractions of the input size.
+    # `decode_outputs` and `non_max_suppression` give boxes as fractions of the input size.
     decoded = decode_outputs(maps, (640, 640))
     # The file holds the tutorial's decoded values for only every 7th anchor.
     assert_rows_close(decoded[0, ::7], recorded["decoded_every_7th"][0], pixels_per_box_unit=640)
