@@ -213,10 +213,10 @@ def _check_can_quantize(layout: Layout, model_input: ModelInput) -> None:
 
 
 def _add_branches(
-    quantized: ModelVariant, original: Pipeline, test_images: list[Array]
+    quantized: ModelVariant, baseline: Pipeline, test_images: list[Array]
 ) -> ModelVariant:
     """Give a quantised model the If nodes that skip class scores, unless its results change."""
-    verifier = RewriteVerifier(load_pipeline(quantized, original), test_images)
+    verifier = RewriteVerifier(load_pipeline(quantized, baseline), test_images)
     variant, _ = verifier.try_rewrite(quantized, make_class_branch_sparse)
     return variant
 
