@@ -1,7 +1,7 @@
 """Benchmark suite: the speed and the AP of a model of the default size, YOLOX-S, on JPEG files.
 
 npyolox runs three versions of the model: the original export, a copy whose graph `npyolox.prepare`
-has optimised, and a copy quantised to int8. It is compared with two peers (other implementations):
+has optimised, and a copy quantised to int8. Each is compared with two peers (other programs):
 a loop that runs Megvii's demo on each photo with onnxruntime, and the same loop with OpenVINO. The
 suite needs the test data, which is the folder of real models and photos that NPYOLOX_TEST_DATA
 names.
@@ -95,7 +95,7 @@ def copy_photos_not_used_for_calibration() -> Path:
 
 
 def write_model_variants() -> dict[str, dict[str, object]]:
-    """Write the optimised models, and return the `Detector` arguments of each way to run them.
+    """Write the prepared and the int8 model, and return the `Detector` arguments of each variant.
 
     With ``rect``, the input has the photo's aspect ratio instead of being padded to a square.
     """
@@ -116,8 +116,8 @@ def write_model_variants() -> dict[str, dict[str, object]]:
 def open_peer_sessions() -> dict[str, object]:
     """Return the sessions on which Megvii's demo is run, by their labels in the table."""
     exported = model_path(YOLOX_S)
-    # By default `prepare` adds branches: If nodes that let npyolox skip class scores that it does
-    # not need. OpenVINO gets an int8 model without those nodes.
+    # By default `prepare` adds branches, which are ONNX `If` nodes that skip unneeded class scores.
+    # OpenVINO gets an int8 model without those nodes.
     quantized = TEMP_FOLDER / "s-int8-no-branches.onnx"
     prepare(exported, quantized, int8=True, photos=photo_paths(), branches=False)
     return {

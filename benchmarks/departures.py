@@ -3,7 +3,7 @@
 This suite measures correctness, not speed. `npyolox.testing.nms_departures` runs an NMS function on
 test cases, such as tied scores, and returns a *departure* for each case in which the result differs
 from npyolox's. The suite does this for each of the peers (the other libraries), and makes a table
-with a row for each case that at least one library fails.
+with a row for each case in which at least one library has a departure.
 """
 
 from __future__ import annotations

@@ -3,7 +3,7 @@
 The suite measures:
 
 - the speed on a folder of photos, and the cost of starting a new process, each compared with
-  Megvii's demo if the module `peers` finds the other libraries installed;
+  Megvii's demo if its libraries and the test data are available;
 - the gain from `npyolox.prepare`, which writes a "prepared" model with an optimised graph;
 - the gain from ``rect``, which gives the input the photo's aspect ratio instead of a square;
 - whether memory grows with the size of a job.
@@ -97,13 +97,13 @@ def add_folder_rows(table: ComparisonTable) -> None:
 
 def add_cold_start_rows(table: ComparisonTable) -> None:
     """Compare new processes that load the model, detect objects in one photo and draw them."""
-    photo = photo_paths()[0]
+    path = photo_paths()[0]
     output_options = ["--draw", "-o", TEMP_FOLDER / "cold-start", "--overwrite"]
-    commands = {NPYOLOX: [*NPYOLOX_COMMAND, "detect", photo, "-m", model_path(), *output_options]}
+    commands = {NPYOLOX: [*NPYOLOX_COMMAND, "detect", path, "-m", model_path(), *output_options]}
     if CAN_RUN_MEGVII_DEMO:
         script = Path(__file__).with_name("megvii_demo.py")
-        output_photo = TEMP_FOLDER / "cold-start.jpg"
-        commands["Megvii's demo"] = [sys.executable, script, model_path(), photo, output_photo]
+        output_path = TEMP_FOLDER / "cold-start.jpg"
+        commands["Megvii's demo"] = [sys.executable, script, model_path(), path, output_path]
 
     costs_by_name = {name: [] for name in commands}
     for _ in range(COLD_START_ROUNDS):
@@ -125,7 +125,7 @@ def add_cold_start_rows(table: ComparisonTable) -> None:
 
 def measure_prepare_and_rect() -> Table:
     """Time the model before and after `prepare`, on one thread and on images already in memory."""
-    # Branches are If nodes that skip the class scores of anchors with a low objectness.
+    # Branches are ONNX `If` nodes that skip the class scores of anchors with a low objectness.
     model_without_branches = TEMP_FOLDER / "prepared-no-branches.onnx"
     prepare(model_path(), model_without_branches, branches=False)
     options_by_variant = {
@@ -168,7 +168,7 @@ def measure_average_precision(model: str | Path, rect: bool) -> float:
 def measure_large_jobs() -> Table:
     """Measure the peak memory and the time of ``npyolox detect`` on many or large inputs."""
     huge_photo = write_enlarged_photo(8000, 6000)
-    phone_photos = write_phone_photos()
+    phone_photo_folder = write_phone_photos()
     short_video = write_video(300)
     long_video = write_video(900)
     arguments_by_job = {
@@ -177,10 +177,10 @@ def measure_large_jobs() -> Table:
         "a 1080p video of 300 frames": [short_video],
         "a 1080p video of 300 frames, `--draw`": [short_video, "--draw"],
         "a 1080p video of 900 frames, `--draw`": [long_video, "--draw"],
-        "50 photos of 12 megapixels": [phone_photos],
+        "50 photos of 12 megapixels": [phone_photo_folder],
         # --recipe selects the pre-processing. decode=reduced decodes a JPEG at a smaller size.
         "the same, `--recipe megvii,decode=reduced`": [
-            phone_photos,
+            phone_photo_folder,
             "--recipe",
             "megvii,decode=reduced",
         ],
@@ -202,10 +202,10 @@ def measure_large_jobs() -> Table:
 def make_folder_of_links(count: int) -> Path:
     """Return a new folder of ``count`` symbolic links, which repeat the photos in order."""
     folder = make_temp_subfolder(f"links-{count}")
-    photos = photo_paths()
+    targets = photo_paths()
     for index in range(count):
-        photo = Path(photos[index % len(photos)])
-        (folder / f"{index:05}.jpg").symlink_to(photo.resolve())
+        target = Path(targets[index % len(targets)])
+        (folder / f"{index:05}.jpg").symlink_to(target.resolve())
     return folder
 
 
@@ -227,8 +227,8 @@ def write_video(frame_count: int) -> Path:
             "libx264", FRAMES_PER_SECOND, {"preset": "ultrafast"}, width=width, height=height
         )
         for frame_index in range(frame_count):
-            second = frame_index // FRAMES_PER_SECOND
-            frame = av.VideoFrame.from_image(photos[second % len(photos)])
+            elapsed_seconds = frame_index // FRAMES_PER_SECOND
+            frame = av.VideoFrame.from_image(photos[elapsed_seconds % len(photos)])
             container.mux(stream.encode(frame))
         container.mux(stream.encode(None))  # flush the frames that the encoder still holds
     return video_path

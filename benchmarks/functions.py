@@ -32,17 +32,23 @@ from npyolox.io.results.coco import CocoIds
 from npyolox.io.results.readers import read_results
 from npyolox.testing import assert_detections_close, check_nms
 
-SMALL_PHOTO = "0.3 megapixels"
-LARGE_PHOTO = "12 megapixels"
-FEW_BOXES = "10 boxes"
-MANY_BOXES = "1,000 boxes"
+SMALL_PHOTO_LABEL = "0.3 megapixels"
+LARGE_PHOTO_LABEL = "12 megapixels"
+FEW_BOXES_LABEL = "10 boxes"
+MANY_BOXES_LABEL = "1,000 boxes"
 PHOTO_NAME = "a.jpg"  # the photo to which the generated detections claim to belong
 
 
 def run_suite() -> list[Table]:
-    photo_files = {SMALL_PHOTO: photo_paths()[0], LARGE_PHOTO: write_enlarged_photo(4000, 3000)}
+    photo_files = {
+        SMALL_PHOTO_LABEL: photo_paths()[0],
+        LARGE_PHOTO_LABEL: write_enlarged_photo(4000, 3000),
+    }
     images = {label: npyolox.load_image(path) for label, path in photo_files.items()}
-    detection_sets = {FEW_BOXES: generate_detections(10), MANY_BOXES: generate_detections(1000)}
+    detection_sets = {
+        FEW_BOXES_LABEL: generate_detections(10),
+        MANY_BOXES_LABEL: generate_detections(1000),
+    }
     logits = {
         f"{count:,} values": np.linspace(-9, 9, count, dtype=np.float32)
         for count in (100, 1_000_000)
@@ -55,12 +61,12 @@ def run_suite() -> list[Table]:
     add_timed_row(table, "detector(path)", npyolox.Detector(model_path()), photo_files)
 
     def draw_few_boxes(image: np.ndarray) -> object:
-        return npyolox.draw_boxes(image, detection_sets[FEW_BOXES])
+        return npyolox.draw_boxes(image, detection_sets[FEW_BOXES_LABEL])
 
     def compare_with_itself(detections: Detections) -> None:
         assert_detections_close(detections, detections)
 
-    draw_on_small_photo = partial(npyolox.draw_boxes, images[SMALL_PHOTO])
+    draw_on_small_photo = partial(npyolox.draw_boxes, images[SMALL_PHOTO_LABEL])
     add_timed_row(table, "draw_boxes, varying the photo size", draw_few_boxes, images)
     add_timed_row(table, "draw_boxes, varying the box count", draw_on_small_photo, detection_sets)
     add_timed_row(table, "str(detections)", str, detection_sets)
@@ -102,14 +108,14 @@ def add_preprocess_rows(table: Table, images: dict[str, np.ndarray]) -> None:
 def add_file_format_rows(table: Table, detection_sets: dict[str, Detections]) -> None:
     """Time the formatting of detections as text in each file format, and reading the text back."""
     coco_ids = CocoIds(image_ids={PHOTO_NAME: 1}, category_ids=None)
-    line_writers = {
+    formatters_by_suffix = {
         "jsonl": lambda record: [writers.jsonl_line(record)],
         "json": lambda record: writers.coco_lines([record], coco_ids),
         "csv": lambda record: writers.csv_lines([record]),
         "txt": writers.yolo_lines,
     }
-    for suffix, write_lines in line_writers.items():
-        to_text = partial(format_detections, write_lines)
+    for suffix, format_lines in formatters_by_suffix.items():
+        to_text = partial(format_detections, format_lines)
         add_timed_row(table, f"write .{suffix}", to_text, detection_sets)
         result_files = {}
         for label, detections in detection_sets.items():
@@ -118,8 +124,8 @@ def add_file_format_rows(table: Table, detection_sets: dict[str, Detections]) ->
         add_timed_row(table, f"read .{suffix}", read_results, result_files)
 
 
-def format_detections(write_lines: Callable[[Any], Iterable[str]], detections: Detections) -> str:
-    return "".join(write_lines(detections.to_dict()))
+def format_detections(format_lines: Callable[[Any], Iterable[str]], detections: Detections) -> str:
+    return "".join(format_lines(detections.to_dict()))
 
 
 def add_postprocess_rows(table: Table) -> None:

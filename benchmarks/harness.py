@@ -18,9 +18,10 @@ from npyolox.validate.matching import Tolerance, match_detections
 
 NPYOLOX_COMMAND = [sys.executable, "-m", "npyolox"]
 
-# Two implementations agree if at most this fraction of their detections is found by only one of
-# them. The fraction is not 0, because other libraries' NMS differs from npyolox's for tied scores
-# and for boxes with negative coordinates. The value is chosen, not measured.
+# A detection is unpaired if only one of two implementations finds it. The two agree if at most this
+# fraction of their detections is unpaired. The fraction is not 0, because other libraries' NMS
+# differs from npyolox's for tied scores and for boxes with negative coordinates. The value is
+# chosen, not measured.
 MAX_UNPAIRED_FRACTION = 0.01
 # Two detections count as the same only if their scores differ by at most this value, which is also
 # chosen, not measured.
@@ -84,7 +85,7 @@ def check_agreement(
         name: The label of the implementation, for the message.
         expected: npyolox's result for each photo, as `Detections` or as ``[N, 6]`` rows.
         actual: The implementation's result for each photo.
-        box_tolerance: How far two corners may be apart, in the unit of the boxes.
+        box_tolerance: How far a box's corner may be from the expected one, in the boxes' unit.
     """
     tolerance = Tolerance(box_tolerance, SCORE_TOLERANCE)
     unpaired_count = 0

@@ -25,7 +25,7 @@ TEST_DATA = Path(os.environ["NPYOLOX_TEST_DATA"]) if os.environ.get("NPYOLOX_TES
 _temporary_directory = tempfile.TemporaryDirectory()
 TEMP_FOLDER = Path(_temporary_directory.name)
 
-# The models in the test data. The number in each name is the input size.
+# The names of the models in the test data. The number in each name is the input size.
 NANO_FLAT = "nano-megvii-416"  # YOLOX-Nano with one output, which has a row for each anchor
 NANO_RAW_HEADS = "nano-heads-640"  # YOLOX-Nano with one map of logits for each stride
 YOLOX_S = "s-distilled-640"  # the architecture of YOLOX-S, with weights distilled from Nano

@@ -28,13 +28,14 @@ IOU_THRESHOLD = 0.45
 MAX_DIFFERING_FRACTION = 0.001
 
 WEIGHTED_NMS = "weighted_nms"
-R_TREE = "powerboxes"  # the label of the library whose NMS uses an R-tree
+R_TREE_PEER = "powerboxes"  # the library whose NMS uses an R-tree
 PEER_FUNCTIONS = {
     "torchvision": peers.nms_torchvision,
     "OpenCV": peers.nms_opencv,
-    R_TREE: peers.nms_powerboxes_rtree,
+    R_TREE_PEER: peers.nms_powerboxes_rtree,
 }
-MANY_CLASSES = "1,000 classes"  # the label of clustered boxes that go through per-class NMS
+# This extra arrangement consists of clustered boxes with class ids, on which per-class NMS is run.
+MANY_CLASSES = "1,000 classes"
 
 
 def run_suite() -> list[Table]:
@@ -67,14 +68,14 @@ def add_nms_rows(table: ComparisonTable, box_count: int, scene_count: int, round
     times = time_implementations(implementations, scene_arguments, rounds)
     nms_time = times.pop(NPYOLOX)
     weighted_nms_time = times.pop(WEIGHTED_NMS)
-    r_tree_time = times.pop(R_TREE, None)
+    r_tree_time = times.pop(R_TREE_PEER, None)
     # `times` now holds only the remaining peers.
 
     label = f"nms, {box_count:,} boxes"
     table.add_comparison(label, nms_time, times)
     # An R-tree is meant for very many boxes, so it is reported for the largest count only.
     if r_tree_time is not None and box_count == max(BOX_COUNTS):
-        table.add_comparison(f"{label}: the R-tree", nms_time, {R_TREE: r_tree_time})
+        table.add_comparison(f"{label}: the R-tree", nms_time, {R_TREE_PEER: r_tree_time})
     table.add_comparison(
         f"weighted_nms, {box_count:,} boxes",
         weighted_nms_time,
@@ -96,9 +97,9 @@ def check_same_boxes_are_kept(
 def add_iou_row(table: ComparisonTable) -> None:
     """Compare `box_iou` with torchvision's, on pairs of different scenes."""
     scene_pairs = []
-    for seed in range(8):  # the first scenes have the seeds 0 to 7, and the second ones 9 to 16
+    for seed in range(8):
         boxes1, _ = generate_boxes("clustered", 1000, seed)
-        boxes2, _ = generate_boxes("clustered", 1000, seed + 9)
+        boxes2, _ = generate_boxes("clustered", 1000, seed + 9)  # a seed that boxes1 never has
         scene_pairs.append((boxes1, boxes2))
     implementations = {NPYOLOX: partial(call_unpacked, npyolox.box_iou)}
     if peers.INSTALLED:
@@ -177,7 +178,7 @@ def generate_random_heads(
     for stride in peers.STRIDES:
         grid_side = input_size // stride
         head = rng.standard_normal((batch_size, 85, grid_side, grid_side), np.float32)
-        # A larger log width and height make the boxes span several cells, so neighbours overlap.
+        # The sizes are logarithms. Adding 1 makes boxes span several cells, so neighbours overlap.
         head[:, peers.SIZE] += 1
         head[:, peers.OBJECTNESS] -= 3  # most anchors have a low objectness, as in a real model
         heads.append(head)

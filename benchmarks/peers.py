@@ -42,7 +42,7 @@ else:
 Outputs = list[np.ndarray]
 STRIDES = (8, 16, 32)
 
-# The columns of the network's prediction for one anchor.
+# The column indices of the network's prediction for one anchor.
 BOX = slice(0, 4)
 CENTRE = slice(0, 2)
 SIZE = slice(2, 4)
@@ -86,8 +86,8 @@ def postprocess_megvii_torch(
     (detections,) = postprocess_megvii_torch_batch(outputs, input_size, conf, iou)
     if detections is None:
         return np.empty((0, 6))
-    # Column 5 holds the class probability at first. Multiplying by objectness makes it the score.
     objectness_column, score_column, class_column = 4, 5, 6
+    # Megvii leaves the class probability in the score column, so the objectness is multiplied in.
     detections[:, score_column] *= detections[:, objectness_column]
     return detections.numpy()[:, [0, 1, 2, 3, score_column, class_column]]
 
@@ -180,10 +180,10 @@ def postprocess_hand_tuned(
     """
     has_raw_heads = len(outputs) > 1
     if has_raw_heads:
-        anchors, predictions = _filter_raw_heads_by_objectness(outputs, conf)
+        anchor_indices, predictions = _filter_raw_heads_by_objectness(outputs, conf)
     else:
-        anchors = (outputs[0][0, :, OBJECTNESS] >= conf).nonzero()[0]
-        predictions = outputs[0][0].take(anchors, axis=0)
+        anchor_indices = (outputs[0][0, :, OBJECTNESS] >= conf).nonzero()[0]
+        predictions = outputs[0][0].take(anchor_indices, axis=0)
 
     class_ids = predictions[:, FIRST_CLASS:].argmax(axis=1)
     objectness = predictions[:, OBJECTNESS]
@@ -194,11 +194,12 @@ def postprocess_hand_tuned(
     else:
         scores = objectness * best_class_value
 
-    candidates = (scores >= conf).nonzero()[0]
-    scores = scores.take(candidates)
-    class_ids = class_ids.take(candidates)
-    raw_boxes = predictions[candidates, BOX]
-    cells, strides = _split_grid(_make_grid(input_size).take(anchors.take(candidates), axis=0))
+    candidate_rows = (scores >= conf).nonzero()[0]
+    scores = scores.take(candidate_rows)
+    class_ids = class_ids.take(candidate_rows)
+    raw_boxes = predictions[candidate_rows, BOX]
+    candidate_grid = _make_grid(input_size).take(anchor_indices.take(candidate_rows), axis=0)
+    cells, strides = _split_grid(candidate_grid)
     centres = (raw_boxes[:, CENTRE] + cells) * strides
     half_sizes = np.exp(raw_boxes[:, SIZE]) * strides / 2
     corners = np.concatenate([centres - half_sizes, centres + half_sizes], axis=1)
@@ -209,16 +210,16 @@ def postprocess_hand_tuned(
 def _filter_raw_heads_by_objectness(heads: Outputs, conf: float) -> tuple[np.ndarray, np.ndarray]:
     """Return the indices of the anchors whose objectness reaches ``conf``, and their logits."""
     min_logit = np.log(conf / (1 - conf))
-    anchors = []
+    anchor_indices = []
     predictions = []
     first_anchor = 0
     for head in heads:
         channels = head.reshape(head.shape[1], -1)  # [5 + classes, cells]
         passing_cells = (channels[OBJECTNESS] >= min_logit).nonzero()[0]
-        anchors.append(passing_cells + first_anchor)
+        anchor_indices.append(passing_cells + first_anchor)
         predictions.append(channels.T[passing_cells])
         first_anchor += channels.shape[1]
-    return np.concatenate(anchors), np.concatenate(predictions)
+    return np.concatenate(anchor_indices), np.concatenate(predictions)
 
 
 def postprocess_torch_weighted(

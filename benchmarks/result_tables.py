@@ -74,7 +74,7 @@ class ComparisonTable(Table):
 
 
 def format_cell(value: object) -> str:
-    """Return a cell's text. A float gets three significant digits, or no decimals from 1,000 up."""
+    """Return a cell's text. Floats below 1,000 get three significant digits, others no decimals."""
     if isinstance(value, float):
         return f"{value:,.0f}" if value >= 1000 else f"{value:.3g}"
     return str(value)

@@ -2,9 +2,9 @@
 
 A suite is a module in this folder with a function `run_suite`, which returns a list of tables. The
 suites compare npyolox with its peers (other libraries that do the same work), if those are
-installed. They run on the test data (a folder of real models and photos) if NPYOLOX_TEST_DATA names
-it. With --write, the new tables and plot replace the old ones in the docs. docs/benchmarks.md
-describes the method.
+installed. If NPYOLOX_TEST_DATA names the test data (a folder of real models and photos), the suites
+run on that data. With --write, the new tables and plot replace the old ones in the docs.
+docs/benchmarks.md describes the method.
 """
 
 from __future__ import annotations
@@ -108,11 +108,11 @@ def describe_machine() -> str:
 
 def read_cpu_name() -> str:
     """Return the CPU's model name, which on Linux is in /proc and not in `platform.processor`."""
-    cpu_info = Path("/proc/cpuinfo")
-    if cpu_info.exists():
-        model_name = re.search(r"model name\s*: (.*)", cpu_info.read_text())
-        if model_name:
-            return model_name.group(1)
+    cpu_info_file = Path("/proc/cpuinfo")
+    if cpu_info_file.exists():
+        match = re.search(r"model name\s*: (.*)", cpu_info_file.read_text())
+        if match:
+            return match.group(1)
     return platform.processor()
 
 

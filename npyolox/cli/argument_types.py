@@ -39,8 +39,8 @@ def parse_input_size(text: str) -> tuple[int, int]:
 def parse_conf_per_class(text: str) -> float | dict[str, float]:
     """Parse one confidence threshold, or thresholds by class such as ``0.3,person=0.5``.
 
-    In the second form, the number without a class name applies to all classes that are not named.
-    The returned dict holds that number under the key `OTHER_CLASSES`.
+    Thresholds by class are returned as a dict. A number without a class name applies to all classes
+    that are not named, and has the key `OTHER_CLASSES`.
     """
     syntax_error = argparse.ArgumentTypeError(
         f"expected 0.3, or one threshold per class as in 0.3,person=0.5,dog=0.2, got {text!r}"

@@ -91,7 +91,7 @@ def _match_shapes(scene: Scene, detections: Detections) -> list[_ShapeMatch | No
     """Return the best match for each shape in the scene, or ``None`` for a missed shape."""
     from npyolox import box_iou
 
-    # These two arrays have a row for each shape and a column for each detection.
+    # The next two arrays have a row for each shape and a column for each detection.
     is_same_class = scene.class_id[:, None] == detections.class_id
     same_class_ious = box_iou(scene.xyxy, detections.xyxy) * is_same_class
 
@@ -115,8 +115,8 @@ def _print_shape_table(
     """Print a row for each shape, and then a row for each detection that matches no shape."""
     from npyolox.scenes import CLASS_NAMES
 
-    detected_boxes = [_format_box(box) for box in detections.xyxy]
-    confidences = [f"{confidence:.2f}" for confidence in detections.confidence]
+    detected_box_cells = [_format_box(box) for box in detections.xyxy]
+    confidence_cells = [f"{confidence:.2f}" for confidence in detections.confidence]
 
     rows = [["shape", "true box", "detected box", "confidence", "IoU"]]
     for class_id, true_box, match in zip(scene.class_id, scene.xyxy, matches, strict=True):
@@ -125,13 +125,15 @@ def _print_shape_table(
             row += ["missed", "", ""]
         else:
             index = match.detection_index
-            row += [detected_boxes[index], confidences[index], f"{match.iou:.2f}"]
+            row += [detected_box_cells[index], confidence_cells[index], f"{match.iou:.2f}"]
         rows.append(row)
 
     matched_indices = _get_matched_detection_indices(matches)
     for index, class_name in enumerate(detections.class_name):
         if index not in matched_indices:
-            rows.append([class_name, "none", detected_boxes[index], confidences[index], ""])
+            rows.append(
+                [class_name, "none", detected_box_cells[index], confidence_cells[index], ""]
+            )
     print_table(rows)
 
 

@@ -13,13 +13,13 @@ from npyolox.cli.argument_types import parse_path
 def add_output_file_options(
     parser: argparse.ArgumentParser, *flags: str, help: str, required: bool = False
 ) -> None:
-    """Add an option that names the output file, and ``--overwrite``.
+    """Add ``--overwrite`` and an option that names the output file.
 
     Args:
         parser: The command's parser.
-        flags: The option's flags, such as ``--plot``. The parsed path is always stored under the
-            name ``output``, so that `get_output_file` finds it for every command.
-        help: The option's help text.
+        flags: The flags of the file option, such as ``--plot``. The parsed path is always stored
+            as ``output``, so that `get_output_file` finds it for every command.
+        help: The help text of the file option.
         required: Whether the user must name an output file.
     """
     parser.add_argument(

@@ -3,8 +3,8 @@
 The new model has a dynamic batch size and input size, outputs the undecoded maps of the detection
 heads, and runs faster. Its metadata describes its input and outputs, so npyolox does not have to
 work those out each time it loads the model. Each change to the model is kept only if the detections
-stay the same. With --int8 the model is also quantised. It is then written only if it is faster than
-the float model and their detections agree closely enough.
+stay the same. With --int8 the model is also quantised. The quantised model is written only if it is
+faster than the float model and gives nearly the same detections.
 """
 
 from __future__ import annotations

@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from npyolox.detections import Detections
     from npyolox.io.results.writers import Record
 
-# An `OSError` from printing gets one of these texts as its file name, so that `npyolox.cli.main`
-# can tell which stream failed.
+# When printing raises an `OSError`, one of these texts is stored as the error's `filename`, so that
+# `npyolox.cli.main` can tell which stream failed.
 STDOUT_NAME = "standard output"
 STDERR_NAME = "standard error"
 

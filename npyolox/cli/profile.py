@@ -51,9 +51,9 @@ def run(arguments: argparse.Namespace) -> int:
     from npyolox.io.sources import expand_source
     from npyolox.profiling.timings import profile
 
-    image_paths = [path for source in arguments.images for path in expand_source(source)]
-    detector = make_detector(arguments, photos=image_paths)
-    plot_file = get_output_file(arguments, input_paths=[*detector.files, *image_paths])
+    source_paths = [path for source in arguments.images for path in expand_source(source)]
+    detector = make_detector(arguments, photos=source_paths)
+    plot_file = get_output_file(arguments, input_paths=[*detector.files, *source_paths])
 
     measure_faster_settings = not arguments.no_options
     report = profile(
@@ -93,7 +93,7 @@ def _print_report(report: Profile, uses_tiles: bool) -> None:
     _print_operator_times(report)
     print()
     _print_times_by_thread_count(report)
-    # The recommendation comes from timing one inference that is spread over several threads. It
+    # The recommended thread count is for one inference that is spread over several threads. It
     # does not apply with --tile, where each thread runs its own inference on a tile of the photo.
     if not uses_tiles:
         print(f"Recommended for one image at a time: --threads {report.recommended_threads}")

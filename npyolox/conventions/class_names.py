@@ -58,7 +58,7 @@ def resolve_class_names(
     """Return the class names to use for a model, or None if its classes are only numbered.
 
     If ``names`` is None, a model with 80 classes gets COCO's names. An empty list turns names off.
-    Otherwise there must be one name for each class, with one exception: a model with 80 classes may
+    Any other list needs one name for each class, with one exception: a model with 80 classes may
     have fewer names, because custom models are often trained without changing COCO's class count.
     """
     has_coco_class_count = num_classes == len(COCO_NAMES)

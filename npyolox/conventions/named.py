@@ -71,12 +71,11 @@ class NamedConventions(dict[str, Convention]):
     def _apply_override(self, convention: Convention, override: str) -> Convention:
         """Return a copy of ``convention`` with one ``field=value`` override applied."""
         field, _, value_text = override.partition("=")
-        current_values = vars(convention)
-        if field not in current_values:
-            raise InputError(
-                f"a {self._noun} has no field {field!r}; the fields are {', '.join(current_values)}"
-            )
-        field_type = type(current_values[field])
+        values_by_field = vars(convention)
+        if field not in values_by_field:
+            field_names = ", ".join(values_by_field)
+            raise InputError(f"a {self._noun} has no field {field!r}; the fields are {field_names}")
+        field_type = type(values_by_field[field])
         try:
             value = _BOOLEANS_BY_TEXT[value_text] if field_type is bool else field_type(value_text)
         except (KeyError, ValueError):

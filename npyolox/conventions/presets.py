@@ -22,7 +22,7 @@ class Preset:
     Attributes:
         conf: The confidence threshold.
         iou: The NMS threshold. A box suppresses a lower-scoring box at an IoU above this value.
-        filter: The value that is compared with ``conf``: the ``score`` (objectness x class
+        filter: The value that is compared with ``conf``: the ``score`` (objectness times class
             probability), or the ``objectness`` alone.
         strict: Whether the compared value must be above ``conf``. If false, equality passes too.
         labels: Whether an anchor gives a candidate only for its ``best`` class, or for ``all``
@@ -93,11 +93,11 @@ def get_preset(
     is_nms_disabled = preset is None and default.iou == 1  # as in PRESET_WITHOUT_NMS
     if is_nms_disabled and agnostic and iou is None:
         # The user asked for class-agnostic NMS, but an IoU threshold of 1 would suppress nothing.
-        # Use the default value of the field `Preset.iou` instead.
+        # Use the threshold that a `Preset` has by default instead.
         iou = Preset.iou
 
     base_preset = default if preset is None else PRESETS.resolve(preset)
-    # The overrides are validated here because the cache below needs hashable arguments.
+    # `Preset` validates these values too, but the cache of `_apply_overrides` must hash them first.
     if conf is not None:
         conf = as_fraction("conf", conf)
     if iou is not None:

@@ -72,8 +72,8 @@ class Recipe:
 RECIPES = NamedConventions(
     "recipe",
     {
-        # Megvii is the maker of YOLOX. Its weights from before August 2021 need "legacy".
-        "megvii": Recipe(),
+        "megvii": Recipe(),  # Megvii is the maker of YOLOX.
+        # Megvii's weights from before August 2021 need this recipe.
         "legacy": Recipe(channels="rgb", normalization="imagenet"),
         "centered": Recipe(
             channels="rgb",

@@ -9,10 +9,10 @@ CPUS_IN_AFFINITY_MASK = 16
 
 # A quota is the microseconds of CPU time that may be used in each period, so quota / period is a
 # number of CPUs. Version 2 of cgroups stores "quota period" in one file, and version 1 has a file
-# for each number. `process_cgroups` is the text of /proc/self/cgroup, in the form
-# "id:controllers:path", and `cgroup_files` holds the files under /sys/fs/cgroup.
+# for each of the two. `process_cgroups_text` stands for /proc/self/cgroup, in the form
+# "id:controllers:path", and `cgroup_files` maps each file under /sys/fs/cgroup to its text.
 @pytest.mark.parametrize(
-    ("process_cgroups", "cgroup_files", "expected_cpus"),
+    ("process_cgroups_text", "cgroup_files", "expected_cpus"),
     [
         pytest.param("0::/", {"cpu.max": "250000 100000"}, 3, id="version 2, rounded up"),
         pytest.param(
@@ -45,10 +45,10 @@ CPUS_IN_AFFINITY_MASK = 16
     ],
 )
 def test_the_cpu_count_follows_the_affinity_and_the_quota(
-    tmp_path, monkeypatch, process_cgroups, cgroup_files, expected_cpus
+    tmp_path, monkeypatch, process_cgroups_text, cgroup_files, expected_cpus
 ):
     process_cgroups_file = tmp_path / "process-cgroups"
-    process_cgroups_file.write_text(process_cgroups + "\n")
+    process_cgroups_file.write_text(process_cgroups_text + "\n")
     for name, text in cgroup_files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")

@@ -70,7 +70,7 @@ def test_the_vectors_command_refuses_json_when_it_writes_test_cases(cli):
 def test_an_os_error_without_a_file_name_is_not_blamed_on_standard_output(
     cli, monkeypatch, error_number
 ):
-    """Printing raises errors without a file name, but so do other operations, as imitated here."""
+    """An error from printing has no file name, but not every such error comes from printing."""
     reason = os.strerror(error_number)
 
     def fail(arguments):
@@ -83,9 +83,9 @@ def test_an_os_error_without_a_file_name_is_not_blamed_on_standard_output(
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the test writes to /dev/full")
-@pytest.mark.parametrize("unbuffered", ["", "1"], ids=["buffered", "unbuffered"])
-def test_the_error_for_a_failure_to_print_names_standard_output(unbuffered):
-    environment = {**os.environ, "PYTHONUNBUFFERED": unbuffered}
+@pytest.mark.parametrize("unbuffered_setting", ["", "1"], ids=["buffered", "unbuffered"])
+def test_the_error_for_a_failure_to_print_names_standard_output(unbuffered_setting):
+    environment = {**os.environ, "PYTHONUNBUFFERED": unbuffered_setting}
     with open("/dev/full", "w") as full_device:
         process = subprocess.run(
             INSPECT_COMMAND, stdout=full_device, stderr=subprocess.PIPE, text=True, env=environment

@@ -8,8 +8,8 @@ detections of the int8 model and the float model are.
 If the agreement is too low, the model is quantised again with more of its layers kept in float.
 The module `quantization` converts the graph, and the module `sensitivity` ranks the layers by their
 sensitivity to rounding. The most sensitive layers are the first to be kept in float. The prediction
-layers, which are the last convolutions, always stay in float, so the messages count the sensitive
-layers as "more layers in float".
+layers, which are the last convolutions, always stay in float. In the messages, "3 more layers in
+float" means three sensitive layers in addition to the prediction layers.
 
 A `ModelVariant` holds an ONNX graph. A `Pipeline` is a loaded model with its pre-processing and
 post-processing.
@@ -162,7 +162,7 @@ def quantize(
 
     attempts = []
     # The layers are ranked by examining the quantised model of the first attempt, so this list is
-    # filled only after that attempt. The first attempt does not need it, because its fraction is 0.
+    # empty until then. That does no harm, because the first `float_fraction` is 0.
     layers_by_sensitivity: list[str] = []
     for float_fraction in _FLOAT_LAYER_FRACTIONS:
         num_float_layers = math.ceil(float_fraction * len(layers_by_sensitivity))
@@ -231,7 +231,7 @@ def _measure_speed_up(
 
 
 def _time_inference(pipeline: Pipeline, tensor: Array) -> float:
-    """Return the seconds of an inference on one thread, which is how `Detector.stream` runs it."""
+    """Return the seconds that an inference takes on one thread, as in `Detector.stream`."""
     start = time.perf_counter()
     pipeline.infer(tensor, threads=1, conf=pipeline.preset.conf)
     return time.perf_counter() - start

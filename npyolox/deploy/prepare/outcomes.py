@@ -22,7 +22,7 @@ class Step(enum.Enum):
     REMOVE_NMS = "own NMS cut off"
     # End the graph at the raw heads, which are the outputs of the last convolutions.
     EXPOSE_RAW_HEADS = "raw heads exposed"
-    # Focus is YOLOX's first layer, which moves each 2x2 block of pixels into the channels.
+    # Focus, YOLOX's first layer, turns each 2x2 block of pixels into one pixel with 12 channels.
     FOLD_FOCUS = "Focus folded into the first convolution"
     # Compute each large max pool from the result of a smaller one.
     CHAIN_POOLS = "pools chained"

@@ -19,9 +19,9 @@ from npyolox.errors import ModelError
 from npyolox.model.graph import Graph, make_tensor_runner
 from npyolox.model.session import Model
 
-# This is the first ONNX operator set that allows a scale for each channel of a weight, and the
-# version of the file format that goes with it.
+# This is the first ONNX operator set that allows a scale for each channel of a weight.
 _MIN_OPSET = 13
+# This version of the ONNX file format goes with that operator set.
 _MIN_IR_VERSION = 7
 
 # This module measures the output ranges of these operators on all calibration photos. For any other
@@ -39,7 +39,7 @@ _MEASURED_OPS = (
 )
 
 # The SiLU activation, x * sigmoid(x), is within 0.015 of zero for every x below this value. The
-# range of its input is cut off here, which leaves more of the 256 integers for the values that
+# range of x is cut off at this value, which leaves more of the 256 integers for the inputs that
 # matter. The value is chosen, not measured.
 _MIN_SILU_INPUT = -6.0
 
@@ -120,8 +120,8 @@ def _make_quantizable_copy(proto: onnx.ModelProto) -> onnx.ModelProto:
             raise ModelError(
                 "the model is already prepared or quantised; start from the original export"
             )
-        # The quantiser identifies nodes by name, but a node's name may be missing or repeated. The
-        # name of its output is always unique.
+        # The quantiser identifies nodes by name, but a node's name may be missing or repeated.
+        # Each node is therefore named after its output, whose name is always unique.
         node.name = node.output[0]
 
     quantizable = graph.to_model()

@@ -61,7 +61,9 @@ def fold_focus(variant: ModelVariant, original: Pipeline) -> Iterator[ModelVaria
     if weights is None or weights.shape[1] != FOCUS_CHANNELS:
         return
 
-    channel_sources = _trace_focus_channels(variant, original, focus_output=first_conv.input[0])
+    channel_sources = _trace_focus_channels(
+        variant, original, focus_output_name=first_conv.input[0]
+    )
     folded_weights = _fold_focus_weights(weights, channel_sources)
     first_conv.input[0] = graph.image_input.name
     first_conv.input[1] = graph.add_constant("folded_focus", folded_weights)
@@ -82,16 +84,18 @@ def fold_focus(variant: ModelVariant, original: Pipeline) -> Iterator[ModelVaria
     yield variant._replace(proto=graph.to_model())
 
 
-def _trace_focus_channels(variant: ModelVariant, original: Pipeline, focus_output: str) -> Array:
-    """Return, for each of Focus's 12 output channels, the value of a pixel block that it copies.
+def _trace_focus_channels(
+    variant: ModelVariant, original: Pipeline, focus_output_name: str
+) -> Array:
+    """Return, for each of Focus's 12 output channels, its source position in a block of pixels.
 
-    Each value is given as a flat index into the ``[3, 2, 2]`` block of colour, row and column.
+    Each position is a flat index into the ``[3, 2, 2]`` block of colour, row and column.
     Exporters order the channels differently. To find the order, this function numbers the 12
     values in the top left block of an input, runs Focus, and reads where each number ends up.
     """
     numbered_input = np.zeros((1, 3, *original.info.input_shape), np.float32)
     numbered_input[0, :, :2, :2] = np.arange(FOCUS_CHANNELS).reshape(3, 2, 2)
-    run_focus = make_tensor_runner(original.model, variant.proto, [focus_output])
+    run_focus = make_tensor_runner(original.model, variant.proto, [focus_output_name])
     (focus_result,) = run_focus(numbered_input)
     return focus_result[0, :, 0, 0]
 
@@ -114,7 +118,7 @@ def chain_pools(variant: ModelVariant, original: Pipeline) -> Iterator[ModelVari
     the 13x13 pool.
     """
     graph = Graph(variant.proto)
-    # A key is the name of the tensor that a pool reads, and the size of the pool's window.
+    # Each key is the pair (name of the pool's input tensor, size of the pool's window).
     pools: dict[tuple[str, int], onnx.NodeProto] = {}
     for node in graph.nodes:
         if node.op_type == "MaxPool":
