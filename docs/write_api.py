@@ -34,8 +34,8 @@ Made from the docstrings by `python docs/write_api.py`. `Array` is a NumPy array
 The dicts `RECIPES`, `LAYOUTS` and `PRESETS` hold the built-in recipes, layouts and presets by name.
 `Stage` is the type of the stage names that a tap receives.
 """
-# Signatures omit these parameters, because a caller does not pass them. `draw` is the first
-# parameter of the test data generators in `npyolox.testing`, and the Hypothesis library passes it.
+# Signatures omit these parameters, because a caller does not pass them. The Hypothesis library
+# passes `draw` to the test data generators in `npyolox.testing`.
 IMPLICIT_PARAMETERS = ("self", "cls", "draw")
 MAX_SIGNATURE_WIDTH = 96  # in characters
 
@@ -75,11 +75,11 @@ def render_class(definition: ast.ClassDef) -> str:
     # the implementation.
     methods = {node.name: node for node in definition.body if isinstance(node, ast.FunctionDef)}
     if "__init__" in methods:
-        heading = format_signature(methods["__init__"], definition.name)
+        declaration = format_signature(methods["__init__"], definition.name)
     else:
-        heading = f"class {definition.name}"
+        declaration = f"class {definition.name}"
 
-    blocks = [render_code_block(heading, definition)]
+    blocks = [render_code_block(declaration, definition)]
     for method_name, method in methods.items():
         is_public = method_name == "__call__" or not method_name.startswith("_")
         if is_public and ast.get_docstring(method):
@@ -103,11 +103,11 @@ def format_signature(function: ast.FunctionDef, display_name: str) -> str:
     return textwrap.fill(signature, MAX_SIGNATURE_WIDTH, subsequent_indent=" " * 8)
 
 
-def render_code_block(heading: str, definition: Definition) -> str:
-    """Return a Markdown code block with the heading, and the definition's docstring below it."""
+def render_code_block(declaration: str, definition: Definition) -> str:
+    """Return a Markdown code block with the declaration line, and the docstring below it."""
     docstring = ast.get_docstring(definition).replace("``", "`")
     indented_docstring = textwrap.indent(docstring, " " * 4)
-    return f"```text\n{heading}\n\n{indented_docstring}\n```\n"
+    return f"```text\n{declaration}\n\n{indented_docstring}\n```\n"
 
 
 if __name__ == "__main__":

@@ -40,8 +40,8 @@ class FileSearch:
 
     Args:
         is_excluded: Returns true for a file that must be left out of the results.
-        skipped_counts: The search skips hidden and unreadable subfolders, and adds them to this
-            counter. Each key is a description for the user, such as ``hidden folder(s)``.
+        skipped_counts: The search counts here the hidden and unreadable subfolders that it skips.
+            Each key is a description for the user, such as ``hidden folder(s)``.
     """
 
     def __init__(
@@ -88,7 +88,8 @@ def has_wildcard(pattern: str) -> bool:
 def split_glob(pattern: str) -> tuple[str, tuple[str, ...]]:
     """Split a glob at its first wildcard, into a start folder and the remaining path components.
 
-    For example, ``a/b/*/c/*.jpg`` gives ``("a/b", ("*", "c", "*.jpg"))``.
+    For example, ``a/b/*/c/*.jpg`` gives ``("a/b", ("*", "c", "*.jpg"))``. The text between the
+    start folder and the wildcard is dropped, so ``a/img*.jpg`` gives ``("a", ("*.jpg",))``.
     """
     literal_prefix = _WILDCARD.split(pattern)[0]
     return os.path.dirname(literal_prefix), Path(pattern.removeprefix(literal_prefix)).parts
@@ -125,30 +126,30 @@ def _expand_glob(pattern: str) -> Iterator[str]:
 
 @dataclass
 class _PendingFolders:
-    """The folders that a walk has found but not yet listed."""
+    """The folders that a walk has found but not yet listed: plain ones, and symbolic links."""
 
-    real_folders: list[str]
+    plain_folders: list[str]
     linked_folders: list[str] = field(default_factory=list)
 
     def __bool__(self) -> bool:
-        return bool(self.real_folders or self.linked_folders)
+        return bool(self.plain_folders or self.linked_folders)
 
     def pop(self) -> str:
         """Remove and return the next folder to list.
 
         If several paths lead to one folder, the folder is listed only under the path that is popped
-        first. Links are popped last, so that the real path is preferred. They are popped in
+        first. Links are popped last, so that a path without a link is preferred. They are popped in
         alphabetical order, so that every run chooses the same link.
         """
-        if self.real_folders:
-            return self.real_folders.pop()
+        if self.plain_folders:
+            return self.plain_folders.pop()
         first_link = min(self.linked_folders)
         self.linked_folders.remove(first_link)
         return first_link
 
 
 class _FolderWalker:
-    """Walks folder trees, and visits each real folder at most once, even across several walks."""
+    """Walks folder trees, and visits each folder at most once, even across several walks."""
 
     def __init__(self, skipped_counts: Counter[str]) -> None:
         self._skipped_counts = skipped_counts
@@ -162,7 +163,7 @@ class _FolderWalker:
         # A link to a folder above the root is not followed, because the walk would then list
         # everything beside the root too.
         root_ancestors = {str(parent) for parent in Path(os.path.realpath(root)).parents}
-        pending = _PendingFolders(real_folders=[root])
+        pending = _PendingFolders(plain_folders=[root])
         while pending:
             folder = pending.pop()
             real_path = os.path.realpath(folder)
@@ -195,7 +196,7 @@ class _FolderWalker:
                 elif entry.is_symlink():
                     pending.linked_folders.append(path)
                 else:
-                    pending.real_folders.append(path)
+                    pending.plain_folders.append(path)
 
 
 def _folder_then_name_sort_key(path: str) -> tuple[Any, Any]:
@@ -214,7 +215,7 @@ def _natural_sort_key(path: str) -> list[tuple[Any, str]]:
 
 @functools.cache
 def _load_natsort_key() -> Any:
-    """Return natsort's key function. A run on one file sorts nothing, and so skips the import."""
+    """Return natsort's key function. The import is delayed, as a run on one file sorts nothing."""
     import natsort
 
     return natsort.natsort_keygen()

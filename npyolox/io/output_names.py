@@ -17,11 +17,11 @@ from npyolox._base.files import common_folder
 def output_stems(paths: list[str]) -> dict[str, str]:
     """Return an output stem for each path. The stems are unique even if letter case is ignored.
 
-    The output stem is the name of a file's outputs, before their own suffix is appended. It is
+    The output stem is the name of a file's outputs without their suffix, such as ``.txt``. It is
     normally the file's stem. Equal stems are extended in these steps, until they differ:
 
     1. Add the folder: ``a/cat.jpg`` and ``b/cat.jpg`` get ``a/cat`` and ``b/cat``.
-    2. Keep the suffix: ``cat.jpg`` and ``cat.png`` get ``cat.jpg`` and ``cat.png``.
+    2. Keep the input's suffix: ``cat.jpg`` and ``cat.png`` get ``cat.jpg`` and ``cat.png``.
     3. Add a number: ``cat.jpg`` and ``CAT.jpg`` get ``cat.jpg`` and ``CAT.jpg-2``.
     """
     paths_by_stem: dict[str, list[str]] = {}
@@ -42,7 +42,7 @@ def output_stems(paths: list[str]) -> dict[str, str]:
 
 
 def _propose_stems(group: list[str]) -> list[str]:
-    """Return output stems for files whose stems are equal, adding folders and then suffixes."""
+    """Return output stems for files that share a stem, by steps 1 and 2 of `output_stems`."""
     if len(group) == 1:
         return [_remove_suffix(os.path.basename(group[0]))]
     root = common_folder(os.path.dirname(os.path.abspath(path)) for path in group)

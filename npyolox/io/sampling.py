@@ -86,7 +86,8 @@ def expand_to_images(sources: Iterable[ImageLike] | PathLike) -> list[ImageLike]
     A damaged video contributes the frames that can be read. If no frame of a video can be read,
     the function raises `ImageError`.
     """
-    images, videos = _separate_photos_and_videos(expand_sources(sources))
+    photos, videos = _separate_photos_and_videos(expand_sources(sources))
+    images = list(photos)
     videos = videos[:_MAX_SAMPLED_FRAMES]  # Each video must get a share of at least one frame.
     for video in videos:
         frames_per_video = _MAX_SAMPLED_FRAMES // len(videos)
@@ -106,7 +107,7 @@ def expand_to_images(sources: Iterable[ImageLike] | PathLike) -> list[ImageLike]
 def shuffled_sample(sources: Sequence[ImageLike], min_photos: int) -> Iterator[ImageLike]:
     """Yield a sample of the photos in shuffled order, followed by frames of the videos.
 
-    Errors in a video are ignored here. They are reported later, when objects are detected in it.
+    Errors in a video are ignored here. They are reported later, when detection reads the video.
 
     Args:
         sources: Photos and video paths, with folders and globs already expanded.
@@ -117,8 +118,8 @@ def shuffled_sample(sources: Sequence[ImageLike], min_photos: int) -> Iterator[I
     if len(photos) < min_photos and not videos:
         return
 
-    # A path is sampled only if it is a regular file. A pipe can be read only once, and its photo is
-    # still needed for detection.
+    # A path is sampled only if it is a regular file. A pipe can be read only once, so sampling it
+    # would leave no photo for the detection that follows.
     rereadable_photos = (
         photo for photo in photos if not isinstance(photo, str) or os.path.isfile(photo)
     )

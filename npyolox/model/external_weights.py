@@ -1,7 +1,7 @@
 """Read the weights that an ONNX model keeps in separate files.
 
-The onnx package has its own loader for such files, but that loader refuses symbolic links. In model
-caches such as Hugging Face's, every file is a symbolic link.
+The onnx package has its own loader for such files, but that loader refuses symbolic links. It
+therefore cannot read from model caches such as Hugging Face's, where every file is a link.
 
 onnx is slow to import, so `ModelFile.read` imports this module only if a model may have external
 weights.

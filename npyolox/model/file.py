@@ -22,9 +22,9 @@ OBJECTNESS_FLOOR_INPUT = "npyolox_floor"
 # An inference can override a constant only if the graph also declares that constant as an input.
 # A prepared file does not declare the floor, because onnxruntime would then print a warning when
 # other programs load the file. The declaration is added in memory instead, by appending these
-# bytes to the model. They are a serialised ONNX model that contains nothing but a float32 [1] input
-# with the floor's name, and protobuf merges concatenated messages into one. The bytes are a literal
-# so that onnx need not be imported to make them.
+# bytes to the model. That works because protobuf merges concatenated messages into one. The bytes
+# are a serialised ONNX model that contains nothing but a float32 [1] input with the floor's name.
+# They are written out so that onnx need not be imported to make them.
 OBJECTNESS_FLOOR_DECLARATION = (
     b":\x1dZ\x1b\n\rnpyolox_floor\x12\n\n\x08\x08\x01\x12\x04\n\x02\x08\x01"
 )
@@ -44,8 +44,8 @@ class ModelFile:
         known_layout: The name of the model's layout, which says how its outputs are arranged. It
             is set only for Megvii's official releases and for the small model that ships with
             npyolox. If it is set, the model is also known to use Megvii's preprocessing.
-        original_digests: The SHA-256 of each of ``paths``. It is set only for a model with
-            external weights, whose ``data`` differs from its file.
+        original_digests: The SHA-256 of each file in ``paths``. They are stored only for a model
+            with external weights, because they cannot then be computed from ``data``.
     """
 
     name: str

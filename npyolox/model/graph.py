@@ -47,8 +47,8 @@ class Graph:
                 self._constants[node.output[0]] = node.attribute[0].t
 
         # Some exports have a second input, such as a scale factor. The image has the most axes.
-        inputs = [value for value in self.proto.input if value.name not in self._constants]
-        self.image_input = max(inputs, key=lambda value: len(value.type.tensor_type.shape.dim))
+        inputs = [entry for entry in self.proto.input if entry.name not in self._constants]
+        self.image_input = max(inputs, key=lambda entry: len(entry.type.tensor_type.shape.dim))
 
     @property
     def opset(self) -> int:
@@ -104,7 +104,7 @@ class Graph:
         # This is a depth-first search with an explicit stack, because a network is deeper than
         # Python's recursion limit. Each node is popped twice. The first time, it is pushed again
         # with its inputs on top of it. The second time, those inputs are done, and the node is
-        # appended to the result.
+        # appended to the result. On the stack, a node is represented by the name of an output.
         ordered_nodes: list[onnx.NodeProto] = []
         visited_ids: set[int] = set()
         stack = [(name, False) for name in reversed(list(names))]
@@ -138,7 +138,7 @@ class Graph:
         result.graph.initializer.extend(
             tensor for tensor in self.proto.initializer if tensor.name in used_names
         )
-        result.graph.input.extend(value for value in self.proto.input if value.name in used_names)
+        result.graph.input.extend(entry for entry in self.proto.input if entry.name in used_names)
         result.ir_version = max(result.ir_version, _MIN_IR_VERSION)
         return result
 
@@ -157,15 +157,15 @@ def node_attributes(node: onnx.NodeProto) -> dict[str, object]:
 
 
 def make_tensor_runner(
-    model: Model, proto: onnx.ModelProto, tensor_names: list[str]
+    loaded_model: Model, proto: onnx.ModelProto, tensor_names: list[str]
 ) -> Callable[[Array], list[Array]]:
     """Return a function that runs ``proto`` on an input and returns the tensors with these names.
 
-    ``model`` is not run. It only supplies onnxruntime's settings, such as the number of threads.
+    ``loaded_model`` is not run. It only supplies onnxruntime's settings, such as the thread count.
     """
     graph = Graph(proto)
     graph.set_outputs(tensor_names)
-    return model.load_variant(graph.to_model().SerializeToString()).run
+    return loaded_model.load_variant(graph.to_model().SerializeToString()).run
 
 
 def _tensors_read_by(node: onnx.NodeProto) -> Iterator[str]:

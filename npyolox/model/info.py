@@ -47,7 +47,7 @@ class ModelInfo:
     # covers num_classes too), "names" and "recipe". The recipe's parts "channels", "normalization"
     # and "padding" are keys too, but only if they are assumed or were found from the user's photos.
     provenance: Mapping[str, Provenance] = field(default_factory=dict, compare=False, repr=False)
-    # Each comparison tried two values of one part, such as RGB and BGR, on the user's photos.
+    # Each comparison tried two values of a recipe part, such as RGB and BGR, on the user's photos.
     recipe_comparisons: tuple[RecipeComparison, ...] = field(default=(), compare=False, repr=False)
 
     @property
@@ -70,7 +70,7 @@ class ModelInfo:
 
         The keys are ``input_shape``, ``layout``, ``strides``, ``classes`` and ``recipe``.
         """
-        sentences = {
+        sentences_by_topic = {
             "input_shape": self._sentences_for("input_shape"),
             "layout": self._sentences_for("layout"),
             "strides": self._sentences_for("strides"),
@@ -78,13 +78,13 @@ class ModelInfo:
             "recipe": self._sentences_for("recipe"),
         }
         if self.num_classes is None:
-            sentences["classes"].append("The model's own NMS hides the number of classes.")
+            sentences_by_topic["classes"].append("The model's own NMS hides the number of classes.")
         for comparison in self.recipe_comparisons:
-            sentences["recipe"].append(comparison.provenance.sentence)
+            sentences_by_topic["recipe"].append(comparison.provenance.sentence)
         assumed_parts = [words for part, words in RECIPE_PARTS.items() if part in self.assumed]
         if assumed_parts:
-            sentences["recipe"].append(f"Still assumed: {', '.join(assumed_parts)}.")
-        return {topic: " ".join(parts) for topic, parts in sentences.items()}
+            sentences_by_topic["recipe"].append(f"Still assumed: {', '.join(assumed_parts)}.")
+        return {topic: " ".join(sentences) for topic, sentences in sentences_by_topic.items()}
 
     def _sentences_for(self, name: str) -> list[str]:
         return [self.provenance[name].sentence] if name in self.provenance else []

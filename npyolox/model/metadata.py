@@ -50,7 +50,7 @@ def info_to_metadata(info: ModelInfo) -> dict[str, str]:
 
 
 def info_from_metadata(metadata: Mapping[str, str]) -> ModelInfo | None:
-    """Return the stored information without the names, or ``None`` if the model is not prepared."""
+    """Return the stored `ModelInfo` without class names, or ``None`` for an unprepared model."""
     if _INFO_KEY not in metadata:
         return None
     try:
@@ -59,8 +59,8 @@ def info_from_metadata(metadata: Mapping[str, str]) -> ModelInfo | None:
             raise InputError(f"it has format version {record['version']}; upgrade npyolox")
         layout = LAYOUTS.resolve(record["layout"])
         if layout.columns:
-            # The outputs are a table of detections, so the graph has already run NMS. This preset
-            # keeps npyolox from suppressing boxes a second time.
+            # Only a table of final detections has columns, so the graph has already run NMS. This
+            # preset keeps npyolox from suppressing boxes a second time.
             preset = PRESET_WITHOUT_NMS
         else:
             preset = PRESETS.resolve(record.get("preset", "default"))

@@ -1,8 +1,8 @@
 """The form in which a model takes its image, and the conversion to that form.
 
 The rest of npyolox always produces float32 ``[B, 3, H, W]``. Exports differ: they may take another
-data type, put the channels last, have a fixed batch size, or leave YOLOX's first layer, Focus, to
-the caller. `Model` uses `ModelInput` to hide these differences.
+data type, put the channels last, have a fixed batch size, or expect the caller to compute Focus,
+YOLOX's first layer. `Model` uses `ModelInput` to hide these differences.
 """
 
 from __future__ import annotations
@@ -57,22 +57,25 @@ class ModelInput:
     def from_declared_inputs(cls, inputs: list[dict[str, Any]]) -> ModelInput:
         """Find and describe the image input. Each input is a dict with a name, type and shape."""
         paddle_inputs = tuple(entry["name"] for entry in inputs if entry["shape"][1:] == [2])
-        images = [entry for entry in inputs if entry["name"] not in paddle_inputs]
-        if len(images) != 1 or not _PADDLE_INPUT_NAMES.issuperset(paddle_inputs):
+        image_inputs = [entry for entry in inputs if entry["name"] not in paddle_inputs]
+        if len(image_inputs) != 1 or not _PADDLE_INPUT_NAMES.issuperset(paddle_inputs):
             raise _unsupported_inputs_error(inputs)
-        image = images[0]
-        if len(image["shape"]) != 4 or image["type"] not in _DTYPES:
+        image_input = image_inputs[0]
+        if len(image_input["shape"]) != 4 or image_input["type"] not in _DTYPES:
             raise _unsupported_inputs_error(inputs)
 
-        shape = [length if is_fixed_length(length) else None for length in image["shape"]]
-        batch_size, second_axis, _, last_axis = shape
-        # The channels are the second axis in NCHW, and the last in NHWC. None is a dynamic axis.
+        shape = [length if is_fixed_length(length) else None for length in image_input["shape"]]
+        batch_size, second_length, _, last_length = shape
+        # The channels are the second axis in NCHW, and the last in NHWC. A dynamic length is None.
         possible_channel_counts = (3, FOCUS_CHANNELS, None)
-        if second_axis not in possible_channel_counts and last_axis not in possible_channel_counts:
+        if (
+            second_length not in possible_channel_counts
+            and last_length not in possible_channel_counts
+        ):
             raise _unsupported_inputs_error(inputs)
 
-        channels_last = last_axis == 3 or (
-            last_axis == FOCUS_CHANNELS and second_axis not in (3, FOCUS_CHANNELS)
+        channels_last = last_length == 3 or (
+            last_length == FOCUS_CHANNELS and second_length not in (3, FOCUS_CHANNELS)
         )
         if channels_last:
             height, width, channels = shape[1:]
@@ -83,8 +86,8 @@ class ModelInput:
             height = None if height is None else 2 * height
             width = None if width is None else 2 * width
         return cls(
-            name=image["name"],
-            dtype=_DTYPES[image["type"]],
+            name=image_input["name"],
+            dtype=_DTYPES[image_input["type"]],
             channels_last=channels_last,
             has_external_focus=has_external_focus,
             batch_size=batch_size,

@@ -41,8 +41,8 @@ _TEMPORARY_HTTP_STATUSES = (408, 429, 500, 502, 503, 504)
 def find_model(model: PathLike | bytes) -> ModelFile:
     """Read a model that is given as the name "shapes", an official name, a path, or its bytes.
 
-    For a model that is given by name, the layout (the arrangement of the outputs) is known. The
-    layout "heads" has one map for each stride, and "megvii" has one row for each anchor.
+    For a model that is given by name, the layout (the arrangement of the outputs) is known. It is
+    "heads" (one map for each stride) or "megvii" (one row for each anchor).
     """
     if isinstance(model, bytes | bytearray | memoryview):
         return ModelFile("the model bytes", bytes(model))
@@ -72,7 +72,7 @@ def download(name: str, folder: PathLike | None = None) -> Path:
     if path.is_file():
         if file_digest(path) == expected_digest:
             return path
-        if folder:  # A wrong file is replaced only in the cache, never in the user's folder.
+        if folder:  # Only in the cache may a file with the wrong checksum be overwritten.
             raise ModelError(
                 f"{path} exists and is not {model_name}; move it or choose another folder"
             )

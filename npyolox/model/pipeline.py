@@ -49,7 +49,7 @@ class Pipeline:
         rect: Whether to pad a resized image only up to the next multiple of the largest stride,
             instead of up to the full input size.
         max_per_class: The most detections to keep for one class of one image.
-        class_conf: Confidence thresholds by class id, which replace the preset's threshold.
+        class_conf: Confidence thresholds by class id. Other classes use the preset's threshold.
     """
 
     model: Model
@@ -89,7 +89,7 @@ class Pipeline:
     def detect(
         self, images: Sequence[Array], threads: int | None = None, tap: Tap = identity_tap
     ) -> list[Detections]:
-        """Detect objects in uint8 RGB ``[H, W, 3]`` images. They must fit in the model's batch.
+        """Detect objects in uint8 RGB ``[H, W, 3]`` images. They must fit in one batch.
 
         Args:
             threads: The number of threads for the inference, instead of the model's default.
@@ -125,10 +125,10 @@ class Pipeline:
     def objectness_floor(self, conf: float) -> float:
         """Return the objectness logit below which no anchor can reach any class's threshold."""
         lowest_threshold = min([conf, *self.class_conf.values()])
-        # Some exports score a box with the square root of objectness * class probability, so
-        # `product` converts the threshold to a threshold on that product. A class probability is
-        # at most 1, so the objectness alone must reach the converted threshold too.
-        return logit_floor(self.info.layout.product(lowest_threshold))
+        # A score is the product objectness * class probability, or in some exports its square root.
+        min_product = self.info.layout.product(lowest_threshold)
+        # A class probability is at most 1, so the objectness alone must reach `min_product` too.
+        return logit_floor(min_product)
 
     def postprocess(
         self,
@@ -146,8 +146,8 @@ class Pipeline:
                 conf=self.class_conf or None,
                 letterboxes=letterboxes,
                 classes=self.classes,
-                # max_det must be applied after max_per_class, which `postprocess` does not know.
-                # If max_per_class is set, the end of this method therefore applies the two limits.
+                # max_det must be applied after max_per_class, which this call does not support.
+                # If max_per_class is set, both limits are therefore applied after the call.
                 max_det=None if self.max_per_class else self.max_det,
                 names=self.info.names or (),
                 layout=self.info.layout,

@@ -54,8 +54,8 @@ def test_the_wrong_channel_order_swaps_the_red_and_blue_classes(shapes_detector,
     swapped_colours = {"red": "blue", "blue": "red", "green": "green"}
     expected_names = []
     for class_id in scene.class_id:
-        colour, form = CLASS_NAMES[class_id].split()
-        expected_names.append(f"{swapped_colours[colour]} {form}")
+        colour, shape_name = CLASS_NAMES[class_id].split()
+        expected_names.append(f"{swapped_colours[colour]} {shape_name}")
     detections = shapes_detector(scene.image, channels="bgr")  # The image is really RGB.
     assert sorted(detections.class_name) == sorted(expected_names)
 
@@ -92,7 +92,7 @@ def test_the_names_and_max_det_options_are_applied(scene):
         ({"classes": [9]}, "0 to 8"),
         # `rect` needs a dynamic input size, which the command `npyolox prepare` gives a model.
         ({"rect": True}, "prepare"),
-        # The message lists the valid presets (named sets of post-processing rules).
+        # The message lists the valid presets (sets of post-processing rules), such as "megvii-cpp".
         ({"preset": "fast"}, "megvii-cpp"),
     ],
 )
@@ -172,7 +172,7 @@ def test_a_stream_accepts_one_folder_or_one_image_without_a_list(shapes_detector
     assert len(list(shapes_detector.stream(IMAGES[0]))) == 1
 
 
-def test_a_stream_yields_all_results_before_it_raises_its_sources_error(shapes_detector):
+def test_a_stream_yields_all_results_before_it_passes_on_a_camera_error(shapes_detector):
     def failing_camera():
         yield from IMAGES[:3]
         raise OSError("unplugged")

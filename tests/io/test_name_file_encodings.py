@@ -16,8 +16,8 @@ def test_line_endings_blank_lines_and_a_byte_order_mark_do_not_change_the_names(
 ):
     Path("names.txt").write_bytes(text.encode())
     assert read_name_lists("names.txt") == [("a b", "猫")]
-    # `Detector` reads the same two names. It refuses them because "shapes", the small model that
-    # ships with npyolox, has nine classes.
+    # `Detector` reads the same two names. Its error shows their count, because "shapes", the small
+    # model that ships with npyolox, needs nine.
     with pytest.raises(InputError, match="2 class names for a model with 9 classes"):
         Detector("shapes", names="names.txt")
 

@@ -22,7 +22,7 @@ NAMES = ("no", "red car", "猫", "007", "e", "f", "g", "h", "i")
 CATEGORIES = [
     {"id": 3 * i + 1, "name": name, "supercategory": "all"} for i, name in enumerate(NAMES)
 ]
-# Roboflow's exports start with a category that is only the supercategory of the real classes.
+# Roboflow's exports start with a category that is not a class, but the classes' supercategory.
 ROBOFLOW_DUMMY_CATEGORY = {"id": 0, "name": "all"}
 
 TEXT_BY_FILE_NAME = {
@@ -80,7 +80,7 @@ def test_a_number_at_the_start_of_a_name_is_not_mistaken_for_an_id(names, workin
         ("names.txt", "a\nb", "2 class names for a model with 9"),
     ],
 )
-def test_the_error_for_a_bad_file_names_the_problem(file_name, text, expected_message, cli):
+def test_the_error_for_a_bad_file_states_the_problem(file_name, text, expected_message, cli):
     Path(file_name).write_text(text)
     assert cli("inspect", "shapes", "--names", file_name).refused(expected_message)
 
@@ -107,9 +107,8 @@ def test_a_model_with_unused_classes_accepts_the_coco_names(model_with_unused_cl
     assert Detector(model_with_unused_classes, names="coco").info.names == COCO_NAMES
 
 
-def test_every_trained_class_of_a_model_needs_a_name(
-    model_with_unused_classes,
-):
+def test_every_trained_class_of_a_model_needs_a_name(model_with_unused_classes):
+    # The model detects nine of its 80 classes, so three names are too few.
     with pytest.raises(InputError, match=r"3 class names for a model with 80.*uses the others"):
         Detector(model_with_unused_classes, names="a,b,c")
 

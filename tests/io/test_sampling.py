@@ -33,7 +33,7 @@ def write_numbered_video(path, frame_count):
 
 
 def write_truncated_video(path, full_frame_count, kept_frame_count):
-    """Write a numbered video, and cut off the file after its first frames."""
+    """Write a numbered video, and cut off the file after ``kept_frame_count`` frames."""
     write_numbered_video(path, full_frame_count)
     with av.open(path) as container:
         packets = list(container.demux())
@@ -65,15 +65,15 @@ def decoded_frame_numbers(monkeypatch):
     return numbers
 
 
-@pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.h264"])
+@pytest.mark.parametrize("path", ["a.mp4", "a.mkv", "a.h264"])
 @pytest.mark.parametrize(
-    ("frame_count", "expected_numbers"),
+    ("frame_count", "expected_frame_numbers"),
     [(1, [0]), (3, [0, 1, 2]), (20, [0, 5, 10, 15]), (100, [0, 10, 20, 30])],
 )
-def test_samples_are_evenly_spaced_up_to_the_frame_limit(name, frame_count, expected_numbers):
-    write_numbered_video(name, frame_count)
-    frames = sample_video_frames(name, count=4, frame_limit=40)
-    assert read_frame_numbers(frames) == expected_numbers
+def test_samples_are_evenly_spaced_up_to_the_frame_limit(path, frame_count, expected_frame_numbers):
+    write_numbered_video(path, frame_count)
+    frames = sample_video_frames(path, count=4, frame_limit=40)
+    assert read_frame_numbers(frames) == expected_frame_numbers
 
 
 def test_frames_are_decoded_only_as_far_as_they_are_requested(decoded_frame_numbers):
@@ -120,12 +120,12 @@ def test_the_frames_before_a_damaged_frame_are_kept():
     assert len(list(shuffled_sample(["a.avi"], min_photos=5))) == 9
 
 
-@pytest.mark.parametrize("bad_name", ["text.mp4", "no-frames.avi"])
-def test_an_unreadable_video_fails_expand_to_images_but_not_shuffled_sample(bad_name):
+@pytest.mark.parametrize("bad_path", ["text.mp4", "no-frames.avi"])
+def test_an_unreadable_video_fails_expand_to_images_but_not_shuffled_sample(bad_path):
     Path("text.mp4").write_text("hello")
     write_truncated_video("no-frames.avi", full_frame_count=10, kept_frame_count=0)
-    sources = [bad_name, write_numbered_video("good.mkv", 3)]
+    sources = [bad_path, write_numbered_video("good.mkv", 3)]
 
-    with pytest.raises(ImageError, match=bad_name):
+    with pytest.raises(ImageError, match=bad_path):
         expand_to_images(sources)
     assert read_frame_numbers(shuffled_sample(sources, min_photos=5)) == [0, 1, 2]

@@ -1,9 +1,9 @@
 """Rank a model's convolutions by how much error their quantisation adds.
 
-When a fully quantised model is not accurate enough, the `int8` module keeps the layers that add the
-most error in float. To rank the layers, the float model and the quantised model run on the same
-photos. The *error* of a tensor is the difference between its values in the two models, and it is
-measured at the input and at the output of every convolution.
+When a fully quantised model is not accurate enough, the `int8` module leaves the worst convolutions
+(also called layers here) unquantised. To rank them, the float model and the quantised model run on
+the same photos. The *error* of a tensor is the difference between its values in the two models, and
+it is measured at the input and at the output of every convolution.
 """
 
 from __future__ import annotations
@@ -56,19 +56,19 @@ def rank_layers_by_sensitivity(
     # is therefore the largest increase from its own input to either its output or the input of a
     # convolution that directly follows it.
     added_errors = output_errors - input_errors
-    for index, layer in enumerate(layers):
-        for node in nodes_feeding(graph, layer):
+    for next_index, next_layer in enumerate(layers):
+        for node in nodes_feeding(graph, next_layer):
             if is_convolution(node):
-                previous_index = layer_names.index(node.name)
-                increase = input_errors[index] - input_errors[previous_index]
-                added_errors[previous_index] = max(added_errors[previous_index], increase)
+                index = layer_names.index(node.name)
+                increase = input_errors[next_index] - input_errors[index]
+                added_errors[index] = max(added_errors[index], increase)
     return [layer_names[index] for index in np.argsort(-added_errors)]
 
 
 def _make_layer_runner(
     proto: onnx.ModelProto, loaded_model: Model, layer_names: list[str]
 ) -> Callable[[Array], tuple[list[Array], list[Array]]]:
-    """Return a function that runs a model, and returns these layers' inputs and their outputs."""
+    """Return a function that runs ``proto`` and returns the named layers' inputs and outputs."""
     nodes_by_name = {node.name: node for node in proto.graph.node}
     input_names = [nodes_by_name[name].input[0] for name in layer_names]
     output_names = [nodes_by_name[name].output[0] for name in layer_names]

@@ -1,6 +1,6 @@
 """Rewrite a model's graph to compute class scores only for cells with a high enough objectness.
 
-YOLOX's head predicts on several feature maps, called levels. Each level has a class branch: a few
+YOLOX predicts on several feature maps, called levels. Each level has a class branch: a few
 convolutions that only the class scores depend on. Most cells of a level have such a low objectness
 that no class score could make them a detection, so their class scores are wasted work.
 
@@ -8,9 +8,9 @@ The rewrite puts each class branch into an ``If`` node. If few cells pass the ob
 the node runs the branch only on small patches around them, as the `patches` module describes.
 Otherwise it runs the branch on the full feature map.
 
-The threshold is stored in the graph as a constant of minus infinity, so other programs get every
-class score. When npyolox loads the model, it turns that constant into an input, and passes the real
-threshold with each inference. `OBJECTNESS_FLOOR_INPUT` is the constant's name.
+The threshold is a constant in the graph, and `OBJECTNESS_FLOOR_INPUT` is its name. Its stored value
+is minus infinity, so programs other than npyolox get every class score. When npyolox loads the
+model, it turns the constant into an input, and passes the real threshold with each inference.
 """
 
 from __future__ import annotations
@@ -33,15 +33,15 @@ _PATCH_COST_IN_CELLS = 14
 # This is the first ONNX operator set that has ScatterElements.
 _MIN_OPSET = 11
 
-# The output of a level is a Concat node with three inputs. These are their positions.
+# A level's head is the Concat node that makes its output. These are the indices of its inputs.
 _BOX, _OBJECTNESS, _CLASSES = range(3)
 
 
 def make_class_branch_sparse(variant: ModelVariant, original: Pipeline) -> Iterator[ModelVariant]:
     """Yield a copy of the model in which each level's class branch is inside an ``If`` node.
 
-    Nothing is yielded if the graph is unsuitable. It must end at its raw heads, which are the
-    undecoded outputs of the last convolutions.
+    Nothing is yielded if the graph is unsuitable. The graph must end at its raw heads: for each
+    level, the concatenated and undecoded outputs of the last convolutions.
 
     Args:
         variant: The model to edit.
@@ -107,16 +107,18 @@ def _add_if_node(
     passing_cells = graph.add_node("NonZero", [is_passing], "cells")
     patches_are_faster = _add_cost_comparison(graph, passing_cells, objectness)
 
-    on_patches = SubgraphBuilder(graph, f"patches{level}")
-    classes_from_patches = run_branch_on_patches(on_patches, branch, objectness, passing_cells)
-    on_full_map = SubgraphBuilder(graph, f"whole{level}")
-    classes_from_full_map = _run_branch_on_full_map(on_full_map, branch)
+    patches_subgraph = SubgraphBuilder(graph, f"patches{level}")
+    classes_from_patches = run_branch_on_patches(
+        patches_subgraph, branch, objectness, passing_cells
+    )
+    full_map_subgraph = SubgraphBuilder(graph, f"whole{level}")
+    classes_from_full_map = _run_branch_on_full_map(full_map_subgraph, branch)
     return graph.add_node(
         "If",
         [patches_are_faster],
         "classes",
-        then_branch=on_patches.build(classes_from_patches),
-        else_branch=on_full_map.build(classes_from_full_map),
+        then_branch=patches_subgraph.build(classes_from_patches),
+        else_branch=full_map_subgraph.build(classes_from_full_map),
     )
 
 
@@ -140,8 +142,8 @@ def _run_branch_on_full_map(subgraph: SubgraphBuilder, branch: list[onnx.NodePro
     """Copy the unchanged class branch into the subgraph, and return the name of its output."""
     # In a quantised model, onnxruntime runs a convolution on integers only if the DequantizeLinear
     # node that feeds it is in the same subgraph, so that node is copied too.
-    first_conv = next(node for node in branch if convolution_radius(node))
-    producer = subgraph.main_graph.producers[first_conv.input[0]]
+    first_spatial_conv = next(node for node in branch if convolution_radius(node))
+    producer = subgraph.main_graph.producers[first_spatial_conv.input[0]]
     if producer.op_type == "DequantizeLinear" and producer not in branch:
         subgraph.copy_node(producer)
 

@@ -41,8 +41,8 @@ _FLOAT16_TOLERANCE_FACTOR = 30
 
 # A model with a dynamic batch size is tested with this many images at a time.
 _TEST_BATCH_SIZE = 2
-# The model is also tested with confidence thresholds just below the scores of the best and of the
-# 30th best anchor.
+# Every model is tested with two thresholds: just below the confidence of the best anchor,
+# and just below that of the 30th best.
 _RANKS_OF_THRESHOLD_ANCHORS = (1, 30)
 _THRESHOLD_AS_FRACTION_OF_CONFIDENCE = 0.99
 
@@ -56,7 +56,7 @@ class RewriteVerifier:
         self._expected_anchors = _detect_in_batches(_keeping_every_anchor(original), test_images)
 
     def try_rewrite(self, variant: ModelVariant, rewrite: Rewrite) -> tuple[ModelVariant, Outcome]:
-        """Return the first proposal that gives the original's results, or else ``variant``."""
+        """Return the rewrite's first proposal with the original's results, or else ``variant``."""
         outcome = Outcome.NOT_APPLICABLE
         for proposal in rewrite(variant, self._original):
             if self.gives_same_results(proposal):
@@ -68,7 +68,7 @@ class RewriteVerifier:
         """Return whether a variant loads, runs, and matches the original in every test image."""
         try:
             pipeline = _keeping_every_anchor(load_pipeline(variant, self._original))
-            return self._matches_original(pipeline) and _runs_at_another_size(pipeline)
+            return self._matches_original(pipeline) and _keeps_strides_at_larger_size(pipeline)
         except InputError:  # The variant does not load or does not run.
             return False
 
@@ -108,10 +108,10 @@ def _detect_in_batches(pipeline: Pipeline, images: list[Array]) -> list[Detectio
 def _thresholds_keep_best_anchors(
     pipeline: Pipeline, image: Array, all_anchors: Detections, tolerance_factor: float
 ) -> bool:
-    """Return whether the anchors above a confidence threshold are the same as without a threshold.
+    """Return whether a confidence threshold leaves the anchors above it present and unchanged.
 
     One rewrite makes a model skip the class scores of anchors whose objectness is below the
-    threshold. The comparison of all anchors uses a threshold of 0, so it cannot test that skipping.
+    threshold. `_KEEP_EVERY_ANCHOR` has a threshold of 0, so it cannot test that skipping.
 
     Args:
         all_anchors: The pipeline's result for the image without a threshold, sorted best first.
@@ -130,7 +130,7 @@ def _thresholds_keep_best_anchors(
     return True
 
 
-def _runs_at_another_size(pipeline: Pipeline) -> bool:
+def _keeps_strides_at_larger_size(pipeline: Pipeline) -> bool:
     """Return whether a model that declares a dynamic size keeps its strides for a larger input."""
     if pipeline.model.input.has_fixed_size:
         return True

@@ -33,9 +33,9 @@ class PortFormat:
         columns: The column names of a table or array that has no header, as in
             ``class:score:y1:x1:y2:x2``.
         box: The format of the four numbers of a box.
-        units: Whether boxes are in pixels of the photo, in pixels of the model's input, or in
+        units: The unit of box coordinates: pixels of the photo, pixels of the model's input, or
             fractions of the photo's or the input's size.
-        scores: Whether scores go up to 1 or up to 100.
+        scores: The highest possible score, which is 1 or 100.
         dtype: The data type of the values in raw output files, which are headerless dumps of the
             model's output tensors.
         scale: The quantisation scale of the outputs: one value for all of them, or one for each
@@ -70,15 +70,16 @@ class PortFormat:
         # changes those fields of the object with that name. Here that object holds the defaults.
         return NamedConventions("form", {"default": cls()}).resolve(f"default,{text}")
 
-    def quantization(self, index: int, count: int) -> tuple[float, float]:
-        """Return the scale and zero point of output ``index`` of a model with ``count`` outputs."""
+    def quantization(self, output_index: int, output_count: int) -> tuple[float, float]:
+        """Return the scale and zero point of one of a model's outputs."""
         try:
-            scale = _value_for_output(self.scale, index, count)
-            zero_point = _value_for_output(self.zero_point, index, count)
+            scale = _value_for_output(self.scale, output_index, output_count)
+            zero_point = _value_for_output(self.zero_point, output_index, output_count)
         except ValueError:
             raise InputError(
                 "integer outputs need --form scale=S,zero_point=Z, where S and Z are one value or "
-                f"{count} values separated by /; raw files also need dtype=int8 or dtype=uint8"
+                f"{output_count} values separated by /; raw files also need dtype=int8 or "
+                "dtype=uint8"
             ) from None
         return scale, zero_point
 
@@ -93,15 +94,15 @@ def _value_for_output(text: str, output_index: int, output_count: int) -> float:
     return float(values[output_index])
 
 
-def to_corners(boxes: Array, form: BoxFormat) -> Array:
-    """Convert ``[N, 4]`` boxes from the format ``form`` to x1, y1, x2, y2."""
-    if form == "ltwh":
+def to_corners(boxes: Array, box_format: BoxFormat) -> Array:
+    """Convert ``[N, 4]`` boxes from ``box_format`` to x1, y1, x2, y2."""
+    if box_format == "ltwh":
         top_left = boxes[:, :2]
         size = boxes[:, 2:]
         return np.hstack([top_left, top_left + size])
-    if form == "cxcywh":
+    if box_format == "cxcywh":
         return cxcywh_to_xyxy(boxes)
-    if form == "yxyx":
+    if box_format == "yxyx":
         swap_x_and_y = [1, 0, 3, 2]
         return boxes[:, swap_x_and_y]
     return boxes

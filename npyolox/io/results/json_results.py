@@ -39,9 +39,9 @@ def read_json_results(
 ) -> ResultStream:
     """Recognise the format from the keys of the first object, and return the file's entries.
 
-    An entry is one parsed item. ``form`` holds the ``--form`` option, in which the user describes
-    the columns and boxes. ``form`` and ``class_names`` are used only if the items are the rows of a
-    table; see `table.read_text_table`.
+    An item is one JSON object or list, and an entry is the `ResultEntry` that is parsed from it.
+    ``form`` holds the ``--form`` option, in which the user describes the columns and boxes.
+    ``form`` and ``class_names`` are used only for the rows of a table; see `table.read_text_table`.
     """
     if not text.strip() and path.suffix.lower() == ".json":
         raise InputError(f"{path}: not valid JSON: the file is empty; write [] for no detections")
@@ -62,21 +62,21 @@ def read_json_results(
 
 def _decode_first_object(text: str, path: Path) -> JsonObject:
     """Return the first item of the text if that item is an object, and an empty dict otherwise."""
-    first_character = _NON_SPACE_OR_BRACKET.search(text)
-    if first_character is None or first_character[0] != "{":
+    match = _NON_SPACE_OR_BRACKET.search(text)
+    if match is None or match[0] != "{":
         return {}
-    first_object, _ = _decode_value(text, first_character.start(), path, json.JSONDecoder())
+    first_object, _ = _decode_value(text, match.start(), path, json.JSONDecoder())
     return dict(first_object)
 
 
 def _read_entries(
-    text: str, path: Path, entry_key: str, parse_entry: Callable[[JsonObject], ResultEntry]
+    text: str, path: Path, identifying_key: str, parse_entry: Callable[[JsonObject], ResultEntry]
 ) -> Iterator[ResultEntry]:
     """Yield ``parse_entry(item)`` for each item of the text.
 
     The json module decodes a whole list at once, and a long list of dicts needs a lot of memory.
-    Each object that has ``entry_key`` is therefore replaced by its much smaller `ResultEntry` as
-    soon as the object is decoded. For 500,000 COCO detections in a 53 MB file, the process then
+    Each object that has ``identifying_key`` is therefore replaced by its much smaller `ResultEntry`
+    as soon as the object is decoded. For 500,000 COCO detections in a 53 MB file, the process then
     peaks at 219 MB, compared with 331 MB for a plain ``json.load``.
 
     If an object is malformed, the error is ignored during decoding, and the object stays a dict. It
@@ -85,7 +85,7 @@ def _read_entries(
     """
 
     def parse_if_entry(json_object: JsonObject) -> ResultEntry | JsonObject:
-        if entry_key not in json_object:
+        if identifying_key not in json_object:
             return json_object
         try:
             return parse_entry(json_object)
@@ -99,8 +99,8 @@ def _read_entries(
 def _decode_items(text: str, path: Path, decoder: json.JSONDecoder) -> Iterator[Any]:
     """Yield each top-level JSON value of the text. For a list, yield its items instead."""
     position = 0
-    while next_character := _NON_SPACE.search(text, position):
-        value, position = _decode_value(text, next_character.start(), path, decoder)
+    while match := _NON_SPACE.search(text, position):
+        value, position = _decode_value(text, match.start(), path, decoder)
         if isinstance(value, list):
             yield from value
         else:

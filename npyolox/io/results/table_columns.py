@@ -15,8 +15,8 @@ from npyolox.io.results.form import BoxFormat, PortFormat
 from npyolox.io.results.rows import ROW_COLUMN_NAMES, ROW_LENGTH
 from npyolox.io.results.table_numbers import count_numbers, looks_like_number
 
-# The names that a header may use for each column, after `normalize_column_name`. If a header has
-# several aliases of one column, the alias that is listed first here is used.
+# Each column's standard name, and the aliases that a header may use for it, in the spelling of
+# `normalize_column_name`. If a header has several aliases of one column, the first here is used.
 _COLUMN_ALIASES = {
     "source": ("source", "image", "file", "filename", "imagename", "path"),
     "x1": ("x1", "xmin", "left"),
@@ -53,9 +53,9 @@ class TableColumns(NamedTuple):
         number_indices: The index of each of a detection's six numbers, by column name. The keys are
             in this order: the four box columns, ``confidence`` and ``class_id``.
         box_form: The format of the four box columns. It is never ``auto``.
-        source_index: The index of the photo's name, if the table has that column.
-        class_name_index: The index of the class name, if the table has that column.
-        frame_index: The index of the video frame number, if the table has that column.
+        source_index: The index of the column of photo names, if there is one.
+        class_name_index: The index of the column of class names, if there is one.
+        frame_index: The index of the column of video frame numbers, if there is one.
     """
 
     cell_count: int
@@ -76,7 +76,7 @@ def map_columns(first_cells: list[str], form: PortFormat, location: str) -> Tabl
     """Return the meaning of a table's columns, given the cells of its first line.
 
     ``form`` holds the ``--form`` option, in which the user may state the column names and the box
-    format. ``location`` names the file and the first line, for error messages.
+    format. ``location`` is the file name and line number that start an error message.
     """
     if form.columns:
         stated_header = form.columns.split(":")
@@ -113,7 +113,7 @@ def normalize_column_name(name: str) -> str:
 
 
 def find_known_columns(header: list[str]) -> dict[str, int]:
-    """Return the index of each column that the header has, by its `_COLUMN_ALIASES` key."""
+    """Return the index of each column that the header has, by the column's standard name."""
     normalized_header = [normalize_column_name(cell) for cell in header]
     indices = {}
     for name, aliases in _COLUMN_ALIASES.items():

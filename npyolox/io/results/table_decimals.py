@@ -44,8 +44,8 @@ class DecimalMarkFinder:
     def uses_decimal_comma(self, lines: list[TableLine]) -> bool:
         """Return whether a batch has decimal commas.
 
-        A batch without an unambiguous number keeps the mark of the earlier batches. If those had no
-        such number either, a point is read as a decimal point, and a comma raises `InputError`.
+        A batch without an unambiguous number keeps the mark of the earlier batches. While the mark
+        is unknown, a point is read as a decimal point, and a comma in a number raises `InputError`.
         """
         self._decimal_mark = self._find_decimal_mark(lines) or self._decimal_mark
         if self._decimal_mark is None:
@@ -63,7 +63,7 @@ class DecimalMarkFinder:
             if mark in confidence_characters:
                 return mark
 
-        marks = {_read_decimal_mark(cell.text) for cell in self._find_cells_with_marks(lines)}
+        marks = {_read_decimal_mark(cell.text) for cell in self._find_punctuated_numbers(lines)}
         # If both marks occur, take the point. `table` then refuses the numbers with decimal commas.
         for mark in (".", ","):
             if mark in marks:
@@ -71,7 +71,7 @@ class DecimalMarkFinder:
         return None
 
     def _refuse_commas(self, lines: list[TableLine]) -> None:
-        for cell in self._find_cells_with_marks(lines):
+        for cell in self._find_punctuated_numbers(lines):
             if "," in cell.text:
                 raise InputError(
                     f"{self._location_prefix} {cell.line_number}: {cell.column_name} is "
@@ -80,7 +80,7 @@ class DecimalMarkFinder:
                     "without thousands separators"
                 )
 
-    def _find_cells_with_marks(self, lines: Iterable[TableLine]) -> Iterator[_NumberCell]:
+    def _find_punctuated_numbers(self, lines: Iterable[TableLine]) -> Iterator[_NumberCell]:
         """Yield each number that has a point or a comma.
 
         Cells that are missing or are not numbers are skipped, because `table` reports them later.
@@ -94,7 +94,7 @@ class DecimalMarkFinder:
 
 
 def _read_decimal_mark(number: str) -> str | None:
-    """Return the decimal mark of a number with a point or comma, or ``None`` if ambiguous."""
+    """Return the decimal mark that a number's points and commas imply, or ``None`` if ambiguous."""
     if _AMBIGUOUS_NUMBER.fullmatch(number):
         return None
     # A character that occurs twice separates thousands, so the other character is the mark.

@@ -1,8 +1,7 @@
 """Turn delimited text, or a list of JSON items, into the lines and cells of a table.
 
-The module `table` calls this one first when it reads a table of detections, and then parses the
-cells. For text, this module finds the delimiter, and skips empty lines and any title above the
-header.
+For text, this module finds the delimiter, and skips empty lines and any title above the header. The
+module `table` then parses the cells into detections.
 """
 
 from __future__ import annotations
@@ -28,8 +27,8 @@ _DELIMITERS = (";", "\t", "|", ",", " ")
 _SAMPLE_CHARACTERS = 5000
 _SAMPLE_LINES = 50
 
-# A line is part of the table, and not a title, if it has at least this many numbers or at least
-# this many known column names. Both limits are chosen, not measured.
+# A line that reaches either of these limits is part of the table, and not a title. The limits are
+# chosen, not measured.
 _MIN_NUMBERS_IN_DATA_LINE = 3
 _MIN_KNOWN_COLUMNS_IN_HEADER = 2
 
@@ -49,7 +48,7 @@ _COLUMNS_OF_JSON_BOX = {
 
 
 class TableLine(NamedTuple):
-    """A header or a data line. ``number`` counts the file's lines or JSON items, starting at 1."""
+    """A header or a data line. ``number`` is its line or JSON item number, starting at 1."""
 
     number: int
     cells: list[str]
@@ -58,12 +57,12 @@ class TableLine(NamedTuple):
 def lines_from_text(text: str, path: Path) -> Iterator[TableLine]:
     """Return the non-empty lines of a delimited text, starting at the header or first data line."""
     lines = _split_lines(text, _find_delimiter(text))
-    has_content = False
+    has_skipped_lines = False
     for line in lines:
         if _is_header_or_data(line):
             return itertools.chain([line], lines)
-        has_content = True
-    if has_content:
+        has_skipped_lines = True
+    if has_skipped_lines:
         raise InputError(
             f"{path}: no table was found; expected the columns {','.join(ROW_COLUMN_NAMES)}"
         )

@@ -9,8 +9,8 @@ from __future__ import annotations
 import re
 
 _TYPOGRAPHIC_MINUS = "\u2212"
-# These separate thousands whether the decimals follow a point or a comma: the apostrophe, the
-# space, the no-break space and the narrow no-break space.
+# The apostrophe, the space, the no-break space and the narrow no-break space can only separate
+# thousands. The point and the comma are not listed, because they can also start the decimals.
 _THOUSANDS_SEPARATORS = "' \xa0\u202f"
 
 _NUMBER = re.compile(
@@ -38,29 +38,29 @@ def count_numbers(cells: list[str]) -> int:
     return sum(looks_like_number(cell) for cell in cells)
 
 
-def parse_number(cell: str, decimal_comma: bool) -> float:
-    """Return a cell's value. ``decimal_comma`` says whether the table writes one half as ``0,5``.
+def parse_number(cell: str, uses_decimal_comma: bool) -> float:
+    """Return a cell's value. With ``uses_decimal_comma``, one half is written as ``0,5``.
 
     Raises:
         ValueError: If the cell is not a number.
     """
-    if not decimal_comma:
+    if not uses_decimal_comma:
         try:
             return float(cell)
         except ValueError:
             pass  # The cell is not a plain number, but may be in a spreadsheet's notation.
 
     text = cell.replace(_TYPOGRAPHIC_MINUS, "-").removesuffix("%")
-    text = _remove_thousands_separators(text, decimal_comma)
-    if decimal_comma:
+    text = _remove_thousands_separators(text, uses_decimal_comma)
+    if uses_decimal_comma:
         text = text.replace(",", ".")
     value = float(text)
     return value / 100 if cell.endswith("%") else value
 
 
-def _remove_thousands_separators(text: str, decimal_comma: bool) -> str:
+def _remove_thousands_separators(text: str, uses_decimal_comma: bool) -> str:
     """Remove the thousands separators, but only if they divide the digits into groups of three."""
-    thousands_point_or_comma = "." if decimal_comma else ","
+    thousands_point_or_comma = "." if uses_decimal_comma else ","
     separator = f"[{thousands_point_or_comma}{_THOUSANDS_SEPARATORS}]"
     first_group = r"-?[1-9]\d{0,2}"
     later_groups = rf"({separator}\d{{3}})+"

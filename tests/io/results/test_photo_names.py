@@ -1,6 +1,6 @@
 """Tests of the names that photos get in output files, and of pairing such names with photos.
 
-A photo's output stem is the name that its output files have, before their own suffix is appended.
+A photo's output stem is the name of its output files without their suffix, such as ``.txt``.
 """
 
 import pytest
@@ -34,9 +34,9 @@ def test_photos_with_the_same_stem_get_different_output_stems():
         # Equal stems in different folders get their folder.
         "p/x/a.jpg": "x/a",
         "p/y/a.jpg": "y/a",
-        # Equal stems in one folder keep their suffix. A number is added if the result is taken.
+        # Equal stems in one folder get the photo's suffix, and a number if that name is taken too.
         "p/b.png": "b.png",
-        "p/B.png": "B.png-2",  # Letter case is ignored, so this is taken by p/b.png.
+        "p/B.png": "B.png-2",  # "B.png" is taken by p/b.png, as letter case is ignored.
         "p/b.jpg": "b.jpg-2",  # "b.jpg" is taken by p/b.jpg.png.
     }
     assert output_stems(list(stem_by_photo)) == stem_by_photo
