@@ -1,8 +1,8 @@
 """`Detections`, the result of detecting objects in one image, and its conversions.
 
-`Detector` and `postprocess` return this type. It can be converted to Python tuples, to rows for a
-table, to the ``supervision`` library's type, and to and from a *record*: the dict that is stored as
-one line of a JSONL result file (see docs/formats.md).
+`Detector` and `postprocess` return this type. It can be converted to Python tuples, to rows for
+pandas, to the ``supervision`` library's type, and to and from a *record*: the dict that is stored
+as one line of a JSONL result file (see docs/formats.md).
 """
 
 from __future__ import annotations
@@ -35,11 +35,11 @@ _BOX_DECIMALS = 3
 _CONFIDENCE_DECIMALS = 7
 _TIMESTAMP_DECIMALS = 6
 
-# The positions of the values in a row of the table that `Detections.from_table` takes.
-_TABLE_BOX = slice(0, 4)
-_TABLE_CONFIDENCE = 4
-_TABLE_CLASS_ID = 5
-_TABLE_WIDTH = 6
+# The columns of the table that `Detections.from_table` takes.
+_BOX_COLUMNS = slice(0, 4)
+_CONFIDENCE_COLUMN = 4
+_CLASS_ID_COLUMN = 5
+_NUM_COLUMNS = 6
 
 # A notebook shows at most this many detections, to keep the page short.
 _MAX_HTML_ROWS = 100
@@ -63,7 +63,7 @@ class Detections:
 
     Attributes:
         xyxy: ``[N, 4]`` box corners x1, y1, x2, y2, in pixels.
-        confidence: ``[N]`` scores: objectness x class probability.
+        confidence: ``[N]`` scores: objectness times class probability.
         class_id: ``[N]`` class ids, counted from 0.
         objectness: ``[N]`` probabilities that the box contains an object of any class.
         anchor_index: ``[N]`` index of the anchor that predicted each object. An anchor is one cell
@@ -75,7 +75,7 @@ class Detections:
         source: The file that the image came from.
         frame: For video, the index of the frame, counted from 0.
         timestamp: For video, the seconds since the first frame.
-        pages: The number of pages or frames in the photo's file. Only the first page is read.
+        pages: The number of pages or animation frames in the photo's file. Only the first is read.
         time: For a live source such as a camera, the time at which the frame was decoded, in UTC.
         dropped: For a live source, the number of frames skipped since the previous result.
         pixels: The uint8 RGB ``[H, W, 3]`` image, if `Detector.stream` was called with
@@ -180,7 +180,7 @@ class Detections:
 
         entries = record["detections"]
         rows = [[*entry["box"], entry["confidence"], entry["class_id"]] for entry in entries]
-        detections = cls.from_table(np.array(rows, np.float64).reshape(len(rows), _TABLE_WIDTH))
+        detections = cls.from_table(np.array(rows, np.float64).reshape(len(rows), _NUM_COLUMNS))
         detections.names = _recover_class_names(entries)
         if record.get("height") is not None:
             detections.image_shape = (record["height"], record["width"])
@@ -200,9 +200,9 @@ class Detections:
         anchor indices to -1.
         """
         return cls(
-            xyxy=table[:, _TABLE_BOX],
-            confidence=table[:, _TABLE_CONFIDENCE],
-            class_id=table[:, _TABLE_CLASS_ID].astype(np.intp),
+            xyxy=table[:, _BOX_COLUMNS],
+            confidence=table[:, _CONFIDENCE_COLUMN],
+            class_id=table[:, _CLASS_ID_COLUMN].astype(np.intp),
             objectness=np.full(len(table), np.nan),
             anchor_index=np.full(len(table), -1),
         )
@@ -288,9 +288,9 @@ class Detections:
     def __getitem__(self, index: Any) -> Detections:
         # Convert any kind of index to an array of row numbers, so that the selected arrays keep
         # their first axis even when the index is a single integer.
-        rows = np.atleast_1d(np.arange(len(self))[index])
-        selected_columns = {column: getattr(self, column)[rows] for column in PER_OBJECT_FIELDS}
-        return replace(self, **selected_columns)
+        indices = np.atleast_1d(np.arange(len(self))[index])
+        selected_fields = {field: getattr(self, field)[indices] for field in PER_OBJECT_FIELDS}
+        return replace(self, **selected_fields)
 
     def __iter__(self) -> Iterator[Detections]:
         return (self[row] for row in range(len(self)))
@@ -299,10 +299,10 @@ class Detections:
         return f"<Detections: {self.summary()}>"
 
     def __str__(self) -> str:
-        names = self.class_name.tolist()
-        name_width = max((len(name) for name in names), default=0)
+        object_names = self.class_name.tolist()
+        name_width = max((len(name) for name in object_names), default=0)
         lines = [self.summary()]
-        for name, confidence, box in zip(names, self.confidence, self.xyxy, strict=True):
+        for name, confidence, box in zip(object_names, self.confidence, self.xyxy, strict=True):
             corners = ", ".join(f"{coordinate:6.1f}" for coordinate in box)
             lines.append(f"  {name:<{name_width}}  {confidence:.2f}  [{corners}]")
         return "\n".join(lines)

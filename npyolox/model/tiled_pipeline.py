@@ -34,7 +34,7 @@ from npyolox.ops.nms.functions import batched_nms
 from npyolox.photos.images import ImageLike, Photo, read_photo
 from npyolox.stages.taps import Tap, identity_tap
 
-# A box touches a seam if it comes within this many input pixels of it.
+# A box touches a seam if the gap between them is at most this many pixels of the model's input.
 _SEAM_MARGIN_INPUT_PIXELS = 4
 # Boxes from two tiles show the same object if their IoU is above this value. If the pipeline's own
 # NMS threshold is lower, that threshold is used instead.
@@ -100,14 +100,14 @@ class TiledPipeline:
         detections = self._merge(tile_results, tiles, (height, width))
         preset = self.pipeline.preset  # The preset holds the rules for NMS and for clipping.
         if preset.clip != "none":
-            inset = clip_inset(preset)  # This is 1 to clip at the last pixel, and 0 at the edge.
+            inset = clip_inset(preset)  # 1 clips at the last pixel, and 0 at the photo's edge.
             detections.xyxy = clip_boxes(detections.xyxy, (height - inset, width - inset))
         return detections[: self.pipeline.max_det]
 
     def _detect_in_tile(
         self, pixels: Array, tile: Tile, threads: int | None, tap: Tap
     ) -> Detections:
-        """Return the detections that touch no seam of the tile, in the whole photo's pixels."""
+        """Return the tile's detections that are large enough and touch no seam, in photo pixels."""
         # Clipping and the limit on the number of detections apply only after the merge. `rect`,
         # which shrinks the input to fit the image, is off because the tile sets the input size.
         tile_pipeline = replace(
@@ -133,11 +133,11 @@ class TiledPipeline:
         """Join the tiles' detections without fragments and duplicates, sorted best first."""
         if len(tiles) == 1:
             return tile_results[0]
-        columns: dict[str, Any] = {
+        joined_fields: dict[str, Any] = {
             name: np.concatenate([getattr(result, name) for result in tile_results])
             for name in PER_OBJECT_FIELDS
         }
-        detections = replace(tile_results[0], image_shape=image_shape, **columns)
+        detections = replace(tile_results[0], image_shape=image_shape, **joined_fields)
 
         is_coarse_tile = [not tile.is_in_finest_set for tile in tiles]
         counts = [len(result) for result in tile_results]
@@ -165,9 +165,8 @@ def _is_clear_of_seams(boxes: Array, tile: Tile, image_shape: Shape) -> Array:
     # Each of the four distances is positive if that side of the box is inside the tile.
     distances = (boxes - tile.xyxy) * (1, 1, -1, -1)
     is_photo_border = np.equal(tile.xyxy, (0, 0, width, height))
-    return np.asarray(
-        ((distances > _SEAM_MARGIN_INPUT_PIXELS * tile.scale) | is_photo_border).all(axis=1)
-    )
+    margin = _SEAM_MARGIN_INPUT_PIXELS * tile.photo_pixels_per_input_pixel
+    return np.asarray(((distances > margin) | is_photo_border).all(axis=1))
 
 
 def _is_fragment(
@@ -186,7 +185,7 @@ def _is_fragment(
     coarse = coarse[overlaps_tile]
     visible_boxes = visible_boxes[overlaps_tile]
 
-    # The masks below are [N, M], with a row for each detection and a column for each coarse box.
+    # The masks below broadcast to [N, M]: a row for each detection, a column for each coarse box.
     # First case: a seam cuts through an object, but the box for the visible part ends before the
     # seam, so `_is_clear_of_seams` has kept the box. The classes are not compared, because a part
     # of an object can look like something else.
@@ -196,7 +195,7 @@ def _is_fragment(
     # Second case: an object is larger than the model's usual input, so the model cannot predict a
     # box that is large enough. It returns one or more boxes inside the object instead. They have
     # the object's class, and each is nearly as large as the usual input.
-    usual_input_in_photo_pixels = usual_input_side * tile.scale
+    usual_input_in_photo_pixels = usual_input_side * tile.photo_pixels_per_input_pixel
     centres = (detections.xyxy[:, None, :2] + detections.xyxy[:, None, 2:]) / 2
     is_inside = ((visible_boxes[:, :2] < centres) & (centres < visible_boxes[:, 2:])).all(axis=2)
     is_large_box = (_longer_sides(detections) > usual_input_in_photo_pixels / 2)[:, None]

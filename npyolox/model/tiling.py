@@ -40,11 +40,12 @@ _MAX_OVERLAP_FOR_DYNAMIC_INPUT = 96
 
 # The tiles of each set are this many times as large as the tiles of the set before.
 _SCALE_STEP_BETWEEN_SETS = 3
-# If the photo is less than this many times as large as a set's tiles, that set is replaced by one
-# tile for the whole photo. Several tiles would cut through objects, and add little resolution.
+# If the photo is less than this many times as large as the tiles of a coarser set, that set is
+# replaced by one tile for the whole photo. Several tiles would cut through objects, and add little
+# resolution.
 _MIN_PHOTO_TO_TILE_RATIO = 1.5
 # An object that is smaller than this fraction of a set's overlap lies completely inside one of that
-# set's tiles, with a margin. Coarser sets therefore leave out objects of that size.
+# set's tiles, with a margin. Coarser sets therefore leave out such objects.
 _UNCUT_FRACTION_OF_OVERLAP = 0.7
 
 # A model does not detect objects that are much larger than its usual input, even in a larger input.
@@ -81,8 +82,8 @@ class Tile(NamedTuple):
         return self.left, self.top, self.right, self.bottom
 
     @property
-    def scale(self) -> float:
-        """The number of photo pixels for one input pixel."""
+    def photo_pixels_per_input_pixel(self) -> float:
+        """The factor by which the rectangle is scaled down for the model."""
         input_height, input_width = self.input_shape
         return max((self.bottom - self.top) / input_height, (self.right - self.left) / input_width)
 
@@ -126,8 +127,8 @@ class Tiling:
             max_default_overlap = _MAX_OVERLAP_FOR_FIXED_INPUT
 
         if tile_size is not None:
-            scale = as_count("tile_size", tile_size, minimum=_MIN_TILE_SIZE) / max(tile_shape)
-            tile_shape = (round(tile_shape[0] * scale), round(tile_shape[1] * scale))
+            factor = as_count("tile_size", tile_size, minimum=_MIN_TILE_SIZE) / max(tile_shape)
+            tile_shape = (round(tile_shape[0] * factor), round(tile_shape[1] * factor))
         if overlap is None:
             overlap = min(round(_OVERLAP_FRACTION * min(tile_shape)), max_default_overlap)
         if as_count("tile_overlap", overlap, minimum=0) > min(tile_shape) / 2:

@@ -49,7 +49,7 @@ def save_export(build_outputs, folder):
 def expected_detections(scene, has_square_root_scores):
     """Return what an export must detect, computed by npyolox with the unchanged shapes model.
 
-    PaddleDetection's score is the square root of the usual one. A threshold of 0.25 on that score
+    PaddleDetection's score is the square root of the usual one. Its threshold of 0.25 therefore
     equals a threshold of 0.25 squared on the usual score.
     """
     if not has_square_root_scores:
@@ -90,7 +90,7 @@ def test_prepare_removes_the_nms_and_keeps_the_detections(exporter, scene, tmp_p
     expected = expected_detections(scene, has_square_root_scores=exporter == "paddle")
     assert_detections_close(detector(scene.image), expected)
 
-    # The exported NMS has a fixed score threshold, so only the prepared model can go below it.
+    # The exported NMS has a fixed score threshold, so only the prepared model obeys a lower conf.
     exported_count = len(Detector(exported_path, conf=1e-4)(scene.image))
     prepared_count = len(Detector(prepared_path, conf=1e-4)(scene.image))
     assert exported_count < prepared_count
@@ -108,14 +108,15 @@ def test_an_omitted_nms_input_does_not_shift_the_later_settings(tmp_path):
 
 
 def test_the_commands_accept_a_model_with_nms(real_data, coco_photos, cli):
-    model = real_data / "models/nano-rows7-416.onnx"  # Its NMS outputs rows of seven columns.
+    exported_path = real_data / "models/nano-rows7-416.onnx"  # Its output table has seven columns.
     images = real_data / "coco/images"
-    assert cli("profile", coco_photos[0], "-m", model, "--runs", 1).status == 0
-    assert cli("vectors", images / "000000183709.jpg", "-m", model, "-o", "kit").status == 0
+    assert cli("profile", coco_photos[0], "-m", exported_path, "--runs", 1).status == 0
+    assert cli("vectors", images / "000000183709.jpg", "-m", exported_path, "-o", "kit").status == 0
     # `grid` draws the predictions of every anchor, which the NMS hides until `prepare` removes it.
-    assert cli("grid", coco_photos[0], "-m", model, "-o", "grid.png").refused("npyolox prepare")
-    prepare(model, "prepared.onnx")
-    for model_path in model, "prepared.onnx":
+    grid_run = cli("grid", coco_photos[0], "-m", exported_path, "-o", "grid.png")
+    assert grid_run.refused("npyolox prepare")
+    prepare(exported_path, "prepared.onnx")
+    for model_path in exported_path, "prepared.onnx":
         cli("detect", images, "-m", model_path, "-o", "out", "--overwrite")
         assert cli("compare", images, "out", "-m", model_path).status == 0
 

@@ -67,7 +67,7 @@ def test_an_official_model_is_downloaded_once_and_its_preprocessing_is_known(mir
         detector = Detector(spelling)
         assert len(detector(scene.image)) == len(scene.xyxy)
     assert mirror.requested_paths == ["/yolox_nano.onnx"]
-    # This text says how npyolox found the recipe, which is its word for the preprocessing.
+    # `evidence` says how npyolox found each fact. The recipe is the model's preprocessing.
     assert "official" in detector.info.evidence["recipe"]
 
 
@@ -90,7 +90,7 @@ def test_a_changed_model_in_the_users_folder_is_not_replaced(mirror, cli):
     assert path.read_bytes() == b"fine-tuned"
 
 
-def test_a_failed_download_names_the_url_and_the_path_for_the_file(cli, photos, working_folder):
+def test_a_failed_download_names_the_url_and_the_cache_path(cli, photos, working_folder):
     # The `working_folder` fixture sets the download address to none://offline, and the cache to
     # .cache. The command names no model, so it tries to download the default one, yolox-s.
     cache_path = working_folder / ".cache" / "yolox_s.onnx"

@@ -6,7 +6,7 @@ that the model file states, including the input size that its graph declares.
 
 The recipe says how a photo becomes the input tensor. Three of its parts can be assumed separately:
 "channels", "normalization" and "padding". The layout says how the outputs are arranged. A prepared
-model is a copy that `prepare` wrote, with these facts in its metadata.
+model is a copy that `prepare` wrote, with all the model's facts in its metadata.
 
 The test models are variants of `SHAPES_MODEL`, the nine-class model that ships with npyolox.
 "megvii" names both the layout and the recipe of Megvii's original YOLOX.
@@ -39,7 +39,7 @@ def dynamic_size_export(tmp_path):
 
 
 def get_origins(detector):
-    return {fact: provenance.origin for fact, provenance in detector.info.provenance.items()}
+    return {name: provenance.origin for name, provenance in detector.info.provenance.items()}
 
 
 def test_a_probed_model_has_an_assumed_channel_order_and_padding(plain_export):
@@ -77,8 +77,8 @@ def test_facts_from_options_are_not_assumed(plain_export):
 def test_a_prepared_model_reads_every_fact_from_its_metadata(plain_export, tmp_path):
     prepare(Detector(plain_export, recipe="megvii", names=CLASS_NAMES), tmp_path / "prepared.onnx")
     detector = Detector(tmp_path / "prepared.onnx")
-    facts = ["input_shape", "layout", "strides", "names", "recipe"]
-    assert get_origins(detector) == dict.fromkeys(facts, Origin.METADATA)
+    fact_names = ["input_shape", "layout", "strides", "names", "recipe"]
+    assert get_origins(detector) == dict.fromkeys(fact_names, Origin.METADATA)
     assert detector.info.assumed == set()
 
 

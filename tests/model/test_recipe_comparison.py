@@ -8,7 +8,7 @@ way. `info.assumed` names what is still unverified. The padding is never verifie
 
 The tests use `SHAPES_MODEL`, the small model that ships with npyolox. It has classes for shapes in
 several colours, so swapping red and blue changes the class but not the confidence. These tests
-therefore keep only its first class, the red ellipse, and show it red ellipses. With the wrong
+therefore keep only its first class, the red ellipse, and use photos of red ellipses. With the wrong
 channel order the ellipses look blue, and the confidence falls.
 """
 
@@ -73,10 +73,10 @@ def test_photos_give_the_channel_order(channels, normalization):
 def test_photos_give_the_normalization(normalization):
     # A single ellipse is found with either normalisation, so this test needs crowded scenes.
     export = Export(SHAPES_MODEL).with_expected_input("rgb", normalization)
-    model = export.save(Path("model.onnx"), [export.flat_rows()])
+    model_path = export.save(Path("model.onnx"), [export.flat_rows()])
     # Without photos, npyolox assumes "imagenet" for both of these models.
-    assert Detector(model).info.recipe.normalization == "imagenet"
-    info = Detector(model, photos=[make_scene(seed).image for seed in range(20)]).info
+    assert Detector(model_path).info.recipe.normalization == "imagenet"
+    info = Detector(model_path, photos=[make_scene(seed).image for seed in range(20)]).info
     assert info.recipe.normalization == normalization
     assert info.provenance["normalization"].origin is Origin.PHOTOS
 
@@ -102,9 +102,9 @@ def test_inspect_reports_the_comparison(cli):
 
 
 def test_prepare_stores_whether_the_channel_order_was_checked_on_photos():
-    model = save_red_ellipse_model("rgb")
-    prepare(model, "checked.onnx", photos=PHOTOS)
-    prepare(model, "unchecked.onnx")
+    model_path = save_red_ellipse_model("rgb")
+    prepare(model_path, "checked.onnx", photos=PHOTOS)
+    prepare(model_path, "unchecked.onnx")
     checked = Detector("checked.onnx").info
     unchecked = Detector("unchecked.onnx").info
     assert (checked.recipe.channels, checked.assumed) == ("rgb", {"padding"})
@@ -113,21 +113,21 @@ def test_prepare_stores_whether_the_channel_order_was_checked_on_photos():
 
 
 def test_a_resumed_job_keeps_the_recipe_that_it_started_with(cli):
-    model = save_red_ellipse_model("rgb")
+    model_path = save_red_ellipse_model("rgb")
     # Two photos are too few for a comparison, so the job starts with the assumed BGR. Twenty photos
     # would reveal RGB, but all the results of one job must have the same recipe.
     for num_photos in (2, 20):
-        run = cli("detect", save_photos(num_photos), "-m", model, "-o", "out", "--resume")
+        run = cli("detect", save_photos(num_photos), "-m", model_path, "-o", "out", "--resume")
         assert run.status == 0
     manifest = json.loads(Path("out/.npyolox-run").read_text())
     assert manifest["settings"]["recipe"] == "megvii"
 
 
 def test_no_comparison_runs_if_the_recipe_is_known_or_the_photos_are_too_few(monkeypatch):
-    model = save_red_ellipse_model("rgb")
-    with_given_recipe = Detector(model, recipe="megvii")
-    already_checked = Detector(model, photos=PHOTOS)
-    with_assumed_recipe = Detector(model)
+    model_path = save_red_ellipse_model("rgb")
+    with_given_recipe = Detector(model_path, recipe="megvii")
+    already_checked = Detector(model_path, photos=PHOTOS)
+    with_assumed_recipe = Detector(model_path)
     monkeypatch.setattr(Model, "run", None)  # Any inference is now an error.
     # `with_photos` copies a detector as if it had been made with `photos=`. A comparison needs at
     # least five photos.
@@ -155,12 +155,12 @@ def test_greyscale_photos_say_nothing_about_the_channel_order():
 
 
 def test_an_object_that_never_moves_counts_only_once():
-    model = save_red_ellipse_model("rgb")
+    model_path = save_red_ellipse_model("rgb")
     write_clip("still.mp4", [PHOTOS[0]] * 30)
     write_clip("moving.mp4", PHOTOS)
-    assert "channels" in Detector(model, photos=[PHOTOS[0]] * 30).info.assumed
-    assert "channels" in Detector(model, photos="still.mp4").info.assumed
-    assert Detector(model, photos="moving.mp4").info.recipe.channels == "rgb"
+    assert "channels" in Detector(model_path, photos=[PHOTOS[0]] * 30).info.assumed
+    assert "channels" in Detector(model_path, photos="still.mp4").info.assumed
+    assert Detector(model_path, photos="moving.mp4").info.recipe.channels == "rgb"
 
 
 def test_an_unreadable_photo_is_left_out_of_the_comparison():

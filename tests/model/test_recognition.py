@@ -58,7 +58,8 @@ def source(request):
     if name.startswith("shapes"):
         path = SHAPES_MODEL if name == "shapes" else DATA_FOLDER / f"{name}.onnx"
         return SourceModel(path, recipe, make_scene(1).image)
-    # These fixtures skip the test if the real models are missing, so they are requested only here.
+    # `real_data` and `coco_photos` skip the test if their files are missing, so they are requested
+    # only for the nano models.
     path = request.getfixturevalue("real_data") / "models" / f"{name}.onnx"
     return SourceModel(path, recipe, load_image(request.getfixturevalue("coco_photos")[0]))
 
@@ -112,7 +113,7 @@ def test_each_layout_is_recognised_and_gives_the_detections_of_its_source(
 def test_a_layout_is_recognised_when_the_class_count_makes_shapes_ambiguous(
     source, layout, num_classes, tmp_path
 ):
-    """1, 4 or 5 classes take as many channels as the objectness, the box, or both together."""
+    """1, 4 or 5 class channels can be mistaken for the objectness (1), the box (4) or both (5)."""
     info = Detector(derive_model(source.path, layout, tmp_path, num_classes), threads=1).info
     assert info.layout == LAYOUTS[layout]
     assert info.num_classes == num_classes
@@ -130,7 +131,7 @@ class SingleTensorReader(quantization.CalibrationDataReader):
 
 
 def save_with_low_precision(source_path, target_path, precision, calibration_tensor):
-    uint8 = quantization.QuantType.QUInt8
+    quant_type = quantization.QuantType.QUInt8
     if precision == "float16":
         model = onnx.load(source_path)
         # The converter derives the names of new nodes from the existing names, which must be
@@ -139,11 +140,11 @@ def save_with_low_precision(source_path, target_path, precision, calibration_ten
             node.name = f"node{index}"
         onnx.save(convert_float_to_float16(model), target_path)
     elif precision == "int8-dynamic":
-        quantization.quantize_dynamic(source_path, target_path, weight_type=uint8)
+        quantization.quantize_dynamic(source_path, target_path, weight_type=quant_type)
     else:
         reader = SingleTensorReader(calibration_tensor)
         quantization.quantize_static(
-            source_path, target_path, reader, activation_type=uint8, weight_type=uint8
+            source_path, target_path, reader, activation_type=quant_type, weight_type=quant_type
         )
 
 
@@ -160,7 +161,7 @@ def test_a_low_precision_copy_is_recognised_like_its_source(source, precision, t
     # detections of its int8 copies are not compared.
     if precision == "float16" or "shapes" in source.path.name:
         expected = original(source.photo)
-        # Low precision moves boxes and scores, so it is enough that three quarters roughly match.
+        # Low precision moves boxes and scores, so only 75% of the detections must roughly match.
         matching = match_detections(expected, detector(source.photo), Tolerance(box=15, score=0.2))
         assert len(matching.missing) <= 0.25 * len(expected)
 

@@ -27,19 +27,22 @@ from npyolox.testing import assert_detections_close
 MODEL_WITH_OTHER_WEIGHTS = Path(__file__).parents[1] / "data" / "shapes-legacy.onnx"
 
 
-def save_shapes_model(path, external_weights):
+def save_shapes_model(path, has_external_weights):
     """Save a copy of the shapes model, with its weights in weights.data if they are external."""
     export = Export(SHAPES_MODEL)
     export.save(
-        path, export.head_maps(), save_as_external_data=external_weights, location="weights.data"
+        path,
+        export.head_maps(),
+        save_as_external_data=has_external_weights,
+        location="weights.data",
     )
 
 
-@pytest.mark.parametrize("external_weights", [False, True])
+@pytest.mark.parametrize("has_external_weights", [False, True])
 def test_a_detector_keeps_its_weights_when_their_files_are_replaced(
-    shapes_detector, scene, working_folder, monkeypatch, external_weights
+    shapes_detector, scene, working_folder, monkeypatch, has_external_weights
 ):
-    save_shapes_model("best.onnx", external_weights)
+    save_shapes_model("best.onnx", has_external_weights)
     detector = Detector("best.onnx", threads=2)
     shutil.copy(MODEL_WITH_OTHER_WEIGHTS, "best.onnx")
     Path("weights.data").write_bytes(bytes(500_000))
@@ -55,7 +58,7 @@ def test_a_detector_keeps_its_weights_when_their_files_are_replaced(
 
 
 def test_external_weights_are_never_taken_from_the_working_folder(working_folder):
-    save_shapes_model("model.onnx", external_weights=True)
+    save_shapes_model("model.onnx", has_external_weights=True)
     Path("without-weights").mkdir()
     shutil.copy("model.onnx", "without-weights")
     with pytest.raises(ModelError, match="external weights"):

@@ -24,7 +24,7 @@ GREY = (150, 150, 150)
 RED = (215, 50, 45)
 DARK_RED = (107, 25, 22)
 
-# At each of these (x, y) positions of its box, an ellipse crosses the seams in a different way.
+# An ellipse crosses the seams in a different way at each of these (x, y) positions.
 ELLIPSE_TOP_LEFTS = [(230, 220), (333, 150), (480, 290)]
 
 

@@ -23,10 +23,10 @@ from npyolox.model.official import SHAPES_MODEL
 # that input and the strides 8, 16 and 32, YOLOX would have grids with these sides, and 84 anchors.
 GRID_SIDES = (8, 4, 2)
 
-# For empty background, YOLOv5 outputs these logits: 4 for the box, 1 for objectness and 80 for the
-# classes. Each cell of its grid has three such anchors.
-YOLOV5_ANCHOR = [0, 0, 0, 0, -9] + [-4] * 80
-YOLOV5_CELL = np.tile(YOLOV5_ANCHOR, 3).reshape(255, 1, 1)
+# For empty background, a YOLOv5 anchor has these logits: 4 for the box, 1 for objectness and 80 for
+# the classes. Each cell of YOLOv5's grid has three anchors.
+YOLOV5_ANCHOR_LOGITS = [0, 0, 0, 0, -9] + [-4] * 80
+YOLOV5_CELL_LOGITS = np.tile(YOLOV5_ANCHOR_LOGITS, 3).reshape(255, 1, 1)
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,7 @@ YOLOV5_CELL = np.tile(YOLOV5_ANCHOR, 3).reshape(255, 1, 1)
         ([(1, 1000)], 0, "classifier"),
         ([(1, 3 * 84, 85)], 0, "YOLOv5"),
         ([(1, 3, side, side, 85) for side in GRID_SIDES], 0, "YOLOv5"),
-        ([(1, 255, side, side) for side in GRID_SIDES], YOLOV5_CELL, "YOLOv5"),
+        ([(1, 255, side, side) for side in GRID_SIDES], YOLOV5_CELL_LOGITS, "YOLOv5"),
         ([(1, 11, 84)], 0, "YOLOv8"),  # YOLOv8 has its anchors on the last axis.
         ([(1, 84, 85)], 0.5, "sigmoid twice"),  # A second sigmoid turns a score of 0 into 0.5.
         ([(1, 84, 85)], np.nan, "only NaN"),
@@ -50,6 +50,7 @@ def test_a_model_that_is_not_a_working_yolox_is_identified_by_its_outputs(
 
 
 def test_yolov8_at_its_usual_size_is_identified(cli):
+    # The output has 4 box values and 80 class scores for each of 8400 anchors.
     write_constant_model("model.onnx", [(1, 84, 8400)], input_shape=(1, 3, 640, 640))
     assert cli("inspect", "model.onnx").refused("YOLOv8")
 
@@ -76,8 +77,8 @@ def test_a_table_with_many_rows_is_not_called_a_classifier(output_shape, cli):
 def test_a_keypoint_model_is_identified(real_data, coco_photos, cli, options):
     model = real_data / "models/nano-keypoints-480.onnx"
     result = cli("detect", coco_photos[0], "-m", model, *options)
-    output_shape = "[1, 4725, 15]"
-    assert result.refused("keypoint", output_shape)
+    output_shape_text = "[1, 4725, 15]"
+    assert result.refused("keypoint", output_shape_text)
     assert "--layout" not in result.err  # No layout would help, so none may be suggested.
 
 

@@ -47,7 +47,7 @@ def test_imgsz_cannot_change_a_fixed_input_size():
         Detector("shapes", imgsz=320)
 
 
-def export_without_focus_and_prepare(cli, real_data, photo, input_shape):
+def export_without_focus_then_prepare(cli, real_data, photo, input_shape):
     """Write two versions of YOLOX-Nano, and check that they give the same detections.
 
     Focus is YOLOX's first layer, which turns each 2x2 block of pixels into 12 channels.
@@ -72,7 +72,7 @@ def export_without_focus_and_prepare(cli, real_data, photo, input_shape):
 
 def test_a_model_without_its_focus_layer_gives_the_original_detections(real_data, coco_photos, cli):
     photo = coco_photos[2]
-    detector = export_without_focus_and_prepare(cli, real_data, photo, (416, 416))
+    detector = export_without_focus_then_prepare(cli, real_data, photo, (416, 416))
     assert_detections_close(detector(photo), Detector(real_data / NANO_MODEL)(photo))
 
 
@@ -80,9 +80,9 @@ def test_an_input_size_that_is_not_a_multiple_of_32_works_but_cannot_be_made_dyn
     real_data, coco_photos, cli
 ):
     photo = coco_photos[2]
-    detector = export_without_focus_and_prepare(cli, real_data, photo, (240, 320))
+    detector = export_without_focus_then_prepare(cli, real_data, photo, (240, 320))
 
-    # The grids are those of the strides 8, 16 and 32. The last has 240 / 32 = 7.5 rows, rounded up.
+    # The strides 8, 16 and 32 each have a grid. Stride 32 gives 240 / 32 = 7.5 rows, rounded up.
     (output,) = detector.model.run(np.zeros((1, 3, 240, 320), np.float32))
     _, num_anchors, _ = output.shape
     assert num_anchors == 30 * 40 + 15 * 20 + 8 * 10

@@ -6,8 +6,9 @@ count, because the output shapes give both.
 
 The code uses these terms:
 
-- A prepared model is a copy that `npyolox prepare` wrote, with these facts in its metadata.
+- A prepared model is a copy that `npyolox prepare` wrote, with the model's facts in its metadata.
   ``request.stored`` holds that metadata, and is ``None`` for any other model.
+- ``outputs`` describes the model's outputs, and holds no tensors.
 - A probe runs the model on synthetic images. ``outputs.anchor_probe`` is a probe that gives the
   predictions of every anchor. It is ``None`` if an NMS inside the model hides those predictions.
 - The raw heads are the outputs of the network's last convolutions.
@@ -50,7 +51,7 @@ _STREET_SIGN_CLASS_IDS = [COCO_NAMES.index("stop sign"), COCO_NAMES.index("clock
 # was chosen, not measured.
 _MAX_FRACTION_OF_ANCHORS_WITH_UNNAMED_CLASS = 0.05
 
-Names = tuple[str, ...] | None
+NamesOrNone = tuple[str, ...] | None
 
 
 class StridesAndClassCount(NamedTuple):
@@ -63,7 +64,7 @@ class StridesAndClassCount(NamedTuple):
 def strides_and_count_from_metadata(
     request: RecognitionRequest, outputs: ResolvedOutputs
 ) -> Fact[StridesAndClassCount] | None:
-    """Use the values of a prepared model, unless the user has named another output layout."""
+    """Use the values stored in a prepared model, unless the user gave a different layout."""
     stored = request.stored
     if stored is None or stored.layout != outputs.layout:
         return None
@@ -80,8 +81,8 @@ def strides_and_count_from_probe(
         detail = "the model's own NMS hides the strides"
         return Fact(StridesAndClassCount((), None), Origin.PROBE, detail)
 
-    arrays = _placeholder_outputs(anchor_probe.probe.model) or anchor_probe.probe.run_zero_input()
-    heads = anchor_probe.as_heads(arrays)
+    tensors = _placeholder_outputs(anchor_probe.probe.model) or anchor_probe.probe.run_zero_input()
+    heads = anchor_probe.as_heads(tensors)
     if outputs.layout.columns:  # The outputs are a table of detections, so the model has an NMS.
         detail = f"the raw heads have the strides {heads.strides}, but the outputs have no anchors"
         return Fact(StridesAndClassCount((), heads.num_classes), Origin.PROBE, detail)
@@ -91,7 +92,7 @@ def strides_and_count_from_probe(
 
 def names_from_option(
     request: RecognitionRequest, outputs: ResolvedOutputs, info: ModelInfo
-) -> Fact[Names] | None:
+) -> Fact[NamesOrNone] | None:
     """Use the names that the user gave.
 
     A file of names can sometimes be interpreted in several ways, each giving a list. A list with
@@ -109,7 +110,7 @@ def names_from_option(
 
 def names_from_model_file(
     request: RecognitionRequest, outputs: ResolvedOutputs, info: ModelInfo
-) -> Fact[Names] | None:
+) -> Fact[NamesOrNone] | None:
     """Use the names in the metadata, or COCO's names for an official model."""
     stored_names = names_from_metadata(request.model.metadata)
     if stored_names is not None:
@@ -127,7 +128,7 @@ def names_from_model_file(
 
 def names_from_probe(
     request: RecognitionRequest, outputs: ResolvedOutputs, info: ModelInfo
-) -> Fact[Names]:
+) -> Fact[NamesOrNone]:
     """Use COCO's names if the model has 80 classes and finds the drawn stop sign or clock."""
     if info.num_classes != len(COCO_NAMES) or outputs.anchor_probe is None:
         return Fact(None, Origin.PROBE, "it has no class names, so classes are labelled by number")
@@ -157,7 +158,7 @@ def _best_street_sign_scores(anchor_probe: AnchorProbe, info: ModelInfo) -> _Str
     """Return the model's scores for the drawn stop sign and clock.
 
     Low scores can also mean that the input was normalised wrongly. If the normalisation is only
-    assumed, the drawing is therefore run again, with 0..1 instead of ImageNet's or the reverse.
+    assumed, low scores therefore cause a second run, which switches between 0..1 and ImageNet's.
     """
     scores = _score_street_signs(anchor_probe, info.recipe)
     if scores.indicate_coco or "normalization" not in info.assumed:
@@ -179,7 +180,10 @@ def _street_sign_probabilities(anchor_probe: AnchorProbe, recipe: Recipe) -> tup
 def _check_unnamed_classes_are_unused(
     outputs: ResolvedOutputs, info: ModelInfo, num_names: int
 ) -> None:
-    """Refuse a short list of names if the model was also trained on the unnamed classes."""
+    """Refuse a short list of names if the model was also trained on the unnamed classes.
+
+    A model that finds the drawn stop sign or clock was trained on all of COCO's classes.
+    """
     anchor_probe = outputs.anchor_probe
     if anchor_probe is None:
         return

@@ -65,9 +65,9 @@ _SENSITIVITY_RATIO_LIMITS = _VerdictLimits(1.5, 3.0)
 
 # If the input is normalised, a third measurement chooses between 0..1 and ImageNet's normalisation.
 # It is the response to very faint blocks, divided by the response to faint blocks. Very faint
-# blocks are two grey levels in 0..1 input, but only half a grey level in ImageNet's, so a high
-# ratio indicates 0..1. The limit was set on ten networks. With 0..1 input, four of them exceeded
-# it. With ImageNet's normalisation, the highest ratio was 0.15.
+# blocks differ from the background by two grey levels in 0..1 input, but by only half a grey level
+# in ImageNet's, so a high ratio indicates 0..1. The limit was set on ten networks. With 0..1 input,
+# four of them exceeded the limit. With ImageNet's normalisation, the highest ratio was 0.15.
 _VERY_FAINT_CONTRAST = 0.008
 _MIN_VERY_FAINT_TO_FAINT_RESPONSE_RATIO = 0.4
 
@@ -129,14 +129,14 @@ def from_probe(request: RecognitionRequest, outputs: ResolvedOutputs) -> Fact[Re
     else:
         # The probe cannot reliably tell plain 0..1 input from ImageNet normalisation.
         assumed_parts.add("normalization")
-        # Both of these recipes take RGB. "legacy" puts the photo at the top left of the input.
+        # "centered" and "legacy" both take RGB. "legacy" puts the photo at the input's top left.
         recipe_name = "centered" if _looks_like_bubbliiiing(request, outputs) else "legacy"
         recipe = replace(RECIPES[recipe_name], normalization=normalization)
     return Fact(ResolvedRecipe(recipe, frozenset(assumed_parts)), Origin.PROBE, detail)
 
 
 def alternative_recipe(recipe: Recipe, part: str) -> Recipe:
-    """Return the recipe with one part changed to its only alternative.
+    """Return the recipe with one part switched to another value.
 
     The part ``channels`` switches between RGB and BGR. The part ``normalization`` switches between
     ``unit`` and ``imagenet``.
@@ -154,7 +154,7 @@ def _looks_like_bubbliiiing(request: RecognitionRequest, outputs: ResolvedOutput
     """
     # If npyolox has cut off the end of the graph, the outputs say nothing about the exporter.
     runs_as_exported = outputs.model is request.model
-    # The default `Layout()` describes plain logits in NCHW maps. This comparison ignores the shape.
+    # The default `Layout()` describes plain logits. Any arrangement of them but NHWC counts here.
     has_plain_logits = replace(outputs.layout, arrangement="nchw") == Layout()
     return runs_as_exported and has_plain_logits and outputs.layout.arrangement != "nhwc"
 
@@ -163,7 +163,8 @@ def _measure_normalization(anchor_probe: AnchorProbe) -> tuple[Normalization, st
     """Return the normalisation that the model expects, and a clause with the measurements.
 
     The first two measurements each give a verdict on whether the input is normalised, or no
-    verdict. The model is refused if there is no verdict at all, or if the two verdicts disagree.
+    verdict. The model is refused if neither gives a verdict, if the two verdicts disagree, or if
+    the model does not respond to the blocks around 0.
     """
     faint_response = _measure_response(anchor_probe, 0, _FAINT_CONTRAST)
     response_at_zero = _measure_response(anchor_probe, 0, _STRONG_CONTRAST)

@@ -1,7 +1,7 @@
 """Checks for outputs that have YOLOX's shapes but would give wrong boxes.
 
-Every check looks at the model's outputs for a blank image, in which a working detector finds
-nothing. The kinds of model that are refused are listed in `UnsupportedModel`.
+Every check looks at the model's outputs for a blank image (an input of zeros), in which a working
+detector finds nothing. The kinds of model that are refused are listed in `UnsupportedModel`.
 
 A layout says how the outputs are arranged, and ``layout.activated`` says whether their scores are
 probabilities rather than logits. `Heads` holds the box, objectness and class scores of every
@@ -26,9 +26,9 @@ from npyolox.stages.unsupported import UnsupportedModel
 
 _MAX_PROBABILITY = 1 + MAX_SIGMOID_OVERSHOOT
 
-# To save time, the checks look at no more than this many evenly spaced anchors. The second limit is
-# for the YOLOv5 check, which counts grid cells.
+# To save time, the checks look at no more than this many evenly spaced anchors.
 _MAX_SAMPLED_ANCHORS = 1000
+# The YOLOv5 check samples grid cells instead of anchors.
 _MAX_SAMPLED_CELLS = 256
 
 # Outputs contain decoded boxes, in pixels, if they have more than this many distinct values and the
@@ -48,8 +48,8 @@ _DETECTION_SCORE = 0.1
 _MIN_BEST_CLASS_PROBABILITY = 0.02
 
 # On background, YOLOv5 predicts a low objectness, and a box centre near the middle of the cell. The
-# centre's x and y are then near 0 as logits, or near 0.5 after a sigmoid. `_looks_like_yolov5`
-# looks for this pattern in what would be YOLOX's class channels, which never show it.
+# centre's x and y are then near 0 as logits, or near 0.5 after a sigmoid. A real YOLOX never shows
+# this pattern in its class channels, so `_looks_like_yolov5` looks for it there.
 _YOLOV5_ANCHORS_PER_CELL = 3
 _YOLOV5_MIN_CENTRE_PROBABILITY = 0.25
 _YOLOV5_MAX_CENTRE_LOGIT = 1
@@ -141,9 +141,9 @@ def _refuse_coarse_quantization(rows: Array) -> None:
 def _looks_like_yolov5(heads: Heads) -> bool:
     """Return whether the outputs are YOLOv5's raw maps, which have three anchors in each cell.
 
-    A YOLOv5 map has 3 * (5 + C) channels, so it has the shape of a YOLOX map with more classes.
+    With C classes, a YOLOv5 map has 3 * (5 + C) channels, like a YOLOX map with more classes.
     When it is read as YOLOX's, the "class" channels hold the C classes of the first anchor, and
-    then all 5 + C channels of the second and of the third anchor. This function examines those two.
+    then all 5 + C channels of each of the two later anchors. Only the later anchors are examined.
     """
     class_values = heads.views[0].classes[0]  # This is [cells, channels], for the first image.
     channels_per_anchor, remainder = divmod(5 + class_values.shape[1], _YOLOV5_ANCHORS_PER_CELL)

@@ -68,22 +68,22 @@ class ResolvedOutputs(NamedTuple):
 
 
 def from_metadata(request: RecognitionRequest, shape: Shape) -> Fact[ResolvedOutputs] | None:
-    """Use the layout that `npyolox prepare` stored in the model, unless the user gave another."""
+    """Use the layout that `npyolox prepare` stored, unless the user gave a different layout."""
     stored = request.stored
     if stored is None or request.layout not in (None, stored.layout):
         return None
-    outputs = _with_known_layout(request.model, shape, stored.layout)
-    outputs = outputs._replace(preset=stored.preset, max_per_class=stored.max_per_class)
-    return Fact(outputs, Origin.METADATA, STORED_BY_PREPARE_CLAUSE)
+    resolved = _with_known_layout(request.model, shape, stored.layout)
+    resolved = resolved._replace(preset=stored.preset, max_per_class=stored.max_per_class)
+    return Fact(resolved, Origin.METADATA, STORED_BY_PREPARE_CLAUSE)
 
 
 def from_known_file(request: RecognitionRequest, shape: Shape) -> Fact[ResolvedOutputs] | None:
-    """Use the layout of Megvii's releases or npyolox's own model, unless the user gave another."""
+    """Use the layout of a Megvii release or npyolox's own model, unless the option differs."""
     layout_name = request.model.file.known_layout
     if layout_name is None or request.layout not in (None, LAYOUTS[layout_name]):
         return None
-    outputs = _with_known_layout(request.model, shape, LAYOUTS[layout_name])
-    return Fact(outputs, Origin.METADATA, KNOWN_MODEL_CLAUSE)
+    resolved = _with_known_layout(request.model, shape, LAYOUTS[layout_name])
+    return Fact(resolved, Origin.METADATA, KNOWN_MODEL_CLAUSE)
 
 
 def from_exported_nms(request: RecognitionRequest, shape: Shape) -> Fact[ResolvedOutputs] | None:
@@ -154,8 +154,8 @@ def from_probe(request: RecognitionRequest, shape: Shape) -> Fact[ResolvedOutput
             raise
         return _fall_back_to_raw_heads(model, shape, raw_heads, "the outputs match no layout")
 
-    # Several layouts may fit the shapes. The first check does not depend on the channel order, so
-    # it reads the outputs with the most common of those layouts.
+    # Several layouts may fit the shapes. `refuse_unsupported_values` does not depend on the channel
+    # order, so the most common of those layouts is good enough for it.
     most_common_structure = matching_structures(output_shapes, shape)[0]
     output_checks.refuse_unsupported_values(
         view_as_heads(most_common_structure, outputs_for_zero_input), outputs_for_zero_input
@@ -176,16 +176,16 @@ def from_probe(request: RecognitionRequest, shape: Shape) -> Fact[ResolvedOutput
             )
 
     layout = candidate.heads.layout
-    outputs = ResolvedOutputs(model, layout, AnchorProbe(probe, layout))
-    return Fact(outputs, Origin.PROBE, _describe_candidate(candidate))
+    resolved = ResolvedOutputs(model, layout, AnchorProbe(probe, layout))
+    return Fact(resolved, Origin.PROBE, _describe_candidate(candidate))
 
 
 def run_from_raw_heads(
     model: Model, shape: Shape, raw_heads: RawHeads, postprocess: ExportedPostprocess
 ) -> ResolvedOutputs:
-    """Return a copy of the model that ends at its raw heads.
+    """Return the `ResolvedOutputs` for a copy of the model that ends at its raw heads.
 
-    If that removes an NMS, the result has the rules of that NMS, so that npyolox can apply them.
+    If the original has an NMS, the result has the rules of that NMS, for npyolox to apply.
     """
     probe = _probe_raw_heads(model, shape, raw_heads)
     layout = Layout(root=postprocess.score_is_square_root)
@@ -211,8 +211,8 @@ def _fall_back_to_raw_heads(
     from npyolox.model.recognition.exported_postprocess import analyse_postprocess
 
     postprocess = analyse_postprocess(model, raw_heads, shape)
-    outputs = run_from_raw_heads(model, shape, raw_heads, postprocess)
-    return Fact(outputs, Origin.PROBE, _describe_use_of_raw_heads(reason))
+    resolved = run_from_raw_heads(model, shape, raw_heads, postprocess)
+    return Fact(resolved, Origin.PROBE, _describe_use_of_raw_heads(reason))
 
 
 def _resolve_table_from_analysis(
@@ -224,11 +224,11 @@ def _resolve_table_from_analysis(
         raise ModelError(
             f"the model's layout is {LAYOUTS.to_text(found_layout)}; give that layout, or none"
         )
-    from_heads = run_from_raw_heads(request.model, shape, raw_heads, postprocess)
+    at_raw_heads = run_from_raw_heads(request.model, shape, raw_heads, postprocess)
     layout = request.layout or found_layout
     if layout is None:
         detail = _describe_use_of_raw_heads("the table after the model's NMS cannot be read")
-        return Fact(from_heads, Origin.PROBE, detail)
+        return Fact(at_raw_heads, Origin.PROBE, detail)
 
     detail = "a test box that was written into the raw heads came out in these columns"
     nms_preset = postprocess.nms_preset
@@ -237,12 +237,12 @@ def _resolve_table_from_analysis(
         if postprocess.max_per_class:
             detail += f", keeps {postprocess.max_per_class} boxes per class"
         detail += f" and drops scores below {nms_preset.conf:g}"
-    outputs = ResolvedOutputs(request.model, layout, from_heads.anchor_probe, PRESET_WITHOUT_NMS)
-    return Fact(outputs, Origin.PROBE, detail)
+    resolved = ResolvedOutputs(request.model, layout, at_raw_heads.anchor_probe, PRESET_WITHOUT_NMS)
+    return Fact(resolved, Origin.PROBE, detail)
 
 
 def _resolve_table_from_shapes(
-    request: RecognitionRequest, shape: Shape, analysis_failure: str
+    request: RecognitionRequest, shape: Shape, failure_clause: str
 ) -> Fact[ResolvedOutputs]:
     """Choose a layout for a table whose columns `analyse_postprocess` could not identify.
 
@@ -256,12 +256,11 @@ def _resolve_table_from_shapes(
     except InputError as error:
         shapes_text = format_shapes(output.shape for output in outputs_for_zero_input)
         raise ModelError(
-            f"the model has its own NMS, with outputs of shape {shapes_text}, and "
-            f"{analysis_failure}"
+            f"the model has its own NMS, with outputs of shape {shapes_text}, and {failure_clause}"
         ) from error
-    outputs = ResolvedOutputs(request.model, layout, None, PRESET_WITHOUT_NMS)
+    resolved = ResolvedOutputs(request.model, layout, None, PRESET_WITHOUT_NMS)
     origin = Origin.OPTION if request.layout else Origin.PROBE
-    return Fact(outputs, origin, "the outputs are a table of detections")
+    return Fact(resolved, origin, "the outputs are a table of detections")
 
 
 def _check_outputs_have_anchors(output_shapes: OutputShapes, input_shape: Shape) -> None:

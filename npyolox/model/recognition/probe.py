@@ -84,7 +84,10 @@ class AnchorProbe(NamedTuple):
 
 
 def anchor_probabilities(heads: Heads) -> tuple[Array, Array]:
-    """Return the first image's ``[A]`` objectness and ``[A, C]`` class scores as probabilities."""
+    """Return the first image's objectness and class scores as probabilities.
+
+    Their shapes are ``[anchors]`` and ``[anchors, classes]``.
+    """
     # Each view holds a range of consecutive anchors, such as those of one stride.
     objectness = np.concatenate([view.objectness[0] for view in heads.views], dtype=np.float32)
     class_scores = np.concatenate([view.classes[0] for view in heads.views], dtype=np.float32)
@@ -96,8 +99,8 @@ def anchor_probabilities(heads: Heads) -> tuple[Array, Array]:
 def _random_blocks(shape: Shape, contrast: float) -> Array:
     """Return ``[3, height, width]`` blocks within ``±contrast``, always in the same pattern."""
     height, width = shape
-    block_rows = np.arange(height) // _BLOCK_SIZE_PIXELS
-    block_columns = np.arange(width) // _BLOCK_SIZE_PIXELS
-    blocks_shape = (3, block_rows[-1] + 1, block_columns[-1] + 1)
+    block_of_row = np.arange(height) // _BLOCK_SIZE_PIXELS
+    block_of_column = np.arange(width) // _BLOCK_SIZE_PIXELS
+    blocks_shape = (3, block_of_row[-1] + 1, block_of_column[-1] + 1)
     values = np.random.default_rng(0).uniform(-contrast, contrast, blocks_shape)
-    return values.astype(np.float32).take(block_columns, axis=2).take(block_rows, axis=1)
+    return values.astype(np.float32).take(block_of_column, axis=2).take(block_of_row, axis=1)

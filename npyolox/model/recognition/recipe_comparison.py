@@ -79,7 +79,8 @@ class RecipeSample:
 
     Attributes:
         sources: Images, and the paths of photos and videos. A repeatable random sample is used.
-        workers: How many inferences may run at once. The default is the model's thread count.
+        workers: How many inferences may run at once. The default is the model's thread count. No
+            more than two are used, one for each recipe.
         stop_early: Whether to stop as soon as a change of recipe is unlikely. This is faster, but
             a correct assumption then often remains marked as assumed.
         find_earlier_recipe: For a job that is resumed or is split into shards, this returns the
@@ -100,8 +101,8 @@ def resolve_assumed_recipe(pipeline: Pipeline, sample: RecipeSample) -> ModelInf
     """
     info = pipeline.info
     assumed_parts = [part for part in PARTS_CHECKED_ON_PHOTOS if part in info.assumed]
-    was_compared = any(comparison.part == "channels" for comparison in info.recipe_comparisons)
-    if not assumed_parts or was_compared:
+    compared_parts = [comparison.part for comparison in info.recipe_comparisons]
+    if not assumed_parts or "channels" in compared_parts:
         return info
 
     if sample.find_earlier_recipe is not None:
@@ -178,7 +179,7 @@ def _run_both_recipes(
     assumed_pipeline = _pipeline_with_recipe(pipeline, assumed)
     alternative_pipeline = _pipeline_with_recipe(pipeline, alternative)
     num_workers = min(sample.workers or pipeline.model.threads, 2)
-    threads = max(pipeline.model.threads // num_workers, 1)
+    threads_each = max(pipeline.model.threads // num_workers, 1)
     compares_channels = assumed.channels != alternative.channels
 
     paired_test = _PairedTest()
@@ -189,8 +190,8 @@ def _run_both_recipes(
             if compares_channels and _is_greyscale(pixels):
                 paired_test.uninformative_streak += 1
             else:
-                assumed_task = pool.submit(assumed_pipeline.detect, [pixels], threads)
-                alternative_task = pool.submit(alternative_pipeline.detect, [pixels], threads)
+                assumed_task = pool.submit(assumed_pipeline.detect, [pixels], threads_each)
+                alternative_task = pool.submit(alternative_pipeline.detect, [pixels], threads_each)
                 (with_assumed,) = assumed_task.result()
                 (with_alternative,) = alternative_task.result()
                 paired_test.add_photo(
@@ -211,12 +212,13 @@ def _run_both_recipes(
 def _summarize(
     paired_test: _PairedTest, part: str, assumed: Recipe, alternative: Recipe
 ) -> RecipeComparison:
-    ratio = (paired_test.alternative_total + 1e-9) / (paired_test.assumed_total + 1e-9)
+    alternative_ratio = (paired_test.alternative_total + 1e-9) / (paired_test.assumed_total + 1e-9)
     if paired_test.alternative_wins:
         chosen, rejected = alternative, assumed
+        chosen_ratio = alternative_ratio
     else:
         chosen, rejected = assumed, alternative
-        ratio = 1 / ratio
+        chosen_ratio = 1 / alternative_ratio
     return RecipeComparison(
         part=part,
         chosen=getattr(chosen, part),
@@ -224,7 +226,7 @@ def _summarize(
         changed=paired_test.alternative_wins,
         is_conclusive=paired_test.is_conclusive,
         num_photos=paired_test.num_photos,
-        confidence_ratio=ratio,
+        confidence_ratio=chosen_ratio,
         standard_errors=abs(paired_test.z_score),
     )
 
@@ -235,7 +237,7 @@ def _pipeline_with_recipe(pipeline: Pipeline, recipe: Recipe) -> Pipeline:
 
 
 def _read_usable_photos(images: Iterable[ImageLike], input_side: int) -> Iterator[Array]:
-    """Yield the pixels of each image. A large JPEG is decoded at a reduced size, to save time."""
+    """Yield the pixels of each readable image. For speed, a large JPEG is decoded scaled down."""
     for image in images:
         try:
             yield read_photo(image, min_long_side=input_side).pixels

@@ -1,11 +1,12 @@
 """Recognise a model, that is, find the facts that are needed to run it.
 
-The facts are the input shape, the layout (how the outputs are arranged), the strides, the recipe
-(how a photo becomes the input tensor) and the class names. Each has a list of resolvers. A resolver
-is a function that consults one source of information, such as the user's options or the model's
-metadata. It returns a `Fact` (a value and its origin), or ``None`` if that source has no answer.
-The first `Fact` is used. The last resolver of each list always returns a `Fact`, or raises an error
-that names the option to pass.
+The facts are the input shape, the layout (how the outputs are arranged), the strides together with
+the class count, the recipe (how a photo becomes the input tensor) and the class names.
+
+Each fact has a list of resolvers. A resolver is a function that consults one source of information,
+such as the user's options or the model's metadata. It returns a `Fact` (a value and its origin), or
+``None`` if that source has no answer. The first `Fact` is used. The last resolver of each list
+always returns a `Fact`, or raises an error that names the option to pass.
 
 The ``from_probe`` resolvers run the model on synthetic images. ``from_known_file`` applies to
 Megvii's official models and to the model that ships with npyolox. Recognition runs once, when a
@@ -74,17 +75,17 @@ def recognise(
 
     Returns:
         The model to run, and the information about it. If the outputs of ``model`` cannot be read,
-        the model to run is a copy that ends at the raw heads, the outputs of its last convolutions.
+        the model to run is a copy that ends at the raw heads (its last convolutions' outputs).
     """
     stored = info_from_metadata(model.metadata)
     request = RecognitionRequest(model, stored, layout, recipe, imgsz, name_lists)
 
     shape_fact = _resolve(_INPUT_SHAPE_RESOLVERS, request)
     layout_fact = _resolve(_LAYOUT_RESOLVERS, request, shape_fact.value)
-    outputs = layout_fact.value
-    strides_fact = _resolve(_STRIDES_RESOLVERS, request, outputs)
-    _limit_batch_if_images_share_one_table(outputs.model, outputs.layout)
-    recipe_fact = _resolve(_RECIPE_RESOLVERS, request, outputs)
+    resolved_outputs = layout_fact.value
+    strides_fact = _resolve(_STRIDES_RESOLVERS, request, resolved_outputs)
+    _limit_batch_if_images_share_one_table(resolved_outputs.model, resolved_outputs.layout)
+    recipe_fact = _resolve(_RECIPE_RESOLVERS, request, resolved_outputs)
     _check_recipe_fits_input(model, recipe_fact.value.recipe)
 
     provenance = {
@@ -98,21 +99,21 @@ def recognise(
         provenance[part] = Provenance(Origin.ASSUMED)
     info = ModelInfo(
         input_shape=shape_fact.value,
-        layout=outputs.layout,
+        layout=resolved_outputs.layout,
         strides=strides_fact.value.strides,
         num_classes=strides_fact.value.num_classes,
         names=None,
         recipe=recipe_fact.value.recipe,
-        preset=outputs.preset,
-        max_per_class=outputs.max_per_class,
+        preset=resolved_outputs.preset,
+        max_per_class=resolved_outputs.max_per_class,
         provenance=provenance,
     )
 
     # The names come last. To find out whether the model has COCO's classes, the probe runs it on a
     # drawing of two COCO objects, and preprocessing that drawing needs the recipe.
-    names_fact = _resolve(_NAMES_RESOLVERS, request, outputs, info)
+    names_fact = _resolve(_NAMES_RESOLVERS, request, resolved_outputs, info)
     provenance = {**provenance, "names": names_fact.provenance}
-    return outputs.model, replace(info, names=names_fact.value, provenance=provenance)
+    return resolved_outputs.model, replace(info, names=names_fact.value, provenance=provenance)
 
 
 def _resolve(
