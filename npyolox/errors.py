@@ -80,9 +80,9 @@ def _hide_parameter_value(parameter: re.Match[str]) -> str:
 def sanitize_message(message: str) -> str:
     """Remove the passwords from all addresses in a message, and limit the message's length.
 
-    A long message loses its middle, because the start states the cause and the end the remedy.
+    A long message loses its middle, which keeps the cause at its start and the remedy at its end.
     """
-    message = _ADDRESS.sub(lambda address: hide_credentials(address.group()), message)
+    message = _ADDRESS.sub(lambda match: hide_credentials(match.group()), message)
     if len(message) <= _MAX_MESSAGE_LENGTH:
         return message
     return f"{message[:_KEPT_LENGTH_AT_EACH_END]} [...] {message[-_KEPT_LENGTH_AT_EACH_END:]}"

@@ -27,11 +27,11 @@ CLASS_NAMES = tuple(f"{colour} {form}" for colour in _BASE_COLOURS for form in _
 # The values below are chosen, not measured. The included model was trained on scenes with these
 # values. Changing a value, or the order of the random draws, changes the scenes that the tests use.
 
-# The range of an object's size, as a fraction of the scene's longer side. Sizes are log-uniform, so
-# that each of the model's strides gets objects of the size that it detects.
-_OBJECT_SIZE_RANGE = (0.055, 0.7)
-# An object's width is multiplied by exp(x) and its height by exp(-x), where x is random and |x| is
-# at most this value.
+# The range of an object's side before stretching, as a fraction of the scene's longer side. Sides
+# are log-uniform, so that each of the model's strides gets objects of the size that it detects.
+_OBJECT_SIDE_RANGE = (0.055, 0.7)
+# An object is stretched: its width is multiplied by exp(s) and its height by exp(-s), where s is
+# random and |s| is at most this value.
 _MAX_LOG_STRETCH = 0.3
 _MIN_OBJECT_SIDE = 3  # in pixels
 # To keep an object recognisable, other boxes may cover at most this fraction of its box.
@@ -43,7 +43,7 @@ _MAX_COLOUR_JITTER = 35
 # The width of an object's outline is the scene's longer side divided by this number.
 _SCENE_SIDE_PER_OUTLINE_WIDTH = 256
 
-# `make_street_signs` paints on a square with this side in pixels, and then resizes the square.
+# `make_street_signs` paints on a square that is this many pixels wide, and then resizes it.
 _SIGNS_CANVAS_SIDE = 640
 
 
@@ -97,15 +97,15 @@ def _choose_boxes(rng: np.random.Generator, shape: Shape, count: int) -> Array:
     """
     height, width = shape
     scene_size = np.array([width, height])
-    min_log_size, max_log_size = np.log(_OBJECT_SIZE_RANGE)
-    relative_sizes = np.exp(rng.uniform(min_log_size, max_log_size, count))
-    descending_sizes = np.sort(relative_sizes)[::-1] * max(shape)
+    min_log_side, max_log_side = np.log(_OBJECT_SIDE_RANGE)
+    relative_sides = np.exp(rng.uniform(min_log_side, max_log_side, count))
+    descending_sides = np.sort(relative_sides)[::-1] * max(shape)
 
     boxes = np.empty((0, 4), int)
     covered_fractions = np.empty(0)  # one for each box
-    for size in descending_sizes:
+    for side in descending_sides:
         log_stretch = rng.uniform(-_MAX_LOG_STRETCH, _MAX_LOG_STRETCH)
-        stretched_size = size * np.exp([log_stretch, -log_stretch])  # width, height
+        stretched_size = side * np.exp([log_stretch, -log_stretch])  # width, height
         box_size = np.minimum(stretched_size.clip(min=_MIN_OBJECT_SIDE), scene_size).astype(int)
         for _ in range(_PLACEMENT_ATTEMPTS):
             top_left = rng.integers(scene_size - box_size + 1)
@@ -141,7 +141,7 @@ def _paint_object(
     outline_colour = tuple(level // 2 for level in fill_colour)
 
     left, top, right, bottom = box
-    # Pillow's shapes include their last column and row, whereas a box ends just before them.
+    # Pillow paints the column `right` and the row `bottom` too, whereas a box excludes them.
     right -= 1
     bottom -= 1
     if form == "ellipse":

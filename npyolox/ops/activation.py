@@ -16,8 +16,8 @@ from npyolox._base.arrays import Array, as_floats
 # `logit_floor` lowers the given probability by this fraction. The fraction is chosen, not measured:
 # it is far above the relative rounding error of float32, which is about 1e-7.
 _ROUNDING_MARGIN = 1e-4
-# A probability threshold this small is treated as 0, so that every logit passes. The value is
-# chosen to stay clear of the smallest normal float32 (about 1e-38), below which the sigmoid loses
+# A probability threshold up to this value is treated as 0, so that every logit passes. The value is
+# chosen to stay far above the smallest normal float32 (about 1e-38), below which the sigmoid loses
 # precision.
 _NEGLIGIBLE_PROBABILITY = 1e-30
 
@@ -41,11 +41,11 @@ def sigmoid(x: ArrayLike, *, out: Array | None = None) -> Array:
 
 
 def logit_floor(probability: float) -> float:
-    """Convert a probability threshold to a logit below which no sigmoid reaches the threshold.
+    """Return a logit such that the sigmoid of any lower logit is below ``probability``.
 
     The result is slightly lower than the exact inverse of the sigmoid, so that a rounding error
-    never discards an anchor that reaches the threshold. The caller must therefore still compare
-    the probabilities of the remaining anchors with the threshold.
+    never discards an anchor that reaches ``probability``. The caller must therefore still compare
+    the sigmoid of each remaining anchor with ``probability``.
     """
     lowered_probability = probability * (1 - _ROUNDING_MARGIN)
     if lowered_probability > _NEGLIGIBLE_PROBABILITY:

@@ -117,7 +117,7 @@ def box_iou(boxes1: ArrayLike, boxes2: ArrayLike) -> Array:
     corners1 = as_boxes("boxes1", boxes1)
     corners2 = as_boxes("boxes2", boxes2)
 
-    # Both sets go into one table, so that they get the same precision and the same scale. A
+    # All boxes go into one table, so that they get the same precision and the same scale. A
     # non-finite box is replaced by the empty box 0, 0, 0, 0.
     all_corners = np.concatenate([corners1, corners2])
     is_finite = np.isfinite(all_corners).all(axis=1, keepdims=True)
@@ -127,9 +127,10 @@ def box_iou(boxes1: ArrayLike, boxes2: ArrayLike) -> Array:
     table2 = table[:, None, len(corners1) :]  # [5, 1, M]
 
     ious = np.empty((len(corners1), len(corners2)), all_corners.dtype)
-    # The first "+ 1" prevents a division by zero, and the second gives a block at least one row.
-    rows_per_block = _IOUS_PER_BLOCK // (len(corners2) + 1) + 1
-    for first_row in range(0, len(ious), rows_per_block):
-        rows = slice(first_row, first_row + rows_per_block)
-        ious[rows] = table_iou(table1[:, rows], table2)
+    # Each block of `boxes1` is compared with all of `boxes2`. The first "+ 1" prevents a division
+    # by zero, and the second gives a block at least one box.
+    boxes_per_block = _IOUS_PER_BLOCK // (len(corners2) + 1) + 1
+    for start in range(0, len(ious), boxes_per_block):
+        block = slice(start, start + boxes_per_block)
+        ious[block] = table_iou(table1[:, block], table2)
     return ious

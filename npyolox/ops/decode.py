@@ -15,16 +15,16 @@ from npyolox._base.arrays import Array
 _MAX_LOG_SIZE = 30
 
 
-def decode_boxes(offsets: Array, grid: Array) -> Array:
+def decode_boxes(raw_boxes: Array, grid: Array) -> Array:
     """Decode the boxes of N anchors, which may be any subset of a model's anchors.
 
         centre = (tx + column, ty + row) * stride
         size   = (exp(tw), exp(th)) * stride
 
     Args:
-        offsets: ``[N, 4]`` raw outputs tx, ty, tw, th. tx and ty are the offset from the cell's
-            top-left corner to the box's centre, in cells. tw and th are the logarithms of the
-            box's width and height in cells.
+        raw_boxes: ``[N, 4]`` raw outputs tx, ty, tw, th. The pair (tx, ty) is the offset from the
+            cell's top-left corner to the box's centre, in cells. The values tw and th are the
+            logarithms of the box's width and height in cells.
         grid: ``[3, N]`` column, row and stride of the same anchors.
 
     Returns:
@@ -34,7 +34,7 @@ def decode_boxes(offsets: Array, grid: Array) -> Array:
     strides = grid[2]
     # The steps run in place on a [4, N] copy, because NumPy is fastest on long contiguous rows.
     # `centres` and `sizes` are views of that copy.
-    boxes = offsets.T.copy()
+    boxes = raw_boxes.T.copy()
     centres = boxes[:2]
     sizes = boxes[2:]
     centres += cell_positions

@@ -55,7 +55,7 @@ def area_taps(source_length: int, target_length: int) -> tuple[Array, Array]:
 def resize_filtered(
     image: Array, out: Array, taps: TapFunction, round_values: Callable[[Array], Array] = np.rint
 ) -> None:
-    """Resize an image with the filter that ``taps`` describes.
+    """Resize an image with the filter that the function ``taps`` describes.
 
     Args:
         image: uint8 ``[H, W, channels]``.
@@ -71,9 +71,9 @@ def resize_filtered(
     out[:] = round_values(resized).clip(0, 255).transpose(2, 0, 1)
 
 
-def _resize_first_axis(image: Array, target_length: int, taps: TapFunction) -> Array:
+def _resize_first_axis(image: Array, target_length: int, find_taps: TapFunction) -> Array:
     """Return a 3-dimensional image in float32, with its first axis resized to ``target_length``."""
-    indices, weights = taps(len(image), target_length)
+    indices, weights = find_taps(len(image), target_length)
     # A tap outside the image reads the nearest edge pixel.
     indices = indices.clip(0, len(image) - 1).astype(np.intp)
     weights = weights.astype(np.float32)[..., None, None]

@@ -68,32 +68,32 @@ def take_rows(rows: Array, image_indices: Array, anchor_indices: Array) -> Array
 
 
 def split_by_image(
-    columns: Sequence[Array], image_indices: Array, batch_size: int, max_rows: int | None
+    fields: Sequence[Array], image_indices: Array, batch_size: int, max_rows: int | None
 ) -> list[Sequence[Any]]:
     """Split the detections of a batch into the detections of each image.
 
     Args:
-        columns: Arrays with one row per detection, such as the boxes and the scores.
+        fields: Arrays with one row per detection, such as the boxes and the scores.
         image_indices: ``[N]`` index of the image of each detection, in ascending order.
         batch_size: The number of images, including any that have no detections.
         max_rows: Keep only the first ``max_rows`` rows of each image. ``None`` keeps all rows.
 
     Returns:
-        For each image, its slice of every array in ``columns``.
+        For each image, its slice of every array in ``fields``.
     """
     if batch_size == 1:
         if max_rows is None:
-            return [columns]
-        return [[column[:max_rows] for column in columns]]
+            return [fields]
+        return [[field[:max_rows] for field in fields]]
 
     # The rows of image i start at boundary i, and end just before boundary i + 1.
     image_boundaries = image_indices.searchsorted(np.arange(batch_size + 1)).tolist()
-    columns_per_image: list[Sequence[Any]] = []
+    fields_per_image: list[Sequence[Any]] = []
     for start, stop in itertools.pairwise(image_boundaries):
         if max_rows is not None:
             stop = min(stop, start + max_rows)
-        columns_per_image.append([column[start:stop] for column in columns])
-    return columns_per_image
+        fields_per_image.append([field[start:stop] for field in fields])
+    return fields_per_image
 
 
 def concatenate_if_several(arrays: list[Array], axis: int = 0) -> Array:

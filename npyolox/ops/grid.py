@@ -50,8 +50,9 @@ def make_grid(input_shape: Shape, strides: tuple[int, ...]) -> Array:
     """
     levels = []
     for stride in strides:
-        rows, columns = np.indices(grid_shape(input_shape, stride))
-        levels.append([columns.ravel(), rows.ravel(), np.full(rows.size, stride)])
+        row_indices, column_indices = np.indices(grid_shape(input_shape, stride))
+        anchor_strides = np.full(row_indices.size, stride)
+        levels.append([column_indices.ravel(), row_indices.ravel(), anchor_strides])
     grid = np.concatenate(levels, axis=1, dtype=np.float32)
     grid.flags.writeable = False
     return grid
@@ -100,12 +101,12 @@ def _find_stride(input_shape: Shape, map_shape: Shape) -> int | None:
     """Return a stride that divides the input into ``map_shape`` cells, or ``None``."""
     input_height, _ = input_shape
     rows, columns = map_shape
-    pixels_per_row = max(input_height / max(rows, 1), 1)
-    # `pixels_per_row` equals the stride, or is smaller if the last row of cells is partial. Strides
-    # are usually powers of two, so first try rounding up to one. Then try `pixels_per_row` itself,
-    # for a stride that is not a power of two.
-    next_power_of_two: int = 2 ** math.ceil(math.log2(pixels_per_row))
-    for stride in (next_power_of_two, int(pixels_per_row)):
+    mean_cell_height = max(input_height / max(rows, 1), 1)
+    # The mean cell height equals the stride, or is smaller if the last row of cells is partial.
+    # Strides are usually powers of two, so first try the next power of two. Then try the mean cell
+    # height itself, for a stride that is not a power of two.
+    next_power_of_two: int = 2 ** math.ceil(math.log2(mean_cell_height))
+    for stride in (next_power_of_two, int(mean_cell_height)):
         if grid_shape(input_shape, stride) == (rows, columns):
             return stride
     return None

@@ -114,7 +114,7 @@ def unletterbox_batch(
     """
     if len(letterboxes) == 1:
         return letterboxes[0].to_image(boxes)
-    # A transform is a [2, 4] pair: the offsets and the scales for x1, y1, x2, y2.
+    # A transform has the shape [2, 4]: a row of offsets and a row of scales, for x1, y1, x2, y2.
     transform_per_photo = [
         (_repeat_for_corners(letterbox.offset), _repeat_for_corners(letterbox.scale))
         for letterbox in letterboxes

@@ -55,8 +55,8 @@ class _RowBand(NamedTuple):
     Attributes:
         output_rows: The output rows in the band.
         source_rows: The indices of the source rows that the band needs, without duplicates.
-        neighbour_indices: ``[2, rows]`` positions in ``source_rows`` of the upper and the lower
-            neighbour of each output row, or ``[1, rows]`` if one neighbour is enough.
+        neighbour_indices: ``[2, output rows]`` positions in ``source_rows`` of the upper and the
+            lower neighbour of each output row, or ``[1, output rows]`` if one neighbour is enough.
         neighbour_weights: The weights of those neighbours, with an added last axis of length 1.
     """
 
@@ -159,8 +159,8 @@ def _resize_vertically(resized_rows: Array, band: _RowBand) -> Array:
         term *= weights
         term >>= 16
         total = np.add(term, total, out=term)
-    output_rows: Array = np.right_shift(total, 2, out=term)
-    return output_rows
+    output_pixels: Array = np.right_shift(total, 2, out=term)
+    return output_pixels
 
 
 @functools.lru_cache(maxsize=64)
@@ -173,8 +173,8 @@ def _make_plan(source_shape: Shape, target_shape: Shape) -> _ResizePlan:
     left_weights, right_weights = column_weights.astype(np.uint64)
     weight_pairs = right_weights + (left_weights << _BITS_PER_PIXEL)
     # Without a further shift, the weighted sum of each channel would start at this bit.
-    unshifted_sum_bits = _BITS_PER_PIXEL + _CHANNEL_SHIFTS
-    packed_weights = weight_pairs << (_SUM_START_BIT - unshifted_sum_bits)
+    unshifted_start_bits = _BITS_PER_PIXEL + _CHANNEL_SHIFTS
+    packed_weights = weight_pairs << (_SUM_START_BIT - unshifted_start_bits)
 
     rows, row_weights = _find_neighbours(source_height, target_height, horizontal=False)
     # When the height shrinks by an odd integer factor, each output row falls exactly on a source

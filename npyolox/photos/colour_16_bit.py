@@ -29,7 +29,7 @@ _16_BIT_CHANNEL_SUFFIXES = (";16B", ";16L", ";16N")
 
 
 def is_16_bit_colour(picture: ImageFile.ImageFile) -> bool:
-    """Return whether an image, which must not be loaded yet, has 16-bit colour channels."""
+    """Return whether an image has 16-bit colour channels. Call this before ``picture.load``."""
     is_colour = picture.mode.startswith("RGB")
     return is_colour and _read_raw_mode(picture).endswith(_16_BIT_CHANNEL_SUFFIXES)
 
@@ -62,14 +62,14 @@ def _decode_low_bytes(file: IO[bytes]) -> Array:
     raw_mode = _read_raw_mode(picture)
 
     if raw_mode == _GREY_ALPHA_RAW_MODE:
-        # Pillow has no raw mode "LA;16L", so the method for RGB further down does not work here.
+        # Pillow has no raw mode "LA;16L", so the byte order cannot be swapped as it is below.
         # Instead, the four bytes of a pixel are read as if they were four 8-bit channels.
         _set_raw_mode(picture, "RGBA")
         _grey_high, grey_low, _alpha_high, alpha_low = np.moveaxis(np.asarray(picture), 2, 0)
         return np.dstack([grey_low, grey_low, grey_low, alpha_low])
 
-    # Pillow keeps the byte that it takes to be the high byte. If it is told the opposite of the
-    # file's real byte order, it therefore keeps the low byte.
+    # Pillow keeps only the high byte. Given the opposite of the file's real byte order, it mistakes
+    # the low byte for the high byte, and so keeps the low byte.
     opposite_byte_order = "L" if raw_mode.endswith("B") else "B"
     _set_raw_mode(picture, raw_mode[:-1] + opposite_byte_order)
     return np.asarray(picture)

@@ -36,15 +36,15 @@ _JPEG_MARKER_PREFIX = b"\xff"
 _JPEG_END_MARKER = b"\xff\xd9"
 # `_decode_jpeg_without_end_marker` appends this many random bytes to a JPEG that ends early, to
 # test whether the decoder reads past the end. The value is chosen, not measured.
-_JPEG_FILLER_BYTES = 4096
+_JPEG_FILLER_LENGTH = 4096
 
 # A PNG is a signature followed by chunks. Each chunk is a header (the length of the data and the
 # chunk's type), the data, and a checksum of the type and the data.
-_PNG_SIGNATURE_BYTES = 8
+_PNG_SIGNATURE_LENGTH = 8
 _PNG_CHUNK_HEADER = struct.Struct(">I4s")
 _PNG_CHECKSUM = struct.Struct(">I")
-_PNG_PIXEL_CHUNK = b"IDAT"
-_PNG_END_CHUNK = b"IEND"
+_PNG_PIXEL_CHUNK_TYPE = b"IDAT"
+_PNG_END_CHUNK_TYPE = b"IEND"
 
 
 class DecodedImage(NamedTuple):
@@ -111,7 +111,7 @@ def _decode_jpeg(
 def _request_reduced_decoding(
     picture: ImageFile.ImageFile, min_long_side: int
 ) -> tuple[int, int] | None:
-    """Set a JPEG to be decoded at 1/2, 1/4 or 1/8 of its size, if it stays large enough.
+    """Ask Pillow to decode a JPEG at 1/2, 1/4 or 1/8 of its size, if it stays large enough.
 
     Returns:
         The full (width, height) if the JPEG will be reduced, and otherwise None.
@@ -149,7 +149,7 @@ def _decode_jpeg_without_end_marker(file: IO[bytes]) -> Image.Image | None:
     # The file may have been cut in the middle of its end marker.
     content = file.read().removesuffix(_JPEG_MARKER_PREFIX)
     # The random bytes must not contain anything that the decoder would read as a marker.
-    filler = random.Random(0).randbytes(_JPEG_FILLER_BYTES).replace(_JPEG_MARKER_PREFIX, b"")
+    filler = random.Random(0).randbytes(_JPEG_FILLER_LENGTH).replace(_JPEG_MARKER_PREFIX, b"")
 
     without_filler = _try_decoding(content + _JPEG_END_MARKER)
     if without_filler is None:
@@ -184,15 +184,15 @@ def _count_pages(picture: ImageFile.ImageFile, file: IO[bytes]) -> int:
 
 def _verify_png_checksums(file: IO[bytes]) -> None:
     """Raise `ImageError` if a PNG's pixel data fails its checksums. Pillow skips this check."""
-    file.seek(_PNG_SIGNATURE_BYTES)
+    file.seek(_PNG_SIGNATURE_LENGTH)
     while True:
         header = file.read(_PNG_CHUNK_HEADER.size)
         if len(header) < _PNG_CHUNK_HEADER.size:
             return  # A file that lacks only its end chunk is accepted.
         data_length, chunk_type = _PNG_CHUNK_HEADER.unpack(header)
-        if chunk_type == _PNG_END_CHUNK:
+        if chunk_type == _PNG_END_CHUNK_TYPE:
             return
-        if chunk_type != _PNG_PIXEL_CHUNK:
+        if chunk_type != _PNG_PIXEL_CHUNK_TYPE:
             file.seek(data_length + _PNG_CHECKSUM.size, io.SEEK_CUR)
             continue
 

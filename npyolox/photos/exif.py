@@ -13,7 +13,8 @@ from npyolox.ops.pixels import Orientation
 EXIF_UPRIGHT = 1
 
 # Each `Orientation` says how to turn the stored pixels upright: first swap the rows and columns if
-# `swap` is true, and then take pixels[::row_step, ::column_step]. Both steps are 1 by default.
+# `swap` is true, and then take pixels[::row_step, ::column_step]. `row_step` and `column_step` are
+# 1 by default.
 ORIENTATION_BY_EXIF_CODE = {
     EXIF_UPRIGHT: Orientation(),
     2: Orientation(column_step=-1),  # Mirror left to right.

@@ -23,7 +23,7 @@ _PILLOW_DEFAULT_MAX_PIXELS = 89_478_485
 
 _PILLOW_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "WEBP", "TIFF", "AVIF", "JPEG2000")
 # Pillow recognises a format by this many bytes at the start of the file.
-_SIGNATURE_BYTES = 16
+_SIGNATURE_LENGTH = 16
 # A Pillow plugin raises one of these errors if it rejects a file whose signature it had accepted.
 _WRONG_FORMAT_ERRORS = (SyntaxError, IndexError, TypeError, struct.error)
 # A HEIC file states a four-letter "brand", such as heic or mif1, that starts with one of these.
@@ -46,7 +46,7 @@ def read_header(file: IO[bytes]) -> ImageFile.ImageFile:
 def open_without_size_check(file: IO[bytes]) -> ImageFile.ImageFile:
     """Open a file as ``PIL.Image.open`` does, but accept an image of any size."""
     file.seek(0)
-    signature = file.read(_SIGNATURE_BYTES)
+    signature = file.read(_SIGNATURE_LENGTH)
     if not signature:
         raise ImageError("the file is empty")
 
@@ -77,7 +77,7 @@ def _try_opening_as(
     if format_name not in Image.OPEN:
         return None
 
-    open_picture, accepts_signature = Image.OPEN[format_name]
+    open_with_plugin, accepts_signature = Image.OPEN[format_name]
     # The result is compared with True, because a plugin whose codec is missing returns a warning
     # string, which is truthy.
     if accepts_signature is None or accepts_signature(signature) is not True:
@@ -87,7 +87,7 @@ def _try_opening_as(
         if format_name == "JPEG" and (picture := open_large_jpeg(file, _PILLOW_DEFAULT_MAX_PIXELS)):
             return picture
         file.seek(0)
-        return open_picture(file, file_name)
+        return open_with_plugin(file, file_name)
     except _WRONG_FORMAT_ERRORS:
         return None
 

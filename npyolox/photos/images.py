@@ -78,7 +78,7 @@ def read_photo(
     """Read a photo as `load_image` does, and also return its page count and its full shape.
 
     Args:
-        name: The name of the photo in error messages, if it is given as bytes or as an open file.
+        name: What error messages call the photo. It is used only for bytes and for an open file.
         min_long_side: If given, a JPEG may be decoded at a reduced size, which is faster, as long
             as its long side keeps at least this many pixels.
         packed: Whether the pixels must lie next to each other in memory. If false, the result may
@@ -240,25 +240,26 @@ def _convert_to_rgb_array(picture: Image.Image) -> Array:
     # the pixel value that represents white has to be estimated. The estimate uses the entire image,
     # so that all strips are scaled equally.
     is_high_bit_depth = picture.mode.startswith(("I", "F"))
-    white = find_white_level(np.asarray(picture)) if is_high_bit_depth else None
+    white_level = find_white_level(np.asarray(picture)) if is_high_bit_depth else None
 
     width, height = picture.size
     if width * height <= _MAX_STRIP_PIXELS:
-        return _convert_strip_to_rgb(picture, white)
+        return _convert_strip_to_rgb(picture, white_level)
     pixels = np.empty((height, width, 3), np.uint8)
     for rows in _split_into_strips(height, width):
-        pixels[rows] = _convert_strip_to_rgb(picture.crop((0, rows.start, width, rows.stop)), white)
+        strip = picture.crop((0, rows.start, width, rows.stop))
+        pixels[rows] = _convert_strip_to_rgb(strip, white_level)
     return pixels
 
 
-def _convert_strip_to_rgb(strip: Image.Image, white: float | None) -> Array:
+def _convert_strip_to_rgb(strip: Image.Image, white_level: float | None) -> Array:
     """Return a strip of an image, or an entire small image, as uint8 RGB ``[H, W, 3]``.
 
     Args:
-        white: For grey with more than 8 bits, the value that becomes 255. None for other images.
+        white_level: For grey with more than 8 bits, the value that becomes 255. Otherwise None.
     """
-    if white is not None:
-        return as_rgb(to_8_bits(np.asarray(strip), white))
+    if white_level is not None:
+        return as_rgb(to_8_bits(np.asarray(strip), white_level))
     target_mode = "RGBA" if strip.has_transparency_data else "RGB"
     if strip.mode != target_mode:
         strip = strip.convert(target_mode)

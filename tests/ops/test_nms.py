@@ -33,7 +33,7 @@ def each_code_path(request, monkeypatch):
         monkeypatch.setattr(sweep, "_MIN_BOXES_FOR_STRIPS", 0)
         # Narrow strips and bands make many boxes fall into more than one strip or band.
         monkeypatch.setattr(sweep, "_STRIP_HEIGHT_IN_CORES", 0.5)
-        monkeypatch.setattr(sweep, "_BAND_WIDTH_EXPONENT", 0.5)
+        monkeypatch.setattr(sweep, "_BAND_SPAN_EXPONENT", 0.5)
     if code_path == "crowded sweep":
         monkeypatch.setattr(greedy, "_CROWDED_PAIRS_ALLOWANCE", 0)
         monkeypatch.setattr(greedy, "_CROWDED_PAIRS_PER_ENTRY", 0)
@@ -153,7 +153,7 @@ def test_large_inputs_match_onnxruntime(box_count, max_position, log_size_std, t
     [
         pytest.param([SQUARE, [0, 0, 10, 5]], 0.5, [0, 1], id="IoU equals the threshold"),
         pytest.param([SQUARE, [0, 0, 10, 5]], 0.4999, [0], id="IoU is just above the threshold"),
-        # 0.3 and 0.4 have no exact float, so the IoU and the threshold must be rounded alike.
+        # No float is exactly 0.3 or 0.4, so the IoU and the threshold must be rounded alike.
         pytest.param([SQUARE, [0, 0, 10, 3]], 0.3, [0, 1], id="IoU equals a threshold of 0.3"),
         pytest.param([SQUARE, [0, 0, 10, 4]], 0.4, [0, 1], id="IoU equals a threshold of 0.4"),
         pytest.param([SQUARE, [0, 0, 10, 4]], np.float64(0.4), [0, 1], id="NumPy threshold"),
@@ -247,7 +247,7 @@ def test_a_long_chain_of_overlapping_boxes_keeps_every_second_box():
     "boxes",
     [
         pytest.param([SQUARE, SQUARE], id="identical boxes"),
-        # Some NMS code keeps classes apart by adding class id x (largest coordinate + 1) to each
+        # Some NMS code keeps classes apart by adding class_id * (largest coordinate + 1) to each
         # box. For class 1, that would move the second box onto the first.
         pytest.param([[380, 380, 415, 415], [-36, -36, 2, 2]], id="negative coordinates"),
     ],

@@ -20,7 +20,7 @@ PNG_COLOUR_TYPE_GREY_ALPHA = 4
 
 
 def encode_image(image, file_format, **save_options):
-    """Return the bytes of a file that contains an array or a PIL image."""
+    """Encode an array or a PIL image in ``file_format``, and return the file's bytes."""
     picture = Image.fromarray(image) if isinstance(image, np.ndarray) else image
     file = io.BytesIO()
     picture.save(file, file_format, **save_options)

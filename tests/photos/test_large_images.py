@@ -1,8 +1,8 @@
 """Tests of the size limits for photos, and of the two shortcuts for large JPEGs.
 
 One shortcut decodes directly into an array that has a padding byte after each pixel. The other
-decodes at a reduced size. The user must ask for that with ``decode=reduced`` in the recipe, which
-is the set of pre-processing rules.
+decodes at a reduced size, but only if the recipe (the set of pre-processing rules) contains
+``decode=reduced``.
 
 "shapes" is the name of the tiny built-in model, which the fixture `shapes_detector` runs. It has a
 256x256 input, and its usual recipe is named "megvii". `PIXELS` is a small generated RGB image.
@@ -75,7 +75,7 @@ def test_an_image_over_pillows_default_limit_is_read_without_ever_changing_that_
 ):
     if file_format == "TIFF" and int(PIL.__version__.split(".")[0]) >= 13:
         pytest.skip("from version 13, Pillow applies its own limit to a TIFF's header")
-    content = encode_image(PIXELS, file_format, compression="tiff_lzw")  # Only TIFF uses this.
+    content = encode_image(PIXELS, file_format, compression="tiff_lzw")  # Only TIFF uses LZW.
     # Pretend that Pillow's default limit is so low that the small test image exceeds it.
     monkeypatch.setattr(headers, "_PILLOW_DEFAULT_MAX_PIXELS", 1000)
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1000)
@@ -142,14 +142,14 @@ def test_a_stream_callback_gets_pixels_without_a_padding_byte(shapes_detector, l
 def test_decoding_at_a_reduced_size_gives_boxes_in_the_full_photo(shapes_detector, large_jpeg):
     detector = Detector("shapes", recipe="megvii,decode=reduced")
     # A tap is a callback that receives the name and the result of each stage of a detection, and
-    # returns the result. `setdefault` does that, and also stores the result under the name.
+    # must return the result. `setdefault` stores the result under the name, and returns it.
     intermediate_values = {}
     detections = detector(large_jpeg, tap=intermediate_values.setdefault)
     assert intermediate_values["image"].shape[:2] == (241, 321)  # This is 1/8 of the full size.
     assert detections.image_shape == (LARGE_HEIGHT, LARGE_WIDTH)
     assert_detections_close(detections, shapes_detector(large_jpeg), box_tol=20, score_tol=0.1)
 
-    # A stream's callback gets the full-size pixels, because the boxes refer to them.
+    # A stream's callback gets the full-size photo, because the boxes are in its coordinates.
     (callback_arguments,) = detector.stream(large_jpeg, then=lambda *arguments: arguments)
     callback_pixels, callback_detections = callback_arguments
     assert callback_pixels.shape == (LARGE_HEIGHT, LARGE_WIDTH, 3)

@@ -17,7 +17,7 @@ from npyolox._base.arrays import Array, as_boxes, as_floats, as_fraction, check_
 from npyolox.errors import InputError
 from npyolox.ops.nms.greedy import find_leaders, merge_groups
 
-# From this number of scores on, `argsort_by_score` converts the scores to integer keys, which sort
+# Given at least this many scores, `argsort_by_score` converts them to integer keys, which sort
 # faster. With fewer scores, the conversion is not worth its fixed cost. The value is chosen, not
 # measured, and affects only speed.
 _MIN_SCORES_FOR_KEY_SORT = 200
@@ -124,7 +124,7 @@ def argsort_by_score(scores: Array) -> Array:
     if len(scores) < _MIN_SCORES_FOR_KEY_SORT or scores.dtype != np.float32:
         return negated_scores.argsort(kind="stable")
 
-    # NumPy sorts plain integers several times faster than it does a stable argsort of floats. So
+    # In NumPy, a plain sort of integers is several times faster than a stable argsort of floats. So
     # build a 64-bit integer key for each score, with the negated score in the high half and the
     # index in the low half. Sorting the keys orders them by score first and by index second.
     #

@@ -73,7 +73,7 @@ def find_leaders(boxes: Array, iou_threshold: float, class_ids: Array | None = N
         if class_ids is not None:
             pair_classes = class_ids.take(pairs)
             pairs = pairs.compress(pair_classes[_BETTER] == pair_classes[_WORSE], axis=1)
-        _resolve_pairs(leaders, _keep_overlapping(table, iou_threshold, pairs))
+        _resolve_pairs(leaders, _select_overlapping(table, iou_threshold, pairs))
     elif iou_threshold < 1:  # No IoU is above 1, so a threshold of 1 suppresses nothing.
         sweep = make_sweep(table[CORNER_ROWS], iou_threshold, class_ids)
         _resolve_sweep(leaders, table, iou_threshold, sweep)
@@ -119,14 +119,14 @@ def _list_all_pairs(box_count: int) -> Array:
     return np.array(np.triu_indices(box_count, k=1))
 
 
-def _keep_overlapping(table: Array, iou_threshold: float, pairs: Array) -> Array:
-    """Return the pairs whose IoU is above the threshold. This module tests IoUs nowhere else."""
+def _select_overlapping(table: Array, iou_threshold: float, pairs: Array) -> Array:
+    """Return the pairs whose IoU is above the threshold. This is the module's only IoU test."""
     ious = table_iou(table.take(pairs[_BETTER], axis=1), table.take(pairs[_WORSE], axis=1))
     return pairs.compress(ious > iou_threshold, axis=1)
 
 
-def _assign_to_best_partner(leaders: Array, pairs: Array) -> None:
-    """For each box that is the worse box of any pair, make its best partner its leader.
+def _assign_leaders(leaders: Array, pairs: Array) -> None:
+    """Give the worse box of each pair a leader: the best of the boxes that it is paired with.
 
     A box that already has an even better leader keeps that leader.
     """
@@ -141,7 +141,7 @@ def _resolve_pairs(leaders: Array, pairs: Array) -> None:
     # Step 1: assume that each box is suppressed by the best box that overlaps it. The assumption is
     # correct if that better box is not suppressed itself, which is nearly always so in real scenes.
     # A box is unresolved if its assumed leader has in turn been assigned to another box.
-    _assign_to_best_partner(leaders, pairs)
+    _assign_leaders(leaders, pairs)
     is_unresolved = leaders[leaders] != leaders
     if not np.count_nonzero(is_unresolved):
         return
@@ -154,9 +154,9 @@ def _resolve_pairs(leaders: Array, pairs: Array) -> None:
     pairs = pairs.compress(leaders[pairs[_BETTER]] == pairs[_BETTER], axis=1)
 
     # Step 3: run the plain greedy loop on the remaining pairs, starting with the best box.
-    better_boxes, worse_boxes = pairs.take(pairs[_BETTER].argsort(), axis=1).tolist()
+    better_indices, worse_indices = pairs.take(pairs[_BETTER].argsort(), axis=1).tolist()
     suppressed_by: dict[int, int] = {}
-    for better, worse in zip(better_boxes, worse_boxes, strict=True):
+    for better, worse in zip(better_indices, worse_indices, strict=True):
         if better not in suppressed_by and worse not in suppressed_by:
             suppressed_by[worse] = better
     leaders.put(list(suppressed_by.keys()), list(suppressed_by.values()))
@@ -183,12 +183,14 @@ def _resolve_sweep(leaders: Array, table: Array, iou_threshold: float, sweep: Sw
 
         is_new_leader = is_in_round & (leaders[box_indices] == box_indices)
         for pairs in sweep.iter_pairs_between(is_new_leader, is_after_round):
-            _assign_to_best_partner(leaders, _keep_overlapping(table, iou_threshold, pairs))
+            _assign_leaders(leaders, _select_overlapping(table, iou_threshold, pairs))
 
         is_unsuppressed = leaders[box_indices] == box_indices
         sweep = sweep.select(is_after_round & is_unsuppressed)
 
-    pair_batches = [_keep_overlapping(table, iou_threshold, pairs) for pairs in sweep.iter_pairs()]
+    pair_batches = [
+        _select_overlapping(table, iou_threshold, pairs) for pairs in sweep.iter_pairs()
+    ]
     _resolve_pairs(leaders, np.concatenate(pair_batches, axis=1))
 
 

@@ -9,7 +9,7 @@ The search combines three ideas.
 1. Shrink each box to its *core*. If the IoU of two boxes is above t, then so is the IoU of their x
    ranges: overlap / (width1 + width2 - overlap) > t. Rearranged, the overlap in x is more than
    t / (1 + t) times the sum of the widths. The boxes therefore still touch after each has lost
-   t / (1 + t) of its width on both sides. The same holds in y. Far fewer cores touch than boxes do.
+   t / (1 + t) of its width on both sides. The same holds in y. Far fewer cores than boxes touch.
 
 2. Sort the cores by their left edge. The *partners* of a core are the later cores in that order
    that touch it in x, which are those that start before its right edge. The partners follow the
@@ -50,7 +50,7 @@ _STRIP_HEIGHT_IN_CORES = 4
 _MAX_STRIPS_PER_BAND = 2**20
 # Two boxes with an IoU above t differ in height by a factor of less than 1 / t. A size band spans
 # that factor raised to this power, so that most boxes need an entry in only one band.
-_BAND_WIDTH_EXPONENT = 4
+_BAND_SPAN_EXPONENT = 4
 # At this IoU threshold or below, boxes of very different heights can suppress each other, so all
 # boxes go into one size band. `_assign_size_bands` then replaces log(1 / t) by
 # _UNLIMITED_LOG_RATIO, which makes the first band wide enough for every height.
@@ -105,7 +105,7 @@ class Sweep(NamedTuple):
             (entries,) = entry_mask.nonzero()
             yield from _iter_pair_batches(
                 box_indices=self.box_indices[entries],
-                partner_indices=self.box_indices.compress(partner_mask),
+                partner_box_indices=self.box_indices.compress(partner_mask),
                 partner_starts=partners_so_far[entries],
                 partner_stops=partners_so_far[self.partner_stops[entries] - 1],
             )
@@ -147,16 +147,15 @@ def make_sweep(corners: Array, iou_threshold: float, class_ids: Array | None) ->
         if sweep.count_pairs() < _MIN_PAIRS_FOR_STRIPS:
             return sweep
 
-    # Repeat each box once for each of its size bands, and then once for each strip it crosses in
-    # that band. `banded_boxes` and `entry_boxes` are indices into the non-empty boxes, and
-    # `banded_positions` are indices into `banded_boxes`.
+    # Copy each box once for each of its size bands. Each copy then gets one entry for each strip
+    # that it crosses. `box_of_copy` and `box_of_entry` hold indices into the non-empty boxes.
     y_cores = _shrink_to_cores(corners[_Y_ROWS], iou_threshold)
-    banded_boxes, band_ids = _assign_size_bands(heights, iou_threshold)
-    banded_positions, strip_ids = _assign_strips(y_cores.take(banded_boxes, axis=1), band_ids)
-    entry_boxes = banded_boxes[banded_positions]
+    box_of_copy, band_ids = _assign_size_bands(heights, iou_threshold)
+    copy_of_entry, strip_ids = _assign_strips(y_cores.take(box_of_copy, axis=1), band_ids)
+    box_of_entry = box_of_copy[copy_of_entry]
     strip_count = strip_ids.max() + 1
-    bucket_ids = class_ids[entry_boxes] * strip_count + strip_ids
-    return _sort_entries(box_indices[entry_boxes], bucket_ids, x_cores.take(entry_boxes, axis=1))
+    bucket_ids = class_ids[box_of_entry] * strip_count + strip_ids
+    return _sort_entries(box_indices[box_of_entry], bucket_ids, x_cores.take(box_of_entry, axis=1))
 
 
 def expand_ranges(starts: Array, stops: Array) -> tuple[Array, Array]:
@@ -186,11 +185,11 @@ def _sort_entries(box_indices: Array, bucket_ids: Array, x_cores: Array) -> Swee
 
 
 def _iter_pair_batches(
-    box_indices: Array, partner_indices: Array, partner_starts: Array, partner_stops: Array
+    box_indices: Array, partner_box_indices: Array, partner_starts: Array, partner_stops: Array
 ) -> Iterator[Array]:
-    """Pair each ``box_indices[i]`` with ``partner_indices[partner_starts[i]:partner_stops[i]]``.
+    """Yield one or more ``[2, P]`` batches of pairs, with the lower box index in row 0.
 
-    The pairs are yielded as one or more ``[2, P]`` batches, with the lower box index in row 0.
+    ``box_indices[i]`` is paired with ``partner_box_indices[partner_starts[i]:partner_stops[i]]``.
     """
     pairs_so_far = (partner_stops - partner_starts).cumsum()
     pair_count = pairs_so_far[-1] if len(pairs_so_far) else 0
@@ -202,9 +201,9 @@ def _iter_pair_batches(
     for start, stop in itertools.pairwise([0, *split_points, len(box_indices)]):
         batch = slice(start, stop)
         positions, partner_positions = expand_ranges(partner_starts[batch], partner_stops[batch])
-        boxes = box_indices[batch][positions]
-        partners = partner_indices[partner_positions]
-        yield np.array([np.minimum(boxes, partners), np.maximum(boxes, partners)])
+        indices1 = box_indices[batch][positions]
+        indices2 = partner_box_indices[partner_positions]
+        yield np.array([np.minimum(indices1, indices2), np.maximum(indices1, indices2)])
 
 
 def _shrink_to_cores(intervals: Array, iou_threshold: float) -> Array:
@@ -245,14 +244,14 @@ def _assign_size_bands(heights: Array, iou_threshold: float) -> tuple[Array, Arr
         max_log_ratio = -math.log(iou_threshold - _THRESHOLD_MARGIN)
     else:
         max_log_ratio = _UNLIMITED_LOG_RATIO
-    # `band_width` is a range of log heights. It is at least 1, because a t close to 1 would
-    # otherwise give very many narrow bands.
-    band_width = max(_BAND_WIDTH_EXPONENT * max_log_ratio, 1)
+    # A band spans a range of at least 1 in log height, because a t close to 1 would otherwise
+    # give very many narrow bands.
+    band_span = max(_BAND_SPAN_EXPONENT * max_log_ratio, 1)
 
     log_heights = np.log(heights, dtype=np.float64)
     log_heights -= log_heights.min()
-    first_bands = (log_heights / band_width).astype(np.intp)
-    last_bands = ((log_heights + max_log_ratio) / band_width).astype(np.intp)
+    first_bands = (log_heights / band_span).astype(np.intp)
+    last_bands = ((log_heights + max_log_ratio) / band_span).astype(np.intp)
     tallest_box_band = first_bands.max()
     return expand_ranges(first_bands, np.minimum(last_bands, tallest_box_band) + 1)
 
