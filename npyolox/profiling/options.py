@@ -137,13 +137,13 @@ def try_options(
     return _measure_options(untimed_options, timed_photos), hints
 
 
-def _prepare_in_memory(detector: Detector, images: Sequence[ImageLike], int8: bool) -> bytes:
+def _prepare_in_memory(detector: Detector, images: Sequence[ImageLike], is_int8: bool) -> bytes:
     # This import loads onnx, which is slow and is not needed for a profile without options.
     from npyolox.deploy.prepare.steps import build_prepared_model
 
     with name_model_in_errors(detector.model.file.name):
         # Any agreement is accepted, because the profile shows it and lets the user decide.
-        return build_prepared_model(detector, int8=int8, photos=images, min_agreement=0).data
+        return build_prepared_model(detector, int8=is_int8, photos=images, min_agreement=0).data
 
 
 def _options_for_prepared_model(
@@ -159,9 +159,9 @@ def _options_for_prepared_model(
     base_detector = Detector(model_data, **shared_arguments, **base_change.arguments)
     changes_and_detectors = [(base_change, base_detector)]
 
-    # The remaining changes alter the input size, so they need a model with a dynamic size. They are
-    # left out if the detector cuts each photo into tiles, because the tiles then determine the
-    # input size and need the photo's full resolution.
+    # The changes below alter the input size, so they need a model with a dynamic size. They also
+    # need a detector that does not cut photos into tiles, because tiles determine the input size
+    # and require the photo's full resolution.
     if original.tiling is None and base_detector.model.input.has_dynamic_size:
         changes = [_DetectorChange(["rect"], {"rect": True}, ["--rect"])]
         if not prepared_format.is_int8:
@@ -186,9 +186,9 @@ def _arguments_to_match(original: Detector) -> dict[str, Any]:
     pipeline = original.pipeline
     # A preset is a set of post-processing rules, and each model has a default preset. If the
     # original model has built-in NMS, its default preset does no NMS. `prepare` removes built-in
-    # NMS, so that preset would leave the prepared model without any NMS. The preset is therefore
-    # passed on only if the user changed it. The confidence threshold is ignored in this comparison,
-    # because it is passed on separately, as "conf".
+    # NMS, so with this preset the prepared model would have no NMS at all. The preset is therefore
+    # passed on only if it differs from the default. The comparison ignores the confidence
+    # threshold, which is passed on separately, as "conf".
     uses_default_preset = (
         replace(original.info.preset, conf=pipeline.preset.conf) == pipeline.preset
     )
@@ -256,14 +256,14 @@ def _reduced_decode_changes(original: Detector, sample_image: ImageLike) -> list
     return [change]
 
 
-def _smaller_size_changes(prepared: Detector) -> list[_DetectorChange]:
+def _smaller_size_changes(prepared_detector: Detector) -> list[_DetectorChange]:
     """Return a change for each of the smaller input sizes."""
-    usual_height, usual_width = prepared.info.input_shape
+    usual_height, usual_width = prepared_detector.info.input_shape
     # For a very small input, two factors can round to the same size, which is then tried once.
     changes_by_size: dict[Shape, _DetectorChange] = {}
     for factor in _SMALLER_SIZE_FACTORS:
         scaled_shape = (int(usual_height * factor), int(usual_width * factor))
-        height, width = round_up_to_stride(scaled_shape, prepared.info.largest_stride)
+        height, width = round_up_to_stride(scaled_shape, prepared_detector.info.largest_stride)
         changes_by_size[height, width] = _DetectorChange(
             name_parts=["rect", f"{height}x{width}"],
             arguments={"rect": True, "imgsz": (height, width)},

@@ -2,8 +2,8 @@
 
 The detection runs through the same pipeline as any other. The times come from a tap, which is a
 callback that the pipeline calls with the name and the value of each intermediate result. A tiled
-pipeline cuts the photo into tiles, and calls the tap for one tile after another, so its times and
-counts are sums over the tiles.
+pipeline cuts the photo into tiles, and calls the tap for one tile after another, so the reported
+times and counts are sums over the tiles.
 """
 
 from __future__ import annotations
@@ -59,13 +59,13 @@ class _StageTimer:
     """Fills in a `TimedDetection` while a detection runs. Creating the timer starts the clock."""
 
     def __init__(self) -> None:
-        self.result = TimedDetection()
+        self.measurements = TimedDetection()
         self._stage_start = time.perf_counter()
 
     def end_stage(self, name: str) -> None:
         """Add the time since the end of the previous stage to the stage called ``name``."""
         now = time.perf_counter()
-        self.result.stage_ms[name] += (now - self._stage_start) * 1000
+        self.measurements.stage_ms[name] += (now - self._stage_start) * 1000
         self._stage_start = now
 
     def tap(self, result_name: Stage, value: Any) -> Any:
@@ -74,14 +74,14 @@ class _StageTimer:
             self.end_stage(_ENDED_STAGE_BY_RESULT[result_name])
 
         if result_name == "input":
-            self.result.num_tiles += 1
+            self.measurements.num_tiles += 1
         elif result_name == "heads":
             # The value holds the predictions of the model's heads, in blocks of anchors.
             for block in value.blocks:
                 _batch_size, anchors_in_block = value.view_objectness(block).shape
-                self.result.num_anchors += anchors_in_block
+                self.measurements.num_anchors += anchors_in_block
         elif result_name == "candidates":
-            self.result.num_candidates += len(value.confidence)
+            self.measurements.num_candidates += len(value.confidence)
         return value
 
 
@@ -99,5 +99,5 @@ def time_detection(pipeline: AnyPipeline, image: ImageLike) -> TimedDetection:
 
     draw_boxes(photo.pixels, detections)
     timer.end_stage("draw")
-    timer.result.num_detections = len(detections)
-    return timer.result
+    timer.measurements.num_detections = len(detections)
+    return timer.measurements

@@ -21,7 +21,10 @@ _FILE_FORMATS = ("png", "jpg", "jpeg", "webp", "svg", "pdf")
 
 
 def new_figure(columns: int, size: tuple[float, float]) -> tuple[Figure, list[Any]]:
-    """Return a new figure and its one row of axes. ``size`` is (width, height) in inches."""
+    """Return a new figure and its one row of axes.
+
+    ``columns`` is the number of axes, and ``size`` is the figure's (width, height) in inches.
+    """
     figure_module = import_optional("matplotlib.figure", extra="plot")
     figure: Figure = figure_module.Figure(figsize=size, layout="constrained")
     (axes_row,) = figure.subplots(nrows=1, ncols=columns, squeeze=False)
@@ -39,6 +42,6 @@ def save_figure(figure: Figure, output: OutputFile) -> None:
         raise InputError(
             f"{output.name}: a plot's name must end in .png, .jpg, .webp, .svg or .pdf"
         )
-    # The temporary file becomes the output file when the block ends without an error.
+    # The temporary file becomes the output file when the `with` block ends without an error.
     with output.temporary_file() as temporary_file:
         figure.savefig(temporary_file, format=file_format, dpi=100)

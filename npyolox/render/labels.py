@@ -75,8 +75,8 @@ class LabelPlacer:
     ) -> PlacedLabel | None:
         """Reserve a free position for a label at the edge of its box (x1, y1, x2, y2).
 
-        The full label is tried at each of ``font_sizes`` in turn, and then its first segment alone
-        at the last size. The result is ``None`` if none of these attempts finds a free position.
+        The full label is tried at each of ``font_sizes`` in turn, and then only the label's first
+        segment at the last size. The result is ``None`` if no attempt finds a free position.
         """
         attempts = [(label, font_size) for font_size in font_sizes]
         attempts.append((label[:1], font_sizes[-1]))
@@ -92,7 +92,7 @@ class LabelPlacer:
         text = _render_label(label, self._font, font_size)
         if text.width <= self._picture_width:
             return text
-        # Text width is only roughly proportional to font size. The "- 1" is a safety margin.
+        # Text width is only roughly proportional to font size. The "- 1" allows for that.
         shrunk_size = (font_size - 1) * self._picture_width // text.width
         return _render_label(label, self._font, max(shrunk_size, _MIN_SHRUNK_FONT_SIZE))
 
@@ -131,7 +131,7 @@ class LabelPlacer:
                 yield max(min(left, max_left), 0), max(min(top, max_top), 0)
 
     def _reserve_if_free(self, left: int, top: int, width: int, height: int) -> bool:
-        """Mark a rectangle of pixels as occupied if all of it is free, and return true if so."""
+        """Return whether all of a rectangle of pixels is free, and if so mark it as occupied."""
         first_row = top // self._cell_size
         last_row = (top + height - 1) // self._cell_size
         first_column = left // self._cell_size

@@ -21,8 +21,8 @@ from npyolox.render.style import Colour
 # square root of its area, and the "side" of a picture is the mean of its width and height. All of
 # the values are chosen for their look, not measured.
 
-# A line is 1/60 of the box's side wide, and at least 2 pixels. It is then limited to the picture's
-# side divided by 300, so a small picture gets lines of 1 pixel.
+# The line width is 1/60 of the box's side, and at least 2 pixels. It is then capped at the
+# picture's side divided by 300, so a small picture gets lines of 1 pixel.
 _LINE_WIDTH_PER_BOX_SIDE = 1 / 60
 _SMALL_BOX_LINE_WIDTH = 2
 _MAX_LINE_WIDTH_DIVISOR = 300
@@ -71,8 +71,8 @@ def paint_labelled_boxes(
         line_width, label_size: Fixed sizes in pixels, or ``None`` to scale with each box.
     """
     corners = _round_and_clip(boxes, picture)
-    box_sizes = corners[:, 2:] - corners[:, :2]
-    sides = np.sqrt(box_sizes.prod(axis=1))
+    widths_and_heights = corners[:, 2:] - corners[:, :2]
+    sides = np.sqrt(widths_and_heights.prod(axis=1))
     styled_boxes = [
         _StyledBox(*fields)
         for fields in zip(corners.tolist(), sides.tolist(), labels, colours, strict=True)
@@ -113,8 +113,8 @@ def _paint_labels(
     draw = ImageDraw.Draw(picture)
     placer = LabelPlacer(picture.size, font)
     picture_side = (picture.width + picture.height) / 2
-    min_size = max(round(picture_side / _MIN_FONT_SIZE_DIVISOR), _MIN_LEGIBLE_FONT_SIZE)
-    max_size = picture_side / _MAX_FONT_SIZE_DIVISOR
+    min_font_size = max(round(picture_side / _MIN_FONT_SIZE_DIVISOR), _MIN_LEGIBLE_FONT_SIZE)
+    max_font_size = picture_side / _MAX_FONT_SIZE_DIVISOR
     for box in boxes:
         has_text = any(box.label)
         if not has_text:
@@ -122,22 +122,22 @@ def _paint_labels(
         if label_size:
             font_sizes = [label_size]
         else:
-            ideal_size = min(box.side * _FONT_SIZE_PER_BOX_SIDE, max_size)
-            # The placer falls back to the second size if there is no room for the first.
-            font_sizes = [_round_down_font_size(ideal_size, min_size), min_size]
+            ideal_font_size = min(box.side * _FONT_SIZE_PER_BOX_SIDE, max_font_size)
+            # The placer falls back to the minimum size if there is no room for the ideal size.
+            font_sizes = [_round_down_font_size(ideal_font_size, min_font_size), min_font_size]
         placed_label = placer.place(box.corners, box.label, font_sizes)
         if placed_label is not None:
             _paint_label(draw, placed_label, box.colour)
 
 
-def _round_down_font_size(ideal_size: float, min_size: int) -> int:
-    """Round a font size down to ``min_size`` times a whole power of `_FONT_SIZE_STEP`.
+def _round_down_font_size(ideal_font_size: float, min_font_size: int) -> int:
+    """Round a font size down to ``min_font_size`` times a whole power of `_FONT_SIZE_STEP`.
 
     Rendered text is cached for each font size, so using few sizes makes most labels cache hits.
     """
-    ratio = max(ideal_size / min_size, 1)
+    ratio = max(ideal_font_size / min_font_size, 1)
     steps = math.floor(math.log(ratio, _FONT_SIZE_STEP))
-    return round(min_size * _FONT_SIZE_STEP**steps)
+    return round(min_font_size * _FONT_SIZE_STEP**steps)
 
 
 def _paint_label(draw: ImageDraw.ImageDraw, label: PlacedLabel, background: Colour) -> None:

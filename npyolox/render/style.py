@@ -77,8 +77,8 @@ def _parse_palette(colors: Any) -> list[Colour]:
     """Return a list of colours, given either one colour or a sequence of colours."""
     if isinstance(colors, Iterable) and not isinstance(colors, str):
         items = list(colors)
-        # In a sequence of colours each item is a string or a triple, and both are iterable. In a
-        # single (red, green, blue) colour each item is a number.
+        # In a sequence of colours each item is a string or a triple, so it is iterable. In a
+        # single (red, green, blue) colour each item is a number, which is not.
         if items and isinstance(items[0], Iterable):
             return [_parse_colour(item) for item in items]
     return [_parse_colour(colors)]
@@ -118,7 +118,7 @@ def make_labels(
             ``"{name} {confidence:.0%}"``, or a list with a text for each detection.
         show_scores: Whether a default label has the score after the class name.
         ascii_only: Whether the font can draw only ASCII. Class names then lose their accents, and
-            a name in a non-Latin writing system is replaced by the class id.
+            a name that is still not ASCII is replaced by the class id.
     """
     if not isinstance(labels, bool | str):
         texts = list(labels) if isinstance(labels, Iterable) else []

@@ -1,8 +1,8 @@
 """Draw the results of `npyolox compare` and `npyolox eval`, with boxes coloured by verdict.
 
-Both commands check a set of actual detections against an expected set. `compare` checks the
-detections of two implementations against each other, and `eval` checks a model's detections
-against the ground truth. Each detection then gets one of these verdicts:
+Both commands check a set of actual detections against an expected set. The expected set is another
+implementation's detections in `compare`, and the ground truth in `eval`. Each detection then gets
+one of these verdicts:
 
 - ``matched``: the detection is in both sets.
 - ``flipped``: the detection is in only one set, but it is so close to a threshold that numerical
@@ -57,11 +57,13 @@ def draw_comparison(
     """
     groups = []
     for verdict in reversed(VERDICT_COLOURS):  # the most serious verdict first
-        sets = detections_by_verdict.get(verdict, ())
+        detection_sets = detections_by_verdict.get(verdict, ())
         if verdict == "matched":
-            sets = sets[:1]
+            detection_sets = detection_sets[:1]
         label_prefix = f"{verdict}: " if show_verdicts else ""
-        groups += [_VerdictGroup(detections, verdict, label_prefix) for detections in sets]
+        groups += [
+            _VerdictGroup(detections, verdict, label_prefix) for detections in detection_sets
+        ]
     return _draw_groups(image, groups)
 
 

@@ -44,7 +44,7 @@ class Candidates(NamedTuple):
 
     Attributes:
         xyxy: ``[N, 4]`` corners x1, y1, x2, y2, in input pixels.
-        confidence: ``[N]`` scores, normally objectness x class probability.
+        confidence: ``[N]`` scores, normally objectness times class probability.
         class_id: ``[N]`` class ids.
         objectness: ``[N]`` probabilities that the anchor contains an object.
         anchor_index: ``[N]`` indices of the anchors that predicted the boxes.
@@ -86,7 +86,7 @@ def select_candidates(
     # To save a call, the sigmoid is applied to whole rows, including the box channels. Those
     # channels of `probabilities` are meaningless and are never read.
     probabilities = anchors.values if layout.activated else sigmoid(anchors.values)
-    objectness = probabilities[:, heads.channels.objectness].copy()
+    anchor_objectness = probabilities[:, heads.channels.objectness].copy()
     class_probabilities = probabilities[:, heads.channels.classes]
 
     class_thresholds = None
@@ -99,16 +99,17 @@ def select_candidates(
 
     # A proposal is a pair of an anchor and a class. Depending on the preset, an anchor is paired
     # with its best class only, or with every class that passes the threshold. For each proposal,
-    # `proposal_rows` holds its row in `anchors`, `class_ids` its class, and `objectness` (after
-    # this step) its objectness.
+    # `proposal_rows` holds its row in `anchors`, `class_ids` its class, and `objectness` its
+    # anchor's objectness.
     if preset.labels == "best":
         class_ids = class_probabilities.argmax(1)  # In a tie, the lowest class id is taken.
         proposal_rows = np.arange(len(class_ids))
+        objectness = anchor_objectness
     else:
         proposal_rows, class_ids = _find_all_passing_classes(
-            objectness, class_probabilities, layout, preset, class_thresholds
+            anchor_objectness, class_probabilities, layout, preset, class_thresholds
         )
-        objectness = objectness[proposal_rows]
+        objectness = anchor_objectness[proposal_rows]
     scores = _compute_scores(class_probabilities[proposal_rows, class_ids], objectness, layout)
 
     # `kept` holds the indices of the proposals that become candidates. It is filtered, then sorted.
@@ -140,8 +141,8 @@ def _min_raw_objectness(
 ) -> float:
     """Return the objectness below which an anchor cannot pass any of the confidence thresholds.
 
-    A class probability is at most 1, so objectness x class probability can only reach a value if
-    the objectness alone reaches it. The result is a logit if the model returns logits.
+    A class probability is at most 1, so objectness times class probability is never above the
+    objectness. The result is a logit if the model returns logits.
     """
     lowest_conf = preset.conf
     if conf_by_class_id:
@@ -152,28 +153,28 @@ def _min_raw_objectness(
 
 
 def _gather_anchors(heads: Heads, min_raw_objectness: float) -> _GatheredAnchors:
-    """Copy out the anchors whose raw objectness reaches the minimum, except non-finite anchors."""
-    batch_indices = []
-    anchor_indices = []
-    values = []
+    """Copy out the anchors whose raw objectness reaches the minimum, and drop non-finite ones."""
+    batch_indices_per_block = []
+    anchor_indices_per_block = []
+    values_per_block = []
     anchors_per_image = 0  # counted over the blocks so far
     # A block is a group of anchors that the model stores together, such as one output map.
     for block in heads.blocks:
         objectness = heads.view_objectness(block)
         batch_index, index_in_block = indices_not_below(objectness, min_raw_objectness)
-        batch_indices.append(batch_index)
-        anchor_indices.append(anchors_per_image + index_in_block)
+        batch_indices_per_block.append(batch_index)
+        anchor_indices_per_block.append(anchors_per_image + index_in_block)
         # A block has several arrays if the model returns box, objectness and classes separately.
         rows_per_array = [take_rows(array, batch_index, index_in_block) for array in block]
-        values.append(concatenate_if_several(rows_per_array, axis=1))
+        values_per_block.append(concatenate_if_several(rows_per_array, axis=1))
         anchors_per_image += objectness.shape[1]
 
     anchors = _GatheredAnchors(
-        concatenate_if_several(batch_indices),
-        concatenate_if_several(anchor_indices),
-        as_floats("outputs", concatenate_if_several(values)),
+        concatenate_if_several(batch_indices_per_block),
+        concatenate_if_several(anchor_indices_per_block),
+        as_floats("outputs", concatenate_if_several(values_per_block)),
     )
-    if is_surely_finite(anchors.values):  # a quick test, which very large values can also fail
+    if is_surely_finite(anchors.values):  # quick, but can be false for very large finite values
         return anchors
     return _drop_non_finite_anchors(anchors, heads, anchors_per_image)
 
@@ -228,7 +229,7 @@ def _find_all_passing_classes(
 
 
 def _compute_scores(class_probabilities: Array, objectness: Array, layout: Layout) -> Array:
-    """Return objectness x class probability, or its square root if the layout specifies that."""
+    """Return objectness times class probability, or its square root if the layout says so."""
     product: Array = class_probabilities * objectness
     return np.sqrt(product) if layout.root else product
 

@@ -1,9 +1,9 @@
 """Drop-in versions of `decode_outputs` and `non_max_suppression` from a popular YOLOX tutorial.
 
-The tutorial is ``bubbliiiing/yolox-pytorch`` on GitHub. The two functions have the same names as in
-the tutorial and, as there, give boxes as fractions of the input's width and height. This module is
-called "dense" because it decodes every anchor, whereas `npyolox.postprocess` decodes only the
-anchors that pass the confidence threshold.
+The tutorial is ``bubbliiiing/yolox-pytorch`` on GitHub. Like its functions of the same names,
+these two give boxes as fractions of the input's width and height. This module is called "dense"
+because it decodes every anchor, whereas `npyolox.postprocess` decodes only the anchors that pass
+the confidence threshold.
 
 The two functions share their code with `npyolox.postprocess`. That code takes a *layout*, which
 describes the form of a model's outputs, and a *preset*, which is a set of post-processing rules.
@@ -108,7 +108,7 @@ def non_max_suppression(
     blocks = [[rows]]  # All the anchors form one block, which is stored in one array.
     heads = Heads(blocks, channels, layout, input_shape=(1, 1), strides=(), grid=EMPTY_GRID)
     candidates = select_candidates(heads, preset)
-    # Without letterboxes, this call only runs NMS, and the boxes keep their unit.
+    # No letterboxes are passed, so this call only runs NMS and does not map the boxes to photos.
     batch_detections = suppress_and_map_to_photos(candidates, batch_size, preset)
 
     tables = []

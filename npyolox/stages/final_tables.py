@@ -76,6 +76,5 @@ def _find_column_shape(
 
     This is the shape of the output that holds the boxes, without its last axis (the columns).
     """
-    holds_boxes = ["x1" in names for names in names_per_output]
-    box_table_shape = shapes[holds_boxes.index(True)]
-    return box_table_shape[:-1]
+    box_output_index = ["x1" in names for names in names_per_output].index(True)
+    return shapes[box_output_index][:-1]

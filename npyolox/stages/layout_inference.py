@@ -1,4 +1,4 @@
-"""Infer from a model's outputs how they arrange the predictions, which is the model's *layout*.
+"""Infer a model's *layout*, the arrangement of its predictions, from its outputs.
 
 `postprocess` uses this module when the caller names no layout. `npyolox.model.recognition` uses it
 when a model is loaded, on the outputs for a blank image. There are two steps:
@@ -49,14 +49,14 @@ _MEDIAN_OFFSET_RANGE = (-4.0, 6.0)
 # The separation is how far the median objectness logit lies below the lowest of the medians of tx,
 # ty, tw and th. In the right channel order, the separation is above this value.
 _MIN_SEPARATION = 2.0
-# If the separations of two layouts differ by less than this margin, neither counts as better.
+# If the separations of two layouts differ by less than this value, neither counts as better.
 _AMBIGUITY_MARGIN = 1.0
 
 # The medians are taken over this many evenly spaced cells, to save time.
 _NUM_SAMPLED_CELLS = 256
 # Values count as decoded box centres if their median distance from their own cells is below this
-# fraction of the input's width and height. Values that are unrelated to the cells' positions give
-# at least twice this distance.
+# fraction of the input's width and height. For values that are unrelated to the cells' positions,
+# the median distance is at least twice this limit.
 _MAX_CENTRE_TO_CELL_DISTANCE = 0.125
 # Each cell at stride 32 covers 4 cells at stride 16 and 16 cells at stride 8, so the number of
 # anchors is a multiple of 21.
@@ -64,8 +64,9 @@ _ANCHORS_PER_STRIDE_32_CELL = 1 + 4 + 16
 # Exporters usually limit the output of their NMS to 100 or 300 rows.
 _MAX_USUAL_NMS_ROWS = 300
 
-# "heads" is one map of logits for each stride. "megvii", the layout of the official exports, is a
-# single output with one row for each anchor, in which the sigmoid has been applied.
+# The layout named "heads" (not the class `Heads`) has one map of logits for each stride. "megvii",
+# the layout of the official exports, has a single output with one row for each anchor, in which the
+# sigmoid has been applied.
 _COMMON_LAYOUTS = (LAYOUTS["heads"], LAYOUTS["megvii"])
 
 
@@ -151,7 +152,7 @@ def best_layout_candidate(outputs: list[Array], input_shape: Shape) -> LayoutCan
     most_common = candidates[0]
     # `_measure_candidate` sets `activated` only if the objectness and class values lie between 0
     # and 1. For an output with one row per anchor, that proves the layout: in a wrong layout,
-    # those columns would contain box values outside that range.
+    # the objectness and class columns would contain box values outside that range.
     if most_common.heads.layout.has_one_row_per_anchor and most_common.heads.layout.activated:
         return most_common
 
@@ -233,24 +234,24 @@ def _passes_quick_check(heads: Heads) -> bool:
     if heads.layout not in _COMMON_LAYOUTS:
         return False
     height, width = heads.input_shape
-    last_cell = height * width // heads.strides[0] ** 2 - 1
+    last_cell_index = height * width // heads.strides[0] ** 2 - 1
     # In both common layouts, the first array is [batch, cells, channels] and starts with the cells
     # of the finest level.
     first_array = heads.blocks[0][0]
-    for cell in (0, last_cell):
-        values = first_array[0, cell]
+    for cell_index in (0, last_cell_index):
+        values = first_array[0, cell_index]
         tx, ty, tw, th, objectness = values[:5].tolist()
         last_class_score = values.item(-1)
         if heads.layout.activated:
             is_background = 0 <= objectness < 0.1 and 0 <= last_class_score <= 1
             # The common layouts hold offsets, but boxes that are decoded to fractions of the input
-            # would pass `is_near_cell` below too. Reject such boxes by the last cell: it is at the
-            # bottom right, so its decoded box has a centre near (1, 1) and a small width.
-            if cell != 0 and min(tx, ty) > 0.7 and tw < 0.7:
+            # would pass `is_near_cell` below too. The last cell reveals such boxes: it is at
+            # the bottom right, so its decoded box has a centre near (1, 1) and a small width.
+            if cell_index != 0 and min(tx, ty) > 0.7 and tw < 0.7:
                 return False
         else:
             is_background = objectness < min(_MAX_MEDIAN_OBJECTNESS_LOGIT, last_class_score)
-        # The centre is within about 3 cells of its own cell, and each side is 0.4 to 150 cells.
+        # The box's centre is within about 3 cells of this cell, and its sides are 0.4 to 150 cells.
         is_near_cell = -3 < tx < 4 and -3 < ty < 4 and -1 < tw < 5 and -1 < th < 5
         if not (is_background and is_near_cell):
             return False
@@ -263,15 +264,15 @@ def _measure_candidate(heads: Heads) -> LayoutCandidate:
     The result's layout has its ``activated`` and ``boxes`` fields set to what the values show.
     """
     num_cells = anchors_per_level(heads.input_shape, heads.strides[:1])[0]
-    cells = np.linspace(0, num_cells - 1, min(num_cells, _NUM_SAMPLED_CELLS)).astype(np.intp)
+    cell_indices = np.linspace(0, num_cells - 1, min(num_cells, _NUM_SAMPLED_CELLS)).astype(np.intp)
     finest_level = heads.views[0]
-    boxes = finest_level.box[0, cells].astype(np.float32)
-    objectness = finest_level.objectness[0, cells].astype(np.float32)
-    class_scores = finest_level.classes[0, cells].astype(np.float32)
+    boxes = finest_level.box[0, cell_indices].astype(np.float32)
+    objectness = finest_level.objectness[0, cell_indices].astype(np.float32)
+    class_scores = finest_level.classes[0, cell_indices].astype(np.float32)
 
     score_arrays = [class_scores, *(view.objectness for view in heads.views)]
     activated = all(_may_be_probabilities(scores) for scores in score_arrays)
-    box_coding = _infer_box_coding(boxes, heads.grid[:, cells], heads.input_shape)
+    box_coding = _infer_box_coding(boxes, heads.grid[:, cell_indices], heads.input_shape)
 
     median_objectness = float(_median(objectness))
     if activated:  # Convert the probability to a logit.

@@ -137,29 +137,30 @@ def _match_maps(shapes: OutputShapes, input_shape: Shape, layout: Layout) -> Out
         raise _layout_mismatch_error(shapes, layout)
 
     # Maps with the same (height, width) belong to the same level.
-    outputs_by_map_shape: dict[Shape, list[int]] = {}
+    output_indices_by_map_shape: dict[Shape, list[int]] = {}
     output_channel_counts = []
     for output_index, shape in enumerate(shapes):
         if layout.arrangement == "nchw":
             _, num_channels, height, width = shape
         else:
             _, height, width, num_channels = shape
-        outputs_by_map_shape.setdefault((height, width), []).append(output_index)
+        output_indices_by_map_shape.setdefault((height, width), []).append(output_index)
         output_channel_counts.append(num_channels)
-    map_shapes = sorted(outputs_by_map_shape, reverse=True)  # The finest level has the largest map.
-    outputs_per_level = [outputs_by_map_shape[map_shape] for map_shape in map_shapes]
+    # The finest level has the largest map, so it is sorted first.
+    map_shapes = sorted(output_indices_by_map_shape, reverse=True)
+    outputs_per_level = [output_indices_by_map_shape[map_shape] for map_shape in map_shapes]
 
     channel_counts_per_level = [
-        [output_channel_counts[output_index] for output_index in level_outputs]
-        for level_outputs in outputs_per_level
+        [output_channel_counts[output_index] for output_index in output_indices]
+        for output_indices in outputs_per_level
     ]
-    channel_counts = channel_counts_per_level[0]
-    all_levels_alike = all(counts == channel_counts for counts in channel_counts_per_level)
-    if not all_levels_alike or not _channel_counts_fit_layout(channel_counts, layout):
+    finest_level_counts = channel_counts_per_level[0]
+    all_levels_alike = all(counts == finest_level_counts for counts in channel_counts_per_level)
+    if not all_levels_alike or not _channel_counts_fit_layout(finest_level_counts, layout):
         raise _layout_mismatch_error(shapes, layout)
 
     strides = infer_strides_from_maps(input_shape, map_shapes)
-    channels = find_channels(layout.order, sum(channel_counts))
+    channels = find_channels(layout.order, sum(finest_level_counts))
     return OutputStructure(layout, input_shape, strides, outputs_per_level, channels)
 
 

@@ -66,10 +66,10 @@ def preprocess(
         pixels = load_image(image)
     recipe = RECIPES.resolve(recipe)
     letterbox = fit_letterbox(pixels, as_shape("input_shape", input_shape), recipe, pad_to)
-    height, width = letterbox.resized_shape
+    resized_height, resized_width = letterbox.resized_shape
     left, top = letterbox.offset
-    right = left + width
-    bottom = top + height
+    right = left + resized_width
+    bottom = top + resized_height
 
     # Everything is written directly into the tensor, through a view in RGB order. For a BGR
     # recipe the view reverses the channel axis, so no separate step has to swap the channels.

@@ -18,7 +18,7 @@ Stage = Literal[
     "heads",  # those arrays, viewed as a box, an objectness and class values for each anchor
     "candidates",  # the boxes that passed the confidence threshold, with their scores and classes
     "nms-boxes",  # the corners from which NMS computes the IoU
-    "leaders",  # for each candidate, the index of the candidate that suppressed it, or its own
+    "leaders",  # for each candidate, the index of the one that suppressed it (its own if kept)
     "detections",  # the final result
 ]
 

@@ -24,7 +24,7 @@ _USUAL_STRIDES = (8, 16, 32)
 class UnsupportedModel(enum.Enum):
     """A kind of file or network that npyolox refuses to run.
 
-    The tuple of each member holds these attributes, in this order.
+    Each member's value is a tuple of the attributes below, in the same order.
 
     Attributes:
         description: What the model is. It completes the phrase "the model seems to be".
@@ -104,9 +104,9 @@ class UnsupportedModel(enum.Enum):
 
 def identify_by_file_signature(data: bytes) -> UnsupportedModel | None:
     """Return the kind of file that starts with these bytes, or None if no entry matches."""
-    for model in UnsupportedModel:
-        if model.file_signature and re.match(model.file_signature, data, re.DOTALL):
-            return model
+    for kind in UnsupportedModel:
+        if kind.file_signature and re.match(kind.file_signature, data, re.DOTALL):
+            return kind
     return None
 
 
@@ -114,19 +114,21 @@ def identify_by_output_shapes(shapes: OutputShapes, input_shape: Shape) -> Unsup
     """Return the kind of network that has outputs of these shapes, or None if no entry matches."""
     num_anchors = sum(anchors_per_level(input_shape, _USUAL_STRIDES))
     # For comparison, a YOLOX output with one row per anchor is [batch, num_anchors, 5 + classes].
-    shape = shapes[0]
-    rank = len(shape)
-    if rank == 2 and shape[0] == num_anchors:
+    first_shape = shapes[0]
+    rank = len(first_shape)
+    if rank == 2 and first_shape[0] == num_anchors:
         return UnsupportedModel.MISSING_BATCH_AXIS
     # A classifier returns one vector of class scores, such as [1, 1000] or [1, 1000, 1, 1].
-    is_one_vector = rank > 1 and shape[0] == 1 and shape[1] > 1 and math.prod(shape[2:]) == 1
+    is_one_vector = (
+        rank > 1 and first_shape[0] == 1 and first_shape[1] > 1 and math.prod(first_shape[2:]) == 1
+    )
     if len(shapes) == 1 and is_one_vector:
         return UnsupportedModel.CLASSIFIER
     # YOLOv5 has three anchors per cell. It returns maps [batch, 3, h, w, channels], or three times
     # as many rows as YOLOX.
-    if rank == 5 or (rank == 3 and shape[1] == 3 * num_anchors):
+    if rank == 5 or (rank == 3 and first_shape[1] == 3 * num_anchors):
         return UnsupportedModel.YOLOV5
     # YOLOv8 returns [batch, channels, num_anchors].
-    if rank == 3 and shape[2] == num_anchors:
+    if rank == 3 and first_shape[2] == num_anchors:
         return UnsupportedModel.YOLOV8
     return None

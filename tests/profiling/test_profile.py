@@ -34,9 +34,9 @@ def fake_int8_speed_up(monkeypatch, speed_up):
     monkeypatch.setattr(int8, "_measure_speed_up", lambda *arguments: speed_up)
 
 
-def assert_commands_succeed(cli, command_line):
+def assert_commands_succeed(cli, joined_commands):
     """Run each of the npyolox commands that an option suggests."""
-    for command in command_line.split("; "):
+    for command in joined_commands.split("; "):
         _program, *arguments = shlex.split(command)
         assert cli(*arguments).status == 0
 
@@ -167,11 +167,11 @@ def test_the_options_of_a_tiled_detector_use_tiles(cli, monkeypatch):
     video = write_scene_video("scenes.mp4")
     # The length of a model's file, in bytes, tells the original, prepared and int8 models apart.
     model_file_lengths = set()
-    detect = TiledPipeline.detect
+    real_detect = TiledPipeline.detect
 
     def detect_and_record_model(pipeline, *arguments, **keywords):
         model_file_lengths.add(len(pipeline.model.file.data))
-        return detect(pipeline, *arguments, **keywords)
+        return real_detect(pipeline, *arguments, **keywords)
 
     monkeypatch.setattr(TiledPipeline, "detect", detect_and_record_model)
     result = profile(Detector("shapes", tile=True, threads=1), video, runs=1)

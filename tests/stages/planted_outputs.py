@@ -19,7 +19,8 @@ OBJECTNESS = 4
 SCORES = slice(4, None)  # the objectness and the classes
 NUM_CHANNELS = 8
 
-# A row from npyolox.non_max_suppression holds the box, the objectness, and then these two columns.
+# A row from npyolox.non_max_suppression holds the box and the objectness, then the two columns
+# with these indices.
 NMS_CLASS_PROBABILITY_COLUMN = 5
 NMS_CLASS_ID_COLUMN = 6
 
@@ -59,7 +60,7 @@ def to_heads_layout(maps):
 def to_megvii_layout(maps):
     """Convert logit maps to a single ``[B, A, 5+C]`` output whose scores are probabilities."""
     batch_size, num_channels = maps[0].shape[:2]
-    flattened_maps = [level.reshape(batch_size, num_channels, -1) for level in maps]
+    flattened_maps = [level_map.reshape(batch_size, num_channels, -1) for level_map in maps]
     rows = np.concatenate(flattened_maps, axis=2).swapaxes(1, 2).copy()
     rows[..., SCORES] = sigmoid(rows[..., SCORES])
     return [rows]

@@ -16,8 +16,8 @@ NO_BOXES = ONE_BOX[:0]
 
 
 def test_the_agreement_is_averaged_over_boxes_and_not_over_photos():
-    # Both detectors find the box in the first photo, but only one finds the box in the second. So
-    # 2 of the 3 boxes have a match. An average over the photos would be (1 + 0) / 2 instead.
-    first_results = [ONE_BOX, ONE_BOX]
-    second_results = [ONE_BOX, NO_BOXES]
-    assert agreement_over_photos(first_results, second_results) == pytest.approx(2 / 3)
+    # Each list has a result for each of two photos. Only detector A finds a box in the last photo,
+    # so 2 of the 3 boxes have a match. An average over the photos would be (1 + 0) / 2 instead.
+    results_of_a = [ONE_BOX, ONE_BOX]
+    results_of_b = [ONE_BOX, NO_BOXES]
+    assert agreement_over_photos(results_of_a, results_of_b) == pytest.approx(2 / 3)

@@ -71,7 +71,7 @@ def test_the_detections_equal_the_reference_and_the_outputs_are_not_modified(pre
 
 @given(heads(), st.sampled_from([0, 0.1, 0.5]))
 def test_the_classic_preset_equals_decode_outputs_and_non_max_suppression(random_heads, conf):
-    # These two functions do the work in two steps, and give boxes as fractions of the input size.
+    # decode_outputs and non_max_suppression give boxes as fractions of the input size.
     maps, input_shape = random_heads
     height, width = input_shape
     decoded = decode_outputs(maps, input_shape)
@@ -130,7 +130,7 @@ def test_a_score_equal_to_the_threshold_passes_unless_the_preset_is_strict(to_la
 
 def test_the_options_classes_max_det_and_agnostic_select_detections():
     cat = make_anchor()
-    # This box belongs to the next cell, but is shifted left so that it covers the cat's box.
+    # The dog's anchor is one cell right of the cat's, but its box is shifted onto the cat's box.
     less_confident_dog = make_anchor(tx=-0.5, classes=(-9, 3, -9))
     maps = make_maps((64, 64), {9: cat, 10: less_confident_dog})
 
@@ -162,7 +162,7 @@ def test_an_image_without_objects_gives_empty_arrays():
 
 
 def test_an_empty_batch_gives_an_empty_list():
-    empty_batch = [level[:0] for level in make_maps((64, 64), {})]
+    empty_batch = [level_map[:0] for level_map in make_maps((64, 64), {})]
     assert postprocess(empty_batch, 64) == []
 
 

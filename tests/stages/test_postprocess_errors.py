@@ -1,9 +1,9 @@
 """`postprocess` reports invalid arguments and broken model outputs with a helpful message.
 
-``make_maps(input_shape, {anchor index: values})`` makes model outputs in which all other anchors
-are background. A *layout* is an arrangement of such outputs in tensors. `in_both_layouts` runs a
+``make_maps(input_shape, {anchor index: values})`` makes outputs in which only the given anchors
+hold an object. A *layout* is an arrangement of such outputs in tensors. `in_both_layouts` runs a
 test twice: with one map per stride (``heads``), and with one row per anchor (``megvii``). By
-default, `make_anchor` gives a confident box that fills its cell, and ``tx`` shifts it, in cells.
+default, `make_anchor` gives a confident box that fills its cell; ``tx`` shifts the box, in cells.
 """
 
 import numpy as np
@@ -48,7 +48,7 @@ def test_outputs_that_hold_only_nan_are_an_error(to_layout):
 
 def test_a_batch_in_which_one_image_holds_only_nan_is_an_error():
     valid_maps = make_maps((64, 64), {9: make_anchor()})
-    batch = [np.concatenate([level, level * np.nan]) for level in valid_maps]
+    batch = [np.concatenate([level_map, level_map * np.nan]) for level_map in valid_maps]
     with pytest.raises(ModelError, match="only NaN"):
         postprocess(batch, 64)
 
@@ -72,7 +72,7 @@ def test_a_non_finite_anchor_is_dropped_with_a_warning(to_layout, bad_value, cha
 
 
 def make_nms_table():
-    """Return the output of a model with built-in NMS for two objects.
+    """Return a table of two detections, as a model with built-in NMS gives it.
 
     Each row is x1, y1, x2, y2, score, class. That layout is named ``ti``, after the exports of
     Texas Instruments.

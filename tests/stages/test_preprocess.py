@@ -84,7 +84,7 @@ def test_the_default_recipe_puts_a_bgr_photo_at_the_top_left():
 def test_the_imagenet_recipes_normalise_both_photo_and_padding(recipe):
     image = make_random_image((91, 200))
     # The photo is resized to 43 rows of 96 pixels. The recipe "legacy" resizes with OpenCV and pads
-    # below. The recipe "centered" resizes with Pillow, and pads above and below with another grey.
+    # below. The recipe "centered" resizes with Pillow, and pads above and below.
     if recipe == "legacy":
         padded = np.full((64, 96, 3), 114)
         padded[:43] = cv2.resize(image, (96, 43))
@@ -104,12 +104,12 @@ def test_a_box_around_the_whole_photo_maps_into_the_input_and_back(
     photo_height, photo_width = photo_shape
     input_height, input_width = input_shape
     letterbox = Letterbox.fit(photo_shape, input_shape, placement)
-    outline = [[0, 0, photo_width, photo_height]]
+    box_in_photo = [[0, 0, photo_width, photo_height]]
 
-    outline_in_input = letterbox.to_input(outline)
-    np.testing.assert_allclose(letterbox.to_image(outline_in_input), outline, atol=1e-9)
+    box_in_input = letterbox.to_input(box_in_photo)
+    np.testing.assert_allclose(letterbox.to_image(box_in_input), box_in_photo, atol=1e-9)
     # The size of the resized photo is rounded to whole pixels, so allow 1 pixel beyond the input.
-    _, _, x2, y2 = outline_in_input[0]
+    _, _, x2, y2 = box_in_input[0]
     assert x2 <= input_width + 1
     assert y2 <= input_height + 1
 
