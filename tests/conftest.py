@@ -72,7 +72,7 @@ def scene():
 def working_folder(tmp_path, monkeypatch):
     """Make an empty temporary folder the working directory, and return its path.
 
-    The model cache is moved into this folder, and any attempt to download a model fails at once.
+    The test gets an empty model cache in this folder, and any download of a model fails at once.
     """
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("NPYOLOX_CACHE", str(tmp_path / ".cache"))

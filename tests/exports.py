@@ -4,7 +4,7 @@ A layout is the way in which an exported model arranges its predictions in its o
 layouts are named after the tool or the vendor whose exports have them, such as ``hailo``.
 `Export` finds the last convolutions of a YOLOX model and appends the nodes that another exporter
 would append. The derived model has the same weights as its source, so a test can require the same
-detections from both. This module does not import npyolox, so that the two cannot share a bug.
+detections from both. This module does not import npyolox, so it cannot share npyolox's bugs.
 
 A model has one grid of cells, called a level, for each stride. Each cell is an anchor, and a map is
 a tensor that holds predictions for all the anchors of one level.
@@ -19,8 +19,8 @@ To add a test model for a new layout:
            maps = export.head_maps(sigmoid=True)
            return [export.op("Transpose", level_map, perm=[0, 2, 3, 1]) for level_map in maps]
 
-2. Add an entry to `DERIVED_MODELS`, near the end of this file. Its key names the test model. Its
-   value holds your layout's name in ``npyolox/conventions/layouts.py``, and your function::
+2. Add an entry to `DERIVED_MODELS`, near the end of this file. The key names the test model. The
+   value holds your layout's name (from ``npyolox/conventions/layouts.py``) and your function::
 
        "my-exporter": DerivedModel("my-layout", nhwc_probabilities),
 
@@ -53,7 +53,7 @@ END_OF_AXIS = 9999
 # The NMS nodes of the derived models keep at most this many boxes of each class.
 MAX_BOXES_PER_CLASS = 100
 # An NMS node outputs a row of three indices for each box that it keeps. These are the columns.
-KEPT_IMAGE, KEPT_CLASS, KEPT_ANCHOR = range(3)
+IMAGE_COLUMN, CLASS_COLUMN, ANCHOR_COLUMN = range(3)
 
 # The mean and the standard deviation of each normalisation, in BGR order and on a scale of 0..255.
 NORMALIZATIONS = {
@@ -113,7 +113,7 @@ class Export(GraphEditor):
     # Changes to the network
 
     def _change_class_count(self, class_count):
-        """Drop the last classes, or add classes that are never detected, to get this many."""
+        """Reach ``class_count`` by dropping the last classes, or adding never-detected ones."""
         class_ids = np.arange(class_count)
         is_added = class_ids >= self.class_count
         # An added class is a copy of class 0, with a logit so much lower that its score is near 0.
@@ -186,7 +186,7 @@ class Export(GraphEditor):
         return self
 
     def without_focus(self, shape):
-        """Remove the Focus layer from YOLOX-Nano, and set the image size to (height, width).
+        """Remove the Focus layer from YOLOX-Nano, for images of ``shape`` (height, width).
 
         Focus turns each 2x2 block of pixels into 12 channels. Some exporters leave that step to
         the caller, so that the model's input is ``[1, 12, height / 2, width / 2]``.
@@ -204,9 +204,9 @@ class Export(GraphEditor):
         # image is not a multiple of 32, a doubled grid can be larger than the grid that it is
         # joined with. So each node gets an explicit output size, with Nano's number of channels.
         resize_nodes = [node for node in self.graph.node if node.op_type == "Resize"]
-        for node, stride, channels in zip(resize_nodes, (16, 8), (128, 64), strict=True):
+        for node, stride, channel_count in zip(resize_nodes, (16, 8), (128, 64), strict=True):
             grid_shape = [math.ceil(height / stride), math.ceil(width / stride)]
-            sizes = self.add_constant([1, channels, *grid_shape])
+            sizes = self.add_constant([1, channel_count, *grid_shape])
             empty_roi = self.add_constant(np.zeros(0))
             empty_scales = self.add_constant(np.zeros(0))
             node.input[1:] = [empty_roi, empty_scales, sizes]
@@ -255,9 +255,10 @@ class Export(GraphEditor):
         return self.op("Concat", *reshaped_maps, axis=1)
 
     def decoded_parts(self):
-        """Return box centres and box sizes, ``[B, A, 2]`` in input pixels, and the probabilities.
+        """Return three tensors: the box centres, the box sizes and the probabilities.
 
-        The probabilities are ``[B, A, 1 + C]``: the objectness, followed by the classes.
+        The centres and the sizes are each ``[B, A, 2]``, in input pixels. The probabilities are
+        ``[B, A, 1 + C]``: the objectness, followed by the classes.
         """
         cells = []
         strides = []
@@ -276,7 +277,7 @@ class Export(GraphEditor):
         return centres, sizes, probabilities
 
     def corners_and_scores(self):
-        """Return xyxy boxes ``[B, A, 4]``, and objectness x class probability ``[B, A, C]``."""
+        """Return xyxy boxes ``[B, A, 4]``, and objectness * class probability ``[B, A, C]``."""
         centres, sizes, probabilities = self.decoded_parts()
         half_sizes = self.op("Mul", sizes, 0.5)
         top_left = self.op("Sub", centres, half_sizes)
@@ -303,11 +304,11 @@ class Export(GraphEditor):
         kept = self._add_nms(boxes, scores_by_class, iou, min_score=0.1)
         kept_as_floats = self.op("Cast", kept, to=TensorProto.FLOAT)
         tensors = {
-            "item": self.op("Gather", kept_as_floats, [KEPT_IMAGE], axis=1),
-            "class": self.op("Gather", kept_as_floats, [KEPT_CLASS], axis=1),
+            "item": self.op("Gather", kept_as_floats, [IMAGE_COLUMN], axis=1),
+            "class": self.op("Gather", kept_as_floats, [CLASS_COLUMN], axis=1),
             "score": self.op("Reshape", self.op("GatherND", scores_by_class, kept), [-1, 1]),
         }
-        box_indices = self.op("Gather", kept, [KEPT_IMAGE, KEPT_ANCHOR], axis=1)
+        box_indices = self.op("Gather", kept, [IMAGE_COLUMN, ANCHOR_COLUMN], axis=1)
         tensors["box"] = self.op("GatherND", boxes, box_indices)
         tensors["yxyx"] = self.op("Gather", tensors["box"], [1, 0, 3, 2], axis=1)
         return self.op("Concat", *[tensors[column] for column in columns.split()], axis=1)
@@ -335,8 +336,8 @@ class Export(GraphEditor):
         """Return the outputs of a model that PaddleDetection exported.
 
         With ``nms``, they are a table of detections and its row count. Otherwise they are the boxes
-        and the scores of all anchors. Such a model divides the boxes by a second input,
-        ``scale_factor``, and its scores are the square root of objectness x class probability.
+        and the scores of all anchors. In either case, the boxes are divided by a second input,
+        ``scale_factor``, and a score is the square root of objectness * class probability.
         """
         self._fuse_box_and_objectness_layers()
         self.extra_inputs = [
@@ -364,11 +365,11 @@ class Export(GraphEditor):
         scores_by_class = self.op("Transpose", best_class_scores, perm=[0, 2, 1])
         kept = self._add_nms(boxes, scores_by_class, iou=0.45, min_score=0.01)
 
-        kept_anchors = self.op("Gather", kept, KEPT_ANCHOR, axis=1)
+        kept_anchors = self.op("Gather", kept, ANCHOR_COLUMN, axis=1)
         all_rows = self.op("Concat", boxes, self.op("ReduceMax", scores, axes=[2]), axis=2)
         kept_rows = self.op("Gather", all_rows, kept_anchors, axis=1)
         padded_rows = self.op("Concat", kept_rows, np.zeros((1, 1, 5)), axis=1)
-        kept_classes = self.op("Gather", kept, KEPT_CLASS, axis=1)
+        kept_classes = self.op("Gather", kept, CLASS_COLUMN, axis=1)
         padded_classes = self.op("Concat", kept_classes, [0], axis=0)
         return [padded_rows, self.op("Reshape", padded_classes, [1, -1])]
 

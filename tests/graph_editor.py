@@ -61,24 +61,26 @@ class GraphEditor:
         """Return the node that writes a tensor, or None for a graph input or a constant."""
         return next((node for node in self.graph.node if tensor in node.output), None)
 
-    def replace_image_input(self, convert, shape, element_type=TensorProto.FLOAT):
+    def replace_image_input(self, add_conversion, shape, element_type=TensorProto.FLOAT):
         """Give the graph a new image input of this shape and type.
 
-        ``convert`` takes the name of the new input, and appends nodes that convert the input to
-        what the network expects. The network then reads the output of the last appended node.
+        The function ``add_conversion`` takes the new input's name, and appends nodes that convert
+        that input to what the network expects. The network then reads the last new node's output.
         """
-        old_input = self.graph.input[0].name
-        new_input = self.new_tensor_name()
+        old_input_name = self.graph.input[0].name
+        new_input_name = self.new_tensor_name()
         old_node_count = len(self.graph.node)
-        convert(new_input)
+        add_conversion(new_input_name)
         # The last new node takes over the old input's name, which the network's nodes still read.
-        self.graph.node[-1].output[0] = old_input
+        self.graph.node[-1].output[0] = old_input_name
 
         # ONNX lists nodes in the order in which they run, so the new nodes move to the front.
         nodes = [*self.graph.node[old_node_count:], *self.graph.node[:old_node_count]]
         self.graph.ClearField("node")
         self.graph.node.extend(nodes)
-        self.graph.input[0].CopyFrom(helper.make_tensor_value_info(new_input, element_type, shape))
+        self.graph.input[0].CopyFrom(
+            helper.make_tensor_value_info(new_input_name, element_type, shape)
+        )
 
     def save(self, path, outputs, **options):
         """Write a model that computes the tensors named in ``outputs``, and return ``path``.

@@ -4,7 +4,7 @@ from npyolox.model.session import Model
 
 
 def record_batch_sizes(monkeypatch):
-    """Return an empty list, to which each later run of any model appends its batch size.
+    """Return a list that starts empty, and to which every run of a model adds its batch size.
 
     The recording stops at the end of the test.
     """

@@ -19,6 +19,6 @@ def cause_ids(report):
     """Return the ids of the causes in a report from `npyolox.compare`, in order.
 
     `compare` checks another implementation's results against npyolox's. A cause is a mistake in
-    that implementation that would explain the differences, and its id is a short name.
+    that implementation that would explain the differences. A cause's id is a short name.
     """
     return [cause.id for cause in report.causes]

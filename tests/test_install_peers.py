@@ -24,11 +24,11 @@ def test_the_script_turns_off_openvino_telemetry_by_writing_the_consent_file(tmp
     # OpenVINO's own opt-out program sends a telemetry event, so the script must not run it. This
     # mock virtual environment has only python3 and pip, so an attempt to run it there would fail.
     virtual_environment = tmp_path / "venv"
-    programs = virtual_environment / "bin"
-    write_program_that_does_nothing(programs / "python3")
-    write_program_that_does_nothing(programs / "pip")
-    environment = {"HOME": str(tmp_path), "PATH": f"{programs}{os.pathsep}{os.environ['PATH']}"}
+    bin_folder = virtual_environment / "bin"
+    write_program_that_does_nothing(bin_folder / "python3")
+    write_program_that_does_nothing(bin_folder / "pip")
+    env_vars = {"HOME": str(tmp_path), "PATH": f"{bin_folder}{os.pathsep}{os.environ['PATH']}"}
 
-    subprocess.run(["bash", SCRIPT, virtual_environment], env=environment, check=True)
+    subprocess.run(["bash", SCRIPT, virtual_environment], env=env_vars, check=True)
     consent_file = tmp_path / "intel" / "openvino_telemetry"
     assert consent_file.read_text() == "0"  # 0 means that the user has opted out.

@@ -21,7 +21,7 @@ from npyolox.testing import assert_detections_close, heads, nms_inputs
 
 MAX_REFERENCE_LINES = 270
 NON_FINITE_VALUES = [np.nan, np.inf, -np.inf]
-NON_FINITE_WARNING = "left out"  # the start of the warning about boxes that hold such values
+NON_FINITE_WARNING = "left out"  # the start of the warning about boxes with NaN or infinity
 # Each of these logits is a special case in float32. The sigmoid of 0 is exactly 0.5, which is one
 # of the confidence thresholds below. The sigmoids of 17 and 20 both round to 1, exp(89) overflows,
 # and the sigmoid of -1000 is 0.
@@ -57,7 +57,7 @@ OUTPUT_EDITS = st.lists(
     )
 )
 # Each edit is (flat index, value), and overwrites one value in a table of up to 12 boxes. Each box
-# has 6 values: x1, y1, x2, y2, the score, and the weight with which weighted NMS averages the box.
+# has 6 values: x1, y1, x2, y2, the score, and the box's weight in weighted NMS.
 BOX_TABLE_EDITS = st.lists(
     st.tuples(st.integers(0, 12 * 6 - 1), st.sampled_from(NON_FINITE_VALUES))
 )
@@ -97,7 +97,7 @@ def test_postprocess_matches_the_reference_for_any_preset_and_extreme_outputs(
     letterbox = npyolox.Letterbox.fit(
         image_shape, input_shape, recipe.placement, rounding=recipe.rounding
     )
-    # A layout is an arrangement of a model's outputs: here, raw maps or one row per anchor.
+    # A layout arranges a model's outputs: "heads" as raw maps, "megvii" as one row per anchor.
     outputs_by_layout = {"heads": maps, "megvii": [rows[None]]}
     for layout, outputs in outputs_by_layout.items():
         with warnings.catch_warnings():

@@ -1,8 +1,8 @@
 """Helpers for testing another Python implementation of YOLOX post-processing against npyolox.
 
 - `assert_detections_close` compares two sets of detections.
-- `check_nms` and `nms_departures` test an NMS function. A `Departure` is a rule of NMS that the
-  function breaks.
+- `check_nms` and `nms_departures` test an NMS function. A `Departure` describes a rule of NMS
+  that the tested function breaks.
 - `boxes`, `heads` and `nms_inputs`, from the `strategies` module, are Hypothesis strategies that
   generate boxes, raw model outputs and the arguments of NMS.
 

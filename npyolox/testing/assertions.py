@@ -19,7 +19,7 @@ def assert_detections_close(
     box_tol: float = 1e-2,
     score_tol: float = 1e-4,
 ) -> None:
-    """Raise ``AssertionError`` unless two results hold the same detections, in any order.
+    """Raise ``AssertionError`` unless the actual and expected detections match, in any order.
 
     A detection that contains NaN matches nothing. The error message lists the unmatched detections
     and gives the smallest tolerances that would pass.

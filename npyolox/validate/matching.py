@@ -127,9 +127,8 @@ def _find_possible_pairs(
     """
     expected_index, actual_index = _pair_by_left_edge(expected.xyxy, actual.xyxy, box_tolerances)
 
-    # The score error is normally the absolute difference. But `npyolox compare` also computes the
-    # detections to expect from a bug, such as a missing sigmoid, and their scores can be above 1.
-    # For such a score, the error is the difference divided by the score.
+    # The score error is the absolute difference, divided by the expected score if that is above 1.
+    # Such scores arise when `npyolox compare` simulates a bug, such as a missing sigmoid.
     expected_scores = expected.confidence[expected_index]
     score_difference = abs(expected_scores - actual.confidence[actual_index])
     score_error = score_difference / np.maximum(abs(expected_scores), 1)
@@ -167,7 +166,7 @@ def _pair_by_left_edge(
     expected_lefts = expected_boxes[:, 0].astype(np.float64)
     range_starts = sorted_lefts.searchsorted(expected_lefts - box_tolerances, side="left")
     range_stops = sorted_lefts.searchsorted(expected_lefts + box_tolerances, side="right")
-    # This lists every position in every range, together with the index of its range.
+    # List every position in every range. The index of a range is the index of its expected box.
     expected_index, sorted_position = expand_ranges(range_starts, range_stops)
     return expected_index, left_to_right[sorted_position]
 

@@ -1,8 +1,8 @@
 """Tests of `npyolox.testing`: the NMS check and the assertion on detections.
 
 The NMS check reports a *departure* for each rule of NMS that the checked function breaks. A
-departure has the rule's short name, a minimal input that shows the problem, and a description of
-the problem. The argument ``examples`` is the number of random inputs that the check tries.
+departure has the rule's short ``name``, a minimal failing input (``example``) and a description
+(``problem``). The argument ``examples`` is the number of random inputs that the check tries.
 """
 
 import subprocess
@@ -69,7 +69,7 @@ def test_the_check_finds_that_opencv_suppresses_across_classes():
 
     departures = nms_departures(opencv_nms, batched=True, examples=10)
     assert "classes" in [departure.name for departure in departures]
-    # Every problem must be described in a full sentence.
+    # Every problem must be a sentence about the checked function.
     for departure in departures:
         assert departure.problem.startswith("the function ")
 

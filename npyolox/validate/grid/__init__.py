@@ -48,9 +48,9 @@ def plot_grid(
         level: The level to plot for a photo, where 0 is the level with the smallest stride. By
             default there is a panel for each level that has a selected cell.
         cells: The cells to select, as (column, row) pairs. With a photo, also give ``level``.
-            The default for a photo is every cell that contributed to a detection, which means that
-            NMS kept the cell's box or suppressed it in favour of that detection. The default for a
-            raw head is the three cells with the highest objectness.
+            The default for a photo is every cell whose box became a detection, or was suppressed by
+            NMS in favour of a detection. The default for a raw head is the three cells with the
+            highest objectness.
         item: Which image of a raw head's batch to plot, as an index along the ``B`` axis.
         channels_last: Whether a raw head is shaped ``[B, h, w, 5+C]``. It is needed only if the
             channel axis cannot be inferred from the head's shape and values.

@@ -19,7 +19,7 @@ from npyolox.render.style import class_colour
 Cells = Sequence[tuple[int, int]]  # (column, row) pairs
 
 # Matplotlib takes colours from 0 to 1. Dividing 8-bit colours by this value instead of by 255 also
-# darkens them slightly, so that thin lines show on a pale background. It was chosen for its look.
+# darkens them slightly, so that thin lines show on a pale background. The value is a visual choice.
 _COLOUR_DIVISOR = 290
 
 
@@ -47,7 +47,7 @@ def draw_level(
     axes: Any, level_shape: Shape, stride: int, highlighted_cells: list[HighlightedCell]
 ) -> None:
     """Draw every grid point of a level as a grey dot, and the highlighted cells over them."""
-    # For a single stride of 1, `make_grid` lists the column, the row and the stride of every cell.
+    # With a stride of 1, `make_grid` treats each cell as a pixel, and gives its column and row.
     columns, rows, _ = make_grid(level_shape, strides=(1,))
     dot_area = min(120 / max(level_shape), 8)  # in points squared; a finer grid gets smaller dots
     axes.scatter(columns * stride, rows * stride, s=dot_area, color="0.3", linewidths=0)

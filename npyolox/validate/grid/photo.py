@@ -7,8 +7,8 @@ the smallest stride.
 
 A pipeline is the part of a detector that takes one photo through preprocessing, the network and
 postprocessing. The candidates are the boxes that pass the confidence threshold. NMS groups the
-overlapping candidates and makes one detection from each group, and the cells of a group are said to
-contribute to that detection.
+overlapping candidates and makes one detection from each group. The cells of a group *contribute* to
+that group's detection.
 """
 
 from __future__ import annotations
@@ -59,7 +59,7 @@ class _DetectionTrace(NamedTuple):
     heads: Heads  # the network's prediction for each anchor
     candidates: Candidates  # the boxes before NMS, in input pixels
     detections: Detections  # the boxes after NMS, in the photo's pixels
-    detection_by_anchor: dict[int, int]  # the index of the detection that an anchor contributed to
+    detection_by_anchor: dict[int, int]  # each contributing anchor's index into `detections`
 
 
 def plot_photo(
@@ -92,7 +92,7 @@ def plot_photo(
 
     figure, panels = _new_photo_figure(trace, len(panel_strides))
     for axes, stride in zip(panels, panel_strides, strict=True):
-        # An anchor whose prediction holds NaN or infinity is not a candidate, so it has no box.
+        # Skip anchors that have no box, which happens if a prediction holds NaN or infinity.
         panel_anchors = [
             anchor
             for anchor in anchors
@@ -214,10 +214,12 @@ def _draw_detections(axes: Any, trace: _DetectionTrace, anchors: list[int]) -> N
 
     boxes = trace.letterbox.to_input(trace.detections.xyxy)
     badge_style = {"boxstyle": "circle,pad=0.15", "color": "black"}
-    for index in panel_cell_counts:
-        draw_box_outline(axes, boxes[index], color="black", linewidth=1.4, linestyle="--")
-        bottom_right = boxes[index, 2:]
-        axes.annotate(index + 1, bottom_right, color="white", fontsize=8, bbox=badge_style)
+    for detection_index in panel_cell_counts:
+        draw_box_outline(axes, boxes[detection_index], color="black", linewidth=1.4, linestyle="--")
+        bottom_right = boxes[detection_index, 2:]
+        axes.annotate(
+            detection_index + 1, bottom_right, color="white", fontsize=8, bbox=badge_style
+        )
 
     class_names = trace.detections.class_name
     caption_lines = [

@@ -34,9 +34,9 @@ _BOX_CHANNELS = slice(0, 4)
 _OBJECTNESS_CHANNEL = 4
 _MIN_CHANNEL_COUNT = 6
 
-# If a head's shape does not show whether the channels are the first or the last axis, both readings
-# are tried. In the right one, the objectness logits lie far below the box values. That gap must be
-# larger in one reading than in the other by at least this much. The value is chosen, not measured.
+# If a head's shape does not show whether the channels are the first or the last axis, the axis with
+# the larger `_objectness_gap` is taken, provided that the gaps differ by at least this much. The
+# value is chosen, not measured.
 _MIN_GAP_DIFFERENCE = 2
 
 _DEFAULT_CELL_COUNT = 3  # how many cells are highlighted if the user names none
@@ -111,10 +111,10 @@ def _is_channels_last(item_values: Array) -> bool:
     return gap_if_channels_last > gap_if_channels_first
 
 
-def _objectness_gap(channels: Array) -> float:
+def _objectness_gap(values: Array) -> float:
     """Return the mean box value minus the mean objectness, taking axis 0 as the channel axis.
 
     Most cells of a real head hold no object, so their objectness logits are strongly negative,
     while the box values stay near 0. The gap is therefore large only along the true channel axis.
     """
-    return float(channels[_BOX_CHANNELS].mean() - channels[_OBJECTNESS_CHANNEL].mean())
+    return float(values[_BOX_CHANNELS].mean() - values[_OBJECTNESS_CHANNEL].mean())

@@ -21,9 +21,9 @@ from npyolox.stages.preprocess import resize_into
 
 NamedArrays = dict[str, Array]
 
-# A layout describes how a model's outputs are arranged. Few models need these two of its fields, so
-# a case lists them only if they are set. "root" means that a score is a square root, and "columns"
-# describes the table of detections from a model with built-in NMS.
+# A layout describes how a model's outputs are arranged. A case lists these layout fields only if
+# they are set, because few models need them. "root" means that a score is the square root of
+# objectness * class probability. "columns" describes the outputs of a model with built-in NMS.
 _OPTIONAL_LAYOUT_FIELDS = ("root", "columns")
 
 
@@ -61,7 +61,7 @@ def make_case(
     """Return a case named ``<stage>-<name>``. ``compute_expected`` supplies its expected arrays.
 
     If ``compute_expected`` raises `ValueError`, the case expects a port to refuse the inputs. An
-    input may be a number or a tuple, and is then converted to a one-dimensional array.
+    input that is a number or a tuple is converted to a one-dimensional array.
     """
     try:
         expected = compute_expected()

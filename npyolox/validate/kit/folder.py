@@ -84,9 +84,9 @@ def grade_kit(folder: PathLike, selection: CaseSelection | None = None) -> list[
     every unanswered case of that stage fails, so that a crash cannot pass unnoticed.
 
     Args:
-        selection: Limits the grading to some stages, or to the cases with certain settings for
-            preprocessing (a recipe), postprocessing (a preset) and the form of the model's outputs
-            (a layout). By default, all cases are graded.
+        selection: Limits the grading to some stages, or to one recipe (preprocessing settings),
+            preset (postprocessing settings) or layout (arrangement of the model's outputs). By
+            default, all cases are graded.
     """
     entries = _read_manifest_entries(folder)
     if selection is not None:

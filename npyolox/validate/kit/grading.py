@@ -35,26 +35,26 @@ def describe_failure(case_folder: Path, manifest_entry: dict[str, Any]) -> str |
     if input_is_invalid and not port_refused:
         return "the input is invalid, so the port must refuse it by writing answers/error.txt"
 
-    for name, spec in manifest_entry["expected"].items():
-        answer_path = _find_answer(case_folder, name)
+    for array_name, spec in manifest_entry["expected"].items():
+        answer_path = _find_answer(case_folder, array_name)
         if answer_path is None:
-            return f"there is no answers/{name}.bin or answers/{name}.npy"
+            return f"there is no answers/{array_name}.bin or answers/{array_name}.npy"
         try:
             little_endian_dtype = np.dtype(spec["dtype"]).newbyteorder("<")
             answer = read_tensor(answer_path, little_endian_dtype)
-            expected = read_tensor(case_folder / "expected" / f"{name}.npy")
+            expected = read_tensor(case_folder / "expected" / f"{array_name}.npy")
             difference = _describe_difference(answer, expected, spec)
         except InputError as error:
             return str(error)
         if difference is not None:
-            return f"{name}: {difference}"
+            return f"{array_name}: {difference}"
     return None
 
 
-def _find_answer(case_folder: Path, name: str) -> Path | None:
-    """Return the file in which the port stored the array ``name``, in any supported format."""
+def _find_answer(case_folder: Path, array_name: str) -> Path | None:
+    """Return the file in which the port stored an array, in any supported format."""
     for suffix in TENSOR_SUFFIXES:
-        path = case_folder / "answers" / f"{name}{suffix}"
+        path = case_folder / "answers" / f"{array_name}{suffix}"
         if path.exists():
             return path
     return None
@@ -74,10 +74,10 @@ def _describe_difference(answer: Array, expected: Array, spec: dict[str, Any]) -
     if is_close.all():
         return None
     wrong_indices = np.argwhere(~is_close)
-    first_index = tuple(wrong_indices[0].tolist())
+    first_wrong_index = tuple(wrong_indices[0].tolist())
     return (
-        f"{len(wrong_indices)} values differ; at {list(first_index)} expected "
-        f"{expected[first_index]:.7g}, got {answer[first_index]:.7g}"
+        f"{len(wrong_indices)} values differ; at {list(first_wrong_index)} expected "
+        f"{expected[first_wrong_index]:.7g}, got {answer[first_wrong_index]:.7g}"
     )
 
 

@@ -7,10 +7,10 @@ for each stride. Each cell of a head is an anchor, which predicts one box. Most 
 anchors of the finest head (stride 8) by hand, and leave all the other anchors without an object.
 Anchors are numbered row by row. The expected results come from `npyolox.reference`.
 
-A case has a rule, which says in words what it tests. It also names a layout (the form in which a
-model returns its outputs), a preset (thresholds and NMS settings) and a recipe (preprocessing
-settings). The layout, the preset and the recipe named ``megvii`` are those of Megvii's original
-YOLOX code. All shapes are (height, width).
+A case has a rule, which says in words what it tests. A case also names a layout (the form in
+which a model returns its outputs), a preset (thresholds and NMS settings) and a recipe
+(preprocessing settings). Each of these has a variant named ``megvii``, which follows Megvii's
+original YOLOX code. The shapes of inputs and photos are (height, width).
 """
 
 from __future__ import annotations
@@ -149,8 +149,8 @@ def _output_format_cases() -> Iterator[Case]:
 def _non_finite_cases() -> Iterator[Case]:
     """Yield cases in which some or all of the anchors hold NaN or infinity."""
     rule = "an anchor that holds NaN is left out, and does not affect other anchors"
-    # `nan_width` goes into anchor 9. Its box has the same centre as anchor 8's and a higher score,
-    # so a port that fails to drop anchor 9 may let it suppress anchor 8.
+    # Anchor 9 has a NaN width, the same box centre as anchor 8, and a higher score. So a port that
+    # fails to drop anchor 9 may let it suppress anchor 8.
     nan_width = _Prediction(
         centre_offset=(-0.5, 0.5), log_size=(nan, 0), objectness_logit=12, class_logits=(12, -9, -9)
     )
@@ -173,7 +173,7 @@ def _confidence_threshold_cases() -> Iterator[Case]:
     rule = "outputs without an object give no detections"
     yield from _cases_in_both_layouts("nothing", rule, _make_heads(_WIDE_INPUT, {}), _WIDE_INPUT)
 
-    # Two logits of 0 give a score of exactly 0.5 x 0.5 = 0.25, the megvii preset's threshold.
+    # Two logits of 0 give a score of exactly 0.5 * 0.5 = 0.25, the megvii preset's threshold.
     at_threshold = _Prediction(centre_offset=(0, 0), objectness_logit=0, class_logits=(0, -9, -9))
     heads = _make_heads(_WIDE_INPUT, {8: at_threshold})
     rule = "a score that equals the threshold passes"
@@ -245,7 +245,7 @@ def _make_heads(input_shape: Shape, predictions: Mapping[int, _Prediction]) -> l
 
 
 def _decode_case(name: str, rule: str, heads: list[Array], input_shape: Shape) -> Case:
-    """Return a case that expects one row for each anchor, with boxes as fractions of the input."""
+    """Return a case that expects one row for each anchor, with boxes divided by the input size."""
     height, width = input_shape
 
     def compute_expected() -> NamedArrays:
@@ -271,7 +271,7 @@ def _cases_in_both_layouts(
     preset_name: str = "megvii",
     image_shape: Shape | None = None,
 ) -> Iterator[Case]:
-    """Yield a ``postprocess`` case twice: with raw heads, and flattened to one row per anchor."""
+    """Yield two ``postprocess`` cases: one with raw heads, and one with a row for each anchor."""
     yield _postprocess_case(name, rule, heads, input_shape, preset_name, "heads", image_shape)
     yield _postprocess_case(
         f"{name}-flat", rule, heads, input_shape, preset_name, "megvii", image_shape
@@ -290,9 +290,9 @@ def _postprocess_case(
     """Return a ``postprocess`` case.
 
     Args:
-        layout_name: The form in which the port receives the heads. ``heads`` leaves them as they
-            are, ``megvii`` flattens them to one row for each anchor and applies the sigmoid, and
-            ``decoded`` also decodes the boxes.
+        layout_name: The form in which the port receives ``heads``. "heads" leaves them as they
+            are, "megvii" flattens them to one row for each anchor and applies the sigmoid, and
+            "decoded" also decodes the boxes.
         image_shape: The shape of the photo. The default is the shape of the model's input.
     """
     photo_shape = image_shape or input_shape

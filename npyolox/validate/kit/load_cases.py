@@ -3,9 +3,9 @@
 The kit is a folder of test cases for a port, which is another implementation of the YOLOX pipeline.
 Each case has a rule, which says in words what the case tests.
 
-The kit's other cases take their expected values from `npyolox.reference`, the plain implementation
-that serves as the specification. That module does not read files, so the expected pixels here come
-from `load_image`. If `load_image` refuses a file, the case expects the port to refuse it too.
+The expected pixels come from `load_image`, because `npyolox.reference`, the plain implementation
+that serves as the specification, does not read files. If `load_image` refuses a file, the case
+expects the port to refuse it too.
 """
 
 from __future__ import annotations

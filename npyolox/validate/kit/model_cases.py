@@ -61,8 +61,8 @@ def model_cases(pipeline: Pipeline, image: ImageLike, name: str) -> Iterator[Cas
     tensor, letterbox = _preprocess(pipeline, pixels)
     recipe_settings = {
         "recipe": asdict(pipeline.info.recipe),
-        # The photo is scaled to fit this shape. `input_shape`, the shape of the tensor, is smaller
-        # if the pipeline reduces the padding (see `_preprocess`).
+        # The photo is scaled to fit the model's full input size. The tensor's own size,
+        # `input_shape`, is smaller if the pipeline reduces the padding (see `_preprocess`).
         "scaled_for": pipeline.info.input_shape,
     }
     yield Case(
@@ -74,9 +74,8 @@ def model_cases(pipeline: Pipeline, image: ImageLike, name: str) -> Iterator[Cas
         settings=recipe_settings,
     )
 
-    # `infer` also accepts a confidence threshold, with which a model optimised by `npyolox prepare`
-    # skips the class scores of some anchors. A port runs the model without a threshold and gets
-    # every score, so no threshold is passed here either.
+    # Like a port, run the model without a confidence threshold, to get every score. Given a
+    # threshold, a model optimised by `npyolox prepare` would skip the class scores of some anchors.
     outputs = pipeline.infer(tensor)
     model_file = pipeline.model.file
     model_file_name = Path(model_file.name).name
@@ -104,7 +103,7 @@ def model_cases(pipeline: Pipeline, image: ImageLike, name: str) -> Iterator[Cas
         "preset": asdict(pipeline.preset),
         "classes": pipeline.classes,
     }
-    # A candidate's row has the columns of a detection, and then the objectness, which is left out.
+    # A candidate's row is a detection's row plus the objectness. The case omits the objectness.
     candidates = reference.select(decoded_rows, pipeline.preset)
     yield Case(
         name=f"candidates-{name}",
@@ -165,7 +164,7 @@ def _decode_any_layout(heads: Heads) -> Array:
         rows = reference.flatten([rows.T[np.newaxis]])
     if layout.root:
         # This model's score is the square root of objectness * class probability. The reference
-        # only multiplies the two, so take the square root of each factor first.
+        # only multiplies these factors, so take the square root of each factor first.
         rows[:, _PROBABILITY_COLUMNS] **= 0.5
 
     if layout.boxes == "offsets":

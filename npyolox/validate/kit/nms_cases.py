@@ -21,9 +21,9 @@ from npyolox._base.arrays import Array, as_floats
 from npyolox.validate.kit.case import Case, NamedArrays, make_case
 from npyolox.validate.kit.nms_edge_cases import NMS_EDGE_CASES, NmsInput
 
-# The names of the NMS inputs whose boxes are also used for an ``iou`` case.
-_IOU_CASE_NAMES = ("plain-iou", "normalised", "half-precision", "degenerate", "crowd")
-# An ``iou`` case expects an N x N matrix, so it uses only this many boxes to keep the kit small.
+# The boxes of these NMS inputs are also used for an ``iou`` case.
+_IOU_INPUT_NAMES = ("plain-iou", "normalised", "half-precision", "degenerate", "crowd")
+# An ``iou`` case expects an ``[N, N]`` matrix, so N is limited to keep the kit small.
 _MAX_IOU_BOXES = 50
 
 
@@ -56,18 +56,18 @@ def _make_crowd() -> NmsInput:
     boxes = np.hstack([top_lefts, top_lefts + box_sizes]).astype(np.float32)
     scores = (rng.permutation(box_count) / box_count).astype(np.float32)
     class_ids = rng.integers(3, size=box_count)
-    # If an IoU equalled the threshold, rounding would decide whether a box is kept. Boxes with
-    # small integer corners can have an IoU of exactly 0.45, but not of 0.4501.
+    # If an IoU equalled the threshold, rounding would decide whether a box is kept. Hence 0.4501:
+    # boxes with small integer corners cannot have that IoU, although they can have exactly 0.45.
     return NmsInput(boxes, scores, iou_threshold=0.4501, class_ids=class_ids)
 
 
 def _cases_for_input(name: str, rule: str, nms_input: NmsInput) -> Iterator[Case]:
-    """Yield a hard and a weighted NMS case, and an IoU case if ``name`` is in `_IOU_CASE_NAMES`."""
+    """Yield a hard and a weighted NMS case, and an IoU case for the `_IOU_INPUT_NAMES`."""
     yield _hard_nms_case(name, rule, nms_input)
     # The weights differ from the scores, so a port that uses the scores as weights fails.
     weights = as_floats("scores", nms_input.scores) ** 2
     yield _weighted_nms_case(name, rule, nms_input, weights)
-    if name in _IOU_CASE_NAMES:
+    if name in _IOU_INPUT_NAMES:
         boxes = as_floats("boxes", nms_input.boxes)
         yield _iou_case(name, rule, boxes[:_MAX_IOU_BOXES])
 

@@ -39,9 +39,9 @@ class CaseSelection:
 
     Attributes:
         stages: The stages whose cases are kept.
-        recipe, preset, layout: The name of the one that the port implements, or ``None`` to accept
-            any. A case that uses a different recipe, preset or layout is left out. A case that uses
-            none, such as an IoU case, is kept.
+        recipe, preset, layout: Each is the name of what the port implements, or ``None`` to accept
+            any. A case that uses a different recipe, preset or layout is left out. A case without
+            these settings, such as an IoU case, is kept.
     """
 
     stages: Sequence[str] = STAGES

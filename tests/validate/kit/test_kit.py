@@ -5,7 +5,7 @@ port writes its results, called answers, into each case's ``answers`` folder. He
 played by copies of the expected files, by npyolox's own functions, or by a C program.
 
 A case may specify a recipe (preprocessing settings), a preset (thresholds and NMS settings) and a
-layout (the arrangement of the model's outputs). Those named "megvii" are the ones of the original
+layout (the arrangement of the model's outputs). The name "megvii" selects those of the original
 YOLOX code. A case's name starts with the stage that it tests, and ends in "-flat" if the model's
 outputs are given as one row per anchor. The cases are defined in npyolox/validate/kit/*_cases.py.
 
@@ -98,11 +98,11 @@ def test_expected_values_follow_the_documented_rules(
 
 def test_only_the_cases_with_invalid_inputs_expect_an_error(read_only_kit):
     cases = read_cases(read_only_kit)
-    invalid_input_pattern = (
+    invalid_case_name_pattern = (
         "threshold-(45|negative|nan)|wrong-size|size-1080|only-nan|load-(truncated|empty|text)"
     )
     invalid_names = [
-        case["name"] for case in cases if re.search(invalid_input_pattern, case["name"])
+        case["name"] for case in cases if re.search(invalid_case_name_pattern, case["name"])
     ]
     assert [case["name"] for case in cases if case["error"]] == invalid_names
 
@@ -275,8 +275,8 @@ def test_a_model_without_a_photo_is_refused(cli):
 
 def test_plain_onnxruntime_passes_the_kit_of_a_prepared_model(cli, photos):
     # `prepare` writes an optimised model. If that model is given a confidence threshold, it skips
-    # the class scores of the anchors below it. A port that simply runs the model in onnxruntime
-    # gives it no threshold, so the kit must expect every score, even at --conf 0.99.
+    # the class scores of the anchors below the threshold. A port that simply runs the model in
+    # onnxruntime passes no threshold, so the kit must expect every score, even at --conf 0.99.
     npyolox.prepare("shapes", "prepared.onnx")
     run = cli("vectors", "-o", "kit", "-m", "prepared.onnx", photos / "1.jpg", "--conf", 0.99)
     assert run.status == 0
@@ -338,24 +338,24 @@ def test_the_c_program_in_the_docs_passes_and_a_faulty_variant_fails(kit):
     assert "nms-at-threshold" in failed_case_names(kit)
 
 
-def answer_stage(kit, stage, answer):
-    """Play a port that is correct except in one stage, where ``answer`` computes the results.
+def answer_stage(kit, stage, compute_answers):
+    """Play a port that is correct except in one stage, which ``compute_answers`` implements.
 
-    ``answer(inputs, settings)`` is called for each case of that stage that has valid inputs.
+    ``compute_answers(inputs, settings)`` is called for each valid case of that stage.
     """
     write_correct_answers(kit, ".npy")
     for case in read_cases(kit):
         if case["stage"] == stage and not case["error"]:
             folder = kit / case["name"]
             inputs = {name: np.load(folder / "inputs" / f"{name}.npy") for name in case["inputs"]}
-            for name, array in answer(inputs, case["settings"]).items():
+            for name, array in compute_answers(inputs, case["settings"]).items():
                 np.save(folder / "answers" / name, array)
 
 
 @ignore_non_finite_warning
 @pytest.mark.parametrize("limit", [100, 300])
 def test_a_port_that_passes_only_its_top_scoring_boxes_to_nms_fails(kit, limit):
-    def answer(inputs, settings):
+    def faulty_answers(inputs, settings):
         if settings["layout"]["arrangement"] == "flat":
             (rows,) = inputs["output0"]
             objectness, class_probabilities = rows[:, 4], rows[:, 5:]  # views into the inputs
@@ -363,7 +363,7 @@ def test_a_port_that_passes_only_its_top_scoring_boxes_to_nms_fails(kit, limit):
             objectness[np.argsort(-scores)[limit:]] = 0  # drops every box beyond the limit
         return answer_with_npyolox("postprocess", inputs, settings)
 
-    answer_stage(kit, "postprocess", answer)
+    answer_stage(kit, "postprocess", faulty_answers)
     assert "postprocess-many-candidates-flat" in failed_case_names(kit)
 
 
@@ -376,20 +376,21 @@ def test_a_port_that_passes_only_its_top_scoring_boxes_to_nms_fails(kit, limit):
     ],
 )
 def test_a_port_that_always_takes_the_scale_from_the_width_fails(kit, stage, case_name):
-    def answer(inputs, settings):
+    def faulty_answers(inputs, settings):
         height, width = inputs["image_shape"]
         if height > width:
             # Pretend that the photo is 1 pixel tall, so that its width sets the scale.
             inputs["image_shape"] = np.array([1, width])
         return answer_with_npyolox(stage, inputs, settings)
 
-    answer_stage(kit, stage, answer)
+    answer_stage(kit, stage, faulty_answers)
     assert case_name in failed_case_names(kit)
 
 
 def test_a_kit_from_an_older_release_can_still_be_graded(working_folder):
     # The cases whose names match this pattern are missing from older kits.
-    newer_cases = "scaled|many-candidates|1280x962"
-    write_kit("kit", [case for case in standard_cases() if not re.search(newer_cases, case.name)])
+    newer_pattern = "scaled|many-candidates|1280x962"
+    older_cases = [case for case in standard_cases() if not re.search(newer_pattern, case.name)]
+    write_kit("kit", older_cases)
     write_correct_answers(Path("kit"))
     assert {grade.verdict for grade in grade_kit("kit")} == {"pass"}
