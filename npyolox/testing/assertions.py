@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from numpy.typing import ArrayLike
 
+from npyolox._base.rounding import format_rounded_up
 from npyolox.detections import Detections
 from npyolox.io.results.readers import as_detections
 from npyolox.validate.matching import Tolerance, match_detections, min_tolerance_to_match
@@ -40,7 +41,8 @@ def assert_detections_close(
     if min_tolerance is None:
         advice = "no tolerance would pass"  # for example, because the classes differ
     else:
-        advice = f"box_tol={min_tolerance.box:.3g}, score_tol={min_tolerance.score:.3g} would pass"
+        box, score = format_rounded_up(min_tolerance.box), format_rounded_up(min_tolerance.score)
+        advice = f"box_tol={box}, score_tol={score} would pass"
     raise AssertionError(
         f"{len(matching.missing)} missing and {len(matching.extra)} extra detections; {advice}\n"
         f"missing: {expected[matching.missing[:_MAX_LISTED_DETECTIONS]]}\n"

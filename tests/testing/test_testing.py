@@ -109,3 +109,10 @@ def test_assert_detections_close_works_without_hypothesis_installed():
         "assert_detections_close([], [])"
     )
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_the_suggested_tolerance_is_rounded_up():
+    expected = [[0, 0, 10, 10, 0.5, 0]]
+    actual = [[0.1234, 0, 10, 10, 0.5, 0]]
+    with pytest.raises(AssertionError, match=r"box_tol=0\.124,"):
+        assert_detections_close(actual, expected)

@@ -118,3 +118,8 @@ def test_the_grid_command_refuses_an_unknown_file_format(cli, photos):
 def test_the_grid_command_refuses_a_level_that_the_model_lacks(cli, photos):
     run = cli("grid", photos / "1.jpg", "-m", "shapes", "-o", "grid.png", "--level", 3)
     assert run.refused("0 to 2")
+
+
+def test_a_wrong_channels_last_is_refused():
+    with pytest.raises(InputError, match="only 4 channels"):
+        plot_grid(np.zeros((1, 8, 4, 4), np.float32), channels_last=True)

@@ -82,7 +82,14 @@ def _as_channels_last(head: Array, item: int, channels_last: bool | None) -> Arr
     item_values: Array = head[item]
     if channels_last is None:
         channels_last = _is_channels_last(item_values)
-    return item_values if channels_last else item_values.transpose(1, 2, 0)
+    if not channels_last:
+        item_values = item_values.transpose(1, 2, 0)
+    if item_values.shape[2] < _MIN_CHANNEL_COUNT:
+        raise InputError(
+            f"with channels_last={channels_last}, a head of shape {list(head.shape)} has only "
+            f"{item_values.shape[2]} channels"
+        )
+    return item_values
 
 
 def _is_channels_last(item_values: Array) -> bool:
