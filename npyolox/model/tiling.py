@@ -46,14 +46,14 @@ _SCALE_STEP_BETWEEN_SETS = 3
 _MIN_PHOTO_TO_TILE_RATIO = 1.5
 # An object that is smaller than this fraction of a set's overlap lies completely inside one of that
 # set's tiles, with a margin. Coarser sets therefore leave out such objects.
-_UNCUT_FRACTION_OF_OVERLAP = 0.7
+_MAX_UNCUT_OBJECT_PER_OVERLAP = 0.7
 
 # A model does not detect objects that are much larger than its usual input, even in a larger input.
 # If the input for the whole-photo tile is more than this many times the usual size, an extra tile
 # therefore shows the whole photo again, scaled down to the usual size.
 _MAX_INPUT_ENLARGEMENT = 1.25
-# The extra tile keeps only large objects. An object is large if, in the input of the first
-# whole-photo tile, it spans at least this fraction of the usual input size.
+# The extra tile keeps only the objects that may be too large for the enlarged input. Those span at
+# least this fraction of the usual input size there.
 _LARGE_OBJECT_FRACTION = 0.25
 
 
@@ -148,7 +148,7 @@ class Tiling:
             yield from tile_set
             if len(tile_set) == 1:
                 break
-            min_object_size = _UNCUT_FRACTION_OF_OVERLAP * self.overlap * scale
+            min_object_size = _MAX_UNCUT_OBJECT_PER_OVERLAP * self.overlap * scale
             scale = self._next_scale(image_shape, scale)
 
         whole_photo_tile = tile_set[0]
@@ -171,7 +171,8 @@ class Tiling:
             return next_scale
         if self.fixed_input_shape:
             return whole_photo_scale
-        # A dynamic input is the photo's size divided by the scale, so a larger scale is faster.
+        # The next set is one tile. Its input is the photo's size divided by the scale, so a larger
+        # scale is faster.
         return max(whole_photo_scale, next_scale)
 
     def _tile_set(self, image_shape: Shape, scale: float, min_object_size: float) -> list[Tile]:

@@ -17,8 +17,8 @@ import numpy as np
 from npyolox._base.arrays import Array
 
 # A large batch is post-processed in chunks of several images. A confidence threshold below
-# _LOW_CONF is typical when measuring accuracy. So many anchors pass such a threshold that the data
-# of only a few images fits in the CPU cache. All three values are chosen, not measured, and affect
+# _LOW_CONF is typical when measuring accuracy. Many anchors then pass, and the data of only
+# a few images fits in the CPU cache. All three values are chosen, not measured, and affect
 # only speed.
 _LOW_CONF = 0.01
 _IMAGES_PER_CHUNK_AT_LOW_CONF = 4

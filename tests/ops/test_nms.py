@@ -31,10 +31,10 @@ def each_code_path(request, monkeypatch):
         monkeypatch.setattr(greedy, "_MAX_BOXES_FOR_ALL_PAIRS", 0)
     if code_path in ("sweep with strips", "crowded sweep"):
         monkeypatch.setattr(sweep, "_MIN_BOXES_FOR_STRIPS", 0)
-        # Narrow strips and bands make many boxes fall into more than one strip or band.
+        # Low values of these two make the strips and bands narrow, so many boxes fall into several.
         monkeypatch.setattr(sweep, "_STRIP_HEIGHT_IN_CORES", 0.5)
         monkeypatch.setattr(sweep, "_BAND_SPAN_EXPONENT", 0.5)
-    if code_path == "crowded sweep":
+    if code_path == "crowded sweep":  # With both limits at 0, every input counts as crowded.
         monkeypatch.setattr(greedy, "_CROWDED_PAIRS_ALLOWANCE", 0)
         monkeypatch.setattr(greedy, "_CROWDED_PAIRS_PER_ENTRY", 0)
         monkeypatch.setattr(sweep, "_PAIRS_PER_BATCH", 3)
