@@ -83,6 +83,35 @@ class OutputFile:
             temporary_path.write_bytes(data)
 
 
+class LineAppender:
+    """An open file that grows by whole lines. If the disk is full, no part of a line is left.
+
+    Attributes:
+        size: The size of the file in bytes.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._file = path.open("ab", buffering=0)
+        self.size = self._file.tell()
+
+    def append(self, lines: bytes) -> None:
+        """Write one or more lines, without buffering."""
+        unwritten = lines
+        try:
+            while unwritten:
+                num_written = self._file.write(unwritten)
+                unwritten = unwritten[num_written:]
+        except BaseException:
+            with name_file_in_errors(self._path):
+                self._file.truncate(self.size)
+                raise
+        self.size += len(lines)
+
+    def close(self) -> None:
+        self._file.close()
+
+
 @contextlib.contextmanager
 def atomic_write(path: PathLike, writer_id: str = "") -> Iterator[Path]:
     """Yield a temporary path to write to, and rename that file to ``path`` on success.
@@ -126,6 +155,23 @@ def name_file_in_errors(path: PathLike) -> Iterator[None]:
         if not error.filename:
             error.filename = os.fspath(path)
         raise
+
+
+def write_text(path: Path, pieces: Iterable[str]) -> None:
+    """Write text as UTF-8, with unchanged line endings on every system."""
+    # With "surrogateescape", a file name that is not valid UTF-8 keeps its original bytes.
+    with path.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file:
+        file.writelines(pieces)
+
+
+def find_unused_path(path: Path) -> Path:
+    """Return the first of ``a.txt``, ``a-2.txt``, ``a-3.txt`` and so on that does not exist."""
+    candidate = path
+    number = 1
+    while os.path.lexists(candidate):
+        number += 1
+        candidate = path.with_name(f"{path.stem}-{number}{path.suffix}")
+    return candidate
 
 
 def temporary_path_for(path: PathLike, writer_id: str = "") -> Path:

@@ -1,6 +1,6 @@
-"""Find objects in photos, folders and videos.
+"""Find objects in photos, folders, videos and cameras.
 
-Exit status 1 means that some files could not be read; all other results are written.
+Exit status 1 means that some sources could not be read; all other results are written.
 """
 
 from __future__ import annotations
@@ -8,12 +8,12 @@ from __future__ import annotations
 import argparse
 import contextlib
 import functools
-import io
 import re
 import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
+from npyolox._base.arrays import as_count
 from npyolox.cli.argument_types import parse_path
 from npyolox.cli.drawing_options import add_drawing_options, drawing_style
 from npyolox.cli.options import (
@@ -24,69 +24,51 @@ from npyolox.cli.options import (
     print_recognition_notes,
 )
 from npyolox.cli.printing import print_message, print_results
+from npyolox.cli.signals import stop_on_signals
+from npyolox.cli.source_options import add_source_arguments, add_stream_options, make_sources
 from npyolox.errors import InputError
+from npyolox.io.results.formats import DEFAULT_FORMAT, FORMATS, formats_named
 
 if TYPE_CHECKING:
     from npyolox.deploy.jobs.job import Job
     from npyolox.deploy.jobs.output_options import OutputOptions
-    from npyolox.deploy.jobs.summary import JobSummary
+    from npyolox.deploy.jobs.sources import FileSources
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     """Add the command's arguments to its parser."""
-    parser.add_argument(
-        "sources",
-        nargs="+",
-        type=parse_path,
-        metavar="SOURCE",
-        help="a photo, a video, a folder (with its subfolders) or a glob; or one live source: "
-        "rtsp://..., http, tcp, udp, srt, camera:0 or a FIFO; - reads paths or a video from stdin",
-    )
+    add_source_arguments(parser)
     _add_output_options(parser)
     add_model_options(parser)
     add_postprocess_options(parser, allow_conf_per_class=True)
     add_tile_options(parser)
     add_drawing_options(parser)
-    _add_live_options(parser)
+    add_stream_options(parser)
     _add_large_job_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     """Run the command, and return its exit status."""
-    from npyolox.deploy.jobs.job import Job
-    from npyolox.io.live_sources import LiveSource
-
-    output = _output_options(arguments)
-    if len(arguments.sources) == 1 and (live_source := LiveSource.of(arguments.sources[0])):
-        from npyolox.cli.live import run_live
-
-        return run_live(live_source, output, arguments)
-    if arguments.duration is not None or arguments.drop is not None:
-        raise InputError("--duration and --drop apply only to a live source; leave them out")
+    from npyolox.deploy.jobs.sources import StreamSources
 
     if arguments.scheduler:
         import logging
 
         # Dask logs pages of tracebacks for failures that this command reports in one line.
         logging.disable(logging.ERROR)
-    job = Job.from_sources(
-        arguments.sources,
-        sys.stdin.buffer if sys.stdin else io.BytesIO(),
-        detector_options(arguments),
-        output,
-        on_error=lambda error: print_message(f"npyolox: error: {error}"),
-        vid_stride=arguments.vid_stride,
-        shard=arguments.shard,
-        scheduler=arguments.scheduler,
-    )
-    print_recognition_notes(job.detector, arguments)
-    with _progress_bar(job) as advance_bar:
-        job.on_progress = advance_bar
-        if output.folder:
-            _write_results(job)
-        else:
-            _print_results(job)
-    return _print_summary(job.summary, output.folder)
+
+    job = _make_job(arguments)
+    if isinstance(job.sources, StreamSources):
+        # A camera has no end, so a signal is the normal way to finish.
+        with stop_on_signals(job.sources.stop):
+            _write_or_print_results(job)
+        _print_note_on_assumed_channels(job)
+    else:
+        job.summary.passed_over.update(job.sources.passed_over)
+        with _progress_bar(job.sources, job.output) as advance_bar, _advice_to_resume(job):
+            job.on_progress = advance_bar
+            _write_or_print_results(job)
+    return _print_summary(job)
 
 
 def _add_output_options(parser: argparse.ArgumentParser) -> None:
@@ -94,10 +76,10 @@ def _add_output_options(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", type=parse_path, metavar="DIR", help="write here, not to standard output")
     add(
         "--format",
-        choices=("jsonl", "coco", "yolo", "csv", "coco-dataset", "yolo-dataset"),
+        choices=list(FORMATS),
         action="append",
         default=[],
-        help="may be given several times (default with -o: jsonl)",
+        help=f"may be given several times (default with -o: {DEFAULT_FORMAT.name})",
     )
     add("--crops", action="store_true", help="also save each detection, in DIR/crops/CLASS")
     add(
@@ -109,18 +91,8 @@ def _add_output_options(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="COCO annotations to take image and category ids from",
     )
-    add("--resume", action="store_true", help="finish the run in DIR")
+    add("--resume", action="store_true", help="continue the run in DIR, if there is one")
     add("--overwrite", action="store_true", help="replace the run in DIR")
-
-
-def _add_live_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("live sources").add_argument
-    add("--duration", type=float, metavar="SECONDS", help="end after this long")
-    add(
-        "--drop",
-        action=argparse.BooleanOptionalAction,
-        help="drop frames while the detector is busy (default: yes, unless the source is a file)",
-    )
 
 
 def _add_large_job_options(parser: argparse.ArgumentParser) -> None:
@@ -151,62 +123,115 @@ def _output_options(arguments: argparse.Namespace) -> OutputOptions:
 
     return OutputOptions(
         folder=arguments.output,
-        formats=arguments.format,
+        formats=formats_named(arguments.format),
         draw=arguments.draw,
         crops=arguments.crops,
         style=drawing_style(arguments),
         annotations=arguments.annotations,
         resume=arguments.resume,
         overwrite=arguments.overwrite,
+        segment_seconds=arguments.segment,
     )
 
 
-def _write_results(job: Job) -> None:
-    try:
+def _make_job(arguments: argparse.Namespace) -> Job:
+    from npyolox.deploy.jobs.job import Job
+    from npyolox.deploy.jobs.loading import load_detector
+    from npyolox.deploy.jobs.planning import choose_formats, make_plan
+
+    # The options are checked before the model is loaded, so that a mistake is reported at once.
+    output = _output_options(arguments)
+    vid_stride = as_count("--vid-stride", arguments.vid_stride)
+    sources = make_sources(arguments)
+    formats = choose_formats(sources, output)
+
+    detector = load_detector(sources, output, detector_options(arguments))
+    print_recognition_notes(detector, arguments)
+    return Job(
+        sources,
+        detector,
+        output,
+        make_plan(sources, output, formats, detector.info),
+        vid_stride,
+        on_error=lambda error: print_message(f"npyolox: error: {error}"),
+        on_note=lambda note: print_message(f"npyolox: note: {note}"),
+    )
+
+
+def _write_or_print_results(job: Job) -> None:
+    if job.output.folder:
         job.write()
-    except KeyboardInterrupt:
-        # `npyolox.cli.main` prints the exception's text as advice.
-        raise KeyboardInterrupt("to finish, run it again with --resume") from None
-
-
-def _print_results(job: Job) -> None:
+        return
     format_lines = None
     if job.output.formats:
-        format_lines = functools.partial(job.lines, job.output.formats[0])
-    print_results((result.found for result in job.results(job.shard_paths)), format_lines)
+        (result_format,) = job.output.formats
+        format_lines = functools.partial(
+            result_format.render_for_printing, context=job.plan.context
+        )
+    with contextlib.closing(job.detect()) as results:
+        print_results((result.detections for result in results), format_lines)
 
 
-def _print_summary(summary: JobSummary, folder: str | None) -> int:
+@contextlib.contextmanager
+def _advice_to_resume(job: Job) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt as interrupt:
+        if job.output.folder:
+            # `npyolox.cli.main` prints the exception's arguments as advice.
+            interrupt.args = ("to finish, run it again with --resume",)
+        raise
+
+
+def _print_note_on_assumed_channels(job: Job) -> None:
+    """A job on files tests the channel order on its photos, but a job on streams cannot."""
+    info = job.detector.info
+    if job.summary.num_results and "channels" in info.assumed:
+        print_message(
+            f"npyolox: note: the channel order ({info.recipe.channels}) was assumed; find it out "
+            "with `npyolox prepare --photos`, or state it with --recipe"
+        )
+
+
+def _print_summary(job: Job) -> int:
     """Print the advice and the totals of a finished job, and return the exit status."""
+    summary = job.summary
+    folder = job.output.folder
     for note in summary.notes():
         print_message(f"npyolox: note: {note}")
-    if summary.only_source_failed:
-        return 2  # The job's `on_error` callback has already printed the reason.
-    if summary.kept_earlier_run:
-        raise InputError(f"no source could be read, so {folder} is left as it was")
-    if folder or summary.num_errors:
-        message = f"{summary.num_results} result(s)"
-        if folder:
-            message += f", in {folder}"
-        if summary.num_errors:
-            message += f"; {summary.num_errors} file(s) had errors"
+    if summary.num_errors and not summary.num_results:
+        if len(job.sources.names) == 1:
+            return 2  # The job's `on_error` callback has already printed the reason.
+        if summary.left_folder_unchanged:
+            raise InputError(f"no source could be read, so {folder} is left as it was")
+        if job.reads_streams:
+            raise InputError("no source could be read")
+
+    message = f"{summary.num_results} result(s)"
+    if folder and not summary.left_folder_unchanged:
+        message += f", in {folder}"
+    if summary.num_dropped_frames:
+        message += f"; {summary.num_dropped_frames} frame(s) dropped"
+    if summary.num_errors:
+        message += f"; {summary.num_errors} {'source' if job.reads_streams else 'file'}(s) had errors"
+    if folder or summary.num_errors or job.reads_streams:
         print_message(message)
     return 1 if summary.num_errors else 0
 
 
 @contextlib.contextmanager
-def _progress_bar(job: Job) -> Iterator[Callable[[int], object]]:
+def _progress_bar(sources: FileSources, output: OutputOptions) -> Iterator[Callable[[int], object]]:
     """Yield a function that advances a progress bar, or that does nothing if no bar is shown."""
     # Results that are printed to the terminal would be mixed up with the bar.
-    prints_to_terminal = not job.output.folder and sys.stdout.isatty()
-    if prints_to_terminal or not job.has_several_images or not sys.stderr.isatty():
+    prints_to_terminal = not output.folder and sys.stdout.isatty()
+    if prints_to_terminal or not sources.has_several_images or not sys.stderr.isatty():
         yield lambda count: None
         return
     from tqdm import tqdm
     from tqdm.contrib import DummyTqdmFile
 
     # The bar counts photos and video frames, so a job with videos has no total in advance.
-    total = None if job.videos else len(job.shard_paths)
+    total = None if sources.shard_videos else len(sources.shard_paths)
     with (
         tqdm(total=total, unit="image") as bar,
         contextlib.redirect_stderr(DummyTqdmFile(sys.stderr)),  # Messages appear above the bar.

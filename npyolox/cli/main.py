@@ -19,13 +19,14 @@ from typing import Any, NoReturn, TextIO
 from npyolox import __version__
 from npyolox._base.outputs import name_file_in_errors
 from npyolox.cli.printing import STDERR_NAME, STDOUT_NAME, print_message
+from npyolox.cli.signals import Terminated, clean_up_on_sigterm
 from npyolox.errors import InputError
 
 # Each key is the name of a command and of its module in this package. Each value is the summary
 # that `npyolox --help` prints.
 COMMANDS = {
     "demo": "check the installation with the embedded model",
-    "detect": "find objects in photos, folders and videos",
+    "detect": "find objects in photos, folders, videos and cameras",
     "download": "download an official model, for example for offline use",
     "inspect": "show a model's input and output settings, with the evidence",
     "prepare": "optimise an exported model for deployment",
@@ -40,6 +41,7 @@ _ERROR_STATUS = 2
 # By shell convention, the exit status after a signal is 128 plus the signal's number.
 _INTERRUPTED_STATUS = 130  # SIGINT is 2.
 _BROKEN_PIPE_STATUS = 141  # SIGPIPE is 13.
+_TERMINATED_STATUS = 143  # SIGTERM is 15.
 
 
 class _RaisingArgumentParser(argparse.ArgumentParser):
@@ -83,7 +85,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         argv = sys.argv[1:]
     _use_utf8_for_stdout()
     try:
-        with warnings.catch_warnings(), contextlib.redirect_stdout(_NamedStdout(sys.stdout)):
+        with (
+            clean_up_on_sigterm(),
+            warnings.catch_warnings(),
+            contextlib.redirect_stdout(_NamedStdout(sys.stdout)),
+        ):
             warnings.showwarning = _print_warning
             status = _dispatch(list(argv))
             # Flush inside the try block, so that a failure to write is handled below.
@@ -103,7 +109,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt as interrupt:
         # A command may put advice, such as how to resume, in the exception's arguments.
         print_message("; ".join(["npyolox: interrupted", *interrupt.args]))
-        return _INTERRUPTED_STATUS
+        return _TERMINATED_STATUS if isinstance(interrupt, Terminated) else _INTERRUPTED_STATUS
 
 
 def _report_os_error(error: OSError) -> int:

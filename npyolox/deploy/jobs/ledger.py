@@ -1,33 +1,40 @@
-"""What a run has read and written, by content. A path alone says nothing of what lies there now."""
+"""The ledger, a hidden file in the output folder that lists what a run has read and written.
+
+Every output file is written through the ledger, which replaces or deletes a file only if it still
+has the content that the run gave it. A user's own files and edits are therefore never lost. A file
+is logged before it is written, so the ledger is complete even if the process is killed.
+
+The ledger has one JSON object on each line. There are four kinds:
+
+- ``{"cwd": FOLDER}`` is the working directory from which the source paths start.
+- ``{"read": PATH, "stamp": ..., "digest": ..., "as": [...]}`` is a `SourceEntry`.
+- ``{"stream": NAME, "next_frame": N}`` is the number at which a stream's frames continue.
+- ``{"wrote": NAME, "digest": ..., "synced": ...}`` is an output file. An empty digest means that
+  the content is unknown.
+"""
 
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import json
 import os
-import stat
 from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from npyolox._base.files import file_digest
-from npyolox._base.outputs import (
-    atomic_write,
-    name_file_in_errors,
-    sync_to_disk,
-    temporary_path_for,
-)
+from npyolox._base.outputs import LineAppender, atomic_write, sync_to_disk, temporary_path_for
+from npyolox.deploy.jobs.fingerprints import Fingerprint, digest_of
+from npyolox.deploy.jobs.plan import OutputNames
 from npyolox.errors import InputError
 from npyolox.io.results.run_files import RunFiles, complete_json_lines
-from npyolox.io.sources import is_video
 
-_HELD_BYTES = 1 << 22  # a larger photo is decoded from its file, to save memory
-_DIGEST_LENGTH = 32  # hexadecimal digits
+# After a power cut, a file that was not yet on disk is empty or holds zeros. This many bytes are
+# checked for that, which is one block of a common file system.
+_BLANK_CHECK_BYTES = 4096
 
 
 class ForeignFileError(InputError):
-    """A file is in the way that the run did not write, or that was edited since."""
+    """A file is in the way that the run did not write, or that has been edited since."""
 
     def __init__(self, path: Path | str) -> None:
         super().__init__(
@@ -35,222 +42,202 @@ class ForeignFileError(InputError):
         )
 
 
-class Fingerprint(NamedTuple):
-    """A source as it was when it was read.
+class SourceEntry(NamedTuple):
+    """A source file as it was when the run read it, and the names that its results were given."""
 
-    Attributes:
-        stamp: Its size, times and inode. While these stay, it need not be read again.
-        digest: Of its content; empty for a pipe, which is never the same twice.
-        named: What its results are called: the stem of its own files, and its COCO id.
-    """
-
-    stamp: str
-    digest: str
-    named: tuple[Any, ...] = ()
-
-    @classmethod
-    def of(cls, path: str, earlier: Fingerprint | None = None) -> Fingerprint:
-        """Look at a source now."""
-        stamp = _stamp(status := os.stat(path))
-        if earlier and earlier.stamp == stamp:
-            return earlier
-        return cls(stamp, digest_of(path) if stat.S_ISREG(status.st_mode) else "")
-
-
-def read_source(path: str) -> tuple[bytes | str, Fingerprint]:
-    """Return a photo's bytes and their reading. What is not read in one go is left as its path."""
-    try:
-        status = os.stat(path)  # first, so that a change from now on is seen
-        if not stat.S_ISREG(status.st_mode) or status.st_size > _HELD_BYTES or is_video(path):
-            return path, Fingerprint.of(path)
-        with open(path, "rb", buffering=0) as file:
-            data = file.readall()
-    except OSError:  # reported when it is opened to be decoded
-        return path, Fingerprint("", "")
-    return data, Fingerprint(_stamp(status), digest_of(data))
-
-
-def _stamp(status: os.stat_result) -> str:
-    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}"
-
-
-def digest_of(content: bytes | Path | str) -> str:
-    """Return the digest of some bytes, or of a file."""
-    whole = (
-        hashlib.sha256(content).hexdigest() if isinstance(content, bytes) else file_digest(content)
-    )
-    return whole[:_DIGEST_LENGTH]
-
-
-class Appender:
-    """A file of whole lines. If the disk is full, no part of a line stays."""
-
-    def __init__(self, path: Path) -> None:
-        self._path, self._file = path, path.open("ab", buffering=0)
-        self.size = self._file.tell()
-
-    def append(self, line: bytes) -> None:
-        rest = line
-        try:
-            while rest:
-                rest = rest[self._file.write(rest) :]
-        except BaseException:
-            with name_file_in_errors(self._path):
-                self._file.truncate(self.size)
-                raise
-        self.size += len(line)
-
-    def close(self) -> None:
-        self._file.close()
+    fingerprint: Fingerprint
+    names: OutputNames
 
 
 class Ledger:
-    """One run's readings, and the files that are its own to replace or delete.
+    """The ledger of one run, or of one shard. Call `save` before any method that logs a line.
+
+    A file's name is its path within the output folder, with forward slashes.
 
     Attributes:
-        cwd: The folder from which its relative sources are meant.
-        readings: By source.
-        written: By name within the folder: each digest that the run has given that file.
-        unsynced: The files that a power cut may yet spoil.
+        cwd: The working directory from which relative source paths start.
+        sources: The entry of each source file, by its path.
+        next_frames: The first unused frame number of each stream, by its name.
+        digests: The digests that each output file may have, by its name. There are several if the
+            process was killed while it replaced or extended the file.
+        unsynced: The names of the output files that may not be on disk yet.
     """
 
     def __init__(self, run: RunFiles) -> None:
-        self.run, self.cwd = run, os.getcwd()
-        self.readings: dict[str, Fingerprint] = {}
-        self.written: dict[str, tuple[str, ...]] = {}
+        self.run = run
+        self.cwd = os.getcwd()
+        self.sources: dict[str, SourceEntry] = {}
+        self.next_frames: dict[str, int] = {}
+        self.digests: dict[str, list[str]] = {}
         self.unsynced: set[str] = set()
-        self._log: Appender | None = None
+        self._log: LineAppender | None = None
 
-    def load(self) -> Ledger:
-        """Read what is on disk."""
-        for _, entry in complete_json_lines(self.run.ledger):
-            if "cwd" in entry:
-                self.cwd = entry["cwd"]
-            elif "read" in entry:
-                reading = Fingerprint(entry["stamp"], entry["digest"], tuple(entry["as"]))
-                self.readings[entry["read"]] = reading
+    @classmethod
+    def load(cls, run: RunFiles) -> Ledger:
+        """Read a run's ledger. If the file is missing, the ledger is empty."""
+        ledger = cls(run)
+        for _, line in complete_json_lines(run.ledger):
+            if "cwd" in line:
+                ledger.cwd = line["cwd"]
+            elif "read" in line:
+                fingerprint = Fingerprint(line["stamp"], line["digest"])
+                ledger.sources[line["read"]] = SourceEntry(fingerprint, OutputNames(*line["as"]))
+            elif "stream" in line:
+                ledger.next_frames[line["stream"]] = line["next_frame"]
             else:
-                self._remember(
-                    self.run.check_inside_folder(entry["wrote"]), entry["digest"], entry["synced"]
-                )
-        return self
+                name = run.check_inside_folder(line["wrote"])
+                ledger.digests.setdefault(name, []).append(line["digest"])
+                if not line["synced"]:
+                    ledger.unsynced.add(name)
+        return ledger
 
-    def save(self, sources: Iterable[str]) -> None:
-        """Write it anew, in an order that does not depend on the run's history, and log to that."""
+    def save(self) -> None:
+        """Rewrite the file without outdated lines, and open it for logging.
+
+        The lines are sorted, so that a resumed run ends with the same ledger as a fresh run.
+        """
         self.close()
-        with atomic_write(self.run.ledger) as draft:
-            with draft.open("wb") as file:
-                file.write(_line({"cwd": self.cwd}))
-                file.writelines(self._read_line(s) for s in sources if s in self.readings)
-                for name in sorted(self.written):
-                    file.writelines(self._wrote_line(name, own) for own in self.written[name])
-            sync_to_disk([draft])
-        self._log = Appender(self.run.ledger)
+        with atomic_write(self.run.ledger) as temporary_path:
+            with temporary_path.open("wb") as file:
+                file.write(_to_line({"cwd": self.cwd}))
+                file.writelines(map(self._source_line, sorted(self.sources)))
+                file.writelines(map(self._stream_line, sorted(self.next_frames)))
+                for name in sorted(self.digests):
+                    file.writelines(self._file_line(name, digest) for digest in self.digests[name])
+            sync_to_disk([temporary_path])
+        self._log = LineAppender(self.run.ledger)
 
     def close(self) -> None:
         if self._log:
             self._log.close()
+            self._log = None
 
-    def note_reading(self, source: str, reading: Fingerprint) -> None:
-        """Log a source, before its first result."""
-        self.readings[source] = reading
-        self._append(self._read_line(source))
+    def log_source(self, source: str, entry: SourceEntry) -> None:
+        """Log a source file. Call this before any of its results is written."""
+        self.sources[source] = entry
+        self._append(self._source_line(source))
 
-    def has(self, name: str) -> bool:
-        """Whether the run has written a file that is still there, edited or not."""
-        return any(self.written.get(name, ())) and os.path.lexists(self.run.folder / name)
+    def log_frame(self, stream_name: str, frame_number: int) -> None:
+        """Log that a stream has used a frame number. Call this before the frame is written."""
+        self.next_frames[stream_name] = frame_number + 1
+        self._append(self._stream_line(stream_name))
+
+    def log_file(self, name: str, digest: str) -> None:
+        """Log that a file is about to get the content with this digest."""
+        self.digests.setdefault(name, []).append(digest)
+        self.unsynced.add(name)
+        self._append(self._file_line(name, digest))
+
+    def confirm_file(self, name: str, digest: str) -> None:
+        """Note that a file now has the content with this digest, and no longer any earlier one."""
+        self.digests[name] = [digest]
 
     def owns(self, name: str) -> bool:
-        """Whether a file is there, as the run wrote it."""
+        """Return whether a file exists and has not been edited since the run wrote it."""
         path = self.run.folder / name
-        if name not in self.written or not _is_plain_file(path):
+        if name not in self.digests or not _is_regular_file(path):
             return False
-        return digest_of(path) in self.written[name] or self.was_lost(name)
+        return digest_of(path) in self.digests[name] or self.was_blanked(name)
 
-    def was_lost(self, name: str) -> bool:
-        """Whether a power cut has left a file's name, but only nothing or zeros in it."""
+    def is_present(self, name: str) -> bool:
+        """Return whether the run wrote a file that is still there, whether edited or not."""
+        was_written = any(self.digests.get(name, ()))
+        if not was_written or not os.path.lexists(self.run.folder / name):
+            return False
+        return not self.was_blanked(name)
+
+    def was_blanked(self, name: str) -> bool:
+        """Return whether a power cut has left a file empty or filled with zeros."""
         path = self.run.folder / name
         if name not in self.unsynced or not os.path.isfile(path):
             return False
         with path.open("rb") as file:
-            blank = not file.read(4096).strip(b"\0")
-        return blank and digest_of(path) not in self.written[name]
+            is_blank = not file.read(_BLANK_CHECK_BYTES).strip(b"\0")
+        return is_blank and digest_of(path) not in self.digests[name]
 
     def write(self, name: str, data: bytes) -> None:
-        """Write a file of the run."""
+        """Write a whole file.
+
+        Raises:
+            ForeignFileError: That would replace a file which the run does not own.
+        """
         digest = digest_of(data)
-        self._claim(name, digest)
-        with atomic_write(os.path.join(self.run.folder, name)) as draft, open(draft, "wb") as file:
+        self._refuse_foreign_file(name, digest)
+        self.log_file(name, digest)
+        path = os.path.join(self.run.folder, name)
+        with atomic_write(path) as temporary_path, open(temporary_path, "wb") as file:
             file.write(data)
-        self.written[name] = (digest,)
+        self.confirm_file(name, digest)
 
     @contextlib.contextmanager
-    def drafting(self, name: str) -> Iterator[Path]:
-        """Like `write`, for a file that is too large to hold: give a path to write to."""
-        self._note_writing(name, "")  # so that a draft which a kill leaves behind is found
-        with atomic_write(self.run.folder / name) as draft:
-            yield draft
-            self._claim(name, digest := digest_of(draft))
-        self.written[name] = (digest,)
+    def temporary_file(self, name: str) -> Iterator[Path]:
+        """Like `write`, for a file that is too large for memory: yield a path to write it to."""
+        # With the name logged, a later run can find the temporary file that a kill leaves behind.
+        self.log_file(name, digest="")
+        with atomic_write(self.run.folder / name) as temporary_path:
+            yield temporary_path
+            digest = digest_of(temporary_path)
+            self._refuse_foreign_file(name, digest)
+            self.log_file(name, digest)
+        self.confirm_file(name, digest)
+
+    def forget(self, name: str) -> None:
+        """Give a file to the user. The run will never replace or delete it."""
+        self.digests.pop(name, None)
+        self.unsynced.discard(name)
 
     def delete(self, names: Iterable[str]) -> None:
-        """Delete those of these files that are as the run wrote them, and forget them all."""
+        """Delete those of these files that the run owns, and forget all of them."""
         for name in list(names):
-            path = self.run.folder / name
             if self.owns(name):
-                path.unlink()
-            with contextlib.suppress(OSError):
-                temporary_path_for(path).unlink()
-            self.written.pop(name, None)
-            self.unsynced.discard(name)
-            with contextlib.suppress(OSError):  # a folder that holds more stays
-                for folder in list(Path(name).parents)[:-1]:
-                    (self.run.folder / folder).rmdir()
+                (self.run.folder / name).unlink()
+            self.delete_temporary_file(name)
+            self.forget(name)
+            subfolders = list(Path(name).parents)[:-1]
+            with contextlib.suppress(OSError):  # The first folder that is not empty ends the loop.
+                for subfolder in subfolders:
+                    (self.run.folder / subfolder).rmdir()
 
-    def delete_all_but(self, kept: Container[str | None]) -> None:
-        """Delete every other file of the run."""
-        self.delete(name for name in self.written if name not in kept)
+    def delete_all_except(self, kept_names: Container[str]) -> None:
+        self.delete(name for name in self.digests if name not in kept_names)
+
+    def delete_temporary_file(self, name: str) -> None:
+        """Delete what is left if the process was killed while it wrote this file."""
+        with contextlib.suppress(OSError):
+            temporary_path_for(self.run.folder / name).unlink()
 
     def sync(self) -> None:
-        """Wait until the run's files are on disk."""
+        """Wait until all files of the run are on disk."""
         paths = [os.path.join(self.run.folder, name) for name in self.unsynced]
         sync_to_disk([self.run.folder, *filter(os.path.isfile, paths)])
         self.unsynced.clear()
 
-    def _claim(self, name: str, digest: str) -> None:
-        """Log a file before it appears, so that it is known after a kill at any moment."""
+    def _refuse_foreign_file(self, name: str, new_digest: str) -> None:
         path = os.path.join(self.run.folder, name)
-        # A file that holds these very bytes loses nothing.
-        if os.path.lexists(path) and not (
-            self.owns(name) or (_is_plain_file(path) and digest_of(path) == digest)
-        ):
+        if not os.path.lexists(path) or self.owns(name):
+            return
+        already_has_new_content = _is_regular_file(path) and digest_of(path) == new_digest
+        if not already_has_new_content:
             raise ForeignFileError(path)
-        self._note_writing(name, digest)
 
-    def _note_writing(self, name: str, digest: str) -> None:
-        self._remember(name, digest, synced=False)
-        self._append(self._wrote_line(name, digest))
+    def _source_line(self, source: str) -> bytes:
+        (stamp, digest), names = self.sources[source]
+        return _to_line({"read": source, "stamp": stamp, "digest": digest, "as": names})
 
-    def _remember(self, name: str, digest: str, synced: bool) -> None:
-        self.written[name] = (*self.written.get(name, ()), digest)
-        if not synced:
-            self.unsynced.add(name)
+    def _stream_line(self, stream_name: str) -> bytes:
+        return _to_line({"stream": stream_name, "next_frame": self.next_frames[stream_name]})
 
-    def _read_line(self, source: str) -> bytes:
-        stamp, digest, named = self.readings[source]
-        return _line({"read": source, "stamp": stamp, "digest": digest, "as": named})
-
-    def _wrote_line(self, name: str, digest: str) -> bytes:
-        return _line({"wrote": name, "digest": digest, "synced": name not in self.unsynced})
+    def _file_line(self, name: str, digest: str) -> bytes:
+        return _to_line({"wrote": name, "digest": digest, "synced": name not in self.unsynced})
 
     def _append(self, line: bytes) -> None:
-        assert self._log, "save comes first"
+        assert self._log, "the ledger must be saved before it can log"
         self._log.append(line)
 
 
-def _is_plain_file(path: Path | str) -> bool:
+def _is_regular_file(path: Path | str) -> bool:
     return os.path.isfile(path) and not os.path.islink(path)
 
 
-def _line(entry: dict[str, Any]) -> bytes:
-    return json.dumps(entry).encode() + b"\n"
+def _to_line(value: dict[str, Any]) -> bytes:
+    return json.dumps(value).encode() + b"\n"

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
-from npyolox.deploy.jobs.run_folder import Mode
 from npyolox.errors import InputError
+from npyolox.io.results.formats import ResultFormat
+
+# What a job does with an earlier run in its output folder. In the mode "new", it refuses the folder.
+Mode = Literal["new", "resume", "overwrite"]
 
 # If the name of the output folder has one of these suffixes, the user probably meant a file.
 _FILE_SUFFIXES = (
@@ -30,18 +34,20 @@ class OutputOptions:
         style: Keyword arguments for `draw_boxes`.
         annotations: A COCO annotations file that supplies the image and category ids for COCO
             results.
-        resume: Whether to finish the job whose partial results are in the folder.
+        resume: Whether to continue the job whose results are in the folder.
         overwrite: Whether to replace the results of an earlier job in the folder.
+        segment_seconds: How often a job on streams starts new result and video files, if at all.
     """
 
     folder: str | None
-    formats: Sequence[str]
+    formats: Sequence[ResultFormat]
     draw: bool
     crops: bool
     style: dict[str, Any]
     annotations: str | None
     resume: bool
     overwrite: bool
+    segment_seconds: float | None
 
     @property
     def mode(self) -> Mode:
@@ -51,16 +57,18 @@ class OutputOptions:
         return "overwrite" if self.overwrite else "new"
 
     @property
-    def formats_or_default(self) -> Sequence[str]:
-        return self.formats or ["jsonl"]
+    def font(self) -> str | None:
+        return self.style.get("font")
 
-    def check(self, has_several_images: bool) -> None:
+    def check(self, has_several_images: bool, reads_streams: bool) -> None:
         """Raise an error if the options contradict each other, or one would have no effect."""
         if self.resume and self.overwrite:
             raise InputError("--resume and --overwrite exclude each other; choose one")
         if not self.draw and any(name != "font" for name in self.style):
             raise InputError("the drawing options need --draw")
-        if self.annotations and "coco" not in self.formats:
+        if self.segment_seconds is not None:
+            self._check_segment_seconds(self.segment_seconds, reads_streams)
+        if self.annotations and not any(entry.uses_coco_ids for entry in self.formats):
             raise InputError("--annotations gives ids to COCO results; add --format coco")
         if not self.folder:
             self._check_results_can_be_printed(has_several_images)
@@ -70,12 +78,22 @@ class OutputOptions:
                 "mean a folder, or redirect standard output: --format jsonl > FILE"
             )
 
+    def _check_segment_seconds(self, seconds: float, reads_streams: bool) -> None:
+        # The name of a segment has the time in whole seconds.
+        if not (math.isfinite(seconds) and seconds >= 1):
+            raise InputError(f"--segment must be at least 1 second, got {seconds:g}")
+        if not reads_streams:
+            raise InputError("--segment applies only to cameras and other streams; leave it out")
+        if not self.folder:
+            raise InputError("--segment needs a folder to write to; add -o DIR")
+
     def _check_results_can_be_printed(self, has_several_images: bool) -> None:
         for name in ("draw", "crops", "resume", "overwrite"):
             if getattr(self, name):
                 raise InputError(f"--{name} needs a folder to write to; add -o DIR")
-        writes_data_set = any("dataset" in name for name in self.formats)
-        if writes_data_set or len(set(self.formats)) > 1:
+        writes_data_set = any(entry.is_dataset for entry in self.formats)
+        if writes_data_set or len(self.formats) > 1:
             raise InputError("a data set, or several formats, need a folder; add -o DIR")
-        if "yolo" in self.formats and has_several_images:
-            raise InputError("the yolo format has one file for each image; add -o DIR")
+        for entry in self.formats:
+            if entry.render_label and has_several_images:
+                raise InputError(f"the {entry.name} format has one file for each image; add -o DIR")

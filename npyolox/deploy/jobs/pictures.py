@@ -1,46 +1,84 @@
-"""The pictures that a job makes of a photo, on the worker that has its pixels."""
+"""Draw and crop an image on the worker that detected in it, while its pixels are still at hand."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from npyolox._base.arrays import Array
-from npyolox.deploy.jobs.plan import crop_suffix, picture_suffix
+from npyolox.deploy.jobs.fingerprints import Fingerprint
+from npyolox.deploy.jobs.plan import picture_suffix
 from npyolox.detections import Detections
 from npyolox.errors import ImageError
 from npyolox.photos.images import name_image_in_errors, to_pillow
 
 
 class Result(NamedTuple):
-    """A photo's detections and its encoded pictures, or the reason why there are none."""
+    """Everything that a job has made from one photo or frame.
 
-    found: Detections
-    picture: bytes | None = None
+    Attributes:
+        crops: The encoded picture of each detection.
+        drawn_photo: The encoded picture of a photo with its boxes.
+        drawn_frame: The uint8 RGB ``[H, W, 3]`` pixels of a stream's frame with its boxes.
+        frame_rate: The nominal frames per second of the stream that the frame came from.
+        picture_error: The reason why the pictures could not be made.
+        fingerprint: The state of the source file. Only the first result of a file has it.
+    """
+
+    detections: Detections
     crops: tuple[bytes, ...] = ()
-    error: ImageError | None = None
+    drawn_photo: bytes | None = None
+    drawn_frame: Array | None = None
+    frame_rate: Fraction | None = None
+    picture_error: ImageError | None = None
+    fingerprint: Fingerprint | None = None
 
 
 @dataclass(frozen=True)
-class Pictures:
-    """Makes a `Result` of pixels and detections. ``style`` holds options of `draw_boxes`."""
+class PictureMaker:
+    """The ``then`` callback of `Detector.stream` for a job that draws or crops.
 
-    draw: bool
-    crops: bool
+    Attributes:
+        draws_photos: Whether to draw the boxes on photos.
+        draws_frames: Whether to draw the boxes on frames. This is for streams only. A video file is
+            drawn at the end of the job, so that a resumed job can draw all of it.
+        saves_crops: Whether to cut out each detection.
+        style: Keyword arguments for `draw_boxes`.
+    """
+
+    draws_photos: bool
+    draws_frames: bool
+    saves_crops: bool
     style: dict[str, Any]
 
-    def __call__(self, pixels: Array, found: Detections) -> Result:
+    def __call__(self, pixels: Array, detections: Detections) -> Result:
+        try:
+            with name_image_in_errors(detections.source or ""):
+                return self._make_pictures(pixels, detections)
+        except ImageError as error:
+            # The traceback of the original error would keep the photo in memory.
+            return Result(detections, picture_error=ImageError(str(error)))
+
+    def _make_pictures(self, pixels: Array, detections: Detections) -> Result:
         from npyolox.render.boxes import draw_boxes
         from npyolox.render.encoding import encode_picture
 
-        source, picture = found.source or "", None
-        try:
-            with name_image_in_errors(source):
-                cut = map(to_pillow, found.crops(pixels)) if self.crops else ()
-                crops = tuple(encode_picture(own, "a crop" + crop_suffix(source)) for own in cut)
-                if self.draw and found.frame is None:  # a video is drawn at the end
-                    drawn = draw_boxes(pixels, found, **self.style)
-                    picture = encode_picture(drawn, "its picture" + picture_suffix(source))
-        except ImageError as error:
-            return Result(found, error=ImageError(str(error)))  # a traceback would hold the photo
-        return Result(found, picture, crops)
+        # `encode_picture` takes the format from the end of the text, and quotes the text in errors.
+        suffix = picture_suffix(detections.source or "")
+        crops = []
+        if self.saves_crops:
+            for crop in detections.crops(pixels):
+                crops.append(encode_picture(to_pillow(crop), f"a crop{suffix}"))
+        result = Result(detections, tuple(crops))
+
+        is_photo = detections.frame is None
+        if is_photo and self.draws_photos:
+            drawn = draw_boxes(pixels, detections, **self.style)
+            return result._replace(drawn_photo=encode_picture(drawn, f"its picture{suffix}"))
+        if not is_photo and self.draws_frames:
+            drawn = draw_boxes(pixels, detections, **self.style)
+            return result._replace(drawn_frame=np.asarray(drawn))
+        return result

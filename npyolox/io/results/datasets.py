@@ -1,8 +1,8 @@
 """Turn detection results into YOLO and COCO data sets that other tools can train on.
 
-`deploy.jobs` calls these functions for ``--format yolo-dataset`` and ``--format coco-dataset``, and
-writes the text that they return. A record is the dict that `Detections.to_dict` returns for one
-photo. This module also names the folder of each class for ``--crops``.
+The registry in `formats` renders ``--format yolo-dataset`` and ``--format coco-dataset`` with these
+functions. A record is the dict that `Detections.to_dict` returns for one photo. This module also
+names the folder of each class for ``--crops``.
 """
 
 from __future__ import annotations

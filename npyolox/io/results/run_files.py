@@ -8,41 +8,31 @@ has separate files. `deploy.jobs` writes three bookkeeping files, which this mod
   ``format`` setting, several result formats are joined by ``+``, as in ``csv+jsonl``.
 - The journal holds the results, with one line of JSON for each image or frame.
 - The ledger lists the files that the run read and wrote, with one line of JSON for each. A line
-  with ``"read"`` identifies a source, and a line with ``"wrote"`` identifies an output file. Each
-  line is appended before the results that it concerns are written. One more line, with ``"cwd"``,
-  gives the working directory of the source paths. Folders of format version 1 have no ledger.
+  with ``"wrote"`` identifies an output file. `deploy.jobs.ledger` describes the other lines.
+
+The functions here change nothing, and accept every format version. Version 1 has no ledger.
 """
 
 from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from npyolox._base.files import parse_json, read_text
 from npyolox.errors import InputError
+from npyolox.io.results.formats import ResultFormat, formats_from_text
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 # Matches the tag in the file names of a shard, such as "-0-of-4".
 SHARD_TAG = re.compile(r"-(?P<index>\d+)-of-(?P<count>\d+)")
 
 # The subfolders in which a run saves drawn pictures, crops, and the photos of a data set.
 PICTURE_FOLDERS = ("drawn", "crops", "images")
-
-# The file name of each format that is exported from the journal as a single file. A shard's tag
-# replaces the braces.
-EXPORT_FILE_NAMES = {
-    "csv": "detections{}.csv",
-    "coco": "detections{}.json",
-    "coco-dataset": "annotations{}.json",
-}
-
-# The manifest's file name if the folder holds the results of a live source, such as a camera.
-LIVE_MANIFEST = ".npyolox-live"
 
 _RUN_MANIFEST = ".npyolox-run"
 _SHARD_AT_END_OF_STEM = re.compile(rf"{SHARD_TAG.pattern}(\.\w+)?$")
@@ -82,35 +72,34 @@ class RunFiles:
 
     @property
     def journal(self) -> Path:
-        """The path of the journal while the run is in progress. See also `finished_journal`."""
+        """The journal's path while a run on files is in progress. See also `finished_journal`."""
         return self.folder / f"detections{self.tag}.partial.jsonl"
 
-    def finished_journal(self, joined_formats: str) -> Path:
-        """Return the path of the journal after the run has finished.
+    def finished_journal(self, formats: Iterable[ResultFormat]) -> Path:
+        """Return the path of the journal after a run with these result formats has finished.
 
-        The journal is always kept, so that the run can be resumed. It is a hidden file unless
-        ``joined_formats``, the manifest's ``format`` setting, includes JSONL.
+        The journal is always kept, so that the run can be resumed. It is a hidden file unless the
+        user asked for it as a result format. A run on streams uses this path from the start.
         """
-        if "jsonl" in joined_formats.split("+"):
-            return self.folder / f"detections{self.tag}.jsonl"
+        for result_format in formats:
+            if result_format.is_journal:
+                return self.folder / result_format.tables[0].file_name(self.tag)
         return self.folder / f".npyolox-journal{self.tag}"
 
     def most_detailed_results(self) -> Path:
-        """Return the file or folder from which to read the results of a finished run.
+        """Return the file or folder from which to read the results of a finished run."""
+        formats = self.read_formats()
+        best_format = formats[0]
+        if best_format.is_dataset:
+            return self.finished_journal(formats)
+        if best_format.tables:
+            return self.folder / best_format.tables[0].file_name(self.tag)
+        # Labels lack the sizes of the photos, so they are read only if the run wrote nothing else.
+        return self.folder / "labels" if len(formats) == 1 else self.finished_journal(formats)
 
-        JSONL holds the most information, followed by CSV and COCO. The ``labels/`` folder is used
-        if YOLO is the only format, and the journal is used in every other case.
-        """
-        joined_formats = self.read_manifest()["settings"]["format"]
-        formats = joined_formats.split("+")
-        if "jsonl" in formats:
-            return self.finished_journal(joined_formats)
-        for result_format in ("csv", "coco"):
-            if result_format in formats:
-                return self.folder / EXPORT_FILE_NAMES[result_format].format(self.tag)
-        if formats == ["yolo"]:
-            return self.folder / "labels"
-        return self.finished_journal(joined_formats)
+    def read_formats(self) -> tuple[ResultFormat, ...]:
+        """Return the result formats of the run, starting with the most detailed one."""
+        return formats_from_text(self.read_manifest()["settings"]["format"])
 
     def read_manifest(self) -> dict[str, Any]:
         """Return the manifest, which has at least a ``version`` and a dict of ``settings``."""
@@ -119,6 +108,7 @@ class RunFiles:
             not isinstance(manifest, dict)
             or manifest.get("version") not in range(1, FORMAT_VERSION + 1)
             or not isinstance(manifest.get("settings"), dict)
+            or not formats_from_text(str(manifest["settings"].get("format")))
         ):
             raise InputError(
                 f"{self.manifest} is from a newer npyolox, or damaged; choose another folder"
@@ -138,7 +128,7 @@ class RunFiles:
         return name
 
 
-def complete_json_lines(path: Path) -> Iterator[tuple[bytes, Any]]:
+def complete_json_lines(path: Path) -> Generator[tuple[bytes, Any], None, None]:
     """Yield the bytes and the parsed object of each line of a journal or ledger.
 
     A crash can leave a truncated or garbled line, so reading stops at the first line that is not a

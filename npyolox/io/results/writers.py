@@ -1,8 +1,8 @@
 """Turn detection results into the text of the JSONL, CSV, COCO and YOLO formats.
 
 Every format is made from records. A record is the dict that `Detections.to_dict` returns for one
-image or video frame. The functions here only produce text, which the callers in `deploy.jobs` and
-`cli` write to a file or to standard output. docs/formats.md describes the formats.
+image or video frame. The functions here only produce text. The registry in `formats` says which
+function renders which file, and docs/formats.md describes the formats.
 """
 
 from __future__ import annotations
@@ -12,10 +12,12 @@ import io
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from npyolox.io.results.coco import CocoIds
 from npyolox.io.results.rows import ROW_COLUMN_NAMES
+
+if TYPE_CHECKING:
+    from npyolox.io.results.coco import CocoIds
 
 Record = dict[str, Any]
 

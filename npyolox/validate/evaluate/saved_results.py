@@ -295,7 +295,7 @@ def _list_processed_photos(runs: list[RunFiles]) -> list[str]:
     """Return every photo that the runs processed, including those in which nothing was found."""
     photos = []
     for run in runs:
-        journal = run.finished_journal(run.read_manifest()["settings"]["format"])
+        journal = run.finished_journal(run.read_formats())
         photos += [record["source"] for _, record in complete_json_lines(journal)]
     return photos
 

@@ -1,0 +1,118 @@
+"""Write the videos of ``--draw``, which show each frame with its boxes."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from npyolox._base.arrays import Array
+from npyolox._base.extras import import_optional
+from npyolox._base.outputs import find_unused_path
+from npyolox.deploy.jobs.fingerprints import digest_of
+from npyolox.deploy.jobs.ledger import Ledger
+from npyolox.deploy.jobs.plan import DRAWN_FOLDER
+from npyolox.detections import Detections
+from npyolox.errors import ImageError
+from npyolox.io.results.writers import Record
+from npyolox.io.video_encoder import H264Encoder, open_mp4_for_writing
+
+if TYPE_CHECKING:
+    from npyolox.io.video import Frame
+
+# After a longer gap between two frames, a stream continues in a new video. MP4 cannot store a frame
+# that lasts for several hours. The limit was chosen, not measured.
+_MAX_GAP_SECONDS = 3600
+
+
+def draw_video_file(
+    source: str, records: Iterator[Record], vid_stride: int, style: dict[str, Any], path: Path
+) -> None:
+    """Read a video file again, and write it to ``path`` with the boxes of its records.
+
+    Args:
+        records: The results of every ``vid_stride``-th frame. The frames in between show the boxes
+            of the last result.
+        style: Keyword arguments for `draw_boxes`.
+    """
+    from npyolox.io.video import read_frames, write_video
+    from npyolox.render.boxes import draw_boxes
+
+    def drawn_frames() -> Iterator[tuple[Frame, Array]]:
+        with contextlib.suppress(ImageError):  # Any damage was reported during detection.
+            for frame in read_frames(source):
+                if frame.number % vid_stride == 0:
+                    detections = Detections.from_dict(next(records, {"detections": []}))
+                yield frame, np.asarray(draw_boxes(frame.pixels(), detections, **style))
+
+    write_video(path, drawn_frames())
+
+
+@dataclass
+class _OpenVideo:
+    """A video that is being recorded. The times are those of the stream, in seconds."""
+
+    name: str
+    container: Any
+    encoder: H264Encoder
+    first_time: float
+    last_time: float
+
+
+class StreamVideos:
+    """Records one video for each stream, frame by frame. A video stays playable after a kill.
+
+    Args:
+        takes_digests: Whether a finished video is hashed, so that ``--overwrite`` may delete it.
+    """
+
+    def __init__(self, ledger: Ledger, takes_digests: bool) -> None:
+        self._ledger = ledger
+        self._takes_digests = takes_digests
+        self._videos_by_stem: dict[str, _OpenVideo] = {}
+
+    def add_frame(self, stem: str, pixels: Array, time: float, frame_rate: Fraction) -> None:
+        """Add uint8 RGB ``[H, W, 3]`` pixels to ``drawn/STEM.mp4``. ``time`` is in seconds."""
+        video = self._videos_by_stem.get(stem)
+        if video and time - video.last_time > _MAX_GAP_SECONDS:
+            self._close_video(stem)
+        if stem not in self._videos_by_stem:
+            self._videos_by_stem[stem] = self._open_video(stem, pixels, time, frame_rate)
+        video = self._videos_by_stem[stem]
+        video.encoder.write_frame(pixels, Fraction(time - video.first_time), 1 / frame_rate)
+        video.last_time = time
+
+    def close(self) -> None:
+        """Finish all videos. Any further frame starts a new video."""
+        with contextlib.ExitStack() as cleanup:  # An error in one video does not affect the others.
+            for stem in self._videos_by_stem:
+                cleanup.callback(self._close_video, stem)
+
+    def _open_video(self, stem: str, pixels: Array, time: float, rate: Fraction) -> _OpenVideo:
+        av = import_optional("av", "video")
+        path = find_unused_path(self._ledger.run.folder / DRAWN_FOLDER / f"{stem}.mp4")
+        name = f"{DRAWN_FOLDER}/{path.name}"
+        self._ledger.forget(name)  # The user may have moved an earlier video with this name.
+        self._ledger.log_file(name, digest="")
+        path.parent.mkdir(exist_ok=True)
+        # PyAV creates the file only when it first writes. No other stream may take the name before.
+        path.touch()
+        container = open_mp4_for_writing(av, path, live=True)
+        height, width = pixels.shape[:2]
+        encoder = H264Encoder(av, container, (height, width), rate, live=True)
+        return _OpenVideo(name, container, encoder, first_time=time, last_time=time)
+
+    def _close_video(self, stem: str) -> None:
+        video = self._videos_by_stem.pop(stem)
+        with video.container:
+            video.encoder.flush()
+        path = self._ledger.run.folder / video.name
+        if self._takes_digests and path.is_file():
+            digest = digest_of(path)
+            self._ledger.log_file(video.name, digest)
+            self._ledger.confirm_file(video.name, digest)
