@@ -6,11 +6,13 @@ from npyolox.conventions.recipes import RECIPES as RECIPES
 from npyolox.conventions.recipes import Recipe as Recipe
 from npyolox.deploy.detector import Detector as Detector
 from npyolox.deploy.prepare.steps import prepare as prepare
+from npyolox.deploy.result_stream import Stream as Stream
 from npyolox.detections import Detection as Detection
 from npyolox.detections import Detections as Detections
 from npyolox.errors import ImageError as ImageError
 from npyolox.errors import InputError as InputError
 from npyolox.errors import ModelError as ModelError
+from npyolox.io.streams.status import SourceStatus as SourceStatus
 from npyolox.model.info import ModelInfo as ModelInfo
 from npyolox.ops.activation import sigmoid as sigmoid
 from npyolox.ops.boxes import box_iou as box_iou

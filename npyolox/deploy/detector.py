@@ -10,13 +10,11 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import itertools
 import os
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar, overload
-
-import numpy as np
-from PIL import Image
 
 from npyolox._base.arrays import Array, ShapeLike, as_choice, as_count, as_flag, as_shape
 from npyolox._base.cpus import usable_cpus
@@ -26,13 +24,21 @@ from npyolox.conventions.layouts import LAYOUTS, Layout
 from npyolox.conventions.presets import Preset, get_preset
 from npyolox.conventions.recipes import RECIPES, Recipe
 from npyolox.deploy import streaming
-from npyolox.deploy.live import watch
+from npyolox.deploy.result_stream import StatusCallback, StatusLog, Stream
+from npyolox.deploy.stream_inputs import Sources, StreamInputs, sort_inputs
 from npyolox.detections import Detections
 from npyolox.errors import ImageError, InputError
-from npyolox.io.live import LiveReader
-from npyolox.io.live_sources import LiveSource
 from npyolox.io.names import Names, names_file, read_name_lists
 from npyolox.io.sampling import expand_sources
+from npyolox.io.sources import refuse_url
+from npyolox.io.stream_item import StreamItem
+from npyolox.io.streams.options import (
+    DEFAULT_CONNECT_TIMEOUT,
+    ReadOptions,
+    StopFlag,
+    as_frame_rate,
+    as_time_limit,
+)
 from npyolox.model.file import name_model_in_errors
 from npyolox.model.info import ModelInfo
 from npyolox.model.official import DEFAULT_MODEL, find_model
@@ -47,7 +53,6 @@ from npyolox.photos.images import ImageLike
 from npyolox.stages.taps import Tap, identity_tap
 
 T = TypeVar("T")
-Sources = Iterable[ImageLike | streaming.StreamItem] | ImageLike
 # The package's own commands pass a `RecipeSample`, to control how recipes are compared.
 Photos = Iterable[ImageLike] | PathLike | RecipeSample
 
@@ -248,9 +253,15 @@ class Detector:
         skip: streaming.SkipPredicate | None = ...,
         pixels: bool = ...,
         duration: float | None = ...,
+        live: bool = ...,
         drop: bool | None = ...,
+        connect_timeout: float | None = ...,
+        insecure: bool = ...,
+        camera_size: ShapeLike | None = ...,
+        camera_rate: float | None = ...,
+        on_status: StatusCallback | None = ...,
         then: None = ...,
-    ) -> Generator[Detections, None, None]: ...
+    ) -> Stream[Detections]: ...
 
     @overload
     def stream(
@@ -265,9 +276,15 @@ class Detector:
         skip: streaming.SkipPredicate | None = ...,
         pixels: bool = ...,
         duration: float | None = ...,
+        live: bool = ...,
         drop: bool | None = ...,
+        connect_timeout: float | None = ...,
+        insecure: bool = ...,
+        camera_size: ShapeLike | None = ...,
+        camera_rate: float | None = ...,
+        on_status: StatusCallback | None = ...,
         then: Callable[[Array, Detections], T],
-    ) -> Generator[T, None, None]: ...
+    ) -> Stream[T]: ...
 
     def stream(
         self,
@@ -281,61 +298,97 @@ class Detector:
         skip: streaming.SkipPredicate | None = None,
         pixels: bool = False,
         duration: float | None = None,
+        live: bool = False,
         drop: bool | None = None,
+        connect_timeout: float | None = DEFAULT_CONNECT_TIMEOUT,
+        insecure: bool = False,
+        camera_size: ShapeLike | None = None,
+        camera_rate: float | None = None,
+        on_status: StatusCallback | None = None,
         then: streaming.ResultCallback | None = None,
-    ) -> Generator[Any, None, None]:
-        """Detect in many images in parallel, and yield the results in order.
+    ) -> Stream[Any]:
+        """Detect in photos, videos and cameras, and yield each source's results in order.
 
-        Only a few images are in memory at a time, however many there are.
+        Only a few images are in memory at a time, however many there are. Files are read one after
+        the other, and their images are worked on in parallel. Addresses, cameras and pipes are all
+        read at once, and take turns: one frame at a time is worked on, with all CPUs.
 
         Args:
-            sources: A finite or endless iterable of images, folders and video files; or one such
-                path; or one live source, which is an address, a camera, a FIFO or ``"-"``.
+            sources: An image, a folder, a video file, a URL, ``"camera:0"``, a FIFO, or ``"-"`` for
+                standard input; a list of those; a dict that gives them names; or any finite or
+                endless iterable of images, folders and video files.
             channels: The channel order of arrays. Pass ``bgr`` for arrays from OpenCV.
             vid_stride: Take every n-th frame of a video.
             workers: How many images to work on at once. The default is ``threads``.
             scheduler: The address of a Dask scheduler, to run on its cluster instead.
-            on_error: If an image cannot be read, this function is called with the error, and the
-                image is skipped. Without ``on_error``, the error is raised in place of that image's
-                result.
-            skip: Called as ``skip(path, frame)``, where ``frame`` is ``None`` for a photo. If it
-                returns true, that photo or frame is left out.
+            on_error: If an image or a source cannot be read, this function is called with the
+                error, and the stream goes on. Without ``on_error``, the error is raised in place of
+                that result.
+            skip: Called as ``skip(source, frame)``, where ``frame`` is ``None`` for a photo. If it
+                returns true, that photo or frame is left out. Live frames are not offered to it.
             pixels: Keep each image in its result, as ``Detections.pixels``.
-            duration: End a live source after this many seconds.
-            drop: Whether to drop the frames of a live source while the detector is busy. By
-                default they are dropped, unless the source turns out to be a file.
+            duration: End the live sources this many seconds after their first frame, and read only
+                this many seconds of any other video.
+            live: Treat every source as live: reconnect when it ends, and drop frames while the
+                detector is busy. A photo's address is fetched again and again. RTSP, RTMP, SRT,
+                UDP, TCP, cameras and multipart MJPEG are always live.
+            drop: Pass ``False`` to keep every frame of a live source. ``True`` implies ``live``.
+            connect_timeout: The seconds to wait for an address or a camera at the start, or
+                ``None`` to wait for ever. A live source that is lost later is never given up.
+            insecure: Accept any TLS certificate, such as a camera's self-signed one.
+            camera_size: The (height, width) to ask of a camera device.
+            camera_rate: The frames per second to ask of a camera device, or the snapshots to fetch
+                per second.
+            on_status: Called with a `SourceStatus`, on the thread that iterates, when a source is
+                connected, lost or recovered. Without it, a loss is a warning.
             then: Called as ``then(pixels, detections)`` on the worker, to draw or crop in
                 parallel. The stream then yields this function's results instead of the detections.
         """
         as_choice("channels", channels, ("rgb", "bgr"))
-        vid_stride = as_count("vid_stride", vid_stride)
+        if drop is not None:
+            drop = as_flag("drop", drop)
+        inputs = sort_inputs(sources, live=as_flag("live", live) or drop is True)
+        if scheduler and inputs.connections:
+            raise InputError(
+                "an address, a camera or a pipe cannot be read on a cluster; give no scheduler"
+            )
+        options = ReadOptions(
+            vid_stride=as_count("vid_stride", vid_stride),
+            duration=as_time_limit("duration", duration),
+            drop=drop is not False,
+            connect_timeout=as_time_limit("connect_timeout", connect_timeout),
+            insecure=as_flag("insecure", insecure),
+            camera_size=None if camera_size is None else as_shape("camera_size", camera_size),
+            camera_rate=None if camera_rate is None else as_frame_rate("camera_rate", camera_rate),
+        )
         if pixels:
             then = functools.partial(streaming.attach_pixels, then)
         pipeline = detection_pipeline(self)
+        stop_flag = StopFlag()
+        status_log = StatusLog(on_status)
 
-        if live_source := LiveSource.of(sources):
-            if scheduler:
-                raise InputError("a live source cannot be read on a cluster; give no scheduler")
-            reader = LiveReader(live_source, duration, drop, vid_stride)
-            yield from _stream_live(pipeline, reader, then)
-            return
-        if duration is not None or drop is not None:
-            raise InputError("duration and drop apply only to a live source; leave them out")
+        def generate_results() -> Generator[Any, None, None]:
+            items = _read_items(inputs, channels, skip, options, stop_flag, status_log)
+            # A frame from a connection is worked on at once and alone, for the least delay.
+            read_ahead = not inputs.connections
+            batch_size = (self.model.input.batch_size or 1) if read_ahead else 1
+            num_workers = workers if read_ahead else 1
+            with (
+                _start_workers(pipeline, inputs.files, num_workers, scheduler) as pool,
+                contextlib.closing(items),
+                contextlib.closing(
+                    streaming.detect_in_order(pool, items, batch_size, then, read_ahead)
+                ) as results,
+            ):
+                for result in results:
+                    if not isinstance(result, ImageError):
+                        yield result
+                    elif on_error:
+                        on_error(result)
+                    else:
+                        raise result
 
-        source_list: Any = [sources] if _is_single_source(sources) else sources
-        items = streaming.expand_to_items(source_list, channels, vid_stride, skip)
-        batch_size = self.model.input.batch_size or 1
-        with (
-            _start_workers(pipeline, source_list, workers, scheduler) as pool,
-            contextlib.closing(streaming.detect_in_order(pool, items, batch_size, then)) as results,
-        ):
-            for result in results:
-                if not isinstance(result, ImageError):
-                    yield result
-                elif on_error:
-                    on_error(result)
-                else:
-                    raise result
+        return Stream(generate_results(), stop_flag, status_log)
 
     def __repr__(self) -> str:
         return f"Detector({self.model.file.name!r})"
@@ -390,6 +443,8 @@ def _as_recipe_sample(photos: Photos) -> RecipeSample:
 def _detect_batch(
     pipeline: AnyPipeline, images: Sequence[ImageLike], channels: str, tap: Tap
 ) -> list[Detections]:
+    for image in images:
+        refuse_url(image)
     photos = [pipeline.read(image, channels) for image in images]
     results = pipeline.detect([tap("image", photo.pixels) for photo in photos], tap=tap)
     for image, photo, detections in zip(images, photos, results, strict=True):
@@ -398,12 +453,28 @@ def _detect_batch(
     return results
 
 
-def _stream_live(
-    pipeline: AnyPipeline, reader: LiveReader, then: streaming.ResultCallback | None
-) -> Generator[Any, None, None]:
-    with contextlib.closing(watch(pipeline, reader)) as results:
-        for _, pixels, detections in results:
-            yield then(pixels, detections) if then else detections
+def _read_items(
+    inputs: StreamInputs,
+    channels: str,
+    skip: streaming.SkipPredicate | None,
+    options: ReadOptions,
+    stop_flag: StopFlag,
+    status_log: StatusLog,
+) -> Generator[StreamItem, None, None]:
+    """Yield an item for each photo and frame of a stream, until the stream is stopped."""
+    file_items = streaming.expand_to_items(
+        inputs.files, channels, options.vid_stride, skip, options.duration
+    )
+    if not inputs.connections:
+        yield from itertools.takewhile(lambda _: not stop_flag.is_set(), file_items)
+        return
+
+    # This import loads Python's HTTP and TLS modules, which a stream of files does not need.
+    from npyolox.io.streams.receiver import receive_items
+
+    yield from receive_items(
+        inputs.connections, file_items, options, stop_flag, status_log.record, skip
+    )
 
 
 def _start_workers(
@@ -417,13 +488,3 @@ def _start_workers(
     if num_workers is None:
         num_workers = streaming.choose_worker_count(pipeline.model.threads, sources)
     return streaming.local_workers(pipeline, as_count("workers", num_workers))
-
-
-def _is_single_source(sources: Sources) -> bool:
-    """Return whether this is one image or path, and not an iterable of them."""
-    if isinstance(sources, np.ndarray):
-        return sources.dtype == np.uint8 and sources.ndim < 4
-    is_open_file = hasattr(sources, "read")
-    return is_open_file or isinstance(
-        sources, str | os.PathLike | bytes | bytearray | memoryview | Image.Image
-    )

@@ -3,7 +3,7 @@
 `Detector.stream` uses this module in three steps:
 
 1. `expand_to_items` turns the user's sources (images, folders and videos) into one `StreamItem` per
-   image.
+   image. `npyolox.io.streams.receiver` adds the frames of addresses, cameras and pipes.
 2. `local_workers` starts a pool of threads, or `cluster.cluster_workers` provides Dask workers.
 3. `detect_in_order` sends batches of items to those workers, and yields the results.
 
@@ -16,6 +16,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import math
 import os
 import warnings
 from collections import Counter, deque
@@ -29,13 +30,9 @@ from PIL import Image
 from npyolox._base.arrays import Array
 from npyolox.detections import Detections
 from npyolox.errors import ImageError, InputError
-from npyolox.io.sources import (
-    SKIPPED_VIDEOS,
-    expand_source,
-    is_url,
-    is_video,
-    url_not_allowed_error,
-)
+from npyolox.io.sources import SKIPPED_VIDEOS, expand_source, is_video, refuse_url
+from npyolox.io.stream_item import StreamItem as StreamItem
+from npyolox.io.streams.source import Source
 from npyolox.model.pipeline import apply_photo_metadata
 from npyolox.model.tiled_pipeline import AnyPipeline
 from npyolox.photos.images import (
@@ -50,31 +47,13 @@ from npyolox.photos.images import (
 # This callback runs on a worker, and receives an image's [H, W, 3] pixels and its detections. The
 # stream yields the callback's return value in place of the detections.
 ResultCallback = Callable[[Array, Detections], Any]
-# This callback receives a path and a frame number, which is None for a photo. It returns whether
-# that photo or frame is to be left out.
+# This callback receives a source's name or path, and a frame number, which is None for a photo. It
+# returns whether that photo or frame is to be left out.
 SkipPredicate = Callable[[str, int | None], bool]
 
 # Results are yielded in order, so a worker may finish while the stream still waits for an older
 # batch. A second batch per worker keeps that worker busy. The value is chosen, not measured.
 _PENDING_BATCHES_PER_WORKER = 2
-
-
-class StreamItem(NamedTuple):
-    """One photo or video frame of a stream.
-
-    Attributes:
-        image: Usually the image or its path. A function that returns an image or a path is also
-            allowed, so that a worker can do the reading. If a source could not be read, this field
-            holds the error, which reaches the caller at that source's position in the stream.
-        source: The path of the photo or video, or ``None`` for an image that was given in memory.
-        frame: The number of a video frame.
-        timestamp: The time of a video frame, in seconds.
-    """
-
-    image: ImageLike | Callable[[], ImageLike] | ImageError
-    source: str | None = None
-    frame: int | None = None
-    timestamp: float | None = None
 
 
 class WorkerPool(NamedTuple):
@@ -106,6 +85,7 @@ def choose_worker_count(num_cpus: int, sources: Iterable[object]) -> int:
     if not isinstance(sources, Collection) or len(sources) >= num_cpus:
         return num_cpus
     paths = [os.fspath(source) for source in sources if isinstance(source, str | os.PathLike)]
+    paths += [source.address for source in sources if isinstance(source, Source)]
     may_hold_many_images = any(is_video(path) or os.path.isdir(path) for path in paths)
     if may_hold_many_images:
         return num_cpus
@@ -129,10 +109,11 @@ def local_workers(pipeline: AnyPipeline, num_workers: int) -> Iterator[WorkerPoo
 
 
 def expand_to_items(
-    sources: Iterable[ImageLike | StreamItem],
+    sources: Iterable[ImageLike | StreamItem | Source],
     channels: str = "rgb",
     vid_stride: int = 1,
     skip: SkipPredicate | None = None,
+    duration: float = math.inf,
 ) -> Iterator[StreamItem]:
     """Yield an item for each image, each photo in a folder, and each frame of a video.
 
@@ -143,8 +124,11 @@ def expand_to_items(
         try:
             if isinstance(source, StreamItem):
                 yield source
+            elif isinstance(source, Source):
+                yield from _items_from_path(source.address, source.name, vid_stride, skip, duration)
             elif isinstance(source, str | os.PathLike):
-                yield from _items_from_path(os.fspath(source), vid_stride, skip)
+                path = os.fspath(source)
+                yield from _items_from_path(path, path, vid_stride, skip, duration)
             else:
                 yield StreamItem(_copy_if_mutable(source, channels))
         except ImageError as error:
@@ -152,17 +136,18 @@ def expand_to_items(
 
 
 def _items_from_path(
-    path: str, vid_stride: int, skip: SkipPredicate | None
+    path: str, name: str, vid_stride: int, skip: SkipPredicate | None, duration: float
 ) -> Iterator[StreamItem]:
-    """Yield the items of a photo, a video or a folder."""
-    if is_url(path):
-        raise url_not_allowed_error(path)
-    file_paths = _list_photos(path) if os.path.isdir(path) else [path]
-    for file_path in file_paths:
-        if is_video(file_path):
-            yield from _items_from_video(file_path, vid_stride, skip)
-        elif skip is None or not skip(file_path, None):
-            yield StreamItem(image=file_path, source=file_path)
+    """Yield the items of a photo, a video or a folder. A file's results are called ``name``."""
+    refuse_url(path)
+    if os.path.isdir(path):
+        for photo_path in _list_photos(path):
+            if skip is None or not skip(photo_path, None):
+                yield StreamItem(image=photo_path, source=photo_path)
+    elif is_video(path):
+        yield from _items_from_video(path, name, vid_stride, skip, duration)
+    elif skip is None or not skip(name, None):
+        yield StreamItem(image=path, source=name)
 
 
 def _list_photos(folder: str) -> list[str]:
@@ -181,15 +166,18 @@ def _list_photos(folder: str) -> list[str]:
 
 
 def _items_from_video(
-    path: str, vid_stride: int, skip: SkipPredicate | None
+    path: str, name: str, vid_stride: int, skip: SkipPredicate | None, duration: float
 ) -> Iterator[StreamItem]:
     from npyolox.io.video import read_frames
 
     for frame in read_frames(path):
+        timestamp = float(frame.time)
+        if timestamp >= duration:
+            return
         if frame.number % vid_stride != 0:
             continue
-        if skip is None or not skip(path, frame.number):
-            yield StreamItem(frame.pixels(), path, frame.number, float(frame.time))
+        if skip is None or not skip(name, frame.number):
+            yield StreamItem(frame.pixels(), name, frame.number, timestamp)
 
 
 def _copy_if_mutable(image: ImageLike, channels: str) -> ImageLike:
@@ -211,11 +199,16 @@ def detect_in_order(
     items: Iterable[StreamItem],
     batch_size: int = 1,
     callback: ResultCallback | None = None,
+    read_ahead: bool = True,
 ) -> Generator[Any, None, None]:
     """Detect in the items on the workers, and yield one result per item, in order.
 
     A result is a `Detections`, the return value of ``callback``, or the `ImageError` of an image
     that could not be read. Only a few batches are read ahead, so ``items`` may be endless.
+
+    Args:
+        read_ahead: If false, the next batch is requested only after the previous one has been
+            yielded. A live frame then never waits in a queue, and a result never waits for a frame.
     """
     remaining_items = iter(items)
     if not workers.can_read_local_files:
@@ -243,7 +236,7 @@ def detect_in_order(
             pending.append(workers.executor.submit(task, batch))
 
             # Yield the results that are ready, and wait for more if too many batches are pending.
-            max_pending = _PENDING_BATCHES_PER_WORKER * workers.get_capacity()
+            max_pending = _PENDING_BATCHES_PER_WORKER * workers.get_capacity() if read_ahead else 0
             while pending and (len(pending) > max_pending or pending[0].done()):
                 yield from workers.wait_for_results(pending.popleft())
         yield from _yield_all_pending(workers, pending)
@@ -271,9 +264,12 @@ def _replace_path_with_bytes(item: StreamItem) -> StreamItem:
 
 def _call_image_function(item: StreamItem) -> StreamItem:
     """If the item holds a function, return an item that holds the function's image instead."""
-    if callable(item.image):
+    if not callable(item.image):
+        return item
+    try:
         return item._replace(image=item.image())
-    return item
+    except ImageError as error:
+        return item._replace(image=ImageError(str(error)))
 
 
 def _process_batch(
@@ -324,6 +320,8 @@ def _make_result(
     detections.source = item.source
     detections.frame = item.frame
     detections.timestamp = item.timestamp
+    detections.time = item.time
+    detections.dropped = item.dropped
     apply_photo_metadata(detections, photo)
     if callback is None:
         return detections

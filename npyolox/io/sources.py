@@ -15,7 +15,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import IO
 
-from npyolox.errors import ImageError, InputError, hide_credentials
+from npyolox.errors import ImageError, InputError
 from npyolox.io.file_search import CandidateFile, FileSearch, has_wildcard, split_glob
 from npyolox.io.results.run_pictures import RunPictureFilter
 
@@ -40,6 +40,14 @@ _INTERNAL_FILE_PREFIX = ".npyolox-"
 
 # The scheme needs at least two characters, so that a Windows drive such as C:// is not a URL.
 _URL_START = re.compile(r"[A-Za-z][\w+]+://")
+# This pattern finds an address that has a typing mistake, and that may still contain a secret.
+_MISTYPED_URL = re.compile(
+    r"""
+    \w\w:// | \b(?:rtsps?|rtmps?|https?|srt)(?::[/\\]|//)  # text before it, or a missing character
+    | ^\w\w+:[^\s/\\]+@                                    # no scheme: user:password@camera
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
 
 # This many bytes of standard input are inspected to decide whether it is a list of paths. The
 # value is chosen, not measured.
@@ -56,12 +64,31 @@ def is_url(source: str) -> bool:
     return _URL_START.match(source) is not None
 
 
-def url_not_allowed_error(source: str) -> ImageError:
-    """Return the error for a URL that appears where only files are accepted."""
+def is_mistyped_url(source: str) -> bool:
+    """Return whether a source is neither a URL nor an existing path, but resembles a URL."""
+    return bool(_MISTYPED_URL.search(source)) and not is_url(source) and not os.path.lexists(source)
+
+
+def mistyped_url_error(name: str | None = None) -> ImageError:
+    """Return the error for a mistyped URL. It does not quote the URL, which may hold secrets."""
     return ImageError(
-        f"{hide_credentials(source)}: a URL is opened only as the one source of a detection; "
-        "give the URL alone, without other sources"
+        f"{name or 'a source'} is neither a file nor a valid address; write an address as "
+        "rtsp://HOST/PATH, and pass it as a string"
     )
+
+
+def refuse_url(source: object) -> None:
+    """Raise `ImageError` if a URL appears where only files are accepted, without quoting it."""
+    if not isinstance(source, str | os.PathLike):
+        return
+    path = os.fspath(source)
+    if is_url(path):
+        raise ImageError(
+            "a URL is not opened here, only files are; give the URL itself to `npyolox detect`, or "
+            "to Detector.stream alone, in a list or in a dict"
+        )
+    if is_mistyped_url(path):
+        raise mistyped_url_error()
 
 
 def expand_source(source: str, skipped_counts: Counter[str] | None = None) -> list[str]:
@@ -80,8 +107,7 @@ def expand_source(source: str, skipped_counts: Counter[str] | None = None) -> li
     """
     if skipped_counts is None:
         skipped_counts = Counter()
-    if is_url(source):
-        raise url_not_allowed_error(source)
+    refuse_url(source)
     if os.path.isdir(source):
         return _expand_folder(source, skipped_counts)
     if os.path.lexists(source):
@@ -151,8 +177,7 @@ def read_path_list(stream: IO[bytes], skipped_counts: Counter[str]) -> list[str]
     _check_is_path_list(_split_path_list(preview))
     paths = []
     for entry in _split_path_list(preview + stream.read()):
-        if is_url(entry):
-            raise url_not_allowed_error(entry)
+        refuse_url(entry)
         if os.path.isdir(entry):
             paths += expand_source(entry, skipped_counts)
         else:

@@ -1,7 +1,7 @@
 """This module reads and writes video through PyAV, the Python binding of FFmpeg.
 
-`read_frames` and `write_video` work on files. The readers of live streams share `open_input` and
-`decode_packets`. Three neighbouring modules do the detailed work: `frame_pixels` converts frames
+`read_frames` and `write_video` work on files. `npyolox.io.streams` shares `open_input` and
+`decode_frames`. Three neighbouring modules do the detailed work: `frame_pixels` converts frames
 to RGB, `video_damage` detects missing data, and `video_encoder` encodes H.264.
 
 PyAV is an optional dependency that is imported on first use, so several functions receive the
@@ -101,15 +101,9 @@ def read_frames(path: str) -> Iterator[Frame]:
     av = import_optional("av", "video")
     damage_reports: list[str] = []
     frame_count = 0
-    with _open_video_file(av, path) as (container, stream):
-        clock = _FrameClock(container, stream)
-        converter = FrameConverter(av, path, stream.sample_aspect_ratio)
-        av_frames = decode_packets(av, container, stream, container.demux(), damage_reports)
-        for number, av_frame in enumerate(av_frames):
-            time, duration = clock.advance(av_frame)
-            if av_frame.is_corrupt:
-                damage_reports.append(f"frame {number} has errors")
-            yield Frame(number, time, duration, converter.defer_conversion(av_frame))
+    with _open_video_file(av, path) as (container, _):
+        for frame in decode_frames(av, container, container.demux(), path, damage_reports):
+            yield frame
             frame_count += 1
 
     if damage_reports or frame_count == 0:
@@ -153,12 +147,17 @@ def _open_video_file(av: Any, path: str) -> Iterator[tuple[Any, Any]]:
         yield container, container.streams.best("video")
 
 
+def nominal_frame_rate(stream: Any) -> Fraction:
+    """Return the frames per second that a PyAV video stream states, or else FFmpeg's default."""
+    return Fraction(stream.guessed_rate or _DEFAULT_FRAME_RATE)
+
+
 class _FrameClock:
     """Gives the frames of one video increasing times, even if their timestamps are unusable."""
 
     def __init__(self, container: Any, stream: Any) -> None:
         self._stream = stream
-        self._default_duration = 1 / Fraction(stream.guessed_rate or _DEFAULT_FRAME_RATE)
+        self._default_duration = 1 / nominal_frame_rate(stream)
         # AVI stores no presentation timestamps (pts), and FFmpeg's estimates of them can be out of
         # order. The decoding timestamps (dts) are in order, so they are used instead.
         self._uses_decoding_timestamps = container.format.name == "avi"
@@ -190,16 +189,32 @@ class _FrameClock:
         return time, duration
 
 
-def decode_packets(
-    av: Any, container: Any, stream: Any, packets: Iterable[Any], damage_reports: list[str]
-) -> Iterator[Any]:
-    """Yield the PyAV frames of a video stream, and skip the packets that cannot be decoded.
+def decode_frames(
+    av: Any, container: Any, packets: Iterable[Any], name: str, damage_reports: list[str]
+) -> Iterator[Frame]:
+    """Yield the frames of a container's main video stream, numbered and timed from the first.
 
     Args:
         packets: The packets of all the container's streams, as ``container.demux()`` yields them.
+        name: The name of the video in error messages.
         damage_reports: A short description of each problem is appended to this list. FFmpeg's
             errors are never raised.
     """
+    stream = container.streams.best("video")
+    clock = _FrameClock(container, stream)
+    converter = FrameConverter(av, name, stream.sample_aspect_ratio)
+    av_frames = _decode_packets(av, container, stream, packets, damage_reports)
+    for number, av_frame in enumerate(av_frames):
+        time, duration = clock.advance(av_frame)
+        if av_frame.is_corrupt:
+            damage_reports.append(f"frame {number} has errors")
+        yield Frame(number, time, duration, converter.defer_conversion(av_frame))
+
+
+def _decode_packets(
+    av: Any, container: Any, stream: Any, packets: Iterable[Any], damage_reports: list[str]
+) -> Iterator[Any]:
+    """Yield the PyAV frames of a video stream, and skip the packets that cannot be decoded."""
     missing_data_detector = MissingDataDetector(av, container, stream)
     # An error in reading ends the loop, whereas an error in decoding loses only one packet.
     with _record_ffmpeg_error(av, damage_reports):

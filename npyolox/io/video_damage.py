@@ -1,7 +1,7 @@
 """This module detects data that is missing from a video although FFmpeg raises no error.
 
 FFmpeg reads a file that was cut off between two packets as if it were complete, and it silently
-skips gaps in an MPEG transport stream (a ``.ts`` file). `npyolox.io.video.decode_packets` therefore
+skips gaps in an MPEG transport stream (a ``.ts`` file). `npyolox.io.video.decode_frames` therefore
 passes every packet to a `MissingDataDetector`, which reports missing data at the end of the video.
 """
 
