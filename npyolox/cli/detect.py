@@ -213,7 +213,9 @@ def _print_summary(job: Job) -> int:
     if summary.num_dropped_frames:
         message += f"; {summary.num_dropped_frames} frame(s) dropped"
     if summary.num_errors:
-        message += f"; {summary.num_errors} {'source' if job.reads_streams else 'file'}(s) had errors"
+        message += (
+            f"; {summary.num_errors} {'source' if job.reads_streams else 'file'}(s) had errors"
+        )
     if folder or summary.num_errors or job.reads_streams:
         print_message(message)
     return 1 if summary.num_errors else 0

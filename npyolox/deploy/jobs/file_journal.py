@@ -44,14 +44,14 @@ class FileJournal:
         self._last_frames: dict[str, int] = {}
 
     def has_result(self, source: str, frame: int | None = None) -> bool:
-        """Return whether the journal has this frame, or any result of the source if none is given."""
+        """Return whether the journal has this frame or, without a frame, any result of a source."""
         if frame is None:
             return source in self._byte_ranges
         return frame <= self._last_frames.get(source, -1)  # A video's frames arrive in order.
 
     def refuse_files_in_the_way(self, earlier_ledgers: Sequence[Ledger], mode: Mode) -> None:
         names = [self._finished_name, *self._plan.tables]
-        # For a resumed run, a file that is in the way of one source is an error for that source only.
+        # In a resumed run, a file in the way of one source is an error for that source only.
         if not (mode == "resume" and earlier_ledgers):
             names += self._list_files_of_sources()
         for name in names:

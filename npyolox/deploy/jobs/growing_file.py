@@ -68,7 +68,7 @@ class GrowingFile:
             self.commit()
 
     def _examine(self) -> None:
-        """Read the file as it is now, to find out what must come first and whether it was edited."""
+        """Read the file, to find out whether it was edited and what must precede the next line."""
         self._hash = hashlib.sha256()
         self._expected_size = 0
         last_chunk = b""

@@ -1,4 +1,4 @@
-"""The one runner for photos, video files and streams: detect in each image, and write its result."""
+"""The one runner for photos, video files and streams: it detects, and writes each result."""
 
 from __future__ import annotations
 
@@ -106,7 +106,9 @@ class Job:
                 return
 
             with folder.open(journal) as (ledger, resumed_manifest):
-                self._report_resumed_run(journal.num_kept_results, folder.manifest, resumed_manifest)
+                self._report_resumed_run(
+                    journal.num_kept_results, folder.manifest, resumed_manifest
+                )
                 writer = ResultWriter(self.plan, ledger, journal, segments, self._report_error)
                 with contextlib.closing(writer):
                     writer.restore_missing_files()

@@ -33,7 +33,7 @@ class Journal(Protocol):
         """Take over the results of the resumed run, if any, and save the ledger and manifest."""
 
     def records_that_may_lack_files(self) -> Iterator[Record]:
-        """Yield the earlier records whose labels and copies are to be written if they are missing."""
+        """Yield the earlier records whose labels and copies must be written if they are missing."""
 
     def begin_result(self, result: Result) -> Record:
         """Log a result's source in the ledger, and return the result's record."""

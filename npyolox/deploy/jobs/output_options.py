@@ -11,7 +11,7 @@ from typing import Any, Literal
 from npyolox.errors import InputError
 from npyolox.io.results.formats import ResultFormat
 
-# What a job does with an earlier run in its output folder. In the mode "new", it refuses the folder.
+# What a job does with an earlier run in its output folder. With "new", it refuses the folder.
 Mode = Literal["new", "resume", "overwrite"]
 
 # If the name of the output folder has one of these suffixes, the user probably meant a file.

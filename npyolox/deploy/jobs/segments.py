@@ -15,6 +15,7 @@ from pathlib import Path
 from npyolox._base.outputs import find_unused_path
 from npyolox.deploy.jobs.ledger import Ledger
 from npyolox.io.results.run_files import complete_json_lines
+from npyolox.io.results.writers import Record
 
 SEGMENTS_FOLDER = "segments"
 
@@ -70,7 +71,7 @@ class Segments:
     def _read_start_time(self) -> datetime:
         """Return the time of the journal's first result, or else the current time."""
         with contextlib.closing(complete_json_lines(self._journal_path)) as lines:
-            _, first_record = next(lines, (b"", {}))
+            first_record: Record = next((record for _, record in lines), {})
         try:
             return datetime.fromisoformat(first_record["time"])
         except (KeyError, TypeError, ValueError):

@@ -1,4 +1,4 @@
-"""The two kinds of sources that a job can have, and how each kind is passed to `Detector.stream`."""
+"""The two kinds of sources that a job can have, and how each is passed to `Detector.stream`."""
 
 from __future__ import annotations
 
@@ -207,5 +207,5 @@ class StreamSources:
 
 
 def _as_result(value: Result | Detections) -> Result:
-    """`Detector.stream` yields a `Result` if it has a `PictureMaker`, and otherwise `Detections`."""
+    """A stream yields a `Result` if it has a `PictureMaker`, and otherwise `Detections`."""
     return Result(value) if isinstance(value, Detections) else value

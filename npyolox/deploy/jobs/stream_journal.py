@@ -183,7 +183,7 @@ class StreamJournal:
                 yield from _parse_records(file)
 
     def _find_first_unused_frame(self, stream_name: str) -> int:
-        """Return a frame number that is above all numbers that the stream has had in this folder."""
+        """Return a frame number above all those that the stream has had in this folder."""
         used_frames = [
             record.get("frame", -1)
             for record in self._last_records
@@ -222,7 +222,7 @@ def file_cannot_be_resumed_error(stream_name: str) -> InputError:
 
 
 def _parse_records(lines: Iterable[bytes]) -> Iterator[Record]:
-    """Yield the record on each line, and skip any line that a user has turned into something else."""
+    """Yield the record on each line, and skip any line that is not a record."""
     for line in lines:
         try:
             value = json.loads(line)

@@ -54,7 +54,8 @@ class JobSummary:
         if self.num_empty_large_images:
             notes.append(
                 f"nothing was found in {self.num_empty_large_images} large image(s), which were "
-                f"scaled down more than {_MAX_USEFUL_DOWNSCALE} times; for small objects, try --tile"
+                f"scaled down more than {_MAX_USEFUL_DOWNSCALE} times; for small objects, try "
+                "--tile"
             )
         if self.passed_over:
             counts = [f"{count} {description}" for description, count in self.passed_over.items()]

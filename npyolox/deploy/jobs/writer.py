@@ -129,7 +129,7 @@ class ResultWriter:
             stem = self._plan.stem_of(source)
             self._videos.add_frame(stem, result.drawn_frame, record["timestamp"], result.frame_rate)
         elif drawn_name in self._ledger.digests:
-            # A video file has gained a result, so its drawn version from an earlier run is outdated.
+            # A video file has gained a result, so its earlier drawn version is outdated.
             self._ledger.delete([drawn_name])
 
     @contextlib.contextmanager
