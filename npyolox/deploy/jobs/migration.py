@@ -32,7 +32,7 @@ from npyolox.deploy.jobs.manifest import Manifest
 from npyolox.deploy.jobs.only_copies import find_original, list_copies
 from npyolox.deploy.jobs.plan import OutputNames, OutputPlan
 from npyolox.errors import InputError
-from npyolox.io.dataset_photos import needs_conversion, write_copy
+from npyolox.io.datasets.dataset_photos import needs_conversion, write_copy
 from npyolox.io.results import writers
 from npyolox.io.results.formats import CSV, RenderContext, Table, formats_from_text
 from npyolox.io.results.run_files import FORMAT_VERSION, RunFiles, complete_json_lines

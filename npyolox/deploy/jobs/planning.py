@@ -10,8 +10,8 @@ from npyolox.deploy.jobs.output_options import OutputOptions
 from npyolox.deploy.jobs.plan import OutputPlan
 from npyolox.deploy.jobs.sources import FileSources, StreamSources
 from npyolox.errors import InputError
-from npyolox.io.annotations import read_coco
-from npyolox.io.dataset_photos import copy_suffix
+from npyolox.io.datasets.coco_json import read_coco
+from npyolox.io.datasets.dataset_photos import copy_suffix
 from npyolox.io.output_names import relative_names
 from npyolox.io.results import datasets, writers
 from npyolox.io.results.coco import CocoIds

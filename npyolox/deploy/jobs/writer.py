@@ -16,7 +16,7 @@ from npyolox.deploy.jobs.plan import OutputPlan
 from npyolox.deploy.jobs.segments import Segments
 from npyolox.deploy.jobs.videos import StreamVideos
 from npyolox.errors import ImageError, InputError
-from npyolox.io.dataset_photos import write_copy
+from npyolox.io.datasets.dataset_photos import write_copy
 from npyolox.io.results.writers import Record
 
 # These errors are caused by the name of one file. Any other failure to write, such as a full disk,
