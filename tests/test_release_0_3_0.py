@@ -23,6 +23,7 @@ from inferences import record_batch_sizes
 from outcomes import read_visible_files
 
 from npyolox import PRESETS, RECIPES, Detector
+from npyolox.io.results.run_files import FORMAT_VERSION
 from npyolox.model.facts import Origin
 from npyolox.testing import assert_detections_close
 
@@ -46,6 +47,7 @@ FINISHED_RUNS = {
     ],
 }
 DATA_SETS = ["coco-dataset/annotations.json", "yolo-dataset/data.yaml"]
+DATA_SET_DESCRIPTIONS = ["annotations.json", "data.yaml", "classes.txt"]
 
 
 @pytest.fixture(autouse=True)
@@ -92,13 +94,19 @@ def test_stored_results_match_the_current_detections(cli, results):
 
 
 @pytest.mark.parametrize("folder", FINISHED_RUNS)
-def test_resuming_a_finished_run_needs_no_inference_and_changes_no_file(cli, batch_sizes, folder):
+def test_resuming_a_finished_run_needs_no_inference_and_changes_no_result(cli, batch_sizes, folder):
     stored_files = read_visible_files(folder)
     resumed = resume(cli, folder)
     assert resumed.status == 0
     assert resumed.err.startswith(f"{NUM_PHOTOS} result(s)")
     assert batch_sizes == []
-    assert read_visible_files(folder) == stored_files
+    resumed_files = read_visible_files(folder)
+    # A data set's description is rendered again, in the current version of its format.
+    for name in DATA_SET_DESCRIPTIONS:
+        stored_files.pop(name, None)
+        resumed_files.pop(name, None)
+    assert resumed_files == stored_files
+    assert json.loads(Path(folder, ".npyolox-run").read_text())["version"] == FORMAT_VERSION
 
 
 @pytest.mark.parametrize("folder", ["all-formats", "coco"])
@@ -202,7 +210,7 @@ def test_a_prepared_model_loads_with_its_stored_facts(
     assert batch_sizes == []  # The stored facts make trial inferences unnecessary.
     assert detector.info == shapes_detector.info
     assert detector.info.assumed == assumed
-    for fact in "input_shape", "layout", "strides", "num_classes", "names", "recipe":
+    for fact in "input_shape", "layout", "strides", "names", "recipe":
         assert detector.info.provenance[fact].origin is Origin.METADATA, fact
     assert_detections_close(detector(scene.image), shapes_detector(scene.image))
     assert len(Detector(model, rect=True)(scene.image)) == len(scene.xyxy)
@@ -228,9 +236,8 @@ def record_from_camera(cli, *options):
     stream = Path("camera.mjpeg").read_bytes()
     threading.Thread(target=Path("camera").write_bytes, args=[stream], daemon=True).start()
     formats = ["--format", "jsonl", "--format", "csv"]
-    return cli(
-        "detect", "camera", "-m", "shapes", "-o", "recording", "--no-drop", *formats, *options
-    )
+    command = ["detect", "camera", "-m", "shapes", "-o", "recording", "--live", "--no-drop"]
+    return cli(*command, *formats, *options)
 
 
 def read_recorded_frame_numbers():
@@ -252,6 +259,35 @@ def test_a_resumed_recording_keeps_its_lines_and_continues_its_frame_numbers(cli
     assert read_recorded_frame_numbers() == [0, 1, 2, 3, 4, 5, 6, 7]
     for name in "detections.jsonl", "detections.csv":
         assert read_visible_files("recording")[name].startswith(stored_files[name])
+    assert not Path("recording/.npyolox-live").exists()
+    assert json.loads(Path("recording/.npyolox-run").read_text())["version"] == FORMAT_VERSION
+
+
+def test_a_recording_is_left_unchanged_without_resume_or_overwrite(cli):
+    stored_manifest = Path("recording/.npyolox-live").read_bytes()
+    run = cli("detect", "camera.mjpeg", "--live", "-m", "shapes", "-o", "recording")
+    assert run.refused("earlier recording")
+    assert Path("recording/.npyolox-live").read_bytes() == stored_manifest
+
+
+def test_a_recording_whose_results_were_moved_away_continues_after_its_last_crop(cli):
+    Path("recording/crops/cat/camera").mkdir(parents=True)
+    Path("recording/crops/cat/camera/000041_0.jpg").touch()
+    for name in "detections.jsonl", "detections.csv":
+        Path("recording", name).unlink()
+    assert record_from_camera(cli, "--resume", "--crops").status == 0
+    assert read_recorded_frame_numbers() == [42, 43, 44, 45]
+
+
+def test_the_files_of_a_killed_recording_are_never_deleted(cli):
+    """That release stored digests only at a clean end, so the files may have been edited."""
+    manifest_path = Path("recording/.npyolox-live")
+    manifest = json.loads(manifest_path.read_text())
+    manifest["files"] = dict.fromkeys(manifest["files"], "")
+    manifest_path.write_text(json.dumps(manifest))
+    stored_files = read_visible_files("recording")
+    assert "detections.jsonl exists" in record_from_camera(cli, "--overwrite").err
+    assert read_visible_files("recording") == stored_files
 
 
 def test_a_recording_can_be_overwritten(cli):

@@ -29,6 +29,9 @@ if TYPE_CHECKING:
 # that lasts for several hours. The limit was chosen, not measured.
 _MAX_GAP_SECONDS = 3600
 
+# Every frame has its own time, so the nominal rate decides only how long the last frame is shown.
+_DEFAULT_FRAME_RATE = Fraction(25)
+
 
 def draw_video_file(
     source: str, records: Iterator[Record], vid_stride: int, style: dict[str, Any], path: Path
@@ -76,8 +79,9 @@ class StreamVideos:
         self._takes_digests = takes_digests
         self._videos_by_stem: dict[str, _OpenVideo] = {}
 
-    def add_frame(self, stem: str, pixels: Array, time: float, frame_rate: Fraction) -> None:
+    def add_frame(self, stem: str, pixels: Array, time: float, frame_rate: Fraction | None) -> None:
         """Add uint8 RGB ``[H, W, 3]`` pixels to ``drawn/STEM.mp4``. ``time`` is in seconds."""
+        frame_rate = frame_rate or _DEFAULT_FRAME_RATE
         video = self._videos_by_stem.get(stem)
         if video and time - video.last_time > _MAX_GAP_SECONDS:
             self._close_video(stem)

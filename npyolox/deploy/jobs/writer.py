@@ -125,7 +125,6 @@ class ResultWriter:
             with self._reporting_errors_of(source):
                 self._ledger.write(drawn_name, result.drawn_photo)
         elif result.drawn_frame is not None:
-            assert result.frame_rate is not None
             stem = self._plan.stem_of(source)
             self._videos.add_frame(stem, result.drawn_frame, record["timestamp"], result.frame_rate)
         elif drawn_name in self._ledger.digests:

@@ -28,7 +28,7 @@ PHOTO_NAMES = "a/1.jpg", "b/1.jpg", "b/c/1.jpg", "b/2.jpg", "b/2.png", "1.jpg"
 
 
 @pytest.fixture(autouse=True)
-def nested_photos(here):
+def nested_photos(working_folder):
     """Write photos that share stems, both across folders and within one folder."""
     for seed, name in enumerate(PHOTO_NAMES):
         Path("p", name).parent.mkdir(parents=True, exist_ok=True)
@@ -36,36 +36,36 @@ def nested_photos(here):
     Image.new("RGB", (90, 60), "grey").save("p/a/empty.jpg")
 
 
-def assert_boxes_are_the_models(dataset, shapes, photo_count):
+def assert_boxes_are_the_models(dataset, shapes_detector, photo_count):
     """Check a data set that supervision has loaded against the detections of the model."""
     assert list(dataset.classes) == list(CLASS_NAMES)
     assert len(dataset) == photo_count
     for path, _, labels in dataset:
-        detections = shapes(path)
+        detections = shapes_detector(path)
         np.testing.assert_allclose(labels.xyxy, detections.xyxy, atol=0.01)
         assert labels.class_id.tolist() == detections.class_id.tolist()
 
 
-def test_pycocotools_and_supervision_load_the_data_sets(cli, shapes):
+def test_pycocotools_and_supervision_load_the_data_sets(cli, shapes_detector):
     assert cli(*DETECT, *BOTH_DATASETS, "-o", "out").status == 0
     with contextlib.redirect_stdout(io.StringIO()):
         coco = COCO("out/annotations.json")
     assert len(coco.imgs) == 7
     assert all(type(key) is int for key in (*coco.imgs, *coco.anns))
     assert_boxes_are_the_models(
-        sv.DetectionDataset.from_coco("out/images", "out/annotations.json"), shapes, 7
+        sv.DetectionDataset.from_coco("out/images", "out/annotations.json"), shapes_detector, 7
     )
     # supervision reads no subfolders of a YOLO data set.
     for folder, count in {"": 1, "a": 2, "b": 3, "b/c": 1}.items():
         places = f"out/images/{folder}", f"out/labels/{folder}", "out/data.yaml"
-        assert_boxes_are_the_models(sv.DetectionDataset.from_yolo(*places), shapes, count)
+        assert_boxes_are_the_models(sv.DetectionDataset.from_yolo(*places), shapes_detector, count)
     assert Path("out/labels/a/empty.txt").read_text() == ""
 
 
-def test_a_coco_data_set_on_its_own_names_the_original_photos(cli, shapes):
+def test_a_coco_data_set_on_its_own_names_the_original_photos(cli, shapes_detector):
     cli(*DETECT, "--format", "coco-dataset", "-o", "out")
     dataset = sv.DetectionDataset.from_coco("p", "out/annotations.json")
-    assert_boxes_are_the_models(dataset, shapes, 7)
+    assert_boxes_are_the_models(dataset, shapes_detector, 7)
 
 
 def test_each_copy_has_a_label_file_of_distinct_boxes_inside_the_photo(cli):
@@ -99,7 +99,7 @@ def test_photos_that_trainers_skip_or_misread_are_converted(cli):
     assert cli("detect", "odd", "-m", "shapes", *BOTH_DATASETS, "-o", "out").status == 0
 
     images = json.loads(Path("out/annotations.json").read_text())["images"]
-    assert len(images) == len(visible("out/images")) == 9
+    assert len(images) == len(read_visible_files("out/images")) == 9
     for image in images:
         copy = Path("out/images", image["file_name"])
         original = Path("odd", image.get("original_name", copy.name))
@@ -136,9 +136,11 @@ def test_resuming_converts_the_copies_of_a_version_1_data_set(cli, monkeypatch):
         version_1.setattr(dataset_photos, "needs_conversion", lambda source: False)
         version_1.setattr(dataset_photos, "_COMMON_SUFFIXES", (".jpg", ".png", ".gif"))
         cli(*command, "old")
+    manifest = json.loads(Path("old/.npyolox-run").read_text())
+    Path("old/.npyolox-run").write_text(json.dumps({**manifest, "version": 2}))
     assert Path("old/images/animation.gif").exists()
     assert cli(*command, "old", "--resume").status == 0
-    assert visible("old") == visible("new")
+    assert read_visible_files("old") == read_visible_files("new")
 
 
 def test_the_report_says_how_many_prelabels_are_uncorrected(cli):
@@ -184,8 +186,8 @@ def test_shards_and_resuming(cli):
     cli(*DETECT, *options, "-o", "whole")
     for shard in "1/2", "0/2":
         assert cli(*DETECT, *options, "-o", "parts", "--shard", shard).status == 0
-    whole = visible("whole")
-    parts = visible("parts")
+    whole = read_visible_files("whole")
+    parts = read_visible_files("parts")
     assert whole.keys() - parts.keys() == {"annotations.json", "detections.csv"}
     assert all(parts[name] == whole[name] for name in whole.keys() & parts.keys())
     box_ids = []
@@ -201,7 +203,7 @@ def test_shards_and_resuming(cli):
     for name in ("labels/b/1.txt", "images/1.jpg", "data.yaml", "classes.txt", first_crop):
         Path("whole", name).unlink()
     assert cli(*DETECT, *options, "-o", "whole", "--resume").status == 0
-    assert visible("whole") == whole
+    assert read_visible_files("whole") == whole
     assert cli(*DETECT, "-o", "whole", "--overwrite").status == 0
     assert list(read_visible_files("whole")) == ["detections.jsonl"]
 
@@ -212,8 +214,8 @@ def test_several_formats_equal_their_own_runs(cli):
     separate_files = {}
     for name in formats:
         cli(*DETECT, "--format", name, "-o", name)
-        separate_files.update(visible(name))
-    assert visible("all") == separate_files
+        separate_files.update(read_visible_files(name))
+    assert read_visible_files("all") == separate_files
     assert cli("compare", "p", "all", "-m", "shapes").status == 0
     assert cli(*DETECT, "--format", "yolo", "--format", "yolo-dataset", "-o", "x").refused(
         "labels/"
@@ -230,11 +232,11 @@ def test_crops_stay_in_their_folder_and_are_no_sources(cli, shapes_detector, wor
     command = *DETECT, "--names", "n.json", "--crops", "--format", "yolo-dataset", "-o", "p/out"
     assert cli(*command).status == 0
     crops = [path for path in Path("p/out/crops").rglob("*") if path.is_file()]
-    assert len(crops) == sum(len(shapes(f"p/{name}")) for name in PHOTO_NAMES)
+    assert len(crops) == sum(len(shapes_detector(f"p/{name}")) for name in PHOTO_NAMES)
     assert len({path.name.casefold() for path in Path("p/out/crops").iterdir()}) == 9
-    assert sorted(path.name for path in here.iterdir()) == ["n.json", "p"]
+    assert sorted(path.name for path in working_folder.iterdir()) == ["n.json", "p"]
     first = next(path for path in crops if path.name == "2.png_0.png")
-    assert (load_image(first) == shapes("p/b/2.png").crops("p/b/2.png")[0]).all()
+    assert (load_image(first) == shapes_detector("p/b/2.png").crops("p/b/2.png")[0]).all()
     assert "7 result(s)" in cli(*command, "--resume").err
 
     cli("detect", write_scene_video("v.mp4"), "-m", "shapes", "--crops", "-o", "v")
@@ -253,9 +255,9 @@ def test_ids_are_of_one_kind_and_a_csv_is_marked_as_utf8(cli):
         assert cli("compare", photo, "out/detections.csv", "-m", "shapes").status == 0
 
 
-def test_thresholds_by_class(cli, shapes):
-    unfiltered = shapes("p/1.jpg", conf=0.001)
-    name = shapes("p/1.jpg").class_name[0]
+def test_thresholds_by_class(cli, shapes_detector):
+    unfiltered = shapes_detector("p/1.jpg", conf=0.001)
+    name = shapes_detector("p/1.jpg").class_name[0]
     expected = unfiltered[
         np.where(
             unfiltered.class_name == name,

@@ -1,5 +1,10 @@
-"""A run knows what it read and wrote, by content."""
+"""Test ``--resume`` and ``--overwrite`` on photos and video files.
 
+A run is the work of one ``npyolox detect -o DIR``. It recognises its sources and its outputs by
+their content. A resumed run must end like a fresh one, and no run may lose a file of the user's.
+"""
+
+import itertools
 import json
 import os
 import shutil
@@ -14,26 +19,22 @@ from videos import write_scene_video
 
 from npyolox._base import outputs
 from npyolox.deploy import cluster
-from npyolox.deploy.jobs.run_folder import RunFolder
+from npyolox.deploy.jobs.file_journal import FileJournal
 
 YOLO = "--format", "yolo"
 
 
-@pytest.fixture
-def detect(cli, photos):
-    return lambda *words: cli("detect", "-m", "shapes", *words)
+def interrupt_after(monkeypatch, num_results):
+    """Simulate Ctrl-C at the moment when a record beyond this number would enter the journal."""
+    append = FileJournal.append
+    counter = itertools.count()
 
-
-def stop_at(monkeypatch, count):
-    """Interrupt runs once their journal has this many results."""
-    append = RunFolder.append
-
-    def limited(self, record):
-        if self.count == count:
+    def append_or_interrupt(journal, record):
+        if next(counter) == num_results:
             raise KeyboardInterrupt
-        append(self, record)
+        append(journal, record)
 
-    monkeypatch.setattr(RunFolder, "append", limited)
+    monkeypatch.setattr(FileJournal, "append", append_or_interrupt)
 
 
 @pytest.mark.parametrize("options", [[], ["--format", "csv"], [*YOLO, "--draw"]])
@@ -53,7 +54,7 @@ def test_a_moved_tree_resumes_without_doing_anything_again(detect, monkeypatch, 
     detect("photos", "-o", "out", *YOLO)
     for name in "photos", "out":
         shutil.copytree(name, f"moved/{name}")
-    monkeypatch.setattr(RunFolder, "append", None)
+    monkeypatch.setattr(FileJournal, "append", None)
     monkeypatch.chdir("moved")
     assert detect("photos", "-o", "out", "--resume", *YOLO).status == 0
     monkeypatch.chdir(working_folder)
@@ -183,7 +184,7 @@ def test_what_a_power_cut_blanked_is_written_again(detect, monkeypatch):
     command = "photos", *YOLO, "--draw", "--resume", "-o"
     detect(*command, "fresh")
     with monkeypatch.context() as patch:
-        stop_at(patch, 3)
+        interrupt_after(patch, 3)
         assert detect(*command, "out").status == 130
     Path("out/labels/0.txt").write_bytes(b"")
     Path("out/drawn/1.jpg").write_bytes(bytes(999))
@@ -203,7 +204,7 @@ def test_a_resumed_video_has_each_frame_once_and_its_own_boxes(detect, monkeypat
     )
     detect(*command, "fresh")
     with monkeypatch.context() as patch:
-        stop_at(patch, 2)
+        interrupt_after(patch, 2)
         detect(*command[1:], "out")
     assert detect(*command, "out").status == 0
     assert read_visible_files("out") == read_visible_files("fresh")
