@@ -36,7 +36,7 @@ def sort_inputs(sources: Sources, live: bool) -> StreamInputs:
     """Check the sources, and separate those that need a connection from the others."""
     entries: Any = sources
     if isinstance(sources, Mapping):
-        entries = [parse_source(address, name, live) for name, address in sources.items()]
+        entries = [parse_source(address, name or "", live) for name, address in sources.items()]
     elif _is_single_source(sources):
         entries = [sources]
     elif not isinstance(sources, list | tuple | set | frozenset):

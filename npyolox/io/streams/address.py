@@ -51,6 +51,7 @@ def _split_url(url: str) -> SplitResult | None:
     try:
         parts = urlsplit(url)
         _ = parts.port  # Reading the port checks it.
+        (parts.hostname or "").encode("idna")  # This fails for an empty or overlong part of a name.
     except ValueError:
         return None
     listens_on_all_interfaces = parts.scheme in ("udp", "tcp", "srt") and parts.port is not None

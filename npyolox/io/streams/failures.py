@@ -92,7 +92,7 @@ def describe_ffmpeg_error(av: Any, error: Any, url: str) -> SourceFailure:
         return describe_status_code(status_code_by_error_type[type(error)].value)
     if isinstance(error, errors.ExitError):  # PyAV has interrupted FFmpeg after the timeout.
         return silence_failure()
-    if isinstance(error, errors.EOFError):
+    if isinstance(error, errors.EOFError) or error.errno == errno.EIO:
         return SourceFailure("the server closed the connection")
     if isinstance(error, errors.ProtocolNotFoundError):
         return SourceFailure(
@@ -104,12 +104,6 @@ def describe_ffmpeg_error(av: Any, error: Any, url: str) -> SourceFailure:
         return SourceFailure(
             "the reply is not a video that can be opened; check the scheme, the port and the path",
             Retry.IF_NO_TIMEOUT,
-        )
-    if error.errno == errno.EIO:
-        # FFmpeg has this one code for an unknown host name, and for many broken connections.
-        return SourceFailure(
-            "the host name is not known, or the server closed the connection; "
-            + advice_for_unreachable_host(url)
         )
     if isinstance(error, OSError):
         return describe_socket_error(error, url)

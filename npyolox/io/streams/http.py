@@ -6,6 +6,7 @@ reply's headers, which state whether the body is a photo, a video file or a live
 
 from __future__ import annotations
 
+import hashlib
 import http.client
 import io
 import re
@@ -201,8 +202,8 @@ def _send_request(url: str, insecure: bool, first_byte: int) -> Any:
         urllib.request.ProxyHandler(),
         urllib.request.HTTPHandler(),
         urllib.request.HTTPSHandler(context=tls_context(insecure)),
-        urllib.request.HTTPDigestAuthHandler(logins),
-        urllib.request.HTTPBasicAuthHandler(logins),
+        _DigestLogin(logins),
+        _BasicLogin(logins),
         urllib.request.HTTPRedirectHandler(),
         urllib.request.HTTPErrorProcessor(),
         urllib.request.HTTPDefaultErrorHandler(),
@@ -229,10 +230,32 @@ def _send_request(url: str, insecure: bool, first_byte: int) -> Any:
         ) from None
     except ValueError:
         raise SourceFailure(
-            "the host name is not valid, or the server asks for a kind of login other than Basic "
-            "or Digest with MD5",
+            "the server sent an invalid redirect, or asks for a kind of login that is not "
+            "supported; set the camera to Basic or Digest",
             Retry.NEVER,
         ) from None
+
+
+class _BasicLogin(urllib.request.HTTPBasicAuthHandler):
+    """Ignores a Digest challenge, for which urllib's handler would raise `ValueError`."""
+
+    def http_error_401(self, request: Any, body: Any, code: int, text: str, headers: Any) -> Any:
+        if "basic" not in str(headers.get_all("WWW-Authenticate")).lower():
+            return None
+        return super().http_error_401(request, body, code, text, headers)
+
+
+class _DigestLogin(urllib.request.HTTPDigestAuthHandler):
+    """Adds SHA-256, which newer cameras ask for, and which urllib lacks before Python 3.14."""
+
+    def get_algorithm_impls(self, algorithm: str) -> Any:
+        if algorithm != "SHA-256":
+            return super().get_algorithm_impls(algorithm)
+
+        def digest(text: str) -> str:
+            return hashlib.sha256(text.encode()).hexdigest()
+
+        return digest, lambda secret, data: digest(f"{secret}:{data}")
 
 
 class _LoginOfferedOnce(urllib.request.HTTPPasswordMgrWithDefaultRealm):

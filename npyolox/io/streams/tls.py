@@ -1,7 +1,7 @@
 """This module decides which TLS certificates are trusted, and explains why one was refused.
 
-FFmpeg does not verify certificates by default before version 9, and the builds in PyAV's wheels do
-not know where the system keeps its certificate authorities. Both are therefore always stated.
+The FFmpeg in PyAV 17 and 18 does not verify certificates by default, and the one in PyAV 19 does
+not find the system's certificate authorities. FFmpeg is therefore always given both settings.
 """
 
 from __future__ import annotations
