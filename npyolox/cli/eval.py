@@ -51,6 +51,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add(
         "images",
         nargs="?",
+        type=parse_path,
         metavar="IMAGES",
         help="a folder of photos (default: the photos that the data set points to)",
     )

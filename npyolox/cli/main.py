@@ -11,6 +11,7 @@ import contextlib
 import importlib
 import io
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -48,6 +49,8 @@ class _RaisingArgumentParser(argparse.ArgumentParser):
     """A parser that raises `InputError` for bad usage, instead of printing the usage text."""
 
     def error(self, message: str) -> NoReturn:
+        # The message may quote a camera's address, any part of which can be a secret.
+        message = re.sub(r"://[^\s']+", "://...", message)
         raise InputError(f"{message}; see `{self.prog} --help`")
 
 

@@ -37,7 +37,7 @@ def add_source_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--sources",
         dest="sources_files",
-        type=parse_path,
+        type=_parse_sources_file,
         action="append",
         default=[],
         metavar="FILE",
@@ -167,6 +167,12 @@ def _print_status(status: SourceStatus) -> None:
             print_message(f"npyolox: note: {status.message}")
     elif status.event != "connected" or status.is_live:
         print_message(f"npyolox: {status.time.astimezone():%Y-%m-%d %H:%M:%S} {status.message}")
+
+
+def _parse_sources_file(text: str) -> str:
+    if "://" in text:
+        raise argparse.ArgumentTypeError("expected a file that lists addresses, not an address")
+    return parse_path(text)
 
 
 def _parse_camera_size(text: str) -> tuple[int, int]:

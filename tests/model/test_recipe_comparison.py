@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from exports import Export
+from outcomes import read_visible_files
 from PIL import Image, ImageDraw
 from videos import write_clip
 
@@ -106,13 +107,26 @@ def test_prepare_stores_the_channel_order_as_found_with_photos_and_as_assumed_wi
     assert Detector("unchecked.onnx", photos=PHOTOS).info.recipe.channels == "rgb"
 
 
-def test_a_resumed_job_keeps_the_recipe_that_it_started_with(cli):
-    model = save_red_ellipse_model("rgb")
-    for num_photos in (2, 20):
-        run = cli("detect", save_photos(num_photos), "-m", model, "-o", "out", "--resume")
-        assert run.status == 0
-    manifest = json.loads(Path("out/.npyolox-run").read_text())
-    assert manifest["settings"]["recipe"] == "megvii"
+def test_a_resumed_job_equals_a_fresh_one_if_new_photos_change_the_recipe(cli):
+    command = ["detect", "photos", "-m", save_red_ellipse_model("rgb"), "--format", "yolo", "-o"]
+    save_photos(3)
+    cli(*command, "out")
+    labels_with_bgr = read_visible_files("out")
+    save_photos(20)
+    resumed = cli(*command, "out", "--resume")
+    assert resumed.status == 0
+    assert "processed again" in resumed.err
+    cli(*command, "fresh")
+    assert read_visible_files("out") == read_visible_files("fresh")
+    assert read_visible_files("out")["labels/0.txt"] != labels_with_bgr["labels/0.txt"]
+
+
+def test_photos_never_replace_the_recipe_that_a_job_was_given(cli):
+    command = ["detect", save_photos(20), "-m", save_red_ellipse_model("rgb"), "-o", "out"]
+    cli(*command, "--recipe", "megvii")
+    resumed = cli(*command, "--resume")
+    assert resumed.status == 2
+    assert "restore it with --recipe megvii," in resumed.err
 
 
 def test_no_comparison_runs_for_a_given_recipe_a_repeated_check_or_too_few_photos(monkeypatch):

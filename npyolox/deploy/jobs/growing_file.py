@@ -40,10 +40,11 @@ class GrowingFile:
     def announce(self, lines: bytes) -> None:
         """Log the digest that the file will have once these lines are added."""
         if self._size_on_disk() != self._expected_size:
-            self._examine()
-        self._unwritten += lines
-        if self._unwritten and not self._was_edited:
-            self._ledger.log_file(self._name, self._digest_after(self._unwritten))
+            # A new file gets its header at once. If a later job finds no file, the user must have
+            # moved it, and `complete_interrupted_addition` has nothing to do.
+            self._queue(self._examine())
+            self.commit()
+        self._queue(lines)
 
     def commit(self) -> None:
         """Write the announced lines."""
@@ -62,13 +63,21 @@ class GrowingFile:
 
     def complete_interrupted_addition(self, lines: bytes) -> None:
         """Add these lines if an earlier process announced them but did not write them."""
-        self._examine()
-        if self._digest_after(self._unwritten + lines) in self._ledger.digests.get(self._name, ()):
+        if self._size_on_disk() == 0:
+            return
+        known_digests = list(self._ledger.digests.get(self._name, ()))
+        self.announce(b"")
+        if self._digest_after(lines) in known_digests:
             self.announce(lines)
             self.commit()
 
-    def _examine(self) -> None:
-        """Read the file, to find out whether it was edited and what must precede the next line."""
+    def _queue(self, lines: bytes) -> None:
+        self._unwritten = lines
+        if lines and not self._was_edited:
+            self._ledger.log_file(self._name, self._digest_after(lines))
+
+    def _examine(self) -> bytes:
+        """Find out whether the file was edited, and return what must precede the next line."""
         self._hash = hashlib.sha256()
         self._expected_size = 0
         last_chunk = b""
@@ -78,16 +87,15 @@ class GrowingFile:
                 self._expected_size += len(chunk)
                 last_chunk = chunk
         if not last_chunk:
-            self._unwritten = self._header
             self._was_edited = False
-            return
+            return self._header
 
-        self._unwritten = b"" if last_chunk.endswith(b"\n") else b"\n"
         self._was_edited = self._digest_after(b"") not in self._ledger.digests.get(self._name, ())
         if self._was_edited:
             # The run keeps adding to the file, but without a digest it can never delete the file.
             self._ledger.log_file(self._name, digest="")
             self._ledger.confirm_file(self._name, digest="")
+        return b"" if last_chunk.endswith(b"\n") else b"\n"
 
     def _digest_after(self, addition: bytes) -> str:
         extended_hash = self._hash.copy()

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from inferences import record_batch_sizes
 from outcomes import read_visible_files
 from PIL import Image
 from videos import write_scene_video
@@ -236,3 +237,37 @@ def test_our_own_csv_with_a_name_that_is_not_utf_8(detect, cli):
     os.rename("photos/1.jpg", b"photos/caf\xe9.jpg")
     detect("photos", "-o", "out", "--format", "csv")
     assert cli("compare", "photos", "out", "-m", "shapes").status == 0
+
+
+@pytest.mark.parametrize(
+    ("first_format", "further_format"),
+    [
+        *(("jsonl", name) for name in ("csv", "coco", "yolo", "coco-dataset", "yolo-dataset")),
+        ("csv", "jsonl"),
+        ("coco-dataset", "yolo-dataset"),
+    ],
+)
+def test_a_further_format_is_written_from_the_journal(
+    detect, monkeypatch, first_format, further_format
+):
+    detect("photos", "-o", "fresh", "--format", first_format, "--format", further_format)
+    detect("photos", "-o", "out", "--format", first_format)
+    batch_sizes = record_batch_sizes(monkeypatch)
+    assert detect("photos", "-o", "out", "--format", further_format, "--resume").status == 0
+    assert batch_sizes == []
+    assert read_visible_files("out") == read_visible_files("fresh")
+
+
+def test_shards_can_add_a_format_one_after_the_other(detect):
+    both_formats = ["--format", "jsonl", "--format", "csv"]
+    for folder, options in [("fresh", both_formats), ("out", []), ("out", both_formats)]:
+        for shard in ("0/2", "1/2"):
+            run = detect("photos", "-o", folder, "--shard", shard, "--resume", *options)
+            assert run.status == 0
+    assert read_visible_files("out") == read_visible_files("fresh")
+
+
+def test_an_open_file_cannot_be_deleted_in_these_tests(tmp_path):
+    path = tmp_path / "open.txt"
+    with path.open("w"), pytest.raises(PermissionError):
+        path.unlink()
