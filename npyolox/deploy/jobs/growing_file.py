@@ -51,11 +51,10 @@ class GrowingFile:
         if not self._unwritten:
             return
         with contextlib.closing(LineAppender(self._path)) as appender:
-            size_before = appender.size
+            if appender.size != self._expected_size:  # The file was rotated after `announce`.
+                self._queue(self._examine() + self._unwritten)
             appender.append(self._unwritten)
-        # If the file was rotated since `announce`, the next call has to examine it again.
-        is_as_announced = size_before == self._expected_size
-        self._expected_size = appender.size if is_as_announced else None
+        self._expected_size = appender.size
         self._hash.update(self._unwritten)
         self._unwritten = b""
         if not self._was_edited:

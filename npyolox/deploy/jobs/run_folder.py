@@ -17,6 +17,7 @@ from npyolox.deploy.jobs.manifest import Manifest
 from npyolox.deploy.jobs.migration import migrate, read_manifests
 from npyolox.deploy.jobs.only_copies import refuse_to_lose_photos
 from npyolox.deploy.jobs.output_options import Mode
+from npyolox.deploy.jobs.stream_journal import clean_up_after_kill
 from npyolox.errors import InputError
 from npyolox.io.results.run_files import RunFiles
 
@@ -87,9 +88,12 @@ class RunFolder:
                 if run != self.run:
                     other_locks.enter_context(_lock_run(run))
                 migrate(run)
-                ledgers.append(Ledger.load(run))
+                ledger = Ledger.load(run)
+                if self.manifest.reads_streams:
+                    clean_up_after_kill(ledger)
+                ledgers.append(ledger)
 
-            # Every check comes before the first deletion, so a refused job loses nothing.
+            # Every check comes before the first output is deleted, so a refused job loses nothing.
             self._refuse_to_lose_inputs(ledgers)
             journal.refuse_files_in_the_way(ledgers, self.mode)
             if self.mode == "resume" and ledgers:

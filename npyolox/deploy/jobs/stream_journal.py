@@ -82,9 +82,6 @@ class StreamJournal:
         self._is_label_format_new = (
             resumed_manifest is not None and self._plan.label_format not in resumed_manifest.formats
         )
-        for name in list(ledger.digests):
-            ledger.delete_temporary_file(name)
-        release_frame_files(ledger)
         ledger.save()
         self._reveal_hidden_journal()
         self._last_records = self._repair_and_read_tail()
@@ -100,13 +97,13 @@ class StreamJournal:
         if self._is_label_format_new:
             for record in self._read_records():
                 yield record
-                release_frame_files(self._ledger)
+                _release_frame_files(self._ledger)
 
     def begin_result(self, result: Result) -> Record:
         record = result.detections.to_dict()
         stream_name = record["source"]
         if self._is_resumed and "time" not in record:
-            raise file_cannot_be_resumed_error(stream_name)
+            raise _file_cannot_be_resumed_error(stream_name)
         if "frame" in record:
             if stream_name not in self._first_frames:
                 self._first_frames[stream_name] = self._find_first_unused_frame(stream_name)
@@ -124,7 +121,7 @@ class StreamJournal:
         for file in self._table_files.values():
             file.commit()
 
-        release_frame_files(self._ledger)
+        _release_frame_files(self._ledger)
         self._num_appended += 1
         if self._num_appended % _RESULTS_BETWEEN_LEDGER_SAVES == 0:
             self._ledger.save()
@@ -206,14 +203,21 @@ class StreamJournal:
         return last_frame
 
 
-def release_frame_files(ledger: Ledger) -> None:
+def clean_up_after_kill(ledger: Ledger) -> None:
+    """Finish with the files of the last frames, which the ledger of a killed run still lists."""
+    for name in ledger.digests:
+        ledger.delete_temporary_file(name)
+    _release_frame_files(ledger)
+
+
+def _release_frame_files(ledger: Ledger) -> None:
     """Remove the labels and crops from the ledger of a run on streams."""
     for name in list(ledger.digests):
         if name.startswith((f"{LABELS_FOLDER}/", f"{CROPS_FOLDER}/")):
             ledger.forget(name)
 
 
-def file_cannot_be_resumed_error(stream_name: str) -> InputError:
+def _file_cannot_be_resumed_error(stream_name: str) -> InputError:
     """Return the error for a pipe or a download, whose frames would be in the results twice."""
     return InputError(
         f"{stream_name} is read as a file, and a streamed file cannot be resumed; if it is a "

@@ -32,7 +32,7 @@ class JobKind(NamedTuple):
 
 JOB_KINDS = st.sampled_from(
     [
-        JobKind("--draw"),
+        JobKind("--format jsonl --draw"),
         JobKind("--format coco"),
         JobKind("--format csv --crops"),
         JobKind("--format yolo-dataset --format coco-dataset"),

@@ -127,6 +127,14 @@ def test_overwrite_never_deletes_the_crops_of_a_camera():
     assert read_visible_files("out/crops") == crops
 
 
+def test_overwrite_keeps_the_last_crops_of_a_killed_recording(monkeypatch):
+    record_and_kill(monkeypatch, "--crops")
+    crops = read_visible_files("out/crops")
+    assert crops
+    assert record("out", "--overwrite")[0] == 0
+    assert read_visible_files("out/crops") == crops
+
+
 def test_a_restart_continues_after_the_results_were_moved_away():
     record("out", "--crops")
     earlier_crops = read_visible_files("out/crops")
