@@ -123,7 +123,8 @@ class Measurements:
         camera, now = detections.source, time.monotonic()
         self.delays.append((datetime.now(timezone.utc) - detections.time).total_seconds())
         self.results[camera] += 1
-        self.dropped[camera] += detections.dropped
+        if camera in self._last_result_time:  # Earlier frames were dropped before the start.
+            self.dropped[camera] += detections.dropped
         pause = now - self._last_result_time.get(camera, now)
         self.longest_pause[camera] = max(self.longest_pause[camera], pause)
         self._last_result_time[camera] = now

@@ -25,7 +25,8 @@ ENDLESS_VIDEO_HEADER = b"HTTP/1.1 200 OK\r\nContent-Type: video/mp2t\r\n\r\n"
 # A frame's number is drawn in its top left corner, as black and white squares of this size.
 NUMBER_BITS = 16
 BIT_SIZE = 8
-FRAMES_BEFORE_STALL = 15
+# These are more frames than FFmpeg inspects while it opens a stream.
+FRAMES_BEFORE_STALL = 40
 
 
 def numbered_frame(number):

@@ -40,7 +40,7 @@ _PLAYLIST_FORMATS = {
 _RTP_FORMATS = {"rtsp", "rtp"}
 
 # A video that states no frame rate is assumed to have this many frames per second, as in FFmpeg.
-_DEFAULT_FRAME_RATE = 25
+DEFAULT_FRAME_RATE = 25
 
 
 class Frame(NamedTuple):
@@ -149,7 +149,7 @@ def _open_video_file(av: Any, path: str) -> Iterator[tuple[Any, Any]]:
 
 def nominal_frame_rate(stream: Any) -> Fraction:
     """Return the frames per second that a PyAV video stream states, or else FFmpeg's default."""
-    return Fraction(stream.guessed_rate or _DEFAULT_FRAME_RATE)
+    return Fraction(stream.guessed_rate or DEFAULT_FRAME_RATE)
 
 
 class _FrameClock:

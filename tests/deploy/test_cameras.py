@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 from cameras import (
     ENDLESS_VIDEO_HEADER,
+    FRAMES_BEFORE_STALL,
     SCENE,
     Camera,
     Server,
@@ -27,7 +28,7 @@ from videos import write_clip
 
 from npyolox import Detections, ImageError
 from npyolox.io.stream_item import StreamItem
-from npyolox.io.streams import connection, network
+from npyolox.io.streams import decoding, network
 from npyolox.io.streams.inbox import Inbox
 from npyolox.io.streams.source import parse_source
 
@@ -104,7 +105,8 @@ def test_cameras_that_are_down_do_not_delay_another(shapes_detector):
 
 
 def test_each_camera_reconnects_by_itself(shapes_detector, monkeypatch):
-    monkeypatch.setattr(network, "MAX_SILENCE", 1.0)
+    monkeypatch.setattr(network, "MAX_SILENCE", 1.5)
+    monkeypatch.setattr(decoding, "MAX_SILENCE", 1.5)
     statuses = []
     numbers = []
     with Camera([3] * 5 + ["stall"], rate=50) as flaky, Camera() as steady:
@@ -113,11 +115,14 @@ def test_each_camera_reconnects_by_itself(shapes_detector, monkeypatch):
             for found in stream:
                 if found.source == "flaky":
                     numbers.append(found.frame)
-                if events_of(statuses, "flaky").count("recovered") == 6:
-                    break
+                    if events_of(statuses, "flaky").count("recovered") == 6:
+                        break
     assert events_of(statuses, "flaky") == ["connected"] + ["lost", "recovered"] * 6
     assert events_of(statuses, "steady") == ["connected"]
     assert numbers == sorted(set(numbers))
+    # The frame that FFmpeg held back during the stall is too old to be a result.
+    assert numbers[-2] < 5 * 3 + FRAMES_BEFORE_STALL - 1
+    assert [status.cause for status in statuses if status.cause][-1] == "no data arrives"
 
 
 def test_with_drop_an_http_camera_with_a_backlog_reconnects(working_folder, shapes_detector):
@@ -175,7 +180,7 @@ def test_it_waits_past_the_connect_timeout_for_a_key_frame(shapes_detector):
 
 
 def test_data_that_never_decodes_is_reported(shapes_detector, monkeypatch):
-    monkeypatch.setattr(connection, "_MAX_KEY_FRAME_WAIT", 0.1)
+    monkeypatch.setattr(decoding, "_MAX_KEY_FRAME_WAIT", 0.1)
 
     def stop_at_loss(status):
         if status.event == "lost":

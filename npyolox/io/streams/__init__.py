@@ -7,10 +7,10 @@ an HTTP reply or the user's ``live`` option says which one a source is. Timing n
 A frame passes through these modules, in this order:
 
     source.py       What the user named: its kind, its safe name, and whether it is live.
-    network.py, http.py, devices.py, pipes.py
-                    Each opens one kind of source.
-    connection.py   Decodes one open connection into frames.
-    reader.py       Runs on one thread per source. It connects, reconnects, and numbers the frames.
+    connection.py   Opens one connection, with the module for its kind: network.py (RTSP and RTMP),
+                    http.py, devices.py, pipes.py, or repeating.py (snapshots).
+    decoding.py     Decodes the connection's packets into frames.
+    reader.py       Runs those two on one thread per source. It reconnects, and numbers the frames.
     inbox.py        Holds one waiting frame per source, in the order of their turns.
     receiver.py     Takes the frames out of the inbox, on the thread that iterates over the stream.
 

@@ -21,8 +21,8 @@ from npyolox.io.video import open_input
 # between frames, as AVFoundation always does.
 _NON_BLOCKING_OPTIONS = {"fflags": "+4"}
 
-# AVFoundation accepts only a rate that the camera lists. FFmpeg's default is 29.97, whereas Apple's
-# cameras list 30.
+# AVFoundation accepts only a rate that the camera lists. FFmpeg's default of 29.97 does not match a
+# camera that lists 30, which is the usual rate.
 _DEFAULT_MACOS_RATE = 30.0
 
 
@@ -38,8 +38,6 @@ def open_device(av: Any, address: str, options: ReadOptions) -> Any:
             rate = rate or _DEFAULT_MACOS_RATE
         else:
             driver, device = "v4l2", f"/dev/video{camera}" if camera.isdecimal() else camera
-        if driver not in av.formats_available:
-            raise SourceFailure(f"this build of PyAV lacks the camera driver {driver}", Retry.NEVER)
 
         driver_options = {**QUICK_START_OPTIONS, **_NON_BLOCKING_OPTIONS}
         if options.camera_size:

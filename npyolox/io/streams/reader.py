@@ -30,7 +30,8 @@ from fractions import Fraction
 from npyolox._base.extras import import_optional
 from npyolox.errors import ImageError
 from npyolox.io.stream_item import StreamItem
-from npyolox.io.streams.connection import Video, connect
+from npyolox.io.streams.connection import connect
+from npyolox.io.streams.decoding import Video
 from npyolox.io.streams.failures import Retry, SourceFailure
 from npyolox.io.streams.inbox import Inbox
 from npyolox.io.streams.options import MAX_SILENCE, ReadOptions, StopFlag
@@ -68,8 +69,8 @@ class SourceReader:
         self._options = options
         self._inbox = inbox
         self._stop = StopFlag(parent=stream_stop)
-        # The thread is a daemon, because nothing can interrupt it while it waits for a pipe.
-        self._thread = threading.Thread(target=self._run, name="npyolox-reader", daemon=True)
+        # The thread is a daemon, because a driver or, on Windows, a pipe can block it for ever.
+        self._thread = threading.Thread(target=self._run, name=f"read {source.name}", daemon=True)
 
         self._state = State.CONNECTING
         self._pause = _FIRST_PAUSE

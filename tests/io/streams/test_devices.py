@@ -1,7 +1,8 @@
-"""Tests of camera devices. FFmpeg's drivers are replaced by a mock, so no camera is needed."""
+"""Tests of camera devices. Nearly all replace FFmpeg's drivers by a mock, and need no camera."""
 
 import errno
 import itertools
+import sys
 import threading
 from types import SimpleNamespace
 
@@ -11,7 +12,7 @@ from cameras import numbered_frame
 from videos import write_clip
 
 from npyolox import ImageError
-from npyolox.io.streams import connection, devices
+from npyolox.io.streams import decoding, devices
 
 AVFMT_FLAG_NONBLOCK = 4
 WINDOWS_DEVICES = [
@@ -64,7 +65,6 @@ def driver(working_folder, monkeypatch):
         return MockDevice(clip, driver.when_stalled)
 
     monkeypatch.setattr(av, "open", open_device)
-    monkeypatch.setattr(av, "formats_available", {"v4l2", "dshow", "avfoundation"})
     monkeypatch.setattr(av, "enumerate_input_devices", lambda driver_name: WINDOWS_DEVICES)
     monkeypatch.setattr(devices, "sys", SimpleNamespace(platform="linux"))
     return driver
@@ -90,6 +90,12 @@ def test_a_camera_opens_with_its_systems_driver_and_stays_open_between_frames(
     assert (used_driver, used_device) == (driver_name, device)
     assert options.get("framerate") == default_rate
     assert driver.flags & AVFMT_FLAG_NONBLOCK
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="V4L2 exists only on Linux")
+def test_the_real_linux_driver_is_reached(shapes_detector):
+    with pytest.raises(ImageError, match="no such camera"):
+        list(shapes_detector.stream("camera:9999", camera_size=(480, 640), camera_rate=15))
 
 
 def test_the_size_and_rate_reach_the_driver(driver, shapes_detector):
@@ -121,7 +127,7 @@ def test_an_error_of_the_driver_gets_a_fix(code, fix, driver, shapes_detector):
 
 
 def test_a_stalled_camera_is_opened_again(driver, shapes_detector, monkeypatch):
-    monkeypatch.setattr(connection, "MAX_SILENCE", 0.2)
+    monkeypatch.setattr(decoding, "MAX_SILENCE", 0.2)
     statuses = []
     with shapes_detector.stream("camera:0", drop=False, on_status=statuses.append) as stream:
         assert [found.frame for found in itertools.islice(stream, 12)] == list(range(12))

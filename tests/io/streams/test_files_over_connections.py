@@ -192,6 +192,9 @@ def test_a_duration_ends_the_wait_for_a_fifo_with_no_writer(
     os.mkfifo("pipe")
     with pytest.raises(ImageError, match=r"no video for 0\.1 s"):
         list(shapes_detector.stream("pipe", duration=0.1, live=live))
+    # The FIFO has no reader left that could take the data of a later stream.
+    with pytest.raises(OSError, match=r"No such device|not configured"):
+        os.open("pipe", os.O_WRONLY | os.O_NONBLOCK)
 
 
 def test_a_playlist_cannot_make_ffmpeg_open_another_source(working_folder, shapes_detector):
