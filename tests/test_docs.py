@@ -9,6 +9,8 @@ import re
 import runpy
 import shlex
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 from typing import get_args
 
@@ -126,6 +128,32 @@ def test_examples_run_without_errors(page, example_files, cli):
                 if not TESTED_ELSEWHERE.search(arguments):
                     result = cli(*shlex.split(arguments))
                     assert result.status == 0, (arguments, result)
+
+
+def read_systemd_unit():
+    page_text = (ROOT / "docs" / "cameras.md").read_text(encoding="utf-8")
+    (unit,) = [code for language, code in CODE_BLOCK.findall(page_text) if language == "ini"]
+    return unit
+
+
+@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="systemd is not installed")
+def test_systemd_accepts_the_unit(tmp_path):
+    # The check requires the unit's program to exist.
+    unit_path = tmp_path / "npyolox.service"
+    unit_path.write_text(read_systemd_unit().replace("/opt/npyolox/bin/npyolox", sys.executable))
+    check = subprocess.run(["systemd-analyze", "verify", unit_path], capture_output=True, text=True)
+    assert check.returncode == 0, check.stderr
+    assert unit_path.name not in check.stderr  # An unknown setting gives only a warning.
+
+
+def test_the_command_of_the_systemd_unit_starts_and_restarts(example_files, cli):
+    Path("cameras.txt").write_text("door=door.mp4\n")
+    (arguments,) = NPYOLOX_ARGUMENTS.findall(read_systemd_unit().replace("\\\n", ""))
+    for folder in ("${CREDENTIALS_DIRECTORY}", "/etc/npyolox", "/var/lib"):
+        arguments = arguments.replace(folder, ".")
+    for _ in range(2):
+        assert cli(*shlex.split(arguments), "--live", "--duration", 0.2).status == 0
+    assert len(list(Path("npyolox/segments").glob("*-door*.mp4"))) >= 2
 
 
 def test_every_command_and_every_cause_that_compare_can_report_is_documented():

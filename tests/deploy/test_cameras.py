@@ -7,7 +7,6 @@ import subprocess
 import sys
 import threading
 import time
-from dataclasses import replace
 from datetime import datetime, timezone
 from pathlib import Path
 
@@ -192,13 +191,12 @@ def test_data_that_never_decodes_is_reported(shapes_detector, monkeypatch):
     assert "no frame can be decoded" in stream.status("door").cause
 
 
-def test_a_live_file_plays_in_a_loop_and_can_continue_a_numbering(working_folder, shapes_detector):
+def test_a_live_file_plays_in_a_loop(working_folder, shapes_detector):
     clip = write_clip("a.mp4", [numbered_frame(number) for number in range(3)])
-    source = replace(parse_source(clip, live=True), first_frame=100)
-    with shapes_detector.stream(source, drop=False, pixels=True) as stream:
+    with shapes_detector.stream(clip, live=True, drop=False, pixels=True) as stream:
         results = list(itertools.islice(stream, 5))
     assert [number_of(found.pixels) for found in results] == [0, 1, 2, 0, 1]
-    assert [found.frame for found in results] == [100, 101, 102, 103, 104]
+    assert [found.frame for found in results] == [0, 1, 2, 3, 4]
 
 
 def test_another_thread_can_stop_a_disconnected_stream(shapes_detector):

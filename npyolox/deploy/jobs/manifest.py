@@ -13,7 +13,7 @@ from npyolox._base.outputs import atomic_write, sync_to_disk
 from npyolox.conventions.layouts import LAYOUTS
 from npyolox.conventions.presets import PRESETS
 from npyolox.conventions.recipes import RECIPES
-from npyolox.io.results.formats import ResultFormat, formats_from_text
+from npyolox.io.results.formats import OutputFormat, formats_from_text
 from npyolox.io.results.run_files import FORMAT_VERSION, RunFiles
 from npyolox.model.tiled_pipeline import AnyPipeline, TiledPipeline
 
@@ -56,7 +56,7 @@ class Manifest:
         sync_to_disk([run.manifest])
 
     @property
-    def formats(self) -> tuple[ResultFormat, ...]:
+    def formats(self) -> tuple[OutputFormat, ...]:
         return formats_from_text(self.settings["format"])
 
     def settings_changed_since(self, earlier: Manifest) -> list[str]:

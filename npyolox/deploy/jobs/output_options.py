@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from npyolox.errors import InputError
-from npyolox.io.results.formats import ResultFormat
+from npyolox.io.results.formats import OutputFormat
 
 # What a job does with an earlier run in its output folder. With "new", it refuses the folder.
 Mode = Literal["new", "resume", "overwrite"]
@@ -40,7 +40,7 @@ class OutputOptions:
     """
 
     folder: str | None
-    formats: Sequence[ResultFormat]
+    formats: Sequence[OutputFormat]
     draw: bool
     crops: bool
     style: dict[str, Any]

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from npyolox.io.results.formats import RenderContext, ResultFormat, Table
+from npyolox.io.results.formats import OutputFormat, RenderContext, Table
 from npyolox.io.results.writers import Record
 from npyolox.io.sources import is_video
 
@@ -59,7 +59,7 @@ class OutputPlan:
         crop_folders: The folder of each class within ``crops/``, if the job saves crops.
     """
 
-    formats: Sequence[ResultFormat]
+    formats: Sequence[OutputFormat]
     context: RenderContext
     stem_of: Callable[[str], str]
     dataset_stems: dict[str, str] | None = None
@@ -86,7 +86,7 @@ class OutputPlan:
         return tables
 
     @cached_property
-    def label_format(self) -> ResultFormat | None:
+    def label_format(self) -> OutputFormat | None:
         """The format that writes into ``labels/``. A job has at most one."""
         return next((entry for entry in self.formats if entry.render_label), None)
 

@@ -18,8 +18,8 @@ from npyolox.io.results.coco import CocoIds
 from npyolox.io.results.formats import (
     DEFAULT_FORMAT,
     FORMATS,
+    OutputFormat,
     RenderContext,
-    ResultFormat,
     formats_named,
 )
 from npyolox.model.info import ModelInfo
@@ -27,7 +27,7 @@ from npyolox.model.info import ModelInfo
 
 def choose_formats(
     sources: FileSources | StreamSources, output: OutputOptions
-) -> tuple[ResultFormat, ...]:
+) -> tuple[OutputFormat, ...]:
     """Return the formats that a job writes, or refuse options that do not suit the sources."""
     reads_streams = isinstance(sources, StreamSources)
     output.check(sources.has_several_images, reads_streams)
@@ -59,7 +59,7 @@ def choose_formats(
 def make_plan(
     sources: FileSources | StreamSources,
     output: OutputOptions,
-    formats: tuple[ResultFormat, ...],
+    formats: tuple[OutputFormat, ...],
     info: ModelInfo,
 ) -> OutputPlan:
     """Return the plan. Names and ids are worked out only if one of the formats needs them."""

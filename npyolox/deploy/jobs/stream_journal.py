@@ -8,6 +8,7 @@ numbers, whatever has happened to the folder in between.
 
 from __future__ import annotations
 
+import contextlib
 import glob
 import json
 import os
@@ -71,17 +72,21 @@ class StreamJournal:
 
         if mode == "resume":
             return
-        is_used = {LABELS_FOLDER: self._plan.label_format, CROPS_FOLDER: self._plan.saves_crops}
-        for name in is_used:
-            if is_used[name] and os.path.lexists(path := self._run.folder / name):
+        frame_folders = []
+        if self._plan.label_format is not None:
+            frame_folders.append(self._run.folder / LABELS_FOLDER)
+        if self._plan.saves_crops:
+            frame_folders.append(self._run.folder / CROPS_FOLDER)
+        for path in frame_folders:
+            if os.path.lexists(path):
                 raise InputError(f"{path} exists; remove it, or choose another folder")
 
     def open(self, ledger: Ledger, manifest: Manifest, resumed_manifest: Manifest | None) -> None:
         self._ledger = ledger
         self._is_resumed = resumed_manifest is not None
-        self._is_label_format_new = (
-            resumed_manifest is not None and self._plan.label_format not in resumed_manifest.formats
-        )
+        # A format that this job adds to a resumed run is also written for the earlier records.
+        earlier_formats = (resumed_manifest or manifest).formats
+        self._new_formats = [entry for entry in manifest.formats if entry not in earlier_formats]
         ledger.save()
         self._reveal_hidden_journal()
         self._last_records = self._repair_and_read_tail()
@@ -94,7 +99,7 @@ class StreamJournal:
 
     def records_that_may_lack_files(self) -> Iterator[Record]:
         # In any other case, a missing label is one that the user has moved away or deleted.
-        if self._is_label_format_new:
+        if self._plan.label_format in self._new_formats:
             for record in self._read_records():
                 yield record
                 _release_frame_files(self._ledger)
@@ -157,13 +162,15 @@ class StreamJournal:
         return list(_parse_records([*lines, unterminated_line]))
 
     def _open_table(self, name: str, table: Table) -> GrowingFile:
-        is_new_format = name not in self._ledger.digests
-        if is_new_format and self._last_records:
+        is_new_format = any(table in entry.tables for entry in self._new_formats)
+        if is_new_format and not (self._run.folder / name).exists():
             with self._ledger.temporary_file(name) as path:
                 write_text(path, table.render(self._read_records(), self._plan.context))
         file = GrowingFile(self._ledger, name, header=self._render(table, []))
         if self._last_records:
-            file.complete_interrupted_addition(self._render_lines(table, self._last_records[-1]))
+            with contextlib.suppress(KeyError, TypeError):  # The user may have edited the record.
+                lines = self._render_lines(table, self._last_records[-1])
+                file.complete_interrupted_addition(lines)
         return file
 
     def _render(self, table: Table, records: list[Record]) -> bytes:

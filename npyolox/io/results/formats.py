@@ -28,11 +28,11 @@ class RenderContext:
         has_clock_times: Whether the sources are streams, whose records can have a ``time``.
         needs_bom: Whether a source or a class has a name outside ASCII.
         shard: The index of this part of the job, and the number of parts.
-        coco_ids: The image and category ids, if a format has `ResultFormat.uses_coco_ids`.
+        coco_ids: The image and category ids, if a format has `OutputFormat.uses_coco_ids`.
         dataset_names: Each photo's path relative to the folder that holds all photos, if a format
-            has `ResultFormat.is_dataset`.
+            has `OutputFormat.is_dataset`.
         copy_names: The name of each photo's copy in ``images/``, if a format has
-            `ResultFormat.copies_photos`.
+            `OutputFormat.copies_photos`.
     """
 
     class_names: Sequence[str]
@@ -67,7 +67,7 @@ class Table:
 
 
 @dataclass(frozen=True)
-class ResultFormat:
+class OutputFormat:
     """One value of ``--format``.
 
     Attributes:
@@ -139,16 +139,16 @@ def _render_yolo_label(record: Record, context: RenderContext) -> str:
     return datasets.label_text(record, len(context.class_names))
 
 
-JSONL = ResultFormat(
+JSONL = OutputFormat(
     "jsonl", (Table("detections{}.jsonl", _render_jsonl),), holds_frames=True, is_journal=True
 )
-CSV = ResultFormat("csv", (Table("detections{}.csv", _render_csv),), holds_frames=True)
-COCO = ResultFormat("coco", (Table("detections{}.json", _render_coco_results),), uses_coco_ids=True)
-YOLO = ResultFormat("yolo", render_label=_render_yolo_result, holds_frames=True)
-COCO_DATASET = ResultFormat(
+CSV = OutputFormat("csv", (Table("detections{}.csv", _render_csv),), holds_frames=True)
+COCO = OutputFormat("coco", (Table("detections{}.json", _render_coco_results),), uses_coco_ids=True)
+YOLO = OutputFormat("yolo", render_label=_render_yolo_result, holds_frames=True)
+COCO_DATASET = OutputFormat(
     "coco-dataset", (Table("annotations{}.json", _render_coco_annotations),), is_dataset=True
 )
-YOLO_DATASET = ResultFormat(
+YOLO_DATASET = OutputFormat(
     "yolo-dataset",
     (Table("data.yaml", _render_data_yaml), Table("classes.txt", _render_class_list)),
     render_label=_render_yolo_label,
@@ -164,17 +164,17 @@ FORMATS = {
 DEFAULT_FORMAT = JSONL
 
 
-def formats_named(names: Iterable[str]) -> tuple[ResultFormat, ...]:
+def formats_named(names: Iterable[str]) -> tuple[OutputFormat, ...]:
     """Return the formats with these names, each once and in the order of `FORMATS`."""
     wanted_names = set(names)
     return tuple(FORMATS[name] for name in FORMATS if name in wanted_names)
 
 
-def formats_to_text(formats: Iterable[ResultFormat]) -> str:
+def formats_to_text(formats: Iterable[OutputFormat]) -> str:
     """Return formats as an output folder's manifest stores them, such as ``csv+jsonl``."""
     return "+".join(sorted(result_format.name for result_format in formats))
 
 
-def formats_from_text(text: str) -> tuple[ResultFormat, ...]:
+def formats_from_text(text: str) -> tuple[OutputFormat, ...]:
     """Undo `formats_to_text`."""
     return formats_named(text.split("+"))

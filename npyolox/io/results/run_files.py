@@ -24,7 +24,7 @@ from typing import Any
 
 from npyolox._base.files import parse_json, read_text
 from npyolox.errors import InputError
-from npyolox.io.results.formats import ResultFormat, formats_from_text
+from npyolox.io.results.formats import OutputFormat, formats_from_text
 
 FORMAT_VERSION = 3
 
@@ -75,7 +75,7 @@ class RunFiles:
         """The journal's path while a run on files is in progress. See also `finished_journal`."""
         return self.folder / f"detections{self.tag}.partial.jsonl"
 
-    def finished_journal(self, formats: Iterable[ResultFormat]) -> Path:
+    def finished_journal(self, formats: Iterable[OutputFormat]) -> Path:
         """Return the path of the journal after a run with these result formats has finished.
 
         The journal is always kept, so that the run can be resumed. It is a hidden file unless the
@@ -97,7 +97,7 @@ class RunFiles:
         # Labels lack the sizes of the photos, so they are read only if the run wrote nothing else.
         return self.folder / "labels" if len(formats) == 1 else self.finished_journal(formats)
 
-    def read_formats(self) -> tuple[ResultFormat, ...]:
+    def read_formats(self) -> tuple[OutputFormat, ...]:
         """Return the result formats of the run, starting with the most detailed one."""
         return formats_from_text(self.read_manifest()["settings"]["format"])
 

@@ -76,7 +76,7 @@ class SourceReader:
         self._pause = _FIRST_PAUSE
         self._last_failure: SourceFailure | None = None
         self._frame_rate: Fraction | None = None
-        self._next_live_frame_number = source.first_frame
+        self._next_live_frame_number = 0
         self._start_time = time.monotonic()
         # This is when the reader began to wait for the source. It is None while the reader waits
         # for the detector instead.

@@ -52,7 +52,6 @@ class Source:
         name: What results and messages call the source. It contains no secret.
         address: The path, URL or device. A URL may contain secrets, so never print or store it.
         is_live: Whether the source is live. It is None for an HTTP address, whose reply decides.
-        first_frame: The number of a live source's first frame, for continuing an earlier run.
         bytes_already_read: The start of standard input, if it has been read to recognise a video.
     """
 
@@ -60,7 +59,6 @@ class Source:
     name: str
     address: str = field(repr=False)
     is_live: bool | None
-    first_frame: int = 0
     bytes_already_read: bytes = field(default=b"", repr=False)
 
     @property

@@ -217,6 +217,13 @@ def test_a_line_that_a_power_cut_left_is_removed_but_a_users_note_stays(ending, 
     assert (ending in JSONL.read_text().splitlines()) == is_kept
 
 
+def test_a_restart_continues_after_a_key_was_removed_from_the_last_record():
+    record("out", *BOTH_FORMATS)
+    JSONL.write_text(JSONL.read_text().replace('"class_name"', '"label"'))
+    assert record("out", *BOTH_FORMATS, "--resume")[0] == 0
+    assert read_frame_numbers(JSONL) == [0, 1, 2, 3, 4, 5]
+
+
 def test_the_ledger_does_not_grow_with_the_number_of_frames(monkeypatch):
     monkeypatch.setattr(stream_journal, "_RESULTS_BETWEEN_LEDGER_SAVES", 3)
     line_counts = []
