@@ -52,4 +52,5 @@ def _handling(signal_number: int, handler: Callable[[], None]) -> Iterator[None]
     try:
         yield
     finally:
-        signal.signal(signal_number, previous_handler)
+        # The previous handler is None if a program that embeds Python installed it.
+        signal.signal(signal_number, previous_handler or signal.SIG_DFL)

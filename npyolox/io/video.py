@@ -245,14 +245,12 @@ def _record_ffmpeg_error(av: Any, damage_reports: list[str]) -> Iterator[None]:
         damage_reports.append(error.strerror)
 
 
-def write_video(path: PathLike, frames: Iterable[tuple[Frame, Array]], live: bool = False) -> None:
+def write_video(path: PathLike, frames: Iterable[tuple[Frame, Array]]) -> None:
     """Write an MP4 file with H.264 video, a combination that browsers can play.
 
     Args:
         frames: Pairs of a source frame, which supplies the time and the duration, and the uint8
             RGB ``[H, W, 3]`` pixels to write for that frame.
-        live: Whether the frames come from a live stream. The file is then written in fragments of
-            one second, so that it stays playable if the program is killed.
     """
     av = import_optional("av", "video")
     frames = iter(frames)
@@ -262,8 +260,8 @@ def write_video(path: PathLike, frames: Iterable[tuple[Frame, Array]], live: boo
     first_frame, first_pixels = first_pair
     height, width = first_pixels.shape[:2]
 
-    with open_mp4_for_writing(av, path, live) as container:
-        encoder = H264Encoder(av, container, (height, width), 1 / first_frame.duration, live)
+    with open_mp4_for_writing(av, path, live=False) as container:
+        encoder = H264Encoder(av, container, (height, width), 1 / first_frame.duration, live=False)
         for frame, pixels in itertools.chain([first_pair], frames):
             encoder.write_frame(pixels, frame.time, frame.duration)
         encoder.flush()

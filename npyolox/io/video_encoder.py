@@ -1,4 +1,4 @@
-"""This module encodes RGB frames as H.264 in an MP4 file, for `npyolox.io.video.write_video`.
+"""This module encodes RGB frames as H.264 in an MP4 file.
 
 There are two sets of settings. A video that is made from a file is optimised for playback. A live
 video, which is made from a camera or a stream, must keep up with its source and must stay playable

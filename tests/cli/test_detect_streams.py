@@ -17,7 +17,15 @@ from pathlib import Path
 
 import av
 import pytest
-from cameras import ENDLESS_VIDEO_HEADER, SCENE, Camera, Server, closed_port, http_reply
+from cameras import (
+    ENDLESS_VIDEO_HEADER,
+    SCENE,
+    Camera,
+    Server,
+    closed_port,
+    http_reply,
+    write_certificate,
+)
 from outcomes import read_visible_files
 from recordings import count_video_frames, read_frame_numbers, read_records
 from videos import FRAME_RATE, write_clip, write_scene_video
@@ -129,6 +137,15 @@ def test_a_mistyped_command_does_not_repeat_a_secret(detect, arguments):
     run = detect(*arguments.split())
     assert run.refused()
     assert SECRET not in run.err
+
+
+def test_a_self_signed_certificate_needs_insecure(detect, working_folder):
+    _, server_context = write_certificate(working_folder)
+    reply = http_reply(Path("photos/1.jpg").read_bytes())
+    with Server(reply, scheme="https", tls=server_context) as server:
+        assert detect(server.address).refused("certificate", "--insecure")
+        assert server.requests == []
+        assert detect(server.address, "--insecure").status == 0
 
 
 def test_the_options_reach_the_stream(detect, monkeypatch):

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import itertools
 import json
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -83,40 +83,43 @@ class Job:
         assert self.output.folder is not None
         run = RunFiles(Path(self.output.folder), self.plan.shard_tag)
         folder = self._make_run_folder(run)
-        folder.find_earlier_runs()  # This refuses an unsuitable folder before any source is opened.
-
         journal: FileJournal | StreamJournal
-        is_done = segments = None
         if isinstance(self.sources, FileSources):
             journal = FileJournal(run, self.plan, self.sources.shard_paths)
-            is_done = journal.has_result
+            results = self.detect(is_done=journal.has_result)
         else:
+            folder.check()  # The first frame may be hours away, so a mistake is reported now.
             journal = StreamJournal(run, self.plan)
-            if self.output.segment_seconds:
-                segments = Segments(self.output.segment_seconds, journal.path)
+            results = self.detect()
 
-        with contextlib.closing(self.detect(is_done)) as results:
-            # The folder is changed only once the job has shown that it works, except that a run on
-            # files must first open its journal to learn which sources are left.
+        with contextlib.closing(results):
+            # The folder is changed only once the job has shown that it works. But a new or resumed
+            # job on files must open its journal first, to learn which sources are left to do.
             waits_for_result = self.reads_streams or self.output.overwrite
             first_results = list(itertools.islice(results, 1 if waits_for_result else 0))
             # A shard goes on even without results, because the other shards need it to be complete.
             if waits_for_result and not first_results and not self.plan.shard_tag:
                 self.summary.left_folder_unchanged = True
-                return
+            else:
+                self._write_all(itertools.chain(first_results, results), folder, journal)
 
-            with folder.open(journal) as (ledger, resumed_manifest):
-                self._report_resumed_run(
-                    journal.num_kept_results, folder.manifest, resumed_manifest
-                )
-                writer = ResultWriter(self.plan, ledger, journal, segments, self._report_error)
-                with contextlib.closing(writer):
-                    writer.restore_missing_files()
-                    for result in itertools.chain(first_results, results):
-                        writer.write(result)
-                    if isinstance(journal, FileJournal):
-                        self._draw_video_files(journal, writer)
-                    writer.finish()
+    def _write_all(
+        self, results: Iterable[Result], folder: RunFolder, journal: FileJournal | StreamJournal
+    ) -> None:
+        segments = None
+        if isinstance(journal, StreamJournal) and self.output.segment_seconds:
+            segments = Segments(self.output.segment_seconds, journal.path)
+
+        with folder.open(journal) as (ledger, resumed_manifest):
+            self._report_resumed_run(journal.num_kept_results, folder.manifest, resumed_manifest)
+            writer = ResultWriter(self.plan, ledger, journal, segments, self._report_error)
+            with contextlib.closing(writer):
+                writer.restore_missing_files()
+                for result in results:
+                    writer.write(result)
+                if isinstance(journal, FileJournal):
+                    self._draw_video_files(journal, writer)
+                writer.finish()
 
     @property
     def reads_streams(self) -> bool:

@@ -54,20 +54,17 @@ class RunFolder:
     source_paths: Sequence[str]
     other_inputs: Sequence[PathLike]
 
-    def find_earlier_runs(self) -> dict[RunFiles, Manifest]:
-        """Return the runs to resume or overwrite, or refuse the folder. Nothing is changed."""
-        folder = self.run.folder
-        if os.path.lexists(folder) and not folder.is_dir():
-            raise InputError(f"{folder} is a file; -o takes a folder")
-        manifests = read_manifests(folder)
-        runs = select_earlier_runs(manifests, self.run, self.manifest, self.mode)
-        return {run: manifests[run] for run in runs}
+    def check(self) -> None:
+        """Refuse a folder that `open` would refuse because of its manifests. Nothing is changed."""
+        self._refuse_file()
+        self._find_earlier_runs()
 
     @contextlib.contextmanager
     def open(self, journal: Journal) -> Iterator[OpenRun]:
         """Hold the run's lock, with the journal open for results."""
         import filelock
 
+        self._refuse_file()
         self.run.folder.mkdir(parents=True, exist_ok=True)
         with contextlib.ExitStack() as cleanup:
             # Shards that start together take turns, so that each sees what the previous one did.
@@ -79,9 +76,20 @@ class RunFolder:
                 journal.open(opened.ledger, self.manifest, opened.resumed_manifest)
             yield opened
 
+    def _refuse_file(self) -> None:
+        folder = self.run.folder
+        if os.path.lexists(folder) and not folder.is_dir():
+            raise InputError(f"{folder} is a file; -o takes a folder")
+
+    def _find_earlier_runs(self) -> dict[RunFiles, Manifest]:
+        """Return the runs to resume or overwrite, with their manifests."""
+        manifests = read_manifests(self.run.folder)
+        runs = select_earlier_runs(manifests, self.run, self.manifest, self.mode)
+        return {run: manifests[run] for run in runs}
+
     def _take_over(self, journal: Journal) -> OpenRun:
         """Load the run that is resumed, or remove the runs that are overwritten."""
-        earlier_runs = self.find_earlier_runs()
+        earlier_runs = self._find_earlier_runs()
         with contextlib.ExitStack() as other_locks:
             ledgers = []
             for run in earlier_runs:

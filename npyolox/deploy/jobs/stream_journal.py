@@ -36,6 +36,9 @@ _RESULTS_BETWEEN_LEDGER_SAVES = 1000
 # A restart reads this much of the end of the journal, which is far more than one record.
 _TAIL_BYTES = 4 * 1024 * 1024
 
+# Every line that a job writes to its journal starts with these bytes.
+_RECORD_START = b'{"version": '
+
 # A frame's label is called 000012.txt, and its crops 000012_0.jpg, 000012_1.jpg and so on.
 _FRAME_FILE_NAME = re.compile(r"(?P<frame>\d{6,})[._]")
 
@@ -155,9 +158,7 @@ class StreamJournal:
         with self.path.open("rb") as file:
             file.seek(max(size - _TAIL_BYTES, 0))
             *lines, unterminated_line = file.read().split(b"\n")
-        # Any other text at the end of the file was put there by the user, and stays.
-        starts_like_record = unterminated_line.startswith((b"{", b"\0"))
-        if starts_like_record and not list(_parse_records([unterminated_line])):
+        if _is_cut_record(unterminated_line):
             os.truncate(self.path, size - len(unterminated_line))
         return list(_parse_records([*lines, unterminated_line]))
 
@@ -241,6 +242,14 @@ def _parse_records(lines: Iterable[bytes]) -> Iterator[Record]:
             continue
         if isinstance(value, dict) and {"source", "detections"} <= value.keys():
             yield value
+
+
+def _is_cut_record(line: bytes) -> bool:
+    """Return whether a last line is the start of a record, as opposed to text from the user."""
+    # A power cut can leave zeros in place of the bytes that had not reached the disk.
+    text = line.rstrip(b"\0")
+    starts_like_record = _RECORD_START.startswith(text[: len(_RECORD_START)])
+    return bool(line) and starts_like_record and not list(_parse_records([line]))
 
 
 def _with_history(manifest: Manifest, resumed_manifest: Manifest | None) -> Manifest:

@@ -41,7 +41,7 @@ JOB_KINDS = st.sampled_from(
         JobKind("--format yolo --draw", num_shards=2, has_video=True),
     ]
 )
-PHOTO_NAMES = st.sampled_from(["1.jpg", "2.jpg", "10.jpg", "01.jpg", "a/1.jpg", "b.png"])
+PHOTO_NAMES = st.sampled_from(["1.jpg", "2.jpg", "10.jpg", "01.jpg", "a/1.jpg"])
 USERS_FILE_NAMES = st.sampled_from(
     ["notes.txt", "labels/classes.txt", "labels/10.txt", "drawn/2.jpg", "images/2.jpg"]
 )
@@ -104,9 +104,8 @@ class FileHistory(RuleBasedStateMachine):
     def start(self, job):
         self.job = job
         self.put_video(0)
-        for name, content in zip(["1.jpg", "2.jpg", "b.png"], PHOTO_CONTENTS, strict=False):
-            self.put_photo(name, content)
-        # A .png file with JPEG data would be converted, and its copy would have other bytes.
+        self.put_photo("1.jpg", PHOTO_CONTENTS[0])
+        self.put_photo("2.jpg", PHOTO_CONTENTS[1])
         Image.fromarray(SCENES[2]).save(self.photos / "b.png")
 
     @rule(name=PHOTO_NAMES, content=st.sampled_from(PHOTO_CONTENTS))

@@ -207,14 +207,16 @@ def test_a_restart_adds_the_rows_that_a_kill_kept_from_the_csv(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("ending", "is_kept"), [('{"version": 1, "sou', False), ("\0\0\0", False), ("# checked", True)]
+    ("ending", "is_kept"),
+    [('{"version": 1, "sou', False), ("\0\0\0", False), ("# checked", True), ('{"note": 1}', True)],
 )
 def test_a_line_that_a_power_cut_left_is_removed_but_a_users_note_stays(ending, is_kept):
     record("out")
     JSONL.write_text(JSONL.read_text() + ending)
     assert record("out", "--resume")[0] == 0
-    assert read_frame_numbers(JSONL) == [0, 1, 2, 3, 4, 5]
-    assert (ending in JSONL.read_text().splitlines()) == is_kept
+    lines = JSONL.read_text().splitlines()
+    assert (ending in lines) == is_kept
+    assert [json.loads(line)["frame"] for line in lines if line != ending] == [0, 1, 2, 3, 4, 5]
 
 
 def test_a_restart_continues_after_a_key_was_removed_from_the_last_record():

@@ -43,7 +43,8 @@ def test_a_replaced_photo_is_done_again_though_its_size_and_time_are_the_same(de
     size = max(path.stat().st_size for path in Path("photos").iterdir())
     Path("photos/1.jpg").write_bytes(Path("photos/1.jpg").read_bytes().ljust(size))
     detect("photos", "-o", "out", *options)
-    before, times = read_visible_files("out"), os.stat("photos/1.jpg")
+    before = read_visible_files("out")
+    times = os.stat("photos/1.jpg")
     Path("photos/1.jpg").write_bytes(Path("photos/3.jpg").read_bytes().ljust(size))
     os.utime("photos/1.jpg", ns=(times.st_atime_ns, times.st_mtime_ns))
     assert detect("photos", "-o", "out", "--resume", *options).status == 0
@@ -62,7 +63,7 @@ def test_a_moved_tree_resumes_without_doing_anything_again(detect, monkeypatch, 
     assert detect("moved/photos", "-o", "moved/out", "--resume", *YOLO).status == 0
 
 
-def test_another_days_photo_of_the_same_name(detect, monkeypatch, working_folder):
+def test_another_folders_photo_of_the_same_name_is_refused(detect, monkeypatch, working_folder):
     for day, photo in ("mon", 1), ("tue", 2):
         Path(day, "p").mkdir(parents=True)
         shutil.copy(f"photos/{photo}.jpg", f"{day}/p/IMG_1.jpg")
@@ -74,7 +75,7 @@ def test_another_days_photo_of_the_same_name(detect, monkeypatch, working_folder
     assert read_visible_files("../all") == before
 
 
-def test_a_damaged_clip_that_is_mended(detect):
+def test_a_damaged_video_that_was_repaired_is_processed_again(detect):
     whole = Path(write_scene_video("a.mkv", times=range(0, 2000, 40))).read_bytes()
     Path("a.mkv").write_bytes(whole[: len(whole) // 3] + whole[len(whole) // 2 :])
     detect("a.mkv", "-o", "out", *YOLO, "--draw")
@@ -96,32 +97,26 @@ def test_missing_outputs_are_written_again(detect, gone):
     assert read_visible_files("out") == before
 
 
-def test_coco_ids_keep_their_type(detect):
+def test_a_new_photo_that_would_turn_the_coco_ids_into_text_is_refused(detect):
     command = "photos", "-o", "out", "--format", "coco", "--resume"
     detect(*command)
     shutil.copy("photos/1.jpg", "photos/002.jpg")
     assert detect(*command).refused("would change")
-    assert {
-        row["image_id"] for row in json.loads(read_visible_files("out")["detections.json"])
-    } == {
-        0,
-        1,
-        2,
-        3,
-    }
+    results = json.loads(Path("out/detections.json").read_text())
+    assert {result["image_id"] for result in results} == {0, 1, 2, 3}
 
 
 @pytest.mark.parametrize("mode", ["--resume", "--overwrite"])
-@pytest.mark.parametrize("mended", [False, True])
-def test_a_label_written_by_hand_is_kept(detect, mode, mended):
+@pytest.mark.parametrize("photo_was_repaired", [False, True])
+def test_a_label_written_by_hand_is_kept(detect, mode, photo_was_repaired):
     Path("photos/4.jpg").write_text("hello")
     detect("photos", "-o", "out", *YOLO)
     Path("out/labels/4.txt").write_text("mine")
-    if mended:
+    if photo_was_repaired:
         shutil.copy("photos/1.jpg", "photos/4.jpg")
     run = detect("photos", "-o", "out", *YOLO, mode)
     assert run.status
-    assert "4.txt exists" in run.err or not mended
+    assert "4.txt exists" in run.err or not photo_was_repaired
     assert read_visible_files("out/labels")["4.txt"] == b"mine"
     assert len(read_visible_files("out/labels")) == 5
 
@@ -147,7 +142,7 @@ def test_edited_results_are_kept(detect, kind, mode):
     assert path.read_text() == edited
 
 
-def test_a_users_file_among_a_videos_labels(detect):
+def test_overwrite_keeps_a_users_file_among_a_videos_labels(detect):
     detect(write_scene_video("a.mp4"), "-o", "out", *YOLO)
     Path("out/labels/a/classes.txt").write_text("mine")
     assert detect("a.mp4", "-o", "out", *YOLO, "--overwrite", "--vid-stride", 9).status == 0
@@ -169,14 +164,15 @@ def test_overwrite_waits_until_the_new_job_works(detect, monkeypatch):
 
 
 def test_results_are_on_disk_before_the_journal_goes(detect, monkeypatch):
-    synced, sync = set(), outputs._sync_path
+    synced = set()
+    sync = outputs._sync_path
 
-    def note(path):
+    def record_and_sync(path):
         if Path("out/detections.partial.jsonl").exists():
             synced.add(os.path.relpath(path, "out"))
         sync(path)
 
-    monkeypatch.setattr(outputs, "_sync_path", note)
+    monkeypatch.setattr(outputs, "_sync_path", record_and_sync)
     detect("photos", "-o", "out", "--format", "csv", "--draw")
     assert synced >= {*read_visible_files("out"), ".npyolox-journal", "drawn", "."}
 
@@ -211,7 +207,7 @@ def test_a_resumed_video_has_each_frame_once_and_its_own_boxes(detect, monkeypat
     assert read_visible_files("out") == read_visible_files("fresh")
 
 
-def test_one_file_that_cannot_be_drawn_or_named_costs_no_other(detect):
+def test_a_photo_that_cannot_be_drawn_or_named_does_not_affect_the_others(detect):
     Image.fromarray(np.zeros((20, 70_000), np.uint8)).save("photos/0a.tif")
     for suffix in "jpg", "png":
         shutil.copy("photos/1.jpg", f"photos/{'1' * 251}.{suffix}")
@@ -222,18 +218,16 @@ def test_one_file_that_cannot_be_drawn_or_named_costs_no_other(detect):
         assert "more than JPEG can hold" in run.err
         assert "11.png: cannot write" in run.err
         assert "too long" in run.err
-        assert (len(read_visible_files("out/labels")), len(read_visible_files("out/drawn"))) == (
-            5,
-            4,
-        )
+        assert len(read_visible_files("out/labels")) == 5
+        assert len(read_visible_files("out/drawn")) == 4
 
 
-def test_a_files_name_is_no_folder(detect):
+def test_an_output_that_looks_like_a_file_is_refused(detect):
     assert detect("photos", "-o", "out.json").refused("takes a folder")
     assert not Path("out.json").exists()
 
 
-def test_our_own_csv_with_a_name_that_is_not_utf_8(detect, cli):
+def test_a_csv_with_a_file_name_that_is_not_utf_8_can_be_read_back(detect, cli):
     os.rename("photos/1.jpg", b"photos/caf\xe9.jpg")
     detect("photos", "-o", "out", "--format", "csv")
     assert cli("compare", "photos", "out", "-m", "shapes").status == 0
