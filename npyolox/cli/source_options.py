@@ -58,8 +58,8 @@ def add_stream_options(parser: argparse.ArgumentParser) -> None:
     add(
         "--drop",
         action=argparse.BooleanOptionalAction,
-        help="drop frames while the detector is busy; implies --live (default: only for live "
-        "sources)",
+        help="drop frames while the detector is busy (default: only for live sources); --drop "
+        "implies --live",
     )
     add("--duration", type=float, metavar="SECONDS", help="end after this long")
     add(

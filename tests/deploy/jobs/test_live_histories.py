@@ -125,5 +125,5 @@ class LiveHistory(RuleBasedStateMachine):
 
 TestLiveHistory = LiveHistory.TestCase
 TestLiveHistory.settings = settings(
-    max_examples=int(os.environ.get("NPYOLOX_HISTORIES", 15)), stateful_step_count=12
+    max_examples=int(os.environ.get("NPYOLOX_HISTORIES", 25)), stateful_step_count=12
 )
