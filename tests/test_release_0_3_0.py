@@ -25,6 +25,7 @@ from outcomes import read_visible_files
 from npyolox import PRESETS, RECIPES, Detector
 from npyolox.io.results.run_files import FORMAT_VERSION
 from npyolox.model.facts import Origin
+from npyolox.scenes import CLASS_NAMES
 from npyolox.testing import assert_detections_close
 
 ARCHIVE = Path(__file__).parent / "data" / "release-0.3.0.tar.xz"
@@ -47,7 +48,6 @@ FINISHED_RUNS = {
     ],
 }
 DATA_SETS = ["coco-dataset/annotations.json", "yolo-dataset/data.yaml"]
-DATA_SET_DESCRIPTIONS = ["annotations.json", "data.yaml", "classes.txt"]
 
 
 @pytest.fixture(autouse=True)
@@ -69,6 +69,16 @@ def assert_matches_current_detections(cli, results, num_photos=NUM_PHOTOS):
     comparison = cli("compare", "photos", results, "-m", "shapes", "--json")
     assert comparison.status == 0
     assert json.loads(comparison.out)["images_matched"] == num_photos
+
+
+def upgrade_data_set_to_version_2(files):
+    """Return the files of a stored data set as they must be after the migration to version 2."""
+    if "annotations.json" in files:
+        annotations = files["annotations.json"].replace(b'"version": "1"', b'"version": "2"')
+        return {**files, "annotations.json": annotations}
+    data_yaml = files["data.yaml"].replace(b"version 1", b"version 2").replace(b"nc: 9\n", b"")
+    class_list = "".join(f"{name}\n" for name in CLASS_NAMES).encode()
+    return {**files, "data.yaml": data_yaml, "classes.txt": class_list}
 
 
 def evaluate(cli, data_set, *options):
@@ -100,12 +110,9 @@ def test_resuming_a_finished_run_needs_no_inference_and_changes_no_result(cli, b
     assert resumed.status == 0
     assert resumed.err.startswith(f"{NUM_PHOTOS} result(s)")
     assert batch_sizes == []
-    resumed_files = read_visible_files(folder)
-    # A data set's description is rendered again, in the current version of its format.
-    for name in DATA_SET_DESCRIPTIONS:
-        stored_files.pop(name, None)
-        resumed_files.pop(name, None)
-    assert resumed_files == stored_files
+    if folder in ("coco-dataset", "yolo-dataset"):
+        stored_files = upgrade_data_set_to_version_2(stored_files)
+    assert read_visible_files(folder) == stored_files
     assert json.loads(Path(folder, ".npyolox-run").read_text())["version"] == FORMAT_VERSION
 
 

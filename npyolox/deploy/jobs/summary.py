@@ -20,7 +20,7 @@ class JobSummary:
     Attributes:
         num_results: The photos and frames that have a result. For files, this includes the results
             from before the job was resumed.
-        num_errors: The sources that could not be read, or whose outputs could not be written.
+        num_errors: The sources that could not be read, and the outputs that could not be written.
         num_dropped_frames: The frames of live sources that were skipped to keep the delay low.
         num_empty_large_images: The images in which nothing was found, and which were scaled down
             so much that small objects were lost.

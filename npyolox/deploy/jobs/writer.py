@@ -104,19 +104,18 @@ class ResultWriter:
 
         source = record["source"]
         copy_name = self._plan.copy_name(source)
-        with self._reporting_errors_of(source):
-            if is_wanted(label_name):
+        if is_wanted(label_name):
+            with self._reporting_errors_of(source):
                 self._ledger.write(label_name, self._plan.label_text(record).encode())
-            if copy_name and is_wanted(copy_name):
-                with self._ledger.temporary_file(copy_name) as path:
-                    write_copy(source, path)
+        if copy_name and is_wanted(copy_name):
+            with self._reporting_errors_of(source), self._ledger.temporary_file(copy_name) as path:
+                write_copy(source, path)
 
     def _write_pictures(self, record: Record, result: Result) -> None:
         source = record["source"]
-        if result.crops:
+        for name, crop in zip(self._plan.crop_names(record), result.crops, strict=True):
             with self._reporting_errors_of(source):
-                for name, crop in zip(self._plan.crop_names(record), result.crops, strict=True):
-                    self._ledger.write(name, crop)
+                self._ledger.write(name, crop)
 
         drawn_name = self._plan.drawn_name(source)
         if drawn_name is None:

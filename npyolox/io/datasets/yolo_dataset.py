@@ -19,6 +19,7 @@ from npyolox.io.datasets.label_files import (
     check_unlabelled_photos,
     find_labels_by_convention,
     find_labels_by_name,
+    glob_ignoring_case,
     has_suffix,
     list_files,
     list_photos_if_any,
@@ -26,7 +27,12 @@ from npyolox.io.datasets.label_files import (
     mirrored_photo_folder,
     name_label_files,
 )
-from npyolox.io.datasets.splits import SPLIT_NAMES, choose_split, find_photos_in_splits
+from npyolox.io.datasets.splits import (
+    SPLIT_NAMES,
+    choose_split,
+    find_photos_in_splits,
+    split_folders_of,
+)
 from npyolox.io.datasets.yolo_config import (
     MissingSplitError,
     YoloConfig,
@@ -114,7 +120,7 @@ def _find_class_names(folder: Path) -> YoloConfig:
         if config_file:
             return read_config(config_file)
         for pattern in _CLASS_LIST_PATTERNS:
-            files = [file for file in search_folder.glob(pattern) if not file.name.startswith(".")]
+            files = glob_ignoring_case(search_folder, pattern)
             name_lists = {read_name_lists(file)[0] for file in files}
             if len(name_lists) > 1:
                 raise InputError(
@@ -172,7 +178,7 @@ def _select_split(
             f"{config.location}: the data set contains none of these photos, such as {photos[0]}; "
             "leave the photos out, or give the folder that directly holds their labels"
         )
-    if len(_split_folders_of(photos)) > 1:
+    if len(split_folders_of(photos)) > 1:
         raise InputError(
             f"{config.location}: its paths do not lead to these photos, which are in several "
             "splits; correct the paths in the file, or give the photos of one split"
@@ -198,14 +204,6 @@ def _list_entire_split(config: YoloConfig, requested_split: str | None) -> tuple
                 "correct the list, or give the photos and their labels folder"
             )
     return split, photos
-
-
-def _split_folders_of(photos: list[str]) -> set[str]:
-    """Return the names of the splits that occur as folders below the photos' common folder."""
-    folders = {os.path.dirname(os.path.abspath(photo)) for photo in photos}
-    root = common_folder(folders)
-    names = {name for folder in folders for name in Path(folder.removeprefix(root)).parts}
-    return names.intersection(SPLIT_NAMES)
 
 
 def _find_photos_of_folder(labels_folder: Path) -> list[str]:

@@ -1,8 +1,13 @@
-"""Refuse to score detections whose classes or photos clearly contradict the ground truth.
+"""Notice detections whose classes or photos clearly contradict the ground truth.
 
-Class ids and image ids are only numbers, so a file can use them in another way than npyolox reads
-them. The AP would then be meaningless. These checks notice that from where the boxes lie. They only
-ever refuse: choosing the interpretation that fits the boxes best would inflate the score.
+Class ids and image ids are only numbers, so a file may mean something else by them than npyolox
+assumes. The AP would then be meaningless. These checks detect such a mistake from the positions of
+the boxes. They refuse or warn, but never try another interpretation, because choosing the one that
+fits the boxes best would inflate the score.
+
+A *class* is an output of the model, and a *category* is a class of the ground truth (``truth``).
+``rows_by_image`` holds one array of detections for each photo of the ground truth. A detection
+*lies on* an object if the IoU of their boxes is at least `MATCH_IOU`, whatever its class is.
 
 All limits in this module are chosen, not measured.
 """
@@ -27,14 +32,15 @@ from npyolox.validate.evaluate.scoring import MATCH_IOU
 # To save time, the checks look at no more than this many photos, spread evenly over the data set.
 _MAX_SAMPLED_PHOTOS = 300
 
-# Even a poor model gives the right class to this share of the objects that it finds. The share is
-# checked only if the model found at least the given number of objects.
+# Even a poor model gives the right class to this share of its detections that lie on objects.
+# The share is checked only if there are at least the given number of such detections.
 _MIN_CORRECT_SHARE = 0.3
-_MIN_FOUND_OBJECTS = 10
+_MIN_DETECTIONS_ON_OBJECTS = 10
 
-# A class clearly stands for a category if the two coincide at least this many times, and in at
-# least this share of the occurrences of each.
+# A "coincidence" of a class and a category is a detection of that class which lies on an object of
+# that category. The two clearly belong together if they have at least this many coincidences.
 _MIN_COINCIDENCES = 5
+# Their coincidences must also be this share of those of the class, and of the category.
 _MIN_COINCIDENCE_SHARE = 0.75
 
 # The image ids are checked only with at least this many photos, and at least this many detections
@@ -44,10 +50,12 @@ _MIN_CONFIDENT_DETECTIONS = 20
 _CONFIDENT_SCORE = 0.5
 # With the right photos, more than this share of the confident detections lie on an object.
 _MIN_SHARE_ON_OBJECTS = 0.25
+# With the right photos, the number of coincidences exceeds that of chance by this factor.
+_MIN_GAIN_OVER_CHANCE = 2
 
 
-class _FoundObject(NamedTuple):
-    """An annotated object that a detection lies on: the detected class, and the true category."""
+class _Coincidence(NamedTuple):
+    """A detection that lies on an object: the detected class, and the object's category."""
 
     class_id: int
     category_index: int
@@ -61,43 +69,75 @@ def check_class_pairing(
     remedy: str = "give --names with the classes in training order, or pair them with --map",
 ) -> None:
     """Raise `InputError` if the detections show that their classes are paired wrongly."""
-    found_objects = [
-        _FoundObject(class_id, pairing.merged_categories[category_index])
-        for class_id, category_index in _find_objects(truth, rows_by_image)
+    contradiction = _find_contradiction(truth, rows_by_image, model_classes, pairing)
+    if contradiction:
+        raise InputError(
+            f"the boxes contradict the pairing of classes {pairing.description}: {contradiction}; "
+            f"{remedy}"
+        )
+
+
+def describe_misnamed_labels(
+    truth: Annotations,
+    rows_by_image: Sequence[Array],
+    model_classes: ModelClasses,
+    pairing: ClassPairing,
+) -> list[str]:
+    """Return a note if the class names of a YOLO data set seem not to belong to its labels.
+
+    YOLO labels hold only numbers, and a separate list gives their names. One extra line in that
+    list, such as a title, shifts all later names. This is not an error, because a model that really
+    confuses two classes looks the same.
+    """
+    if truth.label_format != "YOLO":
+        return []
+    contradiction = _find_contradiction(truth, rows_by_image, model_classes, pairing)
+    if not contradiction:
+        return []
+    return [
+        f"{contradiction}. Check that the data set's class list holds only names, in the order of "
+        "the ids in the label files."
     ]
-    counts = Counter(found_objects)
-    wrong_counts = {
-        found: count
-        for found, count in counts.items()
-        if pairing.category_by_class.get(found.class_id) != found.category_index
-    }
-    correct_count = len(found_objects) - sum(wrong_counts.values())
-    are_most_wrong = len(
-        found_objects
-    ) >= _MIN_FOUND_OBJECTS and correct_count < _MIN_CORRECT_SHARE * len(found_objects)
+
+
+def _find_contradiction(
+    truth: Annotations,
+    rows_by_image: Sequence[Array],
+    model_classes: ModelClasses,
+    pairing: ClassPairing,
+) -> str | None:
+    """Describe the most frequent evidence against a pairing, or return ``None`` if it is weak."""
+    coincidences = [
+        _Coincidence(class_id, pairing.scored_as[category_index])
+        for class_id, category_index in _find_coincidences(truth, rows_by_image)
+    ]
+    wrong_coincidences = [
+        coincidence
+        for coincidence in coincidences
+        if pairing.category_by_class.get(coincidence.class_id) != coincidence.category_index
+    ]
+    correct_count = len(coincidences) - len(wrong_coincidences)
+    are_enough = len(coincidences) >= _MIN_DETECTIONS_ON_OBJECTS
+    are_most_wrong = are_enough and correct_count < _MIN_CORRECT_SHARE * len(coincidences)
 
     # A frequent class that is paired correctly can hide two rare classes that are swapped, so each
-    # wrong combination is also judged separately.
-    count_by_class = Counter(found.class_id for found in found_objects)
-    count_by_category = Counter(found.category_index for found in found_objects)
+    # wrong combination of a class and a category is also judged separately.
+    count_by_class = Counter(coincidence.class_id for coincidence in coincidences)
+    count_by_category = Counter(coincidence.category_index for coincidence in coincidences)
     paired_categories = set(pairing.category_by_class.values())
-    for found in sorted(wrong_counts, key=lambda found: wrong_counts[found], reverse=True):
-        occurrences = max(count_by_class[found.class_id], count_by_category[found.category_index])
-        is_systematic = counts[found] >= max(
-            _MIN_COINCIDENCES, _MIN_COINCIDENCE_SHARE * occurrences
-        )
-        # If neither has a partner, both are merely left out of the score.
-        has_other_partner = (
-            found.class_id in pairing.category_by_class or found.category_index in paired_categories
-        )
-        if are_most_wrong or (is_systematic and has_other_partner):
-            class_name = model_classes.names.get(found.class_id, found.class_id)
-            category_name = truth.categories[found.category_index].name
-            raise InputError(
-                f"the boxes contradict the pairing of classes {pairing.description}: "
-                f"{counts[found]} detection(s) of the class {class_name} lie on objects annotated "
-                f"as {category_name}; {remedy}"
+    for (class_id, category_index), count in Counter(wrong_coincidences).most_common():
+        larger_total = max(count_by_class[class_id], count_by_category[category_index])
+        is_systematic = count >= max(_MIN_COINCIDENCES, _MIN_COINCIDENCE_SHARE * larger_total)
+        # An unpaired class on an unpaired category does no harm, because neither is scored.
+        affects_score = class_id in pairing.category_by_class or category_index in paired_categories
+        if are_most_wrong or (is_systematic and affects_score):
+            class_name = model_classes.names.get(class_id, class_id)
+            category_name = truth.categories[category_index].name
+            return (
+                f"{count} detection(s) of the class {class_name} lie on objects annotated as "
+                f"{category_name}"
             )
+    return None
 
 
 def are_on_wrong_photos(truth: Annotations, rows_by_image: list[Array]) -> bool:
@@ -109,12 +149,14 @@ def are_on_wrong_photos(truth: Annotations, rows_by_image: list[Array]) -> bool:
     if len(truth.images) < _MIN_PHOTOS or confident_count < _MIN_CONFIDENT_DETECTIONS:
         return False
 
-    found_count = len(_find_objects(truth, rows_by_image))
+    coincidence_count = len(_find_coincidences(truth, rows_by_image))
     # Giving each photo the detections of the next photo shows how many objects are hit by chance.
     shifted_rows = [*rows_by_image[1:], rows_by_image[0]]
-    chance_count = len(_find_objects(truth, shifted_rows))
-    is_clearly_above_chance = found_count > 2 * chance_count + 1
-    return not is_clearly_above_chance and found_count <= _MIN_SHARE_ON_OBJECTS * confident_count
+    chance_count = len(_find_coincidences(truth, shifted_rows))
+    # Adding 1 keeps a single lucky detection from counting as evidence.
+    is_clearly_above_chance = coincidence_count > _MIN_GAIN_OVER_CHANCE * chance_count + 1
+    are_many_on_objects = coincidence_count > _MIN_SHARE_ON_OBJECTS * confident_count
+    return not (is_clearly_above_chance or are_many_on_objects)
 
 
 def _sample_image_indices(truth: Annotations) -> range:
@@ -122,16 +164,16 @@ def _sample_image_indices(truth: Annotations) -> range:
     return range(0, image_count, image_count // _MAX_SAMPLED_PHOTOS + 1)
 
 
-def _find_objects(truth: Annotations, rows_by_image: Sequence[Array]) -> list[_FoundObject]:
-    """Return the objects in the sampled photos that a detection of any class lies on."""
+def _find_coincidences(truth: Annotations, rows_by_image: Sequence[Array]) -> list[_Coincidence]:
+    """Return an entry for each detection in the sampled photos that lies on an object."""
     # The boxes are sorted by image, so the boxes of each image form one slice.
     box_starts = truth.boxes["image_index"].searchsorted(np.arange(len(truth.images) + 1))
-    found_objects = []
+    coincidences = []
     for image_index in _sample_image_indices(truth):
         boxes = truth.boxes[box_starts[image_index] : box_starts[image_index + 1]]
         rows = rows_by_image[image_index]
-        # Among many weak detections, some lie on an object by chance. Only the most confident are
-        # used, as many as the photo has objects.
+        # Among many weak detections, some lie on an object by chance. A photo with N objects
+        # therefore contributes only its N most confident detections.
         most_confident_first = np.argsort(-rows[:, CONFIDENCE_COLUMN], kind="stable")
         best_rows = rows[most_confident_first[: len(boxes)]]
         if len(best_rows) == 0:
@@ -140,5 +182,5 @@ def _find_objects(truth: Annotations, rows_by_image: Sequence[Array]) -> list[_F
         for row, ious_with_boxes in zip(best_rows, ious, strict=True):
             if ious_with_boxes.max() >= MATCH_IOU:
                 category_index = boxes["category_index"][ious_with_boxes.argmax()]
-                found_objects.append(_FoundObject(int(row[CLASS_ID_COLUMN]), int(category_index)))
-    return found_objects
+                coincidences.append(_Coincidence(int(row[CLASS_ID_COLUMN]), int(category_index)))
+    return coincidences

@@ -1,22 +1,25 @@
 """The detections that are to be scored, and the function that gets them from a model.
 
-`saved_results` gets the same type from a results file.
+`saved_results` builds the same `Predictions` from a results file. A *class* is an output of the
+model, and a *category* is a class of the ground truth (``truth``).
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from npyolox._base.arrays import Array
-from npyolox.deploy.detector import Detector
 from npyolox.io.datasets.annotation_table import Annotations
 from npyolox.io.datasets.class_pairing import ClassMap, ClassPairing, ModelClasses, pair_classes
 from npyolox.io.results.rows import CLASS_ID_COLUMN
 from npyolox.io.results.writers import PIXEL_DECIMALS
 from npyolox.validate.evaluate.consistency import check_class_pairing
+
+if TYPE_CHECKING:  # This import loads onnxruntime, which saved results do not need.
+    from npyolox.deploy.detector import Detector
 
 # Results files round a confidence to this many decimals.
 _CONFIDENCE_DECIMALS = 7
@@ -31,7 +34,7 @@ class Predictions(NamedTuple):
         model_classes: The names and the number of the model's classes.
         pairing: The category that each class belongs to.
         searched_classes: The ids of the classes that the model looked for. This is ``None`` for a
-            results file that shows only which classes were found.
+            results file that does not list the model's classes.
         notes: Sentences for the user about the results.
     """
 
@@ -47,12 +50,12 @@ def run_detector(detector: Detector, truth: Annotations, class_map: ClassMap | N
     names = detector.info.names or ()
     class_count = len(names) or detector.info.num_classes
     if class_count:
-        # This call only raises an error early if the classes cannot be paired. Detection is slow.
+        # Detection is slow, so classes that cannot be paired are refused before it starts.
         pair_classes(ModelClasses(dict(enumerate(names)), class_count), truth, class_map)
 
     rows_by_image = []
     for detections in detector.stream([image.name for image in truth.images]):
-        # The numbers are rounded as in a results file, so that both give the same AP.
+        # The numbers are rounded as in a results file, so that saved results get the same AP.
         boxes = detections.xyxy.astype(float).round(PIXEL_DECIMALS)
         confidences = detections.confidence.astype(float).round(_CONFIDENCE_DECIMALS)
         rows_by_image.append(np.column_stack([boxes, confidences, detections.class_id]))
@@ -68,9 +71,10 @@ def run_detector(detector: Detector, truth: Annotations, class_map: ClassMap | N
 
 
 def _count_classes(rows_by_image: Sequence[Array], truth: Annotations) -> int:
-    """Return the number of classes that detections show, which is their highest class id plus 1.
+    """Return the highest detected class id plus 1, as the number of the model's classes.
 
-    Without any detections the AP is 0 whatever the classes are, so the count of categories is used.
+    Without any detections the AP is 0 whatever the classes are. The number of categories is then
+    returned, so that the pairing succeeds.
     """
     highest_ids = [rows[:, CLASS_ID_COLUMN].max() for rows in rows_by_image if len(rows)]
     return int(max(highest_ids)) + 1 if highest_ids else len(truth.categories)

@@ -100,13 +100,15 @@ class FileHistory(RuleBasedStateMachine):
         copies = read_visible_files(self.out / "images")
         return {*read_visible_files(self.photos).values(), *copies.values()}
 
-    @initialize(job=JOB_KINDS)
-    def start(self, job):
+    @initialize(job=JOB_KINDS, has_finished_run=st.booleans())
+    def start(self, job, has_finished_run):
         self.job = job
         self.put_video(0)
         self.put_photo("1.jpg", PHOTO_CONTENTS[0])
         self.put_photo("2.jpg", PHOTO_CONTENTS[1])
         Image.fromarray(SCENES[2]).save(self.photos / "b.png")
+        if has_finished_run:
+            self.detect(self.out)
 
     @rule(name=PHOTO_NAMES, content=st.sampled_from(PHOTO_CONTENTS))
     def put_photo(self, name, content):

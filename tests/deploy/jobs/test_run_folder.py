@@ -252,6 +252,19 @@ def test_a_further_format_is_written_from_the_journal(
     assert read_visible_files("out") == read_visible_files("fresh")
 
 
+def test_an_edited_file_does_not_keep_the_photos_other_files_from_being_written(detect):
+    command = ["photos", "-o", "out", "--format", "yolo-dataset", "--crops", "--resume"]
+    detect(*command)
+    (first_crop,) = Path("out/crops").glob("*/1_0.jpg")
+    (second_crop,) = Path("out/crops").glob("*/1_1.jpg")
+    first_crop.write_text("mine")
+    Path("out/labels/1.txt").write_text("mine")
+    files_before = read_visible_files("out")
+    second_crop.unlink()  # A missing crop makes the job process its photo again.
+    assert detect(*command).status == 1
+    assert read_visible_files("out") == files_before
+
+
 def test_shards_can_add_a_format_one_after_the_other(detect):
     both_formats = ["--format", "jsonl", "--format", "csv"]
     for folder, options in [("fresh", both_formats), ("out", []), ("out", both_formats)]:
