@@ -6,6 +6,7 @@ import contextlib
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 from npyolox._base.files import PathLike
@@ -71,6 +72,7 @@ class RunFolder:
             with filelock.FileLock(self.run.folder / _START_LOCK_NAME):
                 cleanup.enter_context(_lock_run(self.run))
                 opened = self._take_over(journal)
+                _remove_leftovers(self.run.folder)
                 cleanup.callback(opened.ledger.close)
                 cleanup.callback(journal.close)
                 journal.open(opened.ledger, self.manifest, opened.resumed_manifest)
@@ -140,6 +142,22 @@ def _remove_run(ledger: Ledger, manifest: Manifest) -> None:
         # If the process is killed from here on, what is left is an unfinished run without results.
         run.journal.write_bytes(b"")
     ledger.delete_all_except(())
+    _delete_bookkeeping_files(run)
+
+
+def _remove_leftovers(folder: Path) -> None:
+    """Clean up after runs that were killed while they had no manifest and no results.
+
+    That is the case just after a run has started, and just before its removal is complete. An empty
+    journal that stayed behind would make the folder look unfinished for ever.
+    """
+    for run in RunFiles.all_started_in(folder):
+        has_results = run.journal.exists() and run.journal.stat().st_size > 0
+        if not run.manifest.exists() and not has_results:
+            _delete_bookkeeping_files(run)
+
+
+def _delete_bookkeeping_files(run: RunFiles) -> None:
     for path in (run.ledger, run.manifest, run.journal):
         temporary_path_for(path).unlink(missing_ok=True)
         path.unlink(missing_ok=True)

@@ -35,6 +35,7 @@ SHARD_TAG = re.compile(r"-(?P<index>\d+)-of-(?P<count>\d+)")
 PICTURE_FOLDERS = ("drawn", "crops", "images")
 
 _RUN_MANIFEST = ".npyolox-run"
+_RUN_LOCK = ".npyolox-lock"
 _SHARD_AT_END_OF_STEM = re.compile(rf"{SHARD_TAG.pattern}(\.\w+)?$")
 
 
@@ -57,6 +58,12 @@ class RunFiles:
         manifests = sorted(folder.glob(f"{_RUN_MANIFEST}*"))
         return [cls(folder, tag=path.name.removeprefix(_RUN_MANIFEST)) for path in manifests]
 
+    @classmethod
+    def all_started_in(cls, folder: Path) -> list[RunFiles]:
+        """Like `all_in`, but go by the lock files, which a run creates before its manifest."""
+        locks = sorted(folder.glob(f"{_RUN_LOCK}*"))
+        return [cls(folder, tag=path.name.removeprefix(_RUN_LOCK)) for path in locks]
+
     @property
     def manifest(self) -> Path:
         return self.folder / f"{_RUN_MANIFEST}{self.tag}"
@@ -68,7 +75,7 @@ class RunFiles:
     @property
     def lock(self) -> Path:
         """The file that is locked to keep two processes from writing the same run."""
-        return self.folder / f".npyolox-lock{self.tag}"
+        return self.folder / f"{_RUN_LOCK}{self.tag}"
 
     @property
     def journal(self) -> Path:

@@ -14,6 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from inferences import record_batch_sizes
+from kills import killed_after
 from outcomes import read_visible_files
 from PIL import Image
 from videos import write_scene_video
@@ -263,6 +264,16 @@ def test_an_edited_file_does_not_keep_the_photos_other_files_from_being_written(
     second_crop.unlink()  # A missing crop makes the job process its photo again.
     assert detect(*command).status == 1
     assert read_visible_files("out") == files_before
+
+
+def test_a_run_that_was_killed_before_it_had_a_manifest_leaves_nothing_behind(detect, cli):
+    with killed_after(1):
+        detect("photos", "-o", "out")
+    assert list(read_visible_files("out")) == ["detections.partial.jsonl"]
+    for shard in ("0/2", "1/2"):
+        detect("photos", "-o", "out", "--shard", shard)
+    assert cli("compare", "photos", "out", "-m", "shapes").status == 0
+    assert list(Path("out").glob("*.part")) == []
 
 
 def test_shards_can_add_a_format_one_after_the_other(detect):
