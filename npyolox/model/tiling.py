@@ -40,19 +40,20 @@ _MAX_OVERLAP_FOR_DYNAMIC_INPUT = 96
 
 # The tiles of each set are this many times as large as the tiles of the set before.
 _SCALE_STEP_BETWEEN_SETS = 3
-# If the photo is less than this many times as large as a set's tiles, that set is replaced by one
-# tile for the whole photo. Several tiles would cut through objects, and add little resolution.
+# If the photo is less than this many times as large as the tiles of a coarser set, that set is
+# replaced by one tile for the whole photo. Several tiles would cut through objects, and add little
+# resolution.
 _MIN_PHOTO_TO_TILE_RATIO = 1.5
 # An object that is smaller than this fraction of a set's overlap lies completely inside one of that
-# set's tiles, with a margin. Coarser sets therefore leave out objects of that size.
-_UNCUT_FRACTION_OF_OVERLAP = 0.7
+# set's tiles, with a margin. Coarser sets therefore leave out such objects.
+_MAX_UNCUT_OBJECT_PER_OVERLAP = 0.7
 
 # A model does not detect objects that are much larger than its usual input, even in a larger input.
 # If the input for the whole-photo tile is more than this many times the usual size, an extra tile
 # therefore shows the whole photo again, scaled down to the usual size.
 _MAX_INPUT_ENLARGEMENT = 1.25
-# The extra tile keeps only large objects. An object is large if, in the input of the first
-# whole-photo tile, it spans at least this fraction of the usual input size.
+# The extra tile keeps only the objects that may be too large for the enlarged input. Those span at
+# least this fraction of the usual input size there.
 _LARGE_OBJECT_FRACTION = 0.25
 
 
@@ -81,8 +82,8 @@ class Tile(NamedTuple):
         return self.left, self.top, self.right, self.bottom
 
     @property
-    def scale(self) -> float:
-        """The number of photo pixels for one input pixel."""
+    def photo_pixels_per_input_pixel(self) -> float:
+        """The factor by which the rectangle is scaled down for the model."""
         input_height, input_width = self.input_shape
         return max((self.bottom - self.top) / input_height, (self.right - self.left) / input_width)
 
@@ -126,8 +127,8 @@ class Tiling:
             max_default_overlap = _MAX_OVERLAP_FOR_FIXED_INPUT
 
         if tile_size is not None:
-            scale = as_count("tile_size", tile_size, minimum=_MIN_TILE_SIZE) / max(tile_shape)
-            tile_shape = (round(tile_shape[0] * scale), round(tile_shape[1] * scale))
+            factor = as_count("tile_size", tile_size, minimum=_MIN_TILE_SIZE) / max(tile_shape)
+            tile_shape = (round(tile_shape[0] * factor), round(tile_shape[1] * factor))
         if overlap is None:
             overlap = min(round(_OVERLAP_FRACTION * min(tile_shape)), max_default_overlap)
         if as_count("tile_overlap", overlap, minimum=0) > min(tile_shape) / 2:
@@ -147,7 +148,7 @@ class Tiling:
             yield from tile_set
             if len(tile_set) == 1:
                 break
-            min_object_size = _UNCUT_FRACTION_OF_OVERLAP * self.overlap * scale
+            min_object_size = _MAX_UNCUT_OBJECT_PER_OVERLAP * self.overlap * scale
             scale = self._next_scale(image_shape, scale)
 
         whole_photo_tile = tile_set[0]
@@ -170,7 +171,8 @@ class Tiling:
             return next_scale
         if self.fixed_input_shape:
             return whole_photo_scale
-        # A dynamic input is the photo's size divided by the scale, so a larger scale is faster.
+        # The next set is one tile. Its input is the photo's size divided by the scale, so a larger
+        # scale is faster.
         return max(whole_photo_scale, next_scale)
 
     def _tile_set(self, image_shape: Shape, scale: float, min_object_size: float) -> list[Tile]:
