@@ -21,6 +21,7 @@ class Terminated(KeyboardInterrupt):
 def clean_up_on_sigterm() -> Iterator[None]:
     """Make SIGTERM raise `Terminated`, so that ``with`` blocks delete their temporary files."""
     # The handler restores the default action, so this second signal ends the process at once.
+    # The timer is never cancelled, because Python may still wait for a stuck thread as it exits.
     deadline = threading.Timer(_MAX_CLEANUP_SECONDS, os.kill, [os.getpid(), signal.SIGTERM])
     deadline.daemon = True
 
@@ -29,11 +30,8 @@ def clean_up_on_sigterm() -> Iterator[None]:
         deadline.start()
         raise Terminated
 
-    try:
-        with _handling(signal.SIGTERM, raise_terminated):
-            yield
-    finally:
-        deadline.cancel()
+    with _handling(signal.SIGTERM, raise_terminated):
+        yield
 
 
 @contextlib.contextmanager
