@@ -396,7 +396,7 @@ def _list_processed_photos(runs: list[RunFiles]) -> list[str]:
 def _read_journals(runs: list[RunFiles]) -> Iterator[dict[str, Any]]:
     """Yield the record of each processed photo, from the file that a run keeps for resuming."""
     for run in runs:
-        journal = run.finished_journal(run.read_manifest()["settings"]["format"])
+        journal = run.finished_journal(run.read_formats())
         yield from (record for _, record in complete_json_lines(journal))
 
 
