@@ -19,6 +19,7 @@ from typing import Any, TypeVar, overload
 from npyolox._base.arrays import Array, ShapeLike, as_choice, as_count, as_flag, as_shape
 from npyolox._base.cpus import usable_cpus
 from npyolox._base.files import PathLike
+from npyolox._base.urls import refuse_url
 from npyolox.conventions.class_names import Classes, Conf, default_threshold
 from npyolox.conventions.layouts import LAYOUTS, Layout
 from npyolox.conventions.presets import Preset, get_preset
@@ -30,7 +31,6 @@ from npyolox.detections import Detections
 from npyolox.errors import ImageError, InputError
 from npyolox.io.names import Names, names_file, read_name_lists
 from npyolox.io.sampling import expand_sources
-from npyolox.io.sources import refuse_url
 from npyolox.io.stream_item import StreamItem
 from npyolox.io.streams.options import (
     DEFAULT_CONNECT_TIMEOUT,

@@ -28,9 +28,10 @@ import numpy as np
 from PIL import Image
 
 from npyolox._base.arrays import Array
+from npyolox._base.urls import refuse_url
 from npyolox.detections import Detections
 from npyolox.errors import ImageError, InputError
-from npyolox.io.sources import SKIPPED_VIDEOS, expand_source, is_video, refuse_url
+from npyolox.io.sources import SKIPPED_VIDEOS, expand_source, is_video
 from npyolox.io.stream_item import StreamItem as StreamItem
 from npyolox.io.streams.source import Source
 from npyolox.model.pipeline import apply_photo_metadata

@@ -20,6 +20,7 @@ import numpy as np
 from PIL import Image
 
 from npyolox._base.arrays import Array, Shape
+from npyolox._base.urls import refuse_url
 from npyolox.errors import ImageError, InputError
 from npyolox.ops.pixels import as_rgb, find_white_level, to_8_bits
 from npyolox.photos.decoding import DecodedImage, decode_image_file
@@ -186,6 +187,7 @@ def _open_image_file(image: object, name: str | None = None) -> Iterator[IO[byte
         with name_image_in_errors(name or "the image bytes"):
             yield io.BytesIO(image)
     elif isinstance(image, str | os.PathLike):
+        refuse_url(image)
         with (
             name_image_in_errors(os.fspath(image)),
             open(image, "rb", opener=_open_without_blocking) as file,

@@ -15,8 +15,9 @@ from enum import Enum
 from typing import Any
 
 from npyolox._base.files import PathLike, read_text
+from npyolox._base.urls import is_mistyped_url, is_url, mistyped_url_error
 from npyolox.errors import InputError
-from npyolox.io.sources import IMAGE_SUFFIXES, is_mistyped_url, is_url, mistyped_url_error
+from npyolox.io.sources import IMAGE_SUFFIXES
 from npyolox.io.streams.address import HTTP_SCHEMES, check_url, name_for_url
 
 STDIN_ADDRESS = "-"

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from cameras import ENDLESS_VIDEO_HEADER, Camera, Server, closed_port, http_reply
 
-from npyolox import ImageError, InputError
+from npyolox import ImageError, InputError, load_image
 from npyolox.errors import hide_credentials
 from npyolox.io.sources import expand_source
 from npyolox.io.streams import connection
@@ -216,3 +216,11 @@ def test_a_bad_line_of_a_sources_file_is_numbered_but_not_quoted(line, working_f
 def test_bad_arguments_are_refused_at_the_call(sources, options, message, shapes_detector):
     with pytest.raises(InputError, match=message):
         shapes_detector.stream(sources, **options)
+
+
+def test_load_image_refuses_an_address_without_quoting_it():
+    address = "http://me:secret@127.0.0.1:9/token/a.jpg"
+    with pytest.raises(ImageError, match="a URL is not opened here") as raised:
+        load_image(address)
+    assert "token" not in str(raised.value)
+    assert raised.value.__context__ is None
