@@ -2,7 +2,7 @@
 
 A port is someone else's implementation of the steps around the network. The tests of
 ``npyolox compare`` plant a fault in this port, and check that the report names that fault.
-``benchmarks/diagnosis.py`` does the same on many photos. The port is written with OpenCV and
+``benchmarks/trial_ports`` does the same on many photos. The port is written with OpenCV and
 imports nothing from npyolox, so that the two cannot share a bug.
 
 Without faults, the port follows the `megvii` recipe (pre-processing rules) or, on request, the
@@ -53,7 +53,24 @@ FAULTS = (
     "max-detections",  # only the five best detections are kept
     "quantized-output",  # a flat output is stored in 8 bits that cover only the range 0..1
 )
+# More faults that can be planted. Attributes of `OpenCvPort` select among the variants of a fault.
+MORE_FAULTS = (
+    "limited-range",  # the photo's values are squeezed into 16..235, or expanded from that range
+    "color-matrix",  # the photo is encoded as YUV with one standard and decoded with another
+    "missing-level",  # the anchors of one stride are never decoded
+    "stride-order",  # the grid is built for the strides 32, 16, 8
+    "scale-side",  # the boxes are mapped back with the scale of the wrong side of the photo
+)
 WRONG_RESIZE_FILTERS = (cv2.INTER_NEAREST, cv2.INTER_AREA, cv2.INTER_CUBIC)
+WRONG_RANGES = ("squeezed", "expanded")
+WRONG_COLOUR_STANDARDS = (("bt601", "bt709"), ("bt709", "bt601"))  # for encoding, for decoding
+WRONG_SCALES = ("max", "width", "height")  # the correct scale is the smaller of the two sides'
+
+# Limited-range video stores black as 16 and white as 235.
+LIMITED_BLACK = 16
+LIMITED_WHITE = 235
+# The weights of blue, green and red in the luma (Y) of each standard.
+LUMA_WEIGHTS = {"bt601": (0.114, 0.587, 0.299), "bt709": (0.0722, 0.7152, 0.2126)}
 
 STRIDES = (8, 16, 32)
 IMAGENET_MEAN = [0.485, 0.456, 0.406]
@@ -70,6 +87,7 @@ OBJECTNESS_AND_CLASSES = slice(4, None)
 BOX = slice(0, 4)
 SCORE = 4
 CLASS_ID = 5
+ANCHOR = 6  # an extra column, which only `OpenCvPort.detect_with_anchors` and its helpers have
 
 
 class Placement(NamedTuple):
@@ -87,6 +105,7 @@ class Candidates(NamedTuple):
     scores: np.ndarray
     class_ids: np.ndarray
     objectness: np.ndarray
+    anchors: np.ndarray  # the index of each box's row in the network's predictions
 
 
 class OpenCvPort:
@@ -108,12 +127,22 @@ class OpenCvPort:
         self.uses_centered_recipe = centered
         self.decoder = decoder or cv2.imread
         self.wrong_resize_filter = WRONG_RESIZE_FILTERS[0]  # used by the fault "resize-filter"
+        self.wrong_range = WRONG_RANGES[0]  # used by "limited-range"
+        self.wrong_colour_standards = WRONG_COLOUR_STANDARDS[0]  # used by "color-matrix"
+        self.missing_stride = STRIDES[-1]  # used by "missing-level"
+        self.wrong_scale = WRONG_SCALES[0]  # used by "scale-side"
 
     def __call__(self, path, faults=(), conf=0.25, iou=0.45):
         """Return a dict of the ``input`` tensor, the network's ``outputs`` and the ``detections``.
 
         The detections are ``[N, 6]`` rows of x1, y1, x2, y2, score and class id, in photo pixels.
         """
+        stages = self.detect_with_anchors(path, faults, conf, iou)
+        stages["detections"] = stages["detections"][:, :ANCHOR].copy()
+        return stages
+
+    def detect_with_anchors(self, path, faults=(), conf=0.25, iou=0.45):
+        """Return the same as a call, with each detection's anchor index as a seventh column."""
         if "conf-threshold" in faults:
             conf = 0.4
         if "iou-threshold" in faults:
@@ -124,7 +153,7 @@ class OpenCvPort:
         candidates = select_candidates(
             predictions, self._decode_boxes(predictions, faults), conf, faults
         )
-        detections = run_nms(candidates, iou, faults)
+        detections = run_nms_with_anchors(candidates, iou, faults)
         detections[:, BOX] = self._map_to_photo(detections[:, BOX], placement, faults)
         detections = plant_reporting_faults(detections, faults)
         return {"input": tensor, "outputs": outputs, "detections": detections}
@@ -150,6 +179,10 @@ class OpenCvPort:
         if "exif" in faults:
             flags |= cv2.IMREAD_IGNORE_ORIENTATION
         bgr = self.decoder(str(path), flags)
+        if "color-matrix" in faults:
+            bgr = convert_through_yuv(bgr, *self.wrong_colour_standards)
+        if "limited-range" in faults:
+            bgr = change_range(bgr, self.wrong_range)
         use_rgb = self.uses_centered_recipe
         if "channel-order" in faults:
             use_rgb = not use_rgb
@@ -206,13 +239,17 @@ class OpenCvPort:
             rows[:, OBJECTNESS_AND_CLASSES] = sigmoid(rows[:, OBJECTNESS_AND_CLASSES])
         if "double-sigmoid" in faults:
             rows[:, OBJECTNESS_AND_CLASSES] = sigmoid(rows[:, OBJECTNESS_AND_CLASSES])
+        if "missing-level" in faults:
+            is_missing = list_anchor_strides(self.input_size) == self.missing_stride
+            rows[is_missing, OBJECTNESS_AND_CLASSES] = 0
         return rows
 
     def _decode_boxes(self, predictions, faults):
         """Return the left, top, width and height of every anchor's box, in input pixels."""
         cells = []
         strides = []
-        for stride in STRIDES:
+        level_strides = STRIDES[::-1] if "stride-order" in faults else STRIDES
+        for stride in level_strides:
             for y in range(self.input_size // stride):
                 for x in range(self.input_size // stride):
                     cells.append([y, x] if "grid-swap" in faults else [x, y])
@@ -228,13 +265,56 @@ class OpenCvPort:
 
     def _map_to_photo(self, boxes, placement, faults):
         """Convert ``[N, 4]`` corners from input pixels to photo pixels."""
+        scale = placement.scale
+        if "scale-side" in faults:
+            width_scale, height_scale = self.input_size / placement.photo_size
+            scales = {
+                "max": max(width_scale, height_scale),
+                "width": width_scale,
+                "height": height_scale,
+            }
+            scale = np.full(2, scales[self.wrong_scale])
         if "no-unletterbox" not in faults:
-            boxes = (boxes - np.tile(placement.offset, 2)) / np.tile(placement.scale, 2)
+            boxes = (boxes - np.tile(placement.offset, 2)) / np.tile(scale, 2)
         if "wrong-input-size" in faults:
             boxes = boxes * (self.input_size / 320)
         if "clip" in faults:
             boxes = boxes.clip(0, np.tile(placement.photo_size, 2))
         return boxes
+
+
+def list_anchor_strides(input_size):
+    """Return the stride of every anchor, in the order of the network's predictions."""
+    anchor_counts = [(input_size // stride) ** 2 for stride in STRIDES]
+    return np.repeat(STRIDES, anchor_counts)
+
+
+def round_to_uint8(pixels):
+    return np.rint(pixels).clip(0, 255).astype(np.uint8)
+
+
+def change_range(pixels, wrong_range):
+    """Squeeze 0..255 into 16..235, or expand 16..235 to 0..255. See `WRONG_RANGES`."""
+    gain = (LIMITED_WHITE - LIMITED_BLACK) / 255
+    if wrong_range == "squeezed":
+        return round_to_uint8(pixels * gain + LIMITED_BLACK)
+    return round_to_uint8((pixels.astype(float) - LIMITED_BLACK) / gain)
+
+
+def make_yuv_matrix(standard):
+    """Return the 3x3 matrix that converts BGR to YUV under a key of `LUMA_WEIGHTS`."""
+    luma = np.array(LUMA_WEIGHTS[standard])
+    blue_weight, _, red_weight = luma
+    blue_difference = ([1, 0, 0] - luma) / (2 * (1 - blue_weight))
+    red_difference = ([0, 0, 1] - luma) / (2 * (1 - red_weight))
+    return np.array([luma, blue_difference, red_difference])
+
+
+def convert_through_yuv(bgr, encoding_standard, decoding_standard):
+    """Convert a photo to YUV and back. The YUV values are neither rounded nor subsampled."""
+    encode = make_yuv_matrix(encoding_standard)
+    decode = np.linalg.inv(make_yuv_matrix(decoding_standard))
+    return round_to_uint8(bgr @ (decode @ encode).T)
 
 
 def sigmoid(logits):
@@ -257,12 +337,19 @@ def select_candidates(predictions, ltwh, conf, faults):
         confidence = objectness if "objectness-threshold" in faults else scores.max(axis=1)
         anchors = np.flatnonzero(confidence >= conf)
         class_ids = scores[anchors].argmax(axis=1)
-    return Candidates(ltwh[anchors], scores[anchors, class_ids], class_ids, objectness[anchors])
+    return Candidates(
+        ltwh[anchors], scores[anchors, class_ids], class_ids, objectness[anchors], anchors
+    )
 
 
 def run_nms(candidates, iou_threshold, faults):
     """Run OpenCV's NMS on each class, and return ``[N, 6]`` detections in input pixels."""
-    ltwh, scores, class_ids, objectness = candidates
+    return run_nms_with_anchors(candidates, iou_threshold, faults)[:, :ANCHOR]
+
+
+def run_nms_with_anchors(candidates, iou_threshold, faults):
+    """Return the same as `run_nms`, with each detection's anchor index as a seventh column."""
+    ltwh, scores, class_ids, objectness, anchors = candidates
     xyxy = np.hstack([ltwh[:, :2], ltwh[:, :2] + ltwh[:, 2:]])
     nms_boxes = xyxy if "xyxy-as-ltwh" in faults else ltwh
     if "plus-one-iou" in faults:
@@ -287,8 +374,8 @@ def run_nms(candidates, iou_threshold, faults):
                 merged = members[should_merge]
                 weights = objectness[merged].astype(float)
                 box = weights @ xyxy[merged] / weights.sum()
-            detections.append([*box, scores[kept], class_ids[kept]])
-    return np.array(detections, float).reshape(-1, 6)
+            detections.append([*box, scores[kept], class_ids[kept], anchors[kept]])
+    return np.array(detections, float).reshape(-1, 7)
 
 
 def compute_ious(box, other_boxes):
