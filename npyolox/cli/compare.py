@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from npyolox._base.files import PathLike
 from npyolox._base.outputs import OutputFile
-from npyolox.cli.argument_types import parse_path
+from npyolox.cli.argument_types import parse_comma_list, parse_path
 from npyolox.cli.options import (
     add_model_options,
     add_postprocess_options,
@@ -52,7 +52,8 @@ def run(arguments: argparse.Namespace) -> int:
     from npyolox.validate.compare.comparison import compare, presets_to_try
 
     is_folder = os.path.isdir(arguments.image)
-    if arguments.output and is_folder:
+    picture_path = arguments.output  # The parser stores --picture under this name.
+    if picture_path and is_folder:
         raise InputError("--picture shows only one photo; for a folder of photos, use --html")
     # The detector uses these photos to check the model's channel order and normalisation. A single
     # photo is not enough for that check.
@@ -68,6 +69,7 @@ def run(arguments: argparse.Namespace) -> int:
         form=arguments.form,
         annotations=arguments.annotations,
         min_agreement=arguments.min_agreement,
+        allow=arguments.allow,
         box_tol=arguments.box_tol,
         score_tol=arguments.score_tol,
         input_tol=arguments.input_tol,
@@ -97,7 +99,7 @@ def _add_port_options(parser: argparse.ArgumentParser) -> None:
         metavar="PORT_RESULTS",
         help="a folder with any of detections.csv, input.npy, output0.npy, output1.npy and so on, "
         "and layers/; or a folder with one such subfolder per photo; or just one of these files. "
-        "Tensors may also be .bin, .raw or .txt files",
+        "Tensors may also be .bin, .raw or .txt files. An .onnx file is run as the port",
     )
     add(
         "--form",
@@ -152,6 +154,14 @@ def _add_tolerance_options(parser: argparse.ArgumentParser) -> None:
         metavar="X",
         help="accept a port that has low precision but no known bug, if the agreement of its "
         "detections with those of npyolox is at least X (from 0 to 1)",
+    )
+    add(
+        "--allow",
+        type=parse_comma_list,
+        action="extend",
+        default=[],
+        metavar="CAUSE,...",
+        help="accept a port whose differences these causes explain, such as size-rounding,clip",
     )
 
 

@@ -65,6 +65,8 @@ class Results:
             In the ``coco`` format, the last column is a category id instead.
         class_names: The class names that the file states, by class id.
         image_shapes: The (height, width) of each image whose size the file states, by image key.
+        has_megvii_rows: Whether the rows were converted from Megvii's seven columns, whose boxes
+            are normally in the pixels of the model's input.
     """
 
     path: str
@@ -72,6 +74,7 @@ class Results:
     rows: dict[str | None, Array]
     class_names: dict[int, str]
     image_shapes: dict[str | None, Shape]
+    has_megvii_rows: bool = False
 
     def __post_init__(self) -> None:
         for image_rows in self.rows.values():
@@ -109,7 +112,11 @@ class Results:
 
 
 def read_results(
-    path: PathLike, form: PortFormat | None = None, class_names: Sequence[str] | None = None
+    path: PathLike,
+    form: PortFormat | None = None,
+    class_names: Sequence[str] | None = None,
+    *,
+    allow_megvii_rows: bool = False,
 ) -> Results:
     """Read a results file in any supported format, or the results in a folder.
 
@@ -117,17 +124,28 @@ def read_results(
         path: The file or folder.
         form: What the user stated about a table's columns and boxes with ``--form``.
         class_names: The model's class names, for a table that has names in place of class ids.
+        allow_megvii_rows: Whether the caller can handle the unit of Megvii's seven columns.
     """
     collector = _EntryCollector()
     for result_path in _paths_to_read(path):
         stream = _open_results(result_path, form or PortFormat(), class_names)
         collector.add_stream(stream, result_path)
+    if collector.has_megvii_rows and not allow_megvii_rows:
+        raise InputError(
+            f"{path}: only compare reads Megvii's seven columns; write boxes in the photo's pixels "
+            "with one confidence, and add a header"
+        )
     rows = {
         key: np.frombuffer(flat_rows).reshape(-1, ROW_LENGTH)
         for key, flat_rows in collector.flat_rows.items()
     }
     return Results(
-        os.fspath(path), stream.format, rows, collector.class_names, collector.image_shapes
+        os.fspath(path),
+        stream.format,
+        rows,
+        collector.class_names,
+        collector.image_shapes,
+        collector.has_megvii_rows,
     )
 
 
@@ -236,6 +254,7 @@ class _EntryCollector:
         self.flat_rows: dict[str | None, array[float]] = {}
         self.class_names: dict[int, str] = {}
         self.image_shapes: dict[str | None, Shape] = {}
+        self.has_megvii_rows = False
 
     def add_stream(self, stream: ResultStream, path: Path) -> None:
         """Add all entries of one file. A malformed entry is reported with its number."""
@@ -262,6 +281,7 @@ class _EntryCollector:
         if entry.image_key not in self.flat_rows:
             self.flat_rows[entry.image_key] = array("d")
         self.flat_rows[entry.image_key].extend(entry.flat_rows)
+        self.has_megvii_rows |= entry.is_megvii_row
         if entry.class_names:
             self.class_names.update(entry.class_names)
         if entry.image_shape:

@@ -38,12 +38,14 @@ class ResultEntry(NamedTuple):
         flat_rows: The entry's result rows, one after the other, with six numbers for each.
         class_names: The class names that the entry states, by class id.
         image_shape: The image's (height, width), if the entry states it.
+        is_megvii_row: Whether the entry was converted from Megvii's seven columns.
     """
 
     image_key: str | None
     flat_rows: Sequence[float]
     class_names: dict[int, str] | None = None
     image_shape: Shape | None = None
+    is_megvii_row: bool = False
 
 
 class ResultStream(NamedTuple):

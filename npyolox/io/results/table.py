@@ -20,6 +20,7 @@ import numpy as np
 from npyolox.conventions.class_names import normalize_class_name
 from npyolox.errors import InputError
 from npyolox.io.results.form import PortFormat, to_corners
+from npyolox.io.results.megvii_rows import MEGVII_ROW_LENGTH, from_megvii_rows
 from npyolox.io.results.rows import (
     BOX_COLUMNS,
     CLASS_ID_COLUMN,
@@ -30,13 +31,15 @@ from npyolox.io.results.rows import (
 from npyolox.io.results.table_columns import TableColumns, is_header, map_columns
 from npyolox.io.results.table_decimals import DecimalMarkFinder
 from npyolox.io.results.table_lines import TableLine, lines_from_items, lines_from_text
-from npyolox.io.results.table_numbers import parse_number
+from npyolox.io.results.table_numbers import count_numbers, looks_like_number, parse_number
 from npyolox.io.results.writers import unescape_formula
 from npyolox.io.tensors import read_tensor
 
 # Lines are parsed in batches, because a table that is split into cells needs many times the memory
 # of its text. The batch size is chosen, not measured.
 _LINES_PER_BATCH = 20_000
+
+_NPY_HEADER_OF_OBJECTS = b"{'descr': '|O'"
 
 
 def read_text_table(
@@ -64,8 +67,17 @@ def read_tensor_table(
     path: Path, form: PortFormat, class_names: Sequence[str] | None
 ) -> Iterator[ResultEntry]:
     """Like `read_text_table`, for an ``.npy`` file or a file of raw float32 values."""
-    column_count = len(form.columns.split(":")) if form.columns else ROW_LENGTH
+    if path.suffix.lower() == ".npy" and _NPY_HEADER_OF_OBJECTS in path.read_bytes():
+        raise InputError(
+            f"{path}: the file holds a Python object, such as the None that Megvii's postprocess "
+            "returns for an image without detections; save np.empty((0, 7)) for such an image"
+        )
     tensor = read_tensor(path)
+    column_count = ROW_LENGTH
+    if form.columns:
+        column_count = len(form.columns.split(":"))
+    elif tensor.ndim > 1 and tensor.shape[-1] == MEGVII_ROW_LENGTH:
+        column_count = MEGVII_ROW_LENGTH
     has_partial_row = tensor.size % column_count != 0
     has_wrong_width = tensor.ndim > 1 and tensor.shape[-1] != column_count
     if has_partial_row or has_wrong_width:
@@ -90,6 +102,9 @@ def _parse_table(
     if first_line is None:
         return
     first_location = f"{location_prefix} {first_line.number}"
+    if not form.columns and _is_seven_numbers(first_line.cells):
+        yield from _parse_megvii_table([first_line, *lines], location_prefix, form)
+        return
     columns = map_columns(first_line.cells, form, first_location)
     parser = _TableRowParser(columns, class_names or (), location_prefix)
 
@@ -108,6 +123,29 @@ def _parse_table(
         rows = parser.parse_lines(batch)
         for line, row in zip(batch, rows, strict=True):
             yield _make_entry(line, row, columns)
+
+
+def _is_seven_numbers(cells: list[str]) -> bool:
+    """Return whether a line consists of seven numbers, which may follow the name of a photo."""
+    number_cells = cells if not cells or looks_like_number(cells[0]) else cells[1:]
+    return len(number_cells) == count_numbers(number_cells) == MEGVII_ROW_LENGTH
+
+
+def _parse_megvii_table(
+    lines: list[TableLine], location_prefix: str, form: PortFormat
+) -> Iterator[ResultEntry]:
+    """Yield an entry for each line of a table that has seven numbers per line and no header."""
+    cell_count = len(lines[0].cells)
+    numbers = []
+    for line in lines:
+        if len(line.cells) != cell_count or not _is_seven_numbers(line.cells):
+            raise InputError(f"{location_prefix} {line.number}: expected seven numbers")
+        number_cells = line.cells[-MEGVII_ROW_LENGTH:]
+        numbers.append([parse_number(cell, uses_decimal_comma=False) for cell in number_cells])
+    rows = from_megvii_rows(np.array(numbers), form, f"{location_prefix} {lines[0].number}")
+    source_index = 0 if cell_count > MEGVII_ROW_LENGTH else None
+    for line, row in zip(lines, rows.tolist(), strict=True):
+        yield ResultEntry(_cell_text(line, source_index), row, is_megvii_row=True)
 
 
 class _TableRowParser:

@@ -1,9 +1,10 @@
-"""The causes that a report can name."""
+"""The causes that a report can name. `faults` says how they are replayed.
 
-from __future__ import annotations
+Two are found without a replay: ``stale-output`` and ``low-precision``.
+"""
 
-# id: (the stage at fault, the fix). Of two that explain equally well the earlier is named first,
-# so those with a free parameter, which can mimic others, come last.
+# Each id has the stage in which the mistake is made, and the fix. If two causes explain a port
+# equally well, the earlier one is named. Causes with a free parameter are therefore near the end.
 CAUSES = {
     "normalization": ("input", "scale the input as the model was trained: {recipe.normalization}"),
     "channel-order": ("input", "feed the channels as {recipe.channels}"),
@@ -13,8 +14,10 @@ CAUSES = {
     "pad-value": ("input", "pad with {recipe.pad_value}, before normalising"),
     "pad-per-channel": (
         "input",
-        "pad all three channels with {recipe.pad_value}; OpenCV puts a lone number in the first",
+        "pad all three channels with {recipe.pad_value}; OpenCV needs three numbers for that",
     ),
+    "limited-range": ("input", "convert YUV to RGB in the source's range, so that RGB is 0..255"),
+    "color-matrix": ("input", "convert YUV to RGB with the source's matrix, BT.601 or BT.709"),
     "resize-filter": ("input", "resize with {recipe.resize}"),
     "size-rounding": (
         "input",
@@ -34,19 +37,22 @@ CAUSES = {
     "output-shift": ("outputs", "check the buffer's offset, and the zero point of dequantising"),
     "stale-output": ("outputs", "wait for the inference and its copy to end before reading"),
     "grid-swap": ("detections", "add the column to tx and the row to ty; anchors go row by row"),
+    "stride-order": ("detections", "build the grid with the finest stride first: 8, 16, 32"),
+    "missing-level": ("detections", "decode the anchors of every stride"),
     "half-cell-offset": ("detections", "use centre = (t + cell) * stride, with no 0.5"),
     "no-unletterbox": ("detections", "map boxes back by (box - offset) / scale"),
+    "scale-side": ("detections", "use scale = min(input width / width, input height / height)"),
     "wrong-input-size": ("detections", "take the grid and the scale from the model's input size"),
     "score-without-objectness": ("detections", "score by objectness x class probability"),
     "sqrt-score": ("detections", "score by objectness x class probability, with no square root"),
-    "objectness-threshold": ("detections", "hold the {preset.filter} against the threshold"),
+    "objectness-threshold": ("detections", "compare the {preset.filter} with the threshold"),
     "agnostic-nms": ("detections", "set class-agnostic NMS to {preset.agnostic}"),
     "multi-label": ("detections", "let an anchor propose {preset.labels} of its classes"),
     "plus-one-iou": ("detections", "set the +1 in IoU's widths and heights to {preset.plus_one}"),
     "merge-mode": ("detections", "use {preset.merge} NMS; weights are objectness"),
     "xyxy-as-ltwh": (
         "detections",
-        "keep corners and left, top, width, height apart; OpenCV's NMS takes the latter",
+        "convert between corners and left, top, width, height; OpenCV's NMS takes the latter",
     ),
     "xy-swap": ("detections", "write x before y, or state the order with --form columns=..."),
     "class-offset": ("detections", "number classes from 0, and run NMS on each class by itself"),
@@ -61,4 +67,4 @@ CAUSES = {
         "run the network, or its most sensitive layers, in fp16 or float32",
     ),
 }
-RANK = {name: rank for rank, name in enumerate(CAUSES)}
+RANK = {cause: rank for rank, cause in enumerate(CAUSES)}

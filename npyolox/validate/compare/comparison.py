@@ -1,49 +1,59 @@
-"""Find the first stage at which another implementation differs, and name every departure."""
+"""`compare` checks each stage that a port supplies, in order, and concludes the report."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import os
+import time
+from collections.abc import Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from npyolox._base.arrays import as_choice, as_fraction
+from npyolox._base.arrays import Array, as_choice, as_fraction
 from npyolox._base.files import PathLike
 from npyolox.conventions.presets import PRESETS, Preset, get_preset
 from npyolox.deploy.detector import Detector, as_detector
 from npyolox.errors import InputError
-from npyolox.io.datasets.coco_json import read_coco
-from npyolox.io.output_names import output_stems
-from npyolox.io.results.coco import CocoIds
 from npyolox.io.results.form import PortFormat
 from npyolox.io.sources import expand_source
 from npyolox.model.facts import RECIPE_PARTS
 from npyolox.model.info import ModelInfo
 from npyolox.model.official import DEFAULT_MODEL
 from npyolox.photos.images import ImageLike
+from npyolox.validate.compare.causes import CAUSES
 from npyolox.validate.compare.detection_stage import check_detections
+from npyolox.validate.compare.hypothesis import Hypothesis
 from npyolox.validate.compare.input_stage import check_input
 from npyolox.validate.compare.layer_stage import check_layers
 from npyolox.validate.compare.output_stage import check_outputs
-from npyolox.validate.compare.port import Port, Theirs
+from npyolox.validate.compare.port import PortResults, open_port
+from npyolox.validate.compare.replay import ComparedPhoto, ComparisonContext
 from npyolox.validate.compare.report import Cause, Report
-from npyolox.validate.compare.residuals import LOW_PRECISION
-from npyolox.validate.compare.setups import Setup
-from npyolox.validate.compare.trial import Trial
 
-_ASSUMED_PARTS = {
+# If one of these parts of the reference's recipe is only assumed, the port may be the right one.
+_RECIPE_PART_OF_CAUSE = {
     "channel-order": "channels",
     "normalization": "normalization",
     "pad-position": "padding",
     "pad-value": "padding",
 }
+# This is what to try next, by the first stage with a difference that no known cause explains.
+_NEXT_STEPS = {
+    "input": "view the port's input tensor as a picture, beside that of `npyolox.preprocess`",
+    "layers": "check the weights and settings of the layer that is named below",
+    "outputs": "save input.npy and some tensors in layers/, to find the first layer that differs",
+    "detections": "save the port's input.npy and output0.npy{photo}, and compare again",
+}
 
 
 def compare(
     image: ImageLike,
-    theirs: Theirs,
+    theirs: PortResults,
     model: PathLike | Detector = DEFAULT_MODEL,
     *,
     min_agreement: float | None = None,
+    allow: Iterable[str] = (),
     form: str | None = None,
     box_tol: float | None = None,
     score_tol: float | None = None,
@@ -54,111 +64,171 @@ def compare(
     presets: dict[str, Preset] | None = None,
     **options: Any,
 ) -> Report:
-    """Hold a port's results against the reference. The report is true if the port passes.
+    """Compare a port's results with the reference's. The report is true if the port passes.
 
     Args:
         image: A photo, or a folder of photos.
-        theirs: A folder or a file; for one photo also a dict with any of ``input``, ``layers``,
-            ``outputs`` and ``detections``; or detections alone, as `Detections` or ``[N, 6]`` rows
-            of x1, y1, x2, y2, confidence, class in the photo's pixels.
-        model: A name or path, or a `Detector`, whose preset is then the one to follow.
-        min_agreement: Let a port with the same rules but low precision pass from this agreement.
+        theirs: The port's folder or file, or a second model. For one photo it can also be a dict
+            with any of ``input``, ``layers``, ``outputs`` and ``detections``, or only detections:
+            `Detections`, or ``[N, 6]`` rows of x1, y1, x2, y2, confidence and class.
+        model: A name or path, or a `Detector`, whose preset the port must then follow.
+        min_agreement: Let a port with low precision pass if its agreement is at least this.
+        allow: The ids of causes to accept. The port passes if they explain all its differences.
         form: How the port writes what its files cannot show, as in ``box=ltwh,scores=100``.
-        box_tol, score_tol, input_tol, output_tol: Judge by these, not by the measured noise.
+        box_tol, score_tol, input_tol, output_tol: Judge by these instead of the measured noise.
         annotations: COCO annotations, if COCO results took their ids from them.
-        channels: ``bgr`` if ``image`` is an array from OpenCV.
-        presets: Those that the port may follow, by name, the likeliest first.
-        options: Those of `Detector`. Without ``preset``, the port may follow any named one.
+        channels: The channel order of ``image`` if it is an array. OpenCV's is ``bgr``.
+        presets: The presets that the port may follow, by name, with the most likely first.
+        options: Options of `Detector`. Without ``preset``, the port may follow any named one.
     """
-    given = {"box": box_tol, "score": score_tol, "input": input_tol, "output": output_tol}
-    tolerances = {name: value for name, value in given.items() if value is not None}
+    named = {"box": box_tol, "score": score_tol, "input": input_tol, "output": output_tol}
+    tolerances = {name: value for name, value in named.items() if value is not None}
     for name, value in tolerances.items():
         if not value >= 0:
             raise InputError(f"the {name} tolerance must be 0 or more, got {value}")
     if min_agreement is not None:
         as_fraction("min_agreement", min_agreement)
+    allowed_causes = allow.split(",") if isinstance(allow, str) else list(allow)
+    for cause in allowed_causes:
+        as_choice("allow", cause, list(CAUSES))
     as_choice("channels", channels, ("rgb", "bgr"))
-    source = os.fspath(image) if isinstance(image, str | os.PathLike) else None
-    single = not (source and os.path.isdir(source))
-    if not single and not isinstance(model, Detector):
-        options = {"photos": source, **options}
-    stated, detector = PortFormat.parse(form), as_detector(model, **options)
-    pipeline, info = detector.pipeline, detector.info
-    if presets is None:
-        own = {PRESETS.to_text(pipeline.preset): pipeline.preset}
-        presets = own if isinstance(model, Detector) else presets_to_try(options, detector)
+    port_format = PortFormat.parse(form)
 
-    images: dict[str, ImageLike] = {source or "the photo": image}
-    if source and not single:
-        images = {path: path for path in expand_source(source)}
-    dataset = read_coco(annotations) if annotations else None
-    ids = CocoIds.assign(output_stems(list(images)), info.num_classes, info.names, dataset)
-    port = Port(theirs, list(images), single, stated, ids, info.names)
+    path = os.fspath(image) if isinstance(image, str | os.PathLike) else None
+    is_folder = path is not None and os.path.isdir(path)
+    images: dict[str, ImageLike] = {path or "the photo": image}
+    if path and is_folder:
+        images = {photo: photo for photo in expand_source(path)}
+        if not isinstance(model, Detector):
+            options.setdefault("photos", path)
+    detector = as_detector(model, **options)
+    if detector.tiling:
+        raise InputError(
+            "compare checks a single pass over each photo; use a detector without tile"
+        )
+    port = open_port(
+        theirs,
+        images,
+        is_single_photo=not is_folder,
+        channels=channels,
+        detector=detector,
+        port_format=port_format,
+        annotations=annotations,
+    )
+    if port.preset or (presets is None and isinstance(model, Detector)):
+        preset = port.preset or detector.pipeline.preset
+        presets = {PRESETS.to_text(preset): preset}
+    presets = presets or presets_to_try(options, detector)
 
-    report, setup = Report(images=len(images)), Setup(info.recipe, next(iter(presets.values())))
-    with ThreadPoolExecutor(pipeline.model.threads, "npyolox") as workers:
-        trial = Trial(pipeline, images, channels, port, tolerances, workers)
-        # Each stage goes on with the departures of those before it, so that each is blamed once.
-        if port.inputs:
-            setup = check_input(trial, setup, report)
-        if port.layers:
-            check_layers(trial, setup, report)
-        if port.outputs:
-            setup = check_outputs(trial, setup, report)
-        if port.detections:
-            check_detections(trial, setup, presets, report)
-    _conclude(report, setup, min_agreement)
-    _doubt_assumptions(report, info)
+    with ThreadPoolExecutor(detector.model.threads, "npyolox") as workers:
+        comparison = ComparisonContext(
+            detector.pipeline, images, channels, port, tolerances, workers
+        )
+        base = Hypothesis(detector.info.recipe, next(iter(presets.values())))
+        with contextlib.closing(comparison):
+            report = _check_stages(comparison, base, presets)
+    _conclude(report, base, min_agreement, allowed_causes)
+    _question_assumed_recipe(report, detector.info)
+    _add_notes(report, has_several_presets=len(presets) > 1)
+    report.notes += port.notes
     if not port.detections:
         report.images_matched = report.images if report else 0
-    report.notes += port.notes
     return report
 
 
 def presets_to_try(options: dict[str, Any], detector: Detector) -> dict[str, Preset]:
-    """Return the preset that a detector's options name, or else all, the likeliest first."""
-    settings = options.get("conf"), options.get("iou"), options.get("agnostic")
-    if (own := options.get("preset")) is not None:
-        return {own if isinstance(own, str) else PRESETS.to_text(own): get_preset(own, *settings)}
-    likeliest = sorted(PRESETS, key=lambda name: name == "classic")
-    named = {name: get_preset(name, *settings) for name in likeliest}
+    """Return the preset that a detector's options name, or else all, the most likely first."""
+    overrides = (options.get("conf"), options.get("iou"), options.get("agnostic"))
+    if (preset := options.get("preset")) is not None:
+        name = preset if isinstance(preset, str) else PRESETS.to_text(preset)
+        return {name: get_preset(preset, *overrides)}
+    # The preset "classic" is tried last, so that it is named only if no other fits as well.
+    names = sorted(PRESETS, key=lambda name: name == "classic")
+    presets = {name: get_preset(name, *overrides) for name in names}
     if detector.info.preset == PRESETS["default"]:
-        return named
-    return {PRESETS.to_text(detector.pipeline.preset): detector.pipeline.preset, **named}
+        return presets
+    return {PRESETS.to_text(detector.pipeline.preset): detector.pipeline.preset, **presets}
 
 
-def _doubt_assumptions(report: Report, info: ModelInfo) -> None:
-    """Where our recipe is only assumed, a port that differs may be the one that is right."""
+def _check_stages(
+    comparison: ComparisonContext, base: Hypothesis, presets: dict[str, Preset]
+) -> Report:
+    """Check the stages in order. Each replays the faults found so far, so none is named twice."""
+    port, report = comparison.port, Report(images=len(comparison.images))
+    for stage in ("inputs", "layers", "outputs", "detections"):
+        if not getattr(port, stage):
+            continue
+        start = time.perf_counter()
+        if stage == "inputs":
+            base = check_input(comparison, base, report)
+        elif stage == "layers":
+            get_input = functools.partial(_input_of, comparison, base)
+            report.stages.append(check_layers(comparison.pipeline.model, port, get_input))
+        elif stage == "outputs":
+            base = check_outputs(comparison, base, report)
+        else:
+            check_detections(comparison, base, presets, report)
+        report.stages[-1].seconds = time.perf_counter() - start
+    return report
+
+
+def _input_of(comparison: ComparisonContext, base: Hypothesis, name: str) -> Array:
+    """Return a photo's input tensor: the port's if it gave one, and otherwise the reference's."""
+    return ComparedPhoto.with_port_input(comparison, name, base).input(base)
+
+
+def _conclude(
+    report: Report, base: Hypothesis, min_agreement: float | None, allowed_causes: Collection[str]
+) -> None:
+    """Name low precision as a cause, accept what the user allows, or give the next step."""
+    unexplained = [stage.name for stage in report.stages if not stage.explained]
+    if unexplained:
+        photo = f" for {report.worst[0]['source']}" if report.worst else ""
+        advice = _NEXT_STEPS[unexplained[0]].format(photo=photo)
+        if unexplained[0] == "detections" and report.stages[-1].judged_from == "their outputs":
+            advice = "check the port's decoding and NMS against the cases of `npyolox vectors`"
+        subject = "the rest" if report.causes else "this"
+        report.next_step = f"No known cause explains {subject}. Next, {advice}."
+        return
+
+    # A stage that differs for a known cause may have low precision as well.
+    is_noisy = any(
+        stage.verdict == "low-precision" or stage.has_low_precision for stage in report.stages
+    )
+    if is_noisy:
+        evidence = (
+            "The noise is more than TF32, fp16 or another JPEG decoder causes. A random change to "
+            "the photos, such as compressing them again, looks the same; input.npy would show it."
+        )
+        report.causes.append(Cause.of("low-precision", base, evidence))
+        report.causes.sort(key=lambda cause: cause.alternative)
+    accepted = set(allowed_causes)
+    if min_agreement is not None and (report.agreement or 0) >= min_agreement:
+        accepted.add("low-precision")
+    causes = {cause.id for cause in report.causes if not cause.alternative}
+    if causes and causes <= accepted:
+        for stage in report.stages:
+            stage.match = True
+
+
+def _question_assumed_recipe(report: Report, info: ModelInfo) -> None:
     for cause in report.causes:
-        if (part := _ASSUMED_PARTS.get(cause.id, "")) in info.assumed:
-            how = "" if part == "padding" else ", or compare on more photos, which settle it"
+        part = _RECIPE_PART_OF_CAUSE.get(cause.id)
+        if part and part in info.assumed:
+            more_photos = "" if part == "padding" else ", or compare on more photos"
             cause.fix = (
-                f"This may be no fault: the model's {RECIPE_PARTS[part]} is only assumed. Name the "
-                f"recipe that it was trained with (--recipe){how}. If ours is right: {cause.fix}"
+                f"This may be no fault, because the model's {RECIPE_PARTS[part]} is only assumed. "
+                f"Name the recipe that it was trained with (--recipe){more_photos}. If the "
+                f"assumption is right: {cause.fix}"
             )
 
 
-def _conclude(report: Report, setup: Setup, min_agreement: float | None) -> None:
-    noisy = report.noise and report.noise["looks_like"] == LOW_PRECISION
-    if noisy or any(stage.verdict == "low-precision" for stage in report.stages):
-        rules = "No known rule differs, but" if report.verdict == "low-precision" else "Besides,"
-        evidence = (
-            f"{rules} the noise is more than TF32, fp16 or another JPEG decoder leaves. An unknown "
-            "change to the input can look the same."
-        )
-        # Noise that a tolerance covers is no cause, and a residual with no account may be a fault.
-        if report.verdict != "agrees" and all(stage.explained for stage in report.stages):
-            report.causes.append(Cause.of("low-precision", setup, evidence))
-    report.causes.sort(key=lambda cause: cause.alternative)
-    measured = report.agreement is not None and min_agreement is not None
-    if report.verdict == "low-precision" and measured and report.agreement >= min_agreement:  # type: ignore[operator]
-        for stage in report.stages:
-            stage.match = True
-    for stage in report.stages:
-        if not stage.explained:
-            rest = "the rest of their" if report.causes else "their"
-            report.notes.insert(0, f"No known cause explains {rest} {stage.name}.")
+def _add_notes(report: Report, has_several_presets: bool) -> None:
+    if has_several_presets and report.follows:
+        report.notes.append(f"The port follows the preset {' or '.join(report.follows)}.")
+    elif has_several_presets and report.preset:
+        report.notes.append(f"The port was judged by the nearest preset, {report.preset}.")
     if report.cannot_tell:
-        these = "These photos" if report.images > 1 else "This photo"
+        photos = "These photos" if report.images > 1 else "This photo"
         causes = ", ".join(report.cannot_tell)
-        report.notes.append(f"{these} cannot tell, as the result is the same either way: {causes}.")
+        report.notes.append(f"{photos} cannot tell whether the port has these faults: {causes}.")

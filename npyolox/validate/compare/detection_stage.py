@@ -1,384 +1,315 @@
-"""Judge a port's final boxes: diagnose on a few photos, then hold that against them all."""
+"""Check a port's final detections, by the three steps that this package's docstring lists."""
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from npyolox._base.arrays import Array
 from npyolox.conventions.presets import Preset
 from npyolox.detections import Detections
 from npyolox.io.results.form import PortFormat
 from npyolox.io.sampling import sample_evenly
 from npyolox.stages.agreement import agreement, agreement_sums
-from npyolox.validate.compare.diagnosis import Diagnosis, Evidence
-from npyolox.validate.compare.flips import LOOSE, Judgement, Slack, judge
-from npyolox.validate.compare.output_stage import UNREADABLE
-from npyolox.validate.compare.photo import ComparedPhoto
-from npyolox.validate.compare.report import Report, StageReport, Verdict, to_causes
-from npyolox.validate.compare.residuals import MOST_AGREEING, Noise
-from npyolox.validate.compare.setups import Setup
-from npyolox.validate.compare.trial import Trial
-from npyolox.validate.matching import min_tolerance_to_match
+from npyolox.validate.compare.describe import Difference, describe
+from npyolox.validate.compare.explain import Explainer
+from npyolox.validate.compare.hypothesis import Hypothesis
+from npyolox.validate.compare.measure import (
+    Measurement,
+    Status,
+    is_error,
+    is_paired,
+    measure,
+)
+from npyolox.validate.compare.replay import ComparedPhoto, ComparisonContext
+from npyolox.validate.compare.report import Report, StageReport, Verdict, causes_of
 
-_DIAGNOSED = 24  # photos
-_WORST, _LISTED = 10, 20  # photos, and boxes of each kind, in a report
-# The shares of boxes that may be wrong by chance: with the noise that agrees, and at low precision.
-_STRAY, _STRAY_AT_LOW_PRECISION = 0.002, 0.1
+# The noise is measured, and faults are searched for, on at most this many photos.
+SAMPLE_SIZE = 24
+_LISTED_PHOTOS, _LISTED_BOXES = 10, 20
+# If the reference cannot read a port's outputs because of these causes, it uses its own instead.
+_UNREADABLE_OUTPUT_CAUSES = ("output-layout", "output-shift")
+
+_PhotoLoader = Callable[[str], ComparedPhoto]
 
 
-class _Tally(NamedTuple):
-    """One photo's counts, under the rules that the port means to follow."""
+class _Findings(NamedTuple):
+    """What the three steps have found.
 
-    matched: int
-    missing: int
-    extra: int
-    flipped: int
-    boxes: int  # ours and theirs
-    unexplained: int  # errors that are left with the departures that were found
-    sums: Array  # of agreement
+    Attributes:
+        intended: The nearest preset, with the faults that earlier stages have found.
+        with_causes: The same, with the faults that this stage has confirmed.
+        as_given, after_replay: The port, measured against each of those two hypotheses.
+        differences: The patterns in ``as_given``.
+    """
+
+    explainer: Explainer
+    intended: Hypothesis
+    with_causes: Hypothesis
+    as_given: Measurement
+    after_replay: Measurement
+    differences: list[Difference]
 
 
 def check_detections(
-    trial: Trial, base: Setup, presets: Mapping[str, Preset], report: Report
+    comparison: ComparisonContext, base: Hypothesis, presets: Mapping[str, Preset], report: Report
 ) -> None:
-    """Add the stage to the report."""
-    names = list(trial.port.detections)
-    form, photos, evidence, found = _read_and_diagnose(
-        trial, base, presets, sample_evenly(names, _DIAGNOSED)
-    )
-    tallies = _tally_all(trial, base, form, found, photos, names)
-    unseen = [name for name in names if name not in photos and tallies[name].unexplained]
-    if unseen and not _is_explained(tallies, found.noise):
-        # What only a few photos have, such as EXIF or a crowd, may not have been in the sample.
-        worst = sorted(unseen, key=lambda name: -tallies[name].unexplained / tallies[name].boxes)
-        chosen = [*worst[: _DIAGNOSED // 3], *sample_evenly(list(photos), 2 * _DIAGNOSED // 3)]
-        photos = trial.map(lambda name: _photo(trial, name, base, form), chosen)
-        evidence, earlier = Evidence(list(photos.values()), base, presets, trial.workers), found
-        found = evidence.diagnose()
-        again = (
-            names
-            if found.preset != earlier.preset
-            else [*photos, *(unseen if found.setup != earlier.setup else ())]
-        )
-        tallies |= _tally_all(trial, base, form, found, photos, again)
+    """Add the stage to the report. ``base`` has the faults that earlier stages have found."""
+    names = list(comparison.port.detections)
+    port_format, explainer = _read_sample(comparison, base, sample_evenly(names, SAMPLE_SIZE))
+    load = functools.partial(_load_photo, comparison, base, port_format)
+    hypotheses = {name: replace(base, intended_preset=preset) for name, preset in presets.items()}
+    found = _run_steps(explainer, list(hypotheses.values()), names, load)
 
-    meant, slack = _meant(found, base), _slack(trial, found.noise)
-    departures, explained = found.setup.guess - base.guess, _is_explained(tallies, found.noise)
-    errors = sum(tally.missing + tally.extra for tally in tallies.values())
-    verdict: Verdict = "differs"
-    if trial.tolerances.keys() & {"box", "score"}:
-        verdict = "differs" if errors else "agrees"
-    if verdict != "agrees" and explained and not departures:
-        if found.noise.relative_score > MOST_AGREEING:
-            verdict = "low-precision"
-        elif not trial.tolerances.keys() & {"box", "score"}:
-            verdict = "agrees"
-
-    if verdict == "agrees":
-        bases = {name: replace(meant, base_preset=preset) for name, preset in presets.items()}
-        report.follows = [
-            name
-            for name, setup in bases.items()
-            if name == found.preset
-            or not any(judge(own, setup, slack).errors for own in photos.values())
-        ]
-        if len(names) <= _DIAGNOSED:
-            report.cannot_tell += evidence.untested(meant, found.noise)
-    else:
-        _blame(report, found, base, evidence, tallies)
-    _add_notes(report, found, presets, form, trial.port.form)
-    _add_totals(trial, report, found, tallies, base, form)
-    judgements = [(photo, judge(photo, meant, slack)) for photo in photos.values()]
-    stage = _stage_report(trial, verdict, tallies, judgements, slack, meant)
-    stage.explained = explained or verdict == "agrees"
-    if verdict != "agrees" and (departures or len(names) > len(photos)):
-        stage.min_tolerance = None
+    stage = _stage_report(comparison, found)
     report.stages.append(stage)
-
-
-def _read_and_diagnose(
-    trial: Trial, base: Setup, presets: Mapping[str, Preset], names: list[str]
-) -> tuple[PortFormat, dict[str, ComparedPhoto], Evidence, Diagnosis]:
-    """Diagnose in each form that their numbers could be in, and keep the one that fits best."""
-    stated = trial.port.form
-    plain = replace(stated, units="photo", scores="1")
-    photos = trial.map(lambda name: _photo(trial, name, base, plain), names)
-    table = np.concatenate(
-        [
-            np.c_[own.found.xyxy, own.found.confidence]
-            for own in photos.values()
-            if own.found is not None
+    report.differences += found.differences
+    report.preset = next(name for name, one in hypotheses.items() if one == found.intended)
+    _add_causes(report, found, stage.explained)
+    if stage.verdict == "agrees":
+        fits_as_well = found.explainer.fits_as_well
+        report.follows = [
+            name for name, one in hypotheses.items() if fits_as_well(one, found.intended)
         ]
-    )
-    table = table[np.isfinite(table).all(1)]
-    units: Sequence[Any] = [stated.units]
+        if len(names) <= SAMPLE_SIZE:
+            report.cannot_tell += found.explainer.find_untested_causes(found.intended)
+    _add_totals(report, found.as_given, found.after_replay)
+    _add_pictures_and_agreement(report, comparison, found, load)
+    for field, usual in (("units", "photo"), ("scores", "1")):
+        value = getattr(port_format, field)
+        if getattr(comparison.port.format, field) == "auto" and value != usual:
+            report.notes.append(f"The port's numbers were read as --form {field}={value}.")
+
+
+def _run_steps(
+    explainer: Explainer, with_each_preset: list[Hypothesis], names: list[str], load: _PhotoLoader
+) -> _Findings:
+    """Measure, describe and explain. ``explainer`` holds an even sample of the photos."""
+    intended = next(iter(explainer.search.rank(with_each_preset)))
+    as_given = _measure_all(explainer, intended, names, load)
+    if as_given.is_precise and not describe(as_given):
+        return _Findings(explainer, intended, intended, as_given, as_given, [])
+
+    if len(names) > SAMPLE_SIZE:
+        # A fault that affects few photos, such as ignoring EXIF, may not be in the even sample.
+        worst = [row["source"] for row in _worst_photos(as_given)]
+        chosen = dict.fromkeys([*worst, *sample_evenly(names, SAMPLE_SIZE - len(worst))])
+        explainer = Explainer(explainer.photos[0].comparison.map(load, chosen))
+    with_causes = explainer.explain(intended, [one.intended_preset for one in with_each_preset])
+    if with_causes.intended_preset != intended.intended_preset:  # A fault had hidden the preset.
+        intended = replace(intended, intended_preset=with_causes.intended_preset)
+        as_given = _measure_all(explainer, intended, names, load)
+
+    differences = explainer.differences(as_given, intended)
+    after_replay = as_given
+    if with_causes != intended:
+        after_replay = _measure_all(explainer, with_causes, names, load)
+        if not differences:  # The causes have removed what looked like low precision.
+            box, score = _median_box_and_score_residual(as_given)
+            text = f"Boxes and scores scatter by {box:.2g} px and {score:.2g}, which is not noise."
+            differences = [Difference("scatter", text, len(as_given.rows))]
+    return _Findings(explainer, intended, with_causes, as_given, after_replay, differences)
+
+
+def _measure_all(
+    explainer: Explainer, hypothesis: Hypothesis, names: list[str], load: _PhotoLoader
+) -> Measurement:
+    if len(names) == len(explainer.photos):
+        return explainer.measure(hypothesis)  # This result is cached.
+    return measure(explainer.photos, hypothesis, names, load)
+
+
+def _read_sample(
+    comparison: ComparisonContext, base: Hypothesis, names: Sequence[str]
+) -> tuple[PortFormat, Explainer]:
+    """Load the sample, in the units that the user gave or that the range of its numbers shows."""
+    stated = comparison.port.format
+
+    def load_as(units: Any, scores: Any) -> tuple[PortFormat, Explainer]:
+        port_format = replace(stated, units=units, scores=scores)
+        load = functools.partial(_load_photo, comparison, base, port_format)
+        return port_format, Explainer(comparison.map(load, names))
+
+    as_written = load_as("photo", "1")
+    results = [photo.port_detections for photo in as_written[1].photos]
+    corners = np.nan_to_num(np.concatenate([result.xyxy for result in results]))
+    scores = np.nan_to_num(np.concatenate([result.confidence for result in results]))
+    unit_options: list[str] = [stated.units]
     if stated.units == "auto":
-        fractions = len(table) and abs(table[:, :4]).max() <= 2
-        units = ["photo-fraction", "input-fraction"] if fractions else ["photo"]
-    scores: Sequence[Any] = [stated.scores]
-    if stated.scores == "auto":
-        scores = ["100", "1"] if 1.5 < table[:, 4].max(initial=0) <= 100 else ["1"]
-
-    attempts = []
-    for own_units, own_scores in itertools.product(units, scores):
-        form = replace(stated, units=own_units, scores=own_scores)
-        read = {name: _in_form(photo, form, base) for name, photo in photos.items()}
-        evidence = Evidence(list(read.values()), base, presets, trial.workers)
-        found = evidence.diagnose()
-        left = evidence.errors(found.setup, found.noise.at_most_agreeing(), LOOSE)
-        attempts.append(((left, len(found.setup.guess)), (form, read, evidence, found)))
-        if not left and found.setup.guess == base.guess:
-            break
-    return min(attempts, key=lambda attempt: attempt[0])[1]
+        are_fractions = len(corners) > 0 and abs(corners).max() <= 2
+        unit_options = ["photo-fraction", "input-fraction"] if are_fractions else ["photo"]
+    score_options: list[str] = [stated.scores]
+    if stated.scores == "auto":  # Scores above 1 are percentages, or lack the sigmoid.
+        score_options = ["1", "100"] if 1.5 < scores.max(initial=0) <= 100 else ["1"]
+    if (unit_options, score_options) == (["photo"], ["1"]):
+        return as_written
+    # In the wrong unit hardly any box is near one of the reference's, so this test is decisive.
+    attempts = itertools.starmap(load_as, itertools.product(unit_options, score_options))
+    return min(attempts, key=lambda attempt: attempt[1].search.rank([base])[base])
 
 
-def _photo(trial: Trial, name: str, base: Setup, form: PortFormat) -> ComparedPhoto:
-    """Return a photo with their detections, and the last of their tensors that can stand in."""
-    photo = trial.fed_as_theirs(name, base)
-    outputs = None
-    if not any(suspect.id in UNREADABLE for suspect in base.guess):
-        outputs = trial.their_outputs(photo, base)
-    if outputs is not None and not all(np.isfinite(own).all() for own in outputs):
-        outputs = None
-    found = trial.port.found_in(name, photo.shape())
-    return _in_form(photo.given(found, photo.input, outputs), form, base)
-
-
-def _in_form(photo: ComparedPhoto, form: PortFormat, base: Setup) -> ComparedPhoto:
-    """Bring their detections to the photo's pixels and to scores up to 1."""
-    assert photo.found is not None
-    if (form.units, form.scores) == ("photo", "1"):
-        return photo
-    boxes, letterbox = photo.found.xyxy, photo.letterbox(base)
-    if form.units.endswith("fraction"):
-        shape = letterbox.image_shape if form.units == "photo-fraction" else letterbox.input_shape
-        boxes = boxes * (shape[::-1] * 2)
-    if form.units.startswith("input"):
+def _load_photo(
+    comparison: ComparisonContext, base: Hypothesis, port_format: PortFormat, name: str
+) -> ComparedPhoto:
+    """Return a photo with the port's tensors, and its detections in the photo's pixels."""
+    photo = ComparedPhoto.with_port_input(comparison, name, base)
+    if name in comparison.port.outputs and not any(map(base.has_cause, _UNREADABLE_OUTPUT_CAUSES)):
+        photo.port_outputs = photo.read_finite_port_outputs(base)
+    letterbox = photo.letterbox(base)
+    detections = comparison.port.detections_of(name, letterbox.image_shape)
+    boxes = detections.xyxy
+    is_in_input = port_format.units.startswith("input")
+    if port_format.units.endswith("fraction"):
+        height, width = letterbox.input_shape if is_in_input else letterbox.image_shape
+        boxes = boxes * (width, height, width, height)
+    if is_in_input:
         boxes = letterbox.to_image(boxes)
-    found = replace(photo.found, xyxy=boxes, confidence=photo.found.confidence / int(form.scores))
-    return photo.given(found, photo.input, photo.outputs)
+    scores = detections.confidence / int(port_format.scores)
+    photo.port_detections = replace(detections, xyxy=boxes, confidence=scores)
+    return photo
 
 
-def _meant(found: Diagnosis, base: Setup) -> Setup:
-    """Return the rules that the port means to follow, with what earlier stages were blamed for."""
-    return found.setup.guessing(base.guess)
+def _add_causes(report: Report, found: _Findings, is_complete: bool) -> None:
+    hypothesis = found.with_causes
+    faults = hypothesis.without(*found.intended.faults).sorted_faults
+    effect = "every difference" if is_complete else "a part of the difference"
+    subject = "this" if len(faults) == 1 else "this with the other causes"
+    report.causes += causes_of(faults, hypothesis, f"Replaying {subject} removes {effect}.")
+    if is_complete:
+        for other, fault in found.explainer.find_alternatives(found.intended, hypothesis).items():
+            evidence = f"These photos cannot tell this from {fault.cause}."
+            report.causes += causes_of([other], hypothesis, evidence, alternative=True)
 
 
-def _slack(trial: Trial, noise: Noise) -> Slack:
-    tolerances = trial.tolerances
-    return Slack(noise.at_most_agreeing(), LOOSE, tolerances.get("box"), tolerances.get("score"))
+def _stage_report(comparison: ComparisonContext, found: _Findings) -> StageReport:
+    verdict: Verdict = "agrees" if found.as_given.is_precise else "low-precision"
+    if found.differences:
+        verdict = "differs"
+    has_cause = found.with_causes != found.intended
+    is_explained = not found.differences
+    if has_cause:
+        is_explained = not found.explainer.differences(found.after_replay, found.with_causes)
+    judged_from = "the photo"
+    if any(photo.port_outputs for photo in found.explainer.photos):
+        judged_from = "their outputs"
+    elif any(photo.port_input is not None for photo in found.explainer.photos):
+        judged_from = "their input"
 
-
-def _tally_all(
-    trial: Trial,
-    base: Setup,
-    form: PortFormat,
-    found: Diagnosis,
-    held: Mapping[str, ComparedPhoto],
-    names: Sequence[str],
-) -> dict[str, _Tally]:
-    meant, slack, fitted = (
-        _meant(found, base),
-        _slack(trial, found.noise),
-        Slack(found.noise, LOOSE),
+    rows = found.as_given.rows
+    counts = np.bincount(rows["status"], minlength=len(Status)).tolist()
+    summary = ", ".join(
+        f"{counts[status]} {status.name.lower().replace('_', ' ')}"
+        for status in Status
+        if counts[status] or status is Status.MATCHED
     )
-    # A second inference for every photo would double the time, and only confirm the sample.
-    confirms = found.setup.for_input == meant.for_input or len(names) <= 4 * _DIAGNOSED
-
-    def tally(name: str) -> _Tally:
-        photo = held.get(name) or _photo(trial, name, base, form)
-        assert photo.found is not None
-        judgement = judge(photo, meant, slack)
-        unexplained = judgement.errors
-        if (found.setup, fitted) != (meant, slack):
-            unexplained = (
-                judge(photo, found.setup, fitted).errors if confirms or name in held else 0
-            )
-        plain = judgement.ours
-        if base.guess or photo.input is not None or photo.outputs is not None:
-            plain = photo.given().detect(meant.guessing(frozenset()))
-        return _Tally(
-            len(judgement.matching.expected_index),
-            len(judgement.missing),
-            len(judgement.extra),
-            len(judgement.flipped_missing) + len(judgement.flipped_extra),
-            len(judgement.ours) + len(photo.found),
-            unexplained,
-            agreement_sums(plain, photo.found),
-        )
-
-    return trial.map(tally, names)
-
-
-def _is_explained(tallies: Mapping[str, _Tally], noise: Noise) -> bool:
-    """Whether what is left is no more than that noise leaves."""
-    left, boxes = (
-        sum(own.unexplained for own in tallies.values()),
-        sum(own.boxes for own in tallies.values()),
-    )
-    if not noise.is_numeric:
-        return False
-    if noise.relative_score > MOST_AGREEING:
-        return left <= max(_STRAY_AT_LOW_PRECISION * boxes, 1)
-    # Chance spoils a box here and there, never a whole photo.
-    spoilt = any(
-        own.unexplained > max(own.boxes / 10, 2) or 0 < own.boxes == own.unexplained
-        for own in tallies.values()
-    )
-    return left <= (_STRAY * boxes if noise.measurable and not spoilt else 0)
-
-
-def _blame(
-    report: Report, found: Diagnosis, base: Setup, evidence: Evidence, tallies: Mapping[str, _Tally]
-) -> None:
-    setup, noise = found.setup, found.noise
-    for cause in to_causes(setup, setup.guess - base.guess, ""):
-        without = setup.guessing(frozenset(own for own in setup.guess if own.id != cause.id))
-        before = evidence.noise(without)
-        wrong = [evidence.errors(own, noise, LOOSE) for own in (without, setup)]
-        result = f"with that, {wrong[1]} boxes are wrong instead of {wrong[0]}"
-        if before.pixels > 2 * noise.pixels + 0.01 or before.score > 2 * noise.score + 1e-4:
-            result = (
-                f"with that, residuals fall from {before.pixels:.2g} px and {before.score:.2g} "
-                f"in score to {noise.pixels:.2g} and {noise.score:.2g}"
-            )
-        report.causes += to_causes(setup, setup.guess - without.guess, result)
-    for other, named in found.alternatives.items():
-        result = f"these photos cannot tell that from {named.id}"
-        report.causes += to_causes(setup, [other], result, alternative=True)
-
-
-def _add_notes(
-    report: Report,
-    found: Diagnosis,
-    presets: Mapping[str, Preset],
-    form: PortFormat,
-    stated: PortFormat,
-) -> None:
-    if len(presets) > 1 and report.follows:
-        cannot = "; these photos cannot tell them apart" if len(report.follows) > 1 else ""
-        report.notes.append(f"The port follows {' and '.join(report.follows)}{cannot}.")
-    elif len(presets) > 1:
-        report.notes.append(f"It is judged by the preset {found.preset}, the nearest.")
-    for field, usual in ("units", "photo"), ("scores", "1"):
-        if getattr(stated, field) == "auto" and (value := getattr(form, field)) != usual:
-            report.notes.append(f"Its numbers fit best as --form {field}={value}, and are read so.")
-
-
-def _add_totals(
-    trial: Trial,
-    report: Report,
-    found: Diagnosis,
-    tallies: Mapping[str, _Tally],
-    base: Setup,
-    form: PortFormat,
-) -> None:
-    errors = {name: tally.missing + tally.extra for name, tally in tallies.items()}
-    worst = sorted(filter(errors.__getitem__, errors), key=lambda name: -errors[name])[:_WORST]
-    noise = found.noise
-    report.preset = found.preset
-    report.images_matched = sum(not count for count in errors.values())
-    report.boxes_matched = 1 - sum(errors.values()) / max(
-        sum(own.boxes for own in tallies.values()), 1
-    )
-    report.worst = [
-        {"source": name, "missing": tallies[name].missing, "extra": tallies[name].extra}
-        for name in worst
-    ]
-    report.agreement = agreement(np.sum([tally.sums for tally in tallies.values()], axis=0))
-    if noise.boxes:
-        report.noise = {"box": noise.pixels, "score": noise.score, "looks_like": noise.looks_like}
-
-    def picture(name: str) -> dict[str, list[Detections]]:
-        photo = _photo(trial, name, base, form)
-        plain = photo.given(photo.found)  # from the photo itself, where the boxes belong
-        return _sorted_boxes(
-            plain, judge(plain, found.setup.guessing(frozenset()), _slack(trial, noise))
-        )
-
-    report.pictures = trial.map(picture, worst or list(tallies)[:1])
-
-
-def _sorted_boxes(photo: ComparedPhoto, judgement: Judgement) -> dict[str, list[Detections]]:
-    """Return each kind of box. ``matched`` and ``flipped`` have ours, then theirs."""
-    assert photo.found is not None
-    ours, matching = judgement.ours, judgement.matching
-    theirs = replace(photo.found, names=ours.names)
-    return {
-        "matched": [ours[matching.expected_index], theirs[matching.actual_index]],
-        "flipped": [ours[list(judgement.flipped_missing)], theirs[list(judgement.flipped_extra)]],
-        "missing": [ours[judgement.missing]],
-        "extra": [theirs[judgement.extra]],
+    details: dict[str, Any] = {
+        "ours": int((rows["reference_index"] >= 0).sum()),
+        "theirs": int((rows["port_index"] >= 0).sum()),
+        "matched": counts[Status.MATCHED],
     }
+    for key, status in (
+        ("missing", Status.MISSING),
+        ("extra", Status.EXTRA),
+        ("flips", Status.BORDERLINE),
+    ):
+        details[key] = [
+            {
+                "box": row["xyxy"].tolist(),
+                "confidence": float(row["score"]),
+                "class_id": int(row["class_id"]),
+            }
+            for row in rows[rows["status"] == status][:_LISTED_BOXES]
+        ]
 
-
-def _stage_report(
-    trial: Trial,
-    verdict: Verdict,
-    tallies: Mapping[str, _Tally],
-    judgements: list[tuple[ComparedPhoto, Judgement]],
-    slack: Slack,
-    meant: Setup,
-) -> StageReport:
-    matched, missing, extra, flipped = np.sum([own[:4] for own in tallies.values()], 0).tolist()
-    listed: dict[str, list[dict[str, Any]]] = {"missing": [], "extra": [], "flips": []}
-    least, allowed, broken, theirs = [], [(0.0, 0.0)], 0, 0
-    for photo, judgement in judgements:
-        assert photo.found is not None
-        sorted_boxes, ours = _sorted_boxes(photo, judgement), judgement.ours
-        rows = {
-            kind: [row for own in found for row in own[:_LISTED].to_dict()["detections"]]
-            for kind, found in sorted_boxes.items()
-            if kind != "matched"
+    min_tolerance = None
+    if not has_cause and not (rows["status"] > Status.MOVED).any():
+        residuals = abs(rows["residual"][rows["status"] != Status.BORDERLINE])
+        min_tolerance = {
+            "box": residuals[:, :4].max(initial=0),
+            "score": residuals[:, 4].max(initial=0),
         }
-        reasons = [
-            *list(judgement.flipped_missing.values())[:_LISTED],
-            *list(judgement.flipped_extra.values())[:_LISTED],
-        ]
-        listed["flips"] += [
-            row | {"reason": why} for row, why in zip(rows["flipped"], reasons, strict=True)
-        ]
-        for kind in "missing", "extra":
-            listed[kind] = (listed[kind] + rows[kind])[:_LISTED]
-        least.append(
-            min_tolerance_to_match(ours, photo.found)
-            if judgement.errors
-            else judgement.matching.max_errors
-        )
-        pixels = slack.pixels(ours.xyxy, min(photo.letterbox(meant).scale))
-        allowed.append((pixels.max(initial=0), slack.scores(ours.confidence).max(initial=0)))
-        broken += int((~np.isfinite(np.c_[photo.found.xyxy, photo.found.confidence]).all(1)).sum())
-        theirs += len(photo.found)
-
-    summary = f"{matched} matched, {missing} missing, {extra} extra"
-    if flipped:
-        reasons = list(dict.fromkeys(row["reason"] for row in listed["flips"]))
-        summary += f", {flipped} flipped harmlessly" + (
-            f" ({'; '.join(reasons)})" if reasons else ""
-        )
-    if broken:
-        summary += f", {broken} with NaN or infinite values"
-    port = trial.port
-    basis = "their outputs" if port.outputs else "their input" if port.inputs else "the photo"
-    if 0 < len(port.outputs or port.inputs) < len(tallies):
-        basis += " where given"
-
-    def by_measure(rows: Sequence[Any]) -> dict[str, float]:
-        return dict(zip(("box", "score"), np.max(rows, axis=0).tolist(), strict=True))
-
-    ours_count = sum(len(judgement.ours) for _, judgement in judgements)
+    max_box, max_score = rows["tolerance"].max(axis=0, initial=0).tolist()
+    given = comparison.tolerances
     return StageReport(
-        "detections",
-        verdict,
-        verdict == "agrees",
-        basis,
-        summary,
-        by_measure(allowed),
-        None if None in least else by_measure(least),
-        {"ours": ours_count, "theirs": theirs, "matched": matched, **listed},
+        name="detections",
+        verdict=verdict,
+        match=verdict == "agrees",
+        judged_from=judged_from,
+        summary=summary,
+        tolerance={"box": given.get("box", max_box), "score": given.get("score", max_score)},
+        min_tolerance=min_tolerance,
+        details=details,
+        explained=is_explained,
+        has_low_precision=not found.after_replay.is_precise,
     )
+
+
+def _worst_photos(measurement: Measurement) -> list[dict[str, Any]]:
+    """Return the photos with the most wrong boxes. A wrong pair is both missing and extra."""
+    errors = measurement.rows[is_error(measurement.rows)]
+    num_photos = len(measurement.names)
+    missing = np.bincount(errors["photo"][errors["reference_index"] >= 0], minlength=num_photos)
+    extra = np.bincount(errors["photo"][errors["port_index"] >= 0], minlength=num_photos)
+    worst = np.argsort(-(missing + extra), kind="stable")[:_LISTED_PHOTOS]
+    return [
+        {"source": measurement.names[i], "missing": int(missing[i]), "extra": int(extra[i])}
+        for i in worst
+        if missing[i] + extra[i]
+    ]
+
+
+def _median_box_and_score_residual(measurement: Measurement) -> tuple[float, float]:
+    residuals = np.nan_to_num(abs(measurement.rows["residual"][is_paired(measurement.rows)]))
+    return float(np.median(residuals[:, :4].max(axis=1))), float(np.median(residuals[:, 4]))
+
+
+def _add_totals(report: Report, measurement: Measurement, after_replay: Measurement) -> None:
+    rows = measurement.rows
+    boxes_per_row = 1 + is_paired(rows)
+    report.boxes_matched = 1 - boxes_per_row[is_error(rows)].sum() / max(boxes_per_row.sum(), 1)
+    report.images_matched = len(measurement.names) - len(set(rows["photo"][is_error(rows)]))
+    report.worst = _worst_photos(measurement)
+    report.residuals = rows[is_paired(rows)]
+    if is_paired(after_replay.rows).any():
+        box, score = _median_box_and_score_residual(after_replay)
+        noise = after_replay.noise
+        report.noise = {"box": box, "score": score, "level": noise.level, "looks_like": noise.name}
+
+
+def _add_pictures_and_agreement(
+    report: Report, comparison: ComparisonContext, found: _Findings, load: _PhotoLoader
+) -> None:
+    """Add both. They use the reference's own result, whatever tensors the port gave."""
+    measurement = found.as_given
+    shown = [row["source"] for row in report.worst] or measurement.names[:1]
+    if comparison.port.inputs or comparison.port.outputs:
+
+        def load_without_tensors(name: str) -> ComparedPhoto:
+            return ComparedPhoto(comparison, name, port_detections=load(name).port_detections)
+
+        faultless = found.intended.without(*found.intended.faults)
+        sample = comparison.map(load_without_tensors, shown)
+        measurement = measure(sample, faultless, measurement.names, load_without_tensors)
+
+    sums = list(map(agreement_sums, measurement.references, measurement.port_results))
+    report.agreement = agreement(np.sum(sums, axis=0))
+    for name in shown:
+        index = measurement.names.index(name)
+        rows = measurement.rows[measurement.rows["photo"] == index]
+        reference = measurement.references[index]
+        port = replace(measurement.port_results[index], names=reference.names)
+        matched = _both_sides(rows[rows["status"] == Status.MATCHED], reference, port)
+        borderline = _both_sides(rows[rows["status"] == Status.BORDERLINE], reference, port)
+        missing, extra = _both_sides(rows[is_error(rows)], reference, port)
+        boxes = {"matched": matched, "flipped": borderline, "missing": [missing], "extra": [extra]}
+        report.pictures[name] = boxes
+
+
+def _both_sides(rows: Any, reference: Detections, port: Detections) -> list[Detections]:
+    """Return the reference's boxes and the port's boxes in these rows."""
+    reference_rows, port_rows = rows["reference_index"], rows["port_index"]
+    return [reference[reference_rows[reference_rows >= 0]], port[port_rows[port_rows >= 0]]]

@@ -1,274 +1,322 @@
-"""The mistakes that no recipe or preset can express, as edits to a stage's result."""
+"""The table of faults that ports are known to have. Each cause's most common form comes first.
+
+To add a fault, give it a row here, an id in `causes` if it is a new cause, and an edit in
+`fault_edits` if no recipe or preset field expresses it.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, get_args
 
 import numpy as np
 
 from npyolox._base.arrays import Array
 from npyolox.conventions.class_names import COCO_IDS
-from npyolox.conventions.recipes import NORMALIZATIONS
-from npyolox.detections import Detections
+from npyolox.conventions.presets import Preset
+from npyolox.conventions.recipes import NORMALIZATIONS, Recipe, Resize
+from npyolox.model.info import ModelInfo
 from npyolox.ops.activation import sigmoid
-from npyolox.ops.filters import resize_filtered
 from npyolox.ops.grid import make_grid
-from npyolox.ops.letterbox import Letterbox
-from npyolox.ops.nms.functions import argsort_by_score
-from npyolox.stages.candidates import Candidates
-from npyolox.stages.heads import Heads, arrange_heads
-from npyolox.stages.preprocess import normalize
-from npyolox.validate.compare.setups import Edit, Seen
+from npyolox.validate.compare import fault_edits as edits
+from npyolox.validate.compare.hypothesis import Edit, Fault
 
-Scores = Callable[[Array, Array], tuple[Array, Array]]
+_COMMON_CONFS = (0.001, 0.005, 0.01, 0.03, *(step / 20 for step in range(1, 20)))
+_COMMON_IOUS = tuple(step / 20 for step in range(2, 21))
+_COMMON_INPUT_SIDES = (640, 416, 320, 512)
 
+# Each row has a field, the cause, what a port with another value does, and the values to try.
+_RECIPE_FIELDS: tuple[tuple[str, str, str, Any], ...] = (
+    ("normalization", "normalization", "uses the normalisation {}", NORMALIZATIONS),
+    ("channels", "channel-order", "feeds {}", ("rgb", "bgr")),
+    ("placement", "pad-position", "places the photo at the {}", ("top-left", "center")),
+    ("placement", "stretch", "stretches the photo", ("stretch",)),
+    ("pad_value", "pad-value", "pads with {}", (0, 114, 128, 127, 255)),
+    ("resize", "resize-filter", "resizes with {}", get_args(Resize)),
+    ("rounding", "size-rounding", "rounds the resized sides {}", ("down", "nearest")),
+)
+_PRESET_FIELDS: tuple[tuple[str, str, str, Any], ...] = (
+    ("filter", "objectness-threshold", "applies the threshold to the {}", ("score", "objectness")),
+    ("agnostic", "agnostic-nms", "has class-agnostic NMS set to {}", (True, False)),
+    ("labels", "multi-label", "lets an anchor propose {} of its classes", ("best", "all")),
+    ("plus_one", "plus-one-iou", "has the +1 in IoU set to {}", (True, False)),
+    ("merge", "merge-mode", "uses {} NMS", ("hard", "weighted")),
+    ("clip", "clip", "has clipping set to {}", ("none", "edge", "last-pixel")),
+    ("iou", "iou-threshold", "uses an NMS threshold of about {}", _COMMON_IOUS),
+)
 
-def interleaved(tensor: Array, seen: Seen) -> Array:
-    """HWC bytes in a CHW buffer."""
-    return tensor.transpose(0, 2, 3, 1).reshape(tensor.shape)
-
-
-def swapped_before_imagenet(tensor: Array, seen: Seen) -> Array:
-    """BGR pixels normalised with the mean and deviation of RGB, from a normalised RGB tensor."""
-    mean, deviation = np.array(NORMALIZATIONS["imagenet"], np.float32)[..., None, None]
-    swapped: Array = ((tensor * deviation + mean)[:, ::-1] - mean) / deviation
-    return swapped
-
-
-def padding_only(channel: int) -> Edit:
-    """Pad one channel of the tensor, and leave the others black."""
-
-    def edit(tensor: Array, seen: Seen) -> Array:
-        recipe, letterbox = seen["recipe"], seen["letterbox"]
-        black = np.zeros((3, 1, 1), np.float32)
-        normalize(black if recipe.channels == "rgb" else black[::-1], recipe)
-        padded = np.broadcast_to(black, tensor.shape).copy()
-        padded[0, channel] = tensor[0, channel]
-        (height, width), (left, top) = letterbox.resized_shape, letterbox.offset
-        inside = ..., slice(top, top + height), slice(left, left + width)
-        padded[inside] = tensor[inside]
-        return padded
-
-    return edit
+# This fault makes the comparison ignore classes, so it is tried only after all others.
+WRONG_CLASSES = Fault(
+    "wrong-classes", "gives the right boxes other classes", exclusive_group="classes"
+)
 
 
-def scaled_exactly(canvas: bool) -> Edit:
-    """Scale by just the letterbox's factor, to a fractional size, with a linear filter.
+def input_faults(recipe: Recipe) -> Iterator[Fault]:
+    """Yield the ways in which a port may build another input tensor."""
+    for field, cause, text, values in _RECIPE_FIELDS:
+        for value in values:
+            if value != getattr(recipe, field):
+                yield Fault(cause, text.format(value), exclusive_group=field, recipe={field: value})
+    yield Fault("exif", "ignores the EXIF orientation")
+    for like_canvas, tool in ((True, "a browser's canvas"), (False, "an affine warp")):
+        text = f"resizes to a fractional size, as {tool} does"
+        edit = partial(edits.resize_to_fractional_size, like_canvas)
+        yield _editing("size-rounding", text, "input", edit, exclusive_group="resize")
+    for channel, name in ((0, "first"), (2, "last")):
+        text = f"pads only the {name} channel"
+        edit = partial(edits.pad_one_channel, channel)
+        yield _editing("pad-per-channel", text, "input", edit, exclusive_group="pad_value")
+    yield _editing("tensor-layout", "writes HWC pixels", "input", edits.interleave_channels)
 
-    Chromium's canvas has weights in sixteenths, and rounds its pixels down.
+    # This has an effect only together with a fault that leads to BGR with ImageNet's mean.
+    cause = "channel-order" if recipe.normalization == "imagenet" else "normalization"
+    text = "takes ImageNet's mean in RGB order for its BGR pixels"
+    yield _editing(
+        cause, text, "input", edits.normalize_bgr_as_rgb, exclusive_group="order of the mean"
+    )
+
+    # Limited range has black at 16 and white at 235, which are 219 levels apart.
+    bt601, bt709 = edits.rgb_to_yuv_matrix(0.299, 0.114), edits.rgb_to_yuv_matrix(0.2126, 0.0722)
+    for cause, text, matrix, offset in (
+        ("limited-range", "squeezes the pixels into 16..235", np.eye(3) * 219 / 255, 16),
+        ("limited-range", "expands full-range pixels", np.eye(3) * 255 / 219, -16 * 255 / 219),
+        ("color-matrix", "decodes BT.601 as BT.709", np.linalg.inv(bt709) @ bt601, 0),
+        ("color-matrix", "decodes BT.709 as BT.601", np.linalg.inv(bt601) @ bt709, 0),
+    ):
+        yield _editing(cause, text, "image", partial(edits.recolour, matrix, offset))
+
+
+def decoding_faults(info: ModelInfo) -> Iterator[Fault]:
+    """Yield the ways in which a port may give an anchor another score, box or class."""
+    yield from _score_faults(info)
+    if info.layout.boxes == "offsets":
+        yield from _grid_faults(info)
+    yield from _mapping_faults(info)
+    yield from _truncation_faults()
+
+    renumberings: dict[str, Callable[[Array], Array]] = {
+        "numbers classes from 1": lambda class_ids: class_ids + 1,
+        "numbers classes from -1": lambda class_ids: class_ids - 1,
+    }
+    if info.num_classes == len(COCO_IDS):
+        renumberings["writes COCO's category ids"] = partial(np.take, COCO_IDS, mode="clip")
+    for text, renumber in renumberings.items():
+        yield _changing_results(
+            "class-offset", text, "class_id", renumber, exclusive_group="classes"
+        )
+
+
+def selection_faults(
+    info: ModelInfo, preset: Preset, lowest_score: float, max_boxes: int
+) -> Iterator[Fault]:
+    """Yield the ways in which a port may keep other boxes, or merge or clip them differently.
+
+    Args:
+        lowest_score, max_boxes: The port's lowest score, and the most boxes that it has in a photo.
     """
+    for field, cause, text, values in _PRESET_FIELDS:
+        for value in values:
+            if value != getattr(preset, field):
+                yield Fault(cause, text.format(value), preset={field: value})
+    for stride in reversed(info.strides):
+        edit = partial(edits.drop_level, stride)
+        yield _editing("missing-level", f"never decodes stride {stride}", "candidates", edit)
 
-    def edit(tensor: Array, seen: Seen) -> Array:
-        recipe, letterbox, pixels = seen["recipe"], seen["letterbox"], seen["image"]
-        (left, top), scale = letterbox.offset, letterbox.scale[0]
+    # A threshold lies just below the lowest score that passed it, unless it is on objectness.
+    lowest_score = min(max(lowest_score, 0), 1)
+    confs_below = [conf for conf in reversed(_COMMON_CONFS) if conf <= lowest_score]
+    confs_above = [conf for conf in _COMMON_CONFS if conf > lowest_score]
+    for conf in (*confs_below[:2], math.floor(lowest_score * 1000) / 1000, *confs_above[:10]):
+        text = f"uses a confidence threshold of about {conf}"
+        yield Fault("conf-threshold", text, preset={"conf": conf})
 
-        def taps(source: int, target: int) -> tuple[Array, Array]:
-            position = (np.arange(target) + 0.5) / scale - 0.5
-            position = np.floor(position * 16) / 16 if canvas else position
-            indices = np.floor(position) + np.arange(2)[:, None]
-            return indices, 1 - abs(indices - position)
-
-        height, width = (max(round(side * scale), 1) for side in pixels.shape[:2])
-        drawn = tensor.copy()
-        rgb = drawn[0] if recipe.channels == "rgb" else drawn[0, ::-1]
-        inside = rgb[:, top : top + height, left : left + width]
-        resize_filtered(pixels, inside, taps, np.floor if canvas else np.rint)
-        normalize(inside, recipe)
-        return drawn
-
-    return edit
-
-
-def each_output(change: Callable[[Array, int], Array]) -> Edit:
-    """Change each of a model's outputs, given with its index."""
-    return lambda outputs, seen: [change(own, index) for index, own in enumerate(outputs)]
+    text = f"keeps at most {max_boxes} boxes"
+    yield _editing("max-detections", text, "detections", lambda result, _: result[:max_boxes])
+    for count in (100, 300, 1000):
+        edit = partial(lambda rows, candidates, _: edits.select(candidates, rows), slice(count))
+        yield _editing("max-detections", f"gives NMS only {count} boxes", "candidates", edit)
+    yield from _nms_faults(preset)
 
 
-def extra_sigmoid(outputs: list[Array], seen: Seen) -> list[Array]:
-    """Some converters add a sigmoid to the model itself."""
-    return _with_scores(outputs, seen, sigmoid)
-
-
-def sigmoid_cut_off(outputs: list[Array], seen: Seen) -> list[Array]:
-    def logit(probability: Array) -> Array:
-        held = probability.astype(np.float64).clip(1e-30, 1 - 1e-9)
-        return np.asarray(np.log(held / (1 - held)))
-
-    return _with_scores(outputs, seen, logit)
-
-
-def _with_scores(outputs: list[Array], seen: Seen, change: Callable[[Array], Array]) -> list[Array]:
-    copies = [output.copy() for output in outputs]
-    for _, own, classes in arrange_heads(
-        copies, seen["letterbox"].input_shape, seen["layout"]
-    ).views:
-        own[:], classes[:] = change(own), change(classes)
-    return copies
-
-
-def rescored(scores: Scores, activated: bool = True) -> Edit:
-    """Replace each block's ``[B, n]`` objectness and ``[B, n, C]`` classes."""
-
-    def edit(heads: Heads, seen: Seen) -> Heads:
-        views = ((box, *scores(objectness, classes)) for box, objectness, classes in heads.views)
-        return heads.with_views(views, activated)
-
-    return edit
-
-
-def product_of_all(objectness: Array, classes: Array) -> tuple[Array, Array]:
-    """Multiply raw logits. Two negatives make a positive, which no objectness filter may drop."""
-    return np.ones_like(objectness), classes * objectness[..., None]
-
-
-def product_of_best(objectness: Array, classes: Array) -> tuple[Array, Array]:
-    ones, products = product_of_all(objectness, classes)
-    return ones, np.where(classes == classes.max(2, keepdims=True), products, -1)
-
-
-def certain_objects(heads: Heads, seen: Seen) -> Heads:
-    certain = 1 if heads.layout.activated else 100
-    edit = rescored(
-        lambda own, classes: (np.full_like(own, certain), classes), heads.layout.activated
+def _nms_faults(preset: Preset) -> Iterator[Fault]:
+    other_space = "photo" if preset.nms_space == "input" else "input"
+    text = f"adds 1 to the sides in IoU, in the {other_space}'s pixels"
+    yield Fault("plus-one-iou", text, preset={"plus_one": True, "nms_space": other_space})
+    yield Fault(
+        "merge-mode",
+        "weights merged boxes by score",
+        preset={"merge": "weighted"},
+        edits={"candidates": lambda rows, _: rows._replace(objectness=rows.confidence)},
     )
-    edited: Heads = edit(heads, seen)
-    return edited
+    for space in (preset.nms_space, other_space):
+        yield Fault(
+            "xyxy-as-ltwh",
+            f"passes corners to an NMS that takes sizes, in the {space}'s pixels",
+            exclusive_group="nms box format",
+            preset={"nms_space": space},
+            edits={"nms-boxes": lambda boxes, _: edits.ltwh_to_xyxy(boxes)},
+        )
+    if not preset.agnostic:
+        yield Fault(
+            "class-offset",
+            "separates classes by shifting boxes, which fails for negative corners",
+            exclusive_group="agnostic-nms",
+            preset={"agnostic": True},
+            edits={"nms-boxes": edits.shift_boxes_by_class},
+        )
+    yield Fault(
+        "rect-truncation",
+        "passes whole-number cv::Rects to NMS",
+        exclusive_group="nms truncation",
+        edits={"nms-boxes": lambda boxes, _: edits.truncate_like_cv_rect(boxes)},
+    )
 
 
-def square_roots(heads: Heads, seen: Seen) -> Heads:
+def _score_faults(info: ModelInfo) -> Iterator[Fault]:
+    def rescoring(cause: str, text: str, change: edits.Rescore, skip_sigmoid: bool = True) -> Fault:
+        exclusive_group = "activation" if cause.endswith("sigmoid") else "score"
+        return _editing(
+            cause, text, "heads", partial(edits.rescore, change, skip_sigmoid), exclusive_group
+        )
+
+    def activate(values: Array) -> Array:
+        return values if info.layout.activated else sigmoid(values)
+
     def root(values: Array) -> Array:
-        return np.asarray(np.sqrt(values.clip(0) if heads.layout.activated else sigmoid(values)))
+        return np.asarray(np.sqrt(activate(values).clip(0)))
 
-    edited: Heads = rescored(lambda own, classes: (root(own), root(classes)))(heads, seen)
-    return edited
+    text = "applies the sigmoid twice"
+    yield rescoring("double-sigmoid", text, lambda obj, cls: (activate(obj), activate(cls)), False)
+    without_sigmoid: dict[str, edits.Rescore] = {
+        "multiplies raw logits, after an objectness filter": lambda obj, cls: (obj, cls),
+        "multiplies raw objectness by the best raw class": edits.fold_objectness_into_best_class,
+        "multiplies raw logits": edits.fold_objectness_into_classes,
+        "leaves the classes raw": lambda obj, cls: edits.fold_objectness_into_classes(
+            sigmoid(obj), cls
+        ),
+        "leaves objectness raw": lambda obj, cls: edits.fold_objectness_into_classes(
+            obj, sigmoid(cls)
+        ),
+    }
+    if not info.layout.activated:
+        for text, change in without_sigmoid.items():
+            yield rescoring("missing-sigmoid", text, change)
+
+    cause, text = "score-without-objectness", "scores by the class probability alone"
+    fault = rescoring(cause, text, lambda obj, cls: (np.ones_like(obj), activate(cls)))
+    yield replace(fault, edits={**fault.edits, "candidates": edits.restore_objectness})
+    yield _editing(cause, f"filters, then {text}", "candidates", edits.rank_by_class_alone, "score")
+    text = "takes the square root of the score"
+    yield rescoring("sqrt-score", text, lambda obj, cls: (root(obj), root(cls)))
+    if info.layout.activated and info.layout.boxes == "offsets":
+        yield Fault(
+            "quantized-output",
+            "has one output scale for 0..1, which clamps tx, ty, tw and th",
+            edits={"outputs": lambda outputs, _: [array.clip(0, 255 / 256) for array in outputs]},
+        )
 
 
-def true_weights(candidates: Candidates, seen: Seen) -> Candidates:
-    """Bring back the objectness that an edit of the heads replaced, as merge weights."""
-    heads = seen["plain heads"]
-    raw = np.concatenate([view.objectness[0] for view in heads.views])[candidates.anchor_index]
-    return candidates._replace(objectness=raw if heads.layout.activated else sigmoid(raw))
+def _grid_faults(info: ModelInfo) -> Iterator[Fault]:
+    def with_grid(cause: str, text: str, change: Any, exclusive_group: str = "grid") -> Fault:
+        return _editing(cause, text, "heads", partial(edits.change_grid, change), exclusive_group)
+
+    def grid_of_size(side: int, heads: Any) -> Array:
+        anchors = np.arange(heads.grid.shape[1])
+        return make_grid((side, side), heads.strides).take(anchors, axis=1, mode="wrap")
+
+    yield with_grid("grid-swap", "swaps the grid's axes", lambda heads: heads.grid[[1, 0, 2]])
+    if info.input_shape[0] != info.input_shape[1]:
+        yield with_grid("grid-swap", "builds the grid column by column", edits.column_major_grid)
+    yield with_grid(
+        "stride-order",
+        "builds the grid with the coarsest stride first",
+        lambda heads: make_grid(heads.input_shape, heads.strides[::-1]),
+    )
+    for offset in (0.5, -0.5):
+        shift = partial(lambda step, heads: heads.grid + step, np.array([[offset], [offset], [0]]))
+        yield with_grid(
+            "half-cell-offset", f"adds {offset} to each cell", shift, exclusive_group="offset"
+        )
+    for side in _COMMON_INPUT_SIDES:
+        text = f"builds the grid for an input of {side}"
+        yield with_grid("wrong-input-size", text, partial(grid_of_size, side))
 
 
-def regridded(change: Callable[[Array, Array], tuple[Array, Array]]) -> Edit:
-    """Change the anchors' columns and rows."""
-    return lambda heads, seen: replace(
-        heads, grid=np.stack([*change(*heads.grid[:2]), heads.grid[2]])
+def _mapping_faults(info: ModelInfo) -> Iterator[Fault]:
+    """Yield the faults in mapping boxes back to the photo, and in writing them."""
+
+    def mapping(cause: str, text: str, edit: Edit) -> Fault:
+        return _editing(cause, text, "mapping", edit, exclusive_group="mapping")
+
+    def scaled_for(side: int, letterbox: Any) -> float:
+        return float(letterbox.scale[0] * side / max(letterbox.input_shape))
+
+    def side_ratio(choose: Any, letterbox: Any) -> float:
+        return float(choose(np.divide(letterbox.input_shape, letterbox.image_shape)))
+
+    cause, text = "no-unletterbox", "leaves boxes in input pixels"
+    yield mapping(cause, text, lambda place, _: replace(place, scale=(1, 1), offset=(0, 0)))
+    yield mapping(cause, f"{text}, unclipped", lambda place, _: None)
+    yield mapping(cause, "forgets the padding", lambda place, _: replace(place, offset=(0, 0)))
+    for side_name, choose in (
+        ("shorter side", max),
+        ("width", lambda ratios: ratios[1]),
+        ("height", lambda ratios: ratios[0]),
+    ):
+        edit = partial(edits.change_scale, partial(side_ratio, choose))
+        yield mapping("scale-side", f"always takes the scale from the photo's {side_name}", edit)
+    for side in _COMMON_INPUT_SIDES:
+        edit = partial(edits.change_scale, partial(scaled_for, side))
+        yield mapping("wrong-input-size", f"maps boxes back as from an input of {side}", edit)
+
+    for cause, text, change in (
+        ("xyxy-as-ltwh", "writes sizes as x2, y2", edits.xyxy_to_ltwh),
+        ("xyxy-as-ltwh", "takes x2, y2 for sizes", edits.ltwh_to_xyxy),
+        ("xy-swap", "writes y before x", lambda boxes: boxes[:, [1, 0, 3, 2]]),
+    ):
+        yield _changing_results(cause, text, "xyxy", change, exclusive_group="written format")
+    edit = partial(edits.change_candidate_boxes, edits.centre_as_corner, False)
+    yield _editing(
+        "xyxy-as-ltwh", "takes the centre for the top left", "candidates", edit, "corner"
     )
 
 
-def column_major(heads: Heads, seen: Seen) -> Heads:
-    columns, rows, strides = heads.grid
-    height, width = (side // strides for side in heads.input_shape)
-    return replace(heads, grid=np.stack([*np.divmod(rows * width + columns, height), strides]))
+def _truncation_faults() -> Iterator[Fault]:
+    cause = "rect-truncation"
+    for form, truncate in (
+        ("a cv::Rect", edits.truncate_like_cv_rect),
+        ("whole corners", edits.truncate_corners),
+    ):
+        text = f"truncates each box to {form} in the"
+        edit = partial(edits.change_boxes_before_mapping, truncate)
+        yield _editing(cause, f"{text} input's pixels", "mapping", edit, "input truncation")
+        # Whole corners at the very end are only a way of printing, which is no fault.
+        if truncate is edits.truncate_like_cv_rect:
+            exclusive_group = "photo truncation"
+            yield _changing_results(
+                cause, f"{text} photo's pixels", "xyxy", truncate, exclusive_group
+            )
+        for space in ("input", "photo"):
+            edit = partial(edits.change_candidate_boxes, truncate, space == "photo")
+            full_text = f"{text} {space}'s pixels, before NMS"
+            yield _editing(cause, full_text, "candidates", edit, f"{space} truncation")
 
 
-def grid_for(side: int) -> Edit:
-    """Take each anchor's cell from the grid of another input size."""
-
-    def edit(heads: Heads, seen: Seen) -> Heads:
-        other = make_grid((side, side), heads.strides)
-        return replace(heads, grid=other.take(np.arange(heads.grid.shape[1]), 1, mode="wrap"))
-
-    return edit
+def _editing(
+    cause: str, description: str, stage: str, edit: Edit, exclusive_group: str = ""
+) -> Fault:
+    return Fault(cause, description, exclusive_group, edits={stage: edit})
 
 
-def scale_for(side: int) -> Edit:
-    def edit(letterbox: Letterbox | None, seen: Seen) -> Letterbox | None:
-        if letterbox is None:
-            return None
-        factor = side / max(letterbox.input_shape)
-        return replace(letterbox, scale=(letterbox.scale[0] * factor, letterbox.scale[1] * factor))
+def _changing_results(
+    cause: str, description: str, field: str, change: Any, exclusive_group: str
+) -> Fault:
+    """Return a fault that changes one array of the final detections."""
 
-    return edit
+    def edit(detections: Any, state: Any) -> Any:
+        return replace(detections, **{field: change(getattr(detections, field))})
 
-
-def reranked(candidates: Candidates, confidence: Array) -> Candidates:
-    """Return the candidates with other confidences, best first again."""
-    order = argsort_by_score(confidence)
-    return Candidates(*(field[order] for field in candidates._replace(confidence=confidence)))
-
-
-def class_as_score(candidates: Candidates, seen: Seen) -> Candidates:
-    return reranked(candidates, candidates.confidence / candidates.objectness)
-
-
-def score_as_weight(candidates: Candidates, seen: Seen) -> Candidates:
-    return candidates._replace(objectness=candidates.confidence)
-
-
-def centre_as_corner(candidates: Candidates, seen: Seen) -> Candidates:
-    half = (candidates.xyxy[:, 2:] - candidates.xyxy[:, :2]) / 2
-    return candidates._replace(xyxy=candidates.xyxy + np.tile(half, 2))
-
-
-def best_candidates(count: int) -> Edit:
-    return lambda candidates, seen: Candidates(*(field[:count] for field in candidates))
-
-
-def whole_rect(boxes: Array, seen: Seen) -> Array:
-    """Truncate left, top, width and height, as the ints of a cv::Rect do."""
-    return corners_as_sizes(whole_corners(sizes_as_corners(boxes, seen), seen), seen)
-
-
-def whole_corners(boxes: Array, seen: Seen) -> Array:
-    # A whole number that was scaled and scaled back must not lose one.
-    return np.asarray(np.trunc(boxes + np.copysign(1e-4, boxes).astype(boxes.dtype)))
-
-
-def in_photo(edit: Edit) -> Edit:
-    """Make an edit of ``[N, 4]`` boxes in the photo's pixels, on boxes in the input's."""
-
-    def moved(boxes: Array, seen: Seen) -> Array:
-        letterbox = seen["plain letterbox"]
-        return np.asarray(letterbox.to_input(edit(letterbox.to_image(boxes), seen)))
-
-    return moved
-
-
-def on_candidates(edit: Edit) -> Edit:
-    """Apply an edit of ``[N, 4]`` boxes before NMS."""
-    return lambda candidates, seen: candidates._replace(xyxy=edit(candidates.xyxy, seen))
-
-
-def on_the_way_back(edit: Edit) -> Edit:
-    """Apply an edit of ``[N, 4]`` boxes in the input's pixels, as they are mapped to the photo."""
-
-    class Edited(Letterbox):
-        def to_image(self, boxes: Any) -> Array:
-            return super().to_image(edit(boxes, {}))
-
-    return lambda letterbox, seen: letterbox and Edited(**vars(letterbox))
-
-
-def corners_as_sizes(boxes: Array, seen: Seen) -> Array:
-    return np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]])
-
-
-def sizes_as_corners(boxes: Array, seen: Seen) -> Array:
-    return np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]])
-
-
-def on_boxes(edit: Edit) -> Edit:
-    """Apply an edit of ``[N, 4]`` boxes to the final detections."""
-    return lambda found, seen: replace(found, xyxy=edit(found.xyxy, seen))
-
-
-def shifted_by_class(boxes: Array, seen: Seen) -> Array:
-    shift: Array = seen["candidates"].class_id.astype(boxes.dtype) * (boxes.max(initial=0) + 1)
-    shifted: Array = boxes + shift[:, None]
-    return shifted
-
-
-def renumbered(step: int) -> Edit:
-    return lambda found, seen: replace(found, class_id=found.class_id + step)
-
-
-def coco_numbered(found: Detections, seen: Seen) -> Detections:
-    return replace(found, class_id=np.take(COCO_IDS, found.class_id, mode="clip"))
-
-
-def y_first(boxes: Array, seen: Seen) -> Array:
-    return boxes[:, [1, 0, 3, 2]]
+    return _editing(cause, description, "detections", edit, exclusive_group)

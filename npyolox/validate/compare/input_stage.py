@@ -1,105 +1,97 @@
-"""Judge the tensors that a port fed to its model."""
+"""Check the tensors that a port fed to its model.
+
+The limits below are in grey levels of 0 to 255. The report's errors are in the tensor's own unit.
+"""
 
 from __future__ import annotations
-
-import functools
 
 import numpy as np
 
 from npyolox._base.arrays import Array
-from npyolox.conventions.recipes import NORMALIZATIONS
-from npyolox.validate.compare.photo import ComparedPhoto
-from npyolox.validate.compare.report import Report, StageReport, Verdict, to_causes
-from npyolox.validate.compare.search import in_order
-from npyolox.validate.compare.setups import Setup, Suspect
-from npyolox.validate.compare.suspects import input_suspects
-from npyolox.validate.compare.tensor_fit import FITTED, fit_tensors
-from npyolox.validate.compare.trial import Trial
+from npyolox.validate.compare.describe import Difference
+from npyolox.validate.compare.faults import input_faults
+from npyolox.validate.compare.hypothesis import Hypothesis
+from npyolox.validate.compare.replay import ComparedPhoto, ComparisonContext
+from npyolox.validate.compare.report import (
+    Report,
+    StageReport,
+    causes_of,
+    describe_largest_error,
+    tensor_evidence,
+)
+from npyolox.validate.compare.search import find_tensor_faults, most_common_forms
+from npyolox.validate.compare.sensitivity import GREY_STEPS
 
-_PARTS = 8  # a side, so that a fault in the padding alone shows
-# All in grey levels.
-_ROUNDING = 1.001  # the largest error of another library's resize
-_EXACT, _DECODER_MEAN, _DECODER_PART = 0.05, 1.0, 3.0  # mean errors: overall, and in the worst part
+# Errors are averaged over a grid of this many regions a side, so that a fault in the padding shows.
+_REGIONS = 8
+# Another library's resize rounds differently, and so is off by at most one grey level.
+_RESIZE_ERROR = 1.001
+# Another JPEG decoder stays below these mean errors, overall and in the worst region.
+_DECODER_MEAN_ERROR, _DECODER_REGION_ERROR = 1.0, 3.0
 
 
-def check_input(trial: Trial, base: Setup, report: Report) -> Setup:
-    """Add the stage to the report, and return the setup with what it shows."""
-    given = trial.tolerances.get("input")
-    allowed = _ROUNDING / _levels_per_unit(base) if given is None else given
+def check_input(comparison: ComparisonContext, base: Hypothesis, report: Report) -> Hypothesis:
+    """Add the stage to the report, and return the hypothesis with the faults that it shows."""
+    user_tolerance = comparison.tolerances.get("input")
+    tolerance = _RESIZE_ERROR * GREY_STEPS[base.recipe.normalization]
+    if user_tolerance is not None:
+        tolerance = user_tolerance
 
-    def measure(setup: Setup, name: str) -> tuple[float, float, Array]:
-        photo = trial.photo(name)
-        gaps = _gaps(photo, trial.their_input(photo, base), setup)
-        return float(gaps.max()), float((~(gaps <= allowed)).mean()), _by_part(gaps, setup)
+    def errors(photo: ComparedPhoto, hypothesis: Hypothesis) -> Array:
+        port_tensor, reference = photo.read_port_input(base), photo.input(hypothesis)
+        if port_tensor.shape != reference.shape:
+            return np.full(port_tensor.shape[1:], np.inf)
+        return np.asarray(abs(port_tensor - reference)[0])
 
-    def only_noise(parts: list[Array]) -> bool:
-        return all(own.mean() <= _DECODER_MEAN and own.max() <= _DECODER_PART for own in parts)
+    def noise_ratios(photo: ComparedPhoto, hypothesis: Hypothesis) -> Array:
+        """Return the errors as multiples of what another JPEG decoder may cause."""
+        grey_step = _find_grey_step(photo.read_port_input(base))
+        region_errors = _mean_per_region(errors(photo, hypothesis)) / grey_step
+        overall = np.full(len(region_errors), region_errors.mean() / _DECODER_MEAN_ERROR)
+        return np.concatenate([overall, region_errors / _DECODER_REGION_ERROR])
 
-    measured = trial.map(functools.partial(measure, base), trial.port.inputs)
-    largest, shares, parts = (list(column) for column in zip(*measured.values(), strict=True))
-    worst = float(np.max(largest))
-    summary = f"largest error {worst:.3g}, {np.mean(shares):.2%} of values over {allowed:.3g}"
-    if not np.isfinite(worst):
-        summary = "some values are NaN or infinite"
+    photos = [ComparedPhoto(comparison, name) for name in comparison.port.inputs]
+    largest = float(np.max(comparison.map(lambda photo: errors(photo, base).max(), photos)))
+    faults = list(input_faults(base.recipe))
+    best, remaining_ratio = base, 0.0
+    if not largest <= tolerance:
+        best, remaining_ratio = find_tensor_faults(photos, base, faults, noise_ratios)
+    elif len(photos) == 1 and not (comparison.port.outputs or comparison.port.detections):
+        for cause, fault in most_common_forms(faults).items():
+            if errors(photos[0], base.with_fault(fault)).max() <= tolerance:
+                report.cannot_tell.append(cause)
 
-    names = sorted(measured, key=lambda name: -np.nan_to_num(measured[name][2], nan=1e6).mean())
-    photos = [trial.photo(name) for name in names[:FITTED]]
-    tensors = [trial.their_input(photo, base) for photo in photos]
-    suspects = input_suspects(base.recipe, any(photo.rotated() for photo in photos))
-    setup, agrees, explained = base, worst <= allowed, True
+    is_only_decoder_noise = remaining_ratio <= 1 and best == base and user_tolerance is None
+    agrees = largest <= tolerance or is_only_decoder_noise
+    is_explained = agrees or (remaining_ratio <= 1 and best != base)
+    summary = describe_largest_error(largest)
     if not agrees:
-
-        def residual(photo: ComparedPhoto, tensor: Array | None, setup: Setup) -> Array:
-            return _by_part(_gaps(photo, tensor, setup), setup)
-
-        residuals = [functools.partial(residual, *own) for own in zip(photos, tensors, strict=True)]
-        setup = fit_tensors(trial, base, suspects, residuals, _EXACT, _DECODER_MEAN)
-        if setup.guess:
-            parts = [own[2] for own in trial.map(functools.partial(measure, setup), names).values()]
-        explained = only_noise(parts)
-        agrees = explained and not setup.guess and given is None
-        result = f"with that, the mean error of their input is {np.mean(parts):.2g} grey levels"
-        report.causes += to_causes(setup, setup.guess, result)
-        if agrees:
-            summary += ", as another JPEG decoder leaves"
-    elif len(names) == 1 and not (trial.port.outputs or trial.port.detections):
-        report.cannot_tell += _untested(photos[0], tensors[0], base, suspects, allowed)
-
-    least = {"input": worst} if np.isfinite(worst) and not setup.guess else None
-    verdict: Verdict = "agrees" if agrees else "differs"
+        report.differences.append(Difference("values", f"The input tensor differs: {summary}."))
+    report.causes += causes_of(best.sorted_faults, best, tensor_evidence(is_explained))
     report.stages.append(
         StageReport(
-            "input", verdict, agrees, "the photo", summary, {"input": allowed}, least, {}, explained
+            name="input",
+            verdict="agrees" if agrees else "differs",
+            match=agrees,
+            judged_from="the photo",
+            summary=summary,
+            tolerance={"input": tolerance},
+            min_tolerance={"input": largest} if np.isfinite(largest) and best == base else None,
+            explained=is_explained,
         )
     )
-    return setup
+    return best
 
 
-def _untested(
-    photo: ComparedPhoto, tensor: Array | None, base: Setup, suspects: list[Suspect], allowed: float
-) -> list[str]:
-    usual = {suspect.id: suspect for suspect in reversed(suspects)}
-    return [
-        suspect.id
-        for suspect in in_order(usual.values())
-        if _gaps(photo, tensor, base.guessing(frozenset([suspect]))).max() <= allowed
-    ]
+def _find_grey_step(tensor: Array) -> float:
+    """Return the size of one grey level in a tensor. Its range shows its normalisation."""
+    fitting = [step for step in GREY_STEPS.values() if abs(tensor).max() <= 256 * step]
+    return float(min(fitting, default=1))
 
 
-def _gaps(photo: ComparedPhoto, theirs: Array | None, setup: Setup) -> Array:
-    """Return the ``[3, H, W]`` errors."""
-    assert theirs is not None
-    if (ours := photo.our_input(setup)).shape != theirs.shape:
-        return np.full(theirs.shape[1:], np.inf)
-    return np.asarray(abs(ours - theirs)[0])
-
-
-def _by_part(gaps: Array, setup: Setup) -> Array:
-    """Return the mean error of each part of the picture, in grey levels."""
-    rows, columns = (side // _PARTS for side in gaps.shape[1:])
-    parts = gaps[:, : rows * _PARTS, : columns * _PARTS].reshape(3, _PARTS, rows, _PARTS, columns)
-    return np.asarray(parts.mean((0, 2, 4)).ravel() * _levels_per_unit(setup))
-
-
-def _levels_per_unit(setup: Setup) -> float:
-    return min(NORMALIZATIONS[setup.recipe.normalization][1])
+def _mean_per_region(errors: Array) -> Array:
+    """Return the mean of ``[3, H, W]`` errors in each region of the grid."""
+    height, width = (side // _REGIONS for side in errors.shape[1:])
+    cropped = errors[:, : height * _REGIONS, : width * _REGIONS]
+    regions = cropped.reshape(3, _REGIONS, height, _REGIONS, width)
+    return np.asarray(regions.mean(axis=(0, 2, 4)).ravel())

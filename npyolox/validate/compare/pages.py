@@ -1,55 +1,65 @@
-"""A report for CI, as JUnit XML, and for colleagues, as one page of HTML."""
+"""Write a report as JUnit XML for continuous integration, or as one self-contained HTML page."""
 
 from __future__ import annotations
 
 import base64
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
+import numpy as np
 from PIL import Image
 
+from npyolox._base.arrays import Array
 from npyolox.detections import Detections
 from npyolox.render.encoding import encode_picture
 from npyolox.render.verdicts import VERDICT_COLOURS, draw_comparison
 from npyolox.validate.compare.report import VERDICTS, Report
 
-_PICTURES, _PICTURE_SIDE = 6, 900
-# What XML cannot hold, even escaped: control characters, and the bytes of a name that is no text.
+_MAX_PICTURES, _PICTURE_SIDE, _MAX_PLOTTED_BOXES = 6, 900, 2000
+# XML cannot hold control characters or the bytes of an undecodable file name, even escaped.
 _UNWRITABLE = re.compile("[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]")
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; max-width: 72rem; margin: 2rem auto; padding: 0 1rem }
 h1 { padding: .5rem 1rem; border-left: .5rem solid #d53c00; background: #f5f5f5; font-size: 1.4rem }
 h1.agrees { border-color: #009e73 } h1.low-precision { border-color: #e69f00 }
-table { border-collapse: collapse } h3 { overflow-wrap: anywhere }
+table { border-collapse: collapse } h3, li { overflow-wrap: anywhere }
 th, td { text-align: left; vertical-align: top; padding: .3rem 1rem .3rem 0 }
 th, td { border-bottom: 1px solid #ddd }
 td:first-child { white-space: nowrap; font-weight: 600 }
 div { display: flex; gap: 1rem } figure { flex: 1; margin: 0 }
 img { max-width: 100%; max-height: 80vh }
 span { padding: 0 .6rem; margin-right: .5rem; border-left: 1rem solid }
+svg { font-size: 11px } circle { fill: #0072dc; opacity: .45 } line { stroke: #999 }
 """
 
 
 def to_junit(report: Report) -> bytes:
     """Return a test case for each stage, which fails unless that stage passes."""
-    failures = sum(not stage.match for stage in report.stages)
-    counts = {"tests": str(len(report.stages)), "failures": str(failures), "errors": "0"}
-    root = Element("testsuites", counts)
-    suite = SubElement(root, "testsuite", {"name": "npyolox compare", **counts})
+    totals = {
+        "tests": str(len(report.stages)),
+        "failures": str(sum(not stage.match for stage in report.stages)),
+        "errors": "0",
+        "time": f"{sum(stage.seconds for stage in report.stages):.3f}",
+    }
+    root = Element("testsuites", totals)
+    suite = SubElement(root, "testsuite", {"name": "npyolox compare", **totals})
+    cause_ids = ", ".join(cause.id for cause in report.causes if not cause.alternative)
     for stage in report.stages:
-        case = SubElement(suite, "testcase", {"classname": "npyolox.compare", "name": stage.name})
+        time = f"{stage.seconds:.3f}"
+        case = SubElement(
+            suite, "testcase", classname="npyolox.compare", name=stage.name, time=time
+        )
         if not stage.match:
-            named = ", ".join(cause.id for cause in report.causes if not cause.alternative)
-            message = _text(f"{stage.summary}; {named or 'no known cause'}")
+            message = _writable(f"{stage.summary}; {cause_ids or 'no known cause'}")
             _add(case, "failure", str(report), type=stage.verdict, message=message)
     _add(suite, "system-out", str(report))
     return bytes(ElementTree.tostring(root, "utf-8", xml_declaration=True))
 
 
 def to_html(report: Report) -> bytes:
-    """Return a page that needs no other file. The photos are read again, by their paths."""
+    """Return the page. The photos are read again, by their paths."""
     page = Element("html", lang="en")
     head, body = SubElement(page, "head"), SubElement(page, "body")
     SubElement(head, "meta", charset="utf-8")
@@ -57,79 +67,119 @@ def to_html(report: Report) -> bytes:
     _add(head, "title", f"npyolox compare: {VERDICTS[report.verdict]}")
     _add(head, "style", _STYLE)
     _add(body, "h1", report.headline(), **{"class": report.verdict})
-    for note in report.notes:
-        _add(body, "p", note)
-
-    causes = [(f"or {c.id}" if c.alternative else c.id, c.evidence, c.fix) for c in report.causes]
-    _table(body, "Causes", ("Cause", "Evidence", "Fix"), causes)
-    stages = [
-        (own.name, VERDICTS[own.verdict], own.summary, own.judged_from) for own in report.stages
+    differences = SubElement(body, "ul")
+    for difference in report.differences:
+        _add(differences, "li", difference.text)
+    causes = [
+        (f"or {cause.id}" if cause.alternative else cause.id, cause.evidence, cause.fix)
+        for cause in report.causes
     ]
-    for index, stage in reversed(list(enumerate(report.stages, 1))):
-        stages[index:index] = [("", "", line, "") for line in stage.details.get("findings", ())]
-    _table(body, "Stages", ("Stage", "Verdict", "What was measured", "Judged from"), stages)
-    _table(body, "Residuals", (), _figures(report))
+    _add_table(body, "Causes", ("Cause", "Evidence", "Fix"), causes)
+    for paragraph in (report.next_step, *report.notes):
+        if paragraph:
+            _add(body, "p", paragraph)
+    if report.residuals is not None and len(report.residuals):
+        _add_residual_plots(body, report.residuals)
 
+    stages = []
+    for stage in report.stages:
+        stages.append((stage.name, VERDICTS[stage.verdict], stage.summary, stage.judged_from))
+        stages += [("", "", finding, "") for finding in stage.details.get("findings", ())]
+    _add_table(body, "Stages", ("Stage", "Verdict", "What was measured", "Judged from"), stages)
+    _add_table(body, "Totals", (), _totals(report))
     if report.pictures:
-        _add(body, "h2", "The worst photos" if report.worst else "A photo")
-        legend = SubElement(body, "p")
-        for kind, colour in VERDICT_COLOURS.items():
-            _add(legend, "span", kind, style=f"border-color: rgb{colour}")
-    for name, boxes in list(report.pictures.items())[:_PICTURES]:
-        _add(body, "h3", name)
-        row = SubElement(body, "div")
-        for caption, side, own in ("The reference", 0, "missing"), ("The port", 1, "extra"):
-            shown = {
-                "matched": boxes["matched"][side],
-                "flipped": boxes["flipped"][side],
-                own: boxes[own][0],
-            }
-            figure = SubElement(row, "figure")
-            _add(figure, "figcaption", caption)
-            SubElement(figure, "img", src=_picture(name, shown), alt=f"{caption}'s boxes")
+        _add_pictures(body, report)
     return b"<!doctype html>\n" + bytes(ElementTree.tostring(page, "utf-8", method="html"))
 
 
-def _figures(report: Report) -> list[tuple[str, str]]:
+def _add_residual_plots(body: Element, rows: Array) -> None:
+    """Plot each pair's errors as dots, with one column for each stride."""
+    rows = rows[np.isfinite(rows["residual"]).all(axis=1)]
+    rows = rows[:: len(rows) // _MAX_PLOTTED_BOXES + 1]
+    x1, y1, x2, y2, score = rows["residual"].T
+    summed_sides = abs(rows["xyxy"][:, 2:] - rows["xyxy"][:, :2]).sum(axis=1).clip(1)
+    strides, columns = np.unique(rows["stride"], return_inverse=True)
+    column_width = 200 / max(len(strides), 1)
+    jitter = np.random.default_rng(0).uniform(0.2, 0.8, len(rows))
+    _add(body, "h2", "The port minus the reference, for each pair of boxes")
+    plots = SubElement(body, "div")
+    for title, values in (
+        ("Shift in x, pixels", (x1 + x2) / 2),
+        ("Shift in y, pixels", (y1 + y2) / 2),
+        ("Size, percent", 100 * (x2 - x1 + y2 - y1) / summed_sides),
+        ("Score", score),
+    ):
+        figure = SubElement(plots, "figure")
+        _add(figure, "figcaption", title)
+        plot = SubElement(figure, "svg", viewBox="-60 -90 260 205")
+        limit = float(abs(values).max(initial=1e-6))
+        for y, label in ((-80, f"{limit:+.3g}"), (0, "0"), (80, f"{-limit:+.3g}")):
+            SubElement(plot, "line", x1="0", x2="200", y1=str(y), y2=str(y))
+            _add(plot, "text", label, x="-5", y=str(y + 4), **{"text-anchor": "end"})
+        for column, stride in enumerate(strides):
+            x = f"{(column + 0.5) * column_width:.0f}"
+            label = f"stride {stride}" if stride else "all"
+            _add(plot, "text", label, x=x, y="100", **{"text-anchor": "middle"})
+        for dot_x, dot_y in zip(
+            (columns + jitter) * column_width, -80 * values / limit, strict=True
+        ):
+            SubElement(plot, "circle", cx=f"{dot_x:.0f}", cy=f"{dot_y:.1f}", r="2")
+
+
+def _totals(report: Report) -> list[tuple[str, str]]:
     rows = []
     if report.boxes_matched is not None:
-        rows += [
-            ("Preset", str(report.preset)),
-            ("Photos without a wrong box", f"{report.images_matched} of {report.images}"),
-            ("Boxes that match", f"{report.boxes_matched:.1%}"),
-        ]
+        rows.append(("Preset", str(report.preset)))
+        rows.append(("Photos without a wrong box", f"{report.images_matched} of {report.images}"))
     if report.agreement is not None:
         rows.append(("Agreement", f"{report.agreement:.3f}"))
     if noise := report.noise:
-        left = f"{noise['box']:.2g} px, and {noise['score']:.2g} in score"
-        rows += [("Median residual, less the causes", left), ("It looks like", noise["looks_like"])]
+        residuals = f"{noise['box']:.2g} px and {noise['score']:.2g} in score"
+        rows.append(("Median residual that no cause explains", residuals))
     return rows
 
 
-def _picture(path: str, boxes: Mapping[str, Detections]) -> str:
-    picture = draw_comparison(
-        path, {kind: [found] for kind, found in boxes.items()}, show_verdicts=False
-    )
+def _add_pictures(body: Element, report: Report) -> None:
+    _add(body, "h2", "The worst photos" if report.worst else "One of the photos")
+    legend = SubElement(body, "p")
+    for verdict, colour in VERDICT_COLOURS.items():
+        label = "borderline" if verdict == "flipped" else verdict
+        _add(legend, "span", label, style=f"border-color: rgb{colour}")
+    for name, boxes in list(report.pictures.items())[:_MAX_PICTURES]:
+        _add(body, "h3", name)
+        row = SubElement(body, "div")
+        for side, (caption, wrong) in enumerate(
+            (("The reference", "missing"), ("The port", "extra"))
+        ):
+            shown = {verdict: [boxes[verdict][side]] for verdict in ("matched", "flipped")}
+            figure = SubElement(row, "figure")
+            _add(figure, "figcaption", caption)
+            source = _picture_url(name, {**shown, wrong: boxes[wrong]})
+            SubElement(figure, "img", src=source, alt=f"{caption}'s boxes")
+
+
+def _picture_url(path: str, boxes: Mapping[str, Sequence[Detections]]) -> str:
+    picture = draw_comparison(path, boxes, show_verdicts=False)
     picture.thumbnail((_PICTURE_SIDE, _PICTURE_SIDE), Image.Resampling.BILINEAR)
     return "data:image/jpeg;base64," + base64.b64encode(encode_picture(picture, "a.jpg")).decode()
 
 
-def _table(
-    body: Element, title: str, header: tuple[str, ...], rows: Iterable[tuple[str, ...]]
+def _add_table(
+    body: Element, title: str, header: Iterable[str], rows: Sequence[Iterable[str]]
 ) -> None:
-    if listed := list(rows):
+    if rows:
         _add(body, "h2", title)
         table = SubElement(body, "table")
-        for tag, cells in (("th", header), *(("td", row) for row in listed)):
-            line = SubElement(table, "tr")
+        for tag, cells in [("th", header), *(("td", row) for row in rows)]:
+            table_row = SubElement(table, "tr")
             for cell in cells:
-                _add(line, tag, cell)
+                _add(table_row, tag, cell)
 
 
 def _add(parent: Element, tag: str, text: str, **attributes: str) -> None:
-    """Add an element. Its text is escaped as it is written, so a user's name stays text."""
-    SubElement(parent, tag, attributes).text = _text(text)
+    """Add an element. Its text is escaped when it is written, so a user's file name stays text."""
+    SubElement(parent, tag, attributes).text = _writable(text)
 
 
-def _text(text: str) -> str:
+def _writable(text: str) -> str:
     return _UNWRITABLE.sub("\ufffd", text)

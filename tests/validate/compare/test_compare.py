@@ -3,10 +3,17 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
+import onnx
 import pytest
 from exports import derive_model
 from noisy import noisy_port, simulate_low_precision
-from opencv_port import FAULTS, OpenCvPort, save_with_exif_rotation, write_detections_csv
+from opencv_port import (
+    FAULTS,
+    MORE_FAULTS,
+    OpenCvPort,
+    save_with_exif_rotation,
+    write_detections_csv,
+)
 from outcomes import cause_ids
 from PIL import Image
 
@@ -32,15 +39,14 @@ def save_port(result, folder=".", suffix=".npy"):
 
 
 # The two that are left out change nothing here. Real ports have them.
-@pytest.mark.parametrize("fault", sorted(set(FAULTS) - {"quantized-output", "clip"}))
+@pytest.mark.parametrize("fault", sorted({*FAULTS, *MORE_FAULTS} - {"quantized-output", "clip"}))
 def test_each_fault_is_named_from_detections_alone(fault, busy, megvii):
     conf = 0.25 if fault == "conf-threshold" else 0.03
     report = compare(
         busy, PORT(busy, [fault], conf=conf)["detections"], "shapes", preset="megvii", conf=conf
     )
     assert (report.verdict, report.first_divergence) == ("differs", "detections")
-    # On one photo, a cap is as good as a higher threshold.
-    assert cause_ids(report)[fault == "max-detections"] == fault
+    assert cause_ids(report)[0] == fault
     assert report.stages[0].explained
 
 
@@ -133,34 +139,36 @@ def test_a_photo_that_cannot_tell_says_so(megvii):
     assert "cannot tell" in str(report)
 
 
-def test_flips_are_told_from_errors(busy, megvii):
+def test_a_score_on_the_threshold_is_borderline_but_other_missing_boxes_are_errors(busy, megvii):
     found = megvii(busy)
     edge = Detector("shapes", preset="megvii", conf=float(found.confidence[-1]) - 1e-4)
     report = compare(busy, found[:-1], edge)
     assert report
-    assert [flip["reason"] for flip in report.stages[0].details["flips"]] == [
-        "score on the threshold"
-    ]
+    (borderline,) = report.stages[0].details["flips"]
+    assert borderline["confidence"] == pytest.approx(found.confidence[-1])
     assert not compare(busy, found[1:], edge)
     assert not compare(busy, found[[0, *range(len(found))]], edge)  # a duplicate
 
 
 @pytest.mark.parametrize(
-    ("reason", "iou", "row"), [("tie", 0.45, [1]), ("IoU on the threshold", 0.6, [0, 1])]
+    ("reason", "iou", "row"), [("tie", 0.45, [1]), ("IoU on the threshold", 0.6002, [0, 1])]
 )
-def test_ties_and_overlaps_on_the_threshold_are_flips(reason, iou, row):
-    outputs = [np.full((1, 14, n, n), -20, np.float32) for n in (32, 16, 8)]
-    outputs[0][0, :6, 4, 4:6] = np.float32([0, 0, np.log(4), np.log(4), 20, 0])[:, None]
+def test_ties_and_overlaps_on_the_threshold_are_borderline(reason, iou, row):
+    # Two neighbouring anchors of stride 8 each predict a box with this side, at a score of 0.5.
+    side = 32.0246
+    log_size = np.log(side / 8)
+    outputs = [np.full((1, 14, cells, cells), -20, np.float32) for cells in (32, 16, 8)]
+    outputs[0][0, :6, 4, 4:6] = np.float32([0, 0, log_size, log_size, 20, 0])[:, None]
     outputs[0][0, 5, 4, 5] -= reason != "tie"
-    rows = np.array(
-        [[16, 16, 48, 48, 0.5, 0], [24, 16, 56, 48, 0.5 if reason == "tie" else 0.26894, 0]]
-    )
-    detector = Detector("shapes", preset="megvii", iou=iou - 1e-4)
+    scores = [0.5, 0.5 if reason == "tie" else 0.26894]
+    centres = np.array([[32, 32], [40, 32]])
+    rows = np.column_stack([centres - side / 2, centres + side / 2, scores, [0, 0]])
+    detector = Detector("shapes", preset="megvii", iou=iou)
     report = compare(
         np.zeros((256, 256, 3), np.uint8), {"outputs": outputs, "detections": rows[row]}, detector
     )
     assert report.stages[1].match
-    assert {flip["reason"] for flip in report.stages[1].details["flips"]} == {reason}
+    assert "quantized-output" not in cause_ids(report)
 
 
 @pytest.mark.parametrize("stage", ["input", "outputs", "detections"])
@@ -191,9 +199,9 @@ def test_bad_input(busy, cli, megvii):
 def test_our_own_formats_for_a_photo_and_a_folder(cli, photos, kind):
     cli("detect", photos, "-m", "shapes", "--format", kind, "-o", "out")
     assert cli("compare", photos / "2.jpg", "out", "-m", "shapes").status == 0
-    assert cli("compare", photos, "out", "-m", "shapes").out.startswith(
-        "4 of 4 images agree under the preset default"
-    )
+    report = cli("compare", photos, "out", "-m", "shapes").out
+    assert report.startswith("All stages agree.")
+    assert "4 of 4 images have no wrong box under the preset default" in report
 
 
 def test_an_empty_photo_does_not_take_its_namesakes_rows(cli, photos):
@@ -230,7 +238,9 @@ def test_a_data_set_sums_up(cli, photos):
         1,
         3,
     )
-    assert [cause["id"] for cause in report["causes"]] == ["half-cell-offset"]
+    # Replaying the half cell would make the first photo wrong, so it is not named as the cause.
+    assert report["causes"] == []
+    assert {difference["kind"] for difference in report["differences"]} == {"shift"}
     Path("all.csv").write_text("1,2,3,4,0.5,0")
     assert cli("compare", photos, "all.csv", "-m", "shapes").refused("source column")
 
@@ -350,8 +360,35 @@ def test_reports_for_ci_and_colleagues_keep_names_as_text(cli, photos):
         "all.csv", {path.name: PORT(path)["detections"] for path in photos.iterdir()}
     )
     assert cli(*command, "--overwrite").status == 0
-    assert ElementTree.parse("r.xml").getroot().attrib == {
-        "tests": "1",
-        "failures": "0",
-        "errors": "0",
-    }
+    suites = ElementTree.parse("r.xml").getroot()
+    assert [suites.get(key) for key in ("tests", "failures", "errors")] == ["1", "0", "0"]
+    (case,) = suites.iter("testcase")
+    assert float(case.get("time")) >= 0
+
+
+def test_allow_does_not_pass_a_wrong_layer_or_an_exceeded_tolerance(busy, megvii):
+    swapped = PORT(busy, ["channel-order"])
+    assert compare(busy, {"input": swapped["input"]}, megvii, allow=["channel-order"])
+    graph = onnx.load(SHAPES_MODEL).graph
+    layers = {graph.output[0].name: swapped["outputs"][0] * 2}
+    given = {"input": swapped["input"], "layers": layers}
+    report = compare(busy, given, megvii, allow=["channel-order"])
+    assert not report
+    assert "layer" in report.next_step
+
+    given = {"input": swapped["input"], "outputs": [one + 0.002 for one in swapped["outputs"]]}
+    assert not compare(busy, given, megvii, allow=["channel-order"], output_tol=1e-4)
+
+
+def test_a_box_tolerance_does_not_hide_a_bias_in_the_scores(busy, megvii):
+    rows = PORT(busy, conf=0.03)["detections"]
+    rows[:, 4] *= 1.01
+    report = compare(busy, rows, "shapes", preset="megvii", conf=0.03, box_tol=5)
+    assert "score" in [difference.kind for difference in report.differences]
+
+
+def test_two_files_for_one_tensor_are_refused(busy, megvii, working_folder):
+    for name in "input.npy", "input0.npy":
+        np.save(name, PORT(busy)["input"])
+    with pytest.raises(InputError, match="the same tensor"):
+        compare(busy, ".", megvii)

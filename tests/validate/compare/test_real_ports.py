@@ -1,6 +1,7 @@
-"""Other people's ports, and planted faults under noise, on real photos."""
+"""Tests of `compare` on the saved results of other people's ports, for 24 real photos.
 
-import shutil
+A port is another implementation of YOLOX. A preset is a set of post-processing rules.
+"""
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from outcomes import cause_ids
 
 from npyolox import Detector, compare
 
-# port: (its preset and thresholds, the causes that change its results)
+# Each port has its preset, and the causes that `compare` must name.
 PORTS = {
     "gpu-tf32": ("megvii", ""),
     "stb-image": ("megvii", ""),
@@ -31,19 +32,6 @@ PORTS = {
         "channel-order pad-position pad-per-channel agnostic-nms xyxy-as-ltwh rect-truncation",
     ),
 }
-
-
-@pytest.fixture(scope="module")
-def folder(real_data, tmp_path_factory):
-    path = tmp_path_factory.mktemp("photos")
-    for name in (real_data / "ports/photos.txt").read_text().split():
-        shutil.copy(real_data / "coco/images" / name, path)
-    return path
-
-
-@pytest.fixture(scope="module")
-def nano(real_data):
-    return real_data / "models/nano-megvii-416.onnx"
 
 
 @pytest.mark.parametrize("port", PORTS)
@@ -77,11 +65,13 @@ def test_what_two_ports_write_by_themselves(real_data, folder, nano):
         ("libreyolo-web/000000000139.json", None),
         ("frigate/000000000139.npy", "columns=class:score:y1:x1:y2:x2"),
     ):
-        own = compare(photo, ports / file, nano, form=form, preset=PORTS[file.split("/")[0]][0])
+        as_written = compare(
+            photo, ports / file, nano, form=form, preset=PORTS[file.split("/")[0]][0]
+        )
         retyped = compare(photo, (ports / file).parent, nano, preset=PORTS[file.split("/")[0]][0])
-        assert (own.verdict, cause_ids(own)) == (retyped.verdict, cause_ids(retyped))
-        assert own.stages[0].explained
-        assert own.agreement == pytest.approx(retyped.agreement, abs=1e-4)
+        assert (as_written.verdict, cause_ids(as_written)) == (retyped.verdict, cause_ids(retyped))
+        assert as_written.stages[0].explained
+        assert as_written.agreement == pytest.approx(retyped.agreement, abs=1e-4)
 
 
 @pytest.mark.parametrize("port", ["gpu-tf32", "stb-image"])
@@ -103,6 +93,7 @@ def test_one_photo_seldom_alarms(real_data, folder, nano, port):
 def test_faults_are_named_through_noise(folder, nano, noise, faults, tmp_path):
     port = noisy_port(nano, noise)
     write_detections_csv(
-        tmp_path / "a.csv", {own.name: port(own, faults)["detections"] for own in folder.iterdir()}
+        tmp_path / "a.csv",
+        {photo.name: port(photo, faults)["detections"] for photo in folder.iterdir()},
     )
     assert cause_ids(compare(folder, tmp_path / "a.csv", nano, preset="megvii")) == faults

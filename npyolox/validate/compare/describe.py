@@ -1,0 +1,306 @@
+"""Step 2: say in plain sentences how the port's boxes differ. This needs no list of causes.
+
+The table from `measure` is searched for photos that have another photo's boxes, for groups of
+boxes that deviate together, and for boxes that are missing, extra or outside their tolerance. A
+group is all boxes, or those of one stride, photo, orientation, class, score, size or position.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from npyolox._base.arrays import Array
+from npyolox.validate.compare.measure import (
+    MAX_NUMERIC_NOISE,
+    Measurement,
+    Status,
+    is_comparable,
+    is_error,
+    is_paired,
+)
+from npyolox.validate.compare.pairing import pair_boxes
+
+# A z-score is an error in standard deviations of the port's noise. It is clipped to this value, so
+# that a few extreme boxes cannot make a pattern.
+_MAX_Z_SCORE = 4
+# A group needs this mean z-score. It needs the second value if the port has low precision, because
+# rounded weights bias all boxes in the same way.
+_MIN_MEAN, _MIN_MEAN_AT_LOW_PRECISION = 1.5, 2.2
+# Noise moves the boxes of one photo together, and int8 those of one class. They need this mean.
+_MIN_MEAN_WITH_SHARED_NOISE = 3.5
+# The mean must also be this many standard errors from 0, because hundreds of groups are tested.
+_MIN_SIGNIFICANCE = 6
+# This share of the boxes counts as "most" of them.
+_MOST = 0.6
+_MAX_SENTENCES = 3  # This limits the sentences for each kind of difference.
+
+# Each column of `Noise.errors_and_stds` has a kind, and words for too high and too low.
+_QUANTITIES = (
+    ("shift", "too far right", "too far left"),
+    ("shift", "too far down", "too far up"),
+    ("size", "too wide", "too narrow"),
+    ("size", "too tall", "too short"),
+    ("score", "too high in score", "too low in score"),
+)
+# These kinds are accepted if the user gave that tolerance, and all boxes are within it.
+_KINDS_BY_TOLERANCE = {
+    "box": ("shift", "size", "scatter", "clipping"),
+    "score": ("score", "scatter"),
+}
+_ERROR_KINDS = {
+    Status.INVALID: ("invalid", "contain NaN or infinity"),
+    Status.WRONG_CLASS: ("class", "have another class"),
+    Status.MISSING: ("missing", "are missing"),
+    Status.EXTRA: ("extra", "are extra"),
+    Status.MOVED: ("scatter", "deviate by more than noise explains"),
+}
+
+
+@dataclass(frozen=True)
+class Difference:
+    """One way in which the port's results differ from the reference's.
+
+    Attributes:
+        kind: ``shift``, ``size``, ``score``, ``scatter`` (with no common direction), ``missing``,
+            ``extra``, ``class``, ``clipping``, ``stale``, ``invalid``, or ``values`` of a tensor.
+        text: A sentence that says it.
+        boxes: How many boxes it affects.
+        scope: What those boxes have in common: ``level`` (their stride), ``photo``,
+            ``orientation``, ``class``, ``score``, ``size`` or ``position``; or ``all``.
+        group: Which stride, photo and so on, such as ``32`` or ``portrait``.
+    """
+
+    kind: str
+    text: str
+    boxes: int = 0
+    scope: str = "all"
+    group: str = ""
+
+
+class _Group(NamedTuple):
+    """Some rows of the table. ``phrase`` follows the word "boxes" in a sentence."""
+
+    scope: str
+    name: str
+    phrase: str
+    members: Array
+
+    def difference(self, kind: str, is_affected: Array, predicate: str) -> Difference:
+        """Return a difference such as "All 22 boxes of stride 32 are too wide"."""
+        count, total = int(is_affected[self.members].sum()), int(self.members.sum())
+        subject = f"All {total}" if count == total > 1 else f"{count} of {total}"
+        text = f"{subject} boxes{self.phrase} {predicate}."
+        return Difference(kind, text, count, self.scope, self.name)
+
+
+def describe(measurement: Measurement) -> list[Difference]:
+    """Return every pattern, the largest first. There is none for a port that only has noise."""
+    # Each search removes the rows that it has described from this copy, so that no box is reported
+    # twice.
+    remaining = copy.copy(measurement)
+    differences = []
+    for search in (_stale_photos, _clipping, _deviating_groups, _wrong_boxes):
+        differences += list(search(remaining))
+    if measurement.noise.level > MAX_NUMERIC_NOISE:
+        text = (
+            "Boxes and scores both deviate far more than any precision explains, so the port's "
+            "network, or its input, is not the reference's."
+        )
+        differences.insert(0, Difference("scatter", text, len(measurement.rows)))
+    if not is_error(measurement.rows).any():
+        for name in measurement.user_tolerances:
+            differences = [one for one in differences if one.kind not in _KINDS_BY_TOLERANCE[name]]
+    return sorted(differences, key=lambda difference: -difference.boxes)
+
+
+def _stale_photos(measurement: Measurement) -> Iterator[Difference]:
+    """Find the photos whose boxes are mostly wrong, and are those of another photo."""
+    rows, names = measurement.rows, measurement.names
+    num_errors = np.bincount(rows["photo"], is_error(rows), len(names))
+    num_matched = np.bincount(rows["photo"], rows["status"] == Status.MATCHED, len(names))
+    wrong_photos = np.flatnonzero(num_errors > num_matched)
+    class_counts = [Counter(result.class_id.tolist()) for result in measurement.references]
+    # Each photo is compared with all others, so on a large folder only the first few are tried.
+    for photo in wrong_photos[:30]:
+        port = measurement.port_results[photo]
+        port_counts = Counter(port.class_id.tolist())
+        for other, reference in enumerate(measurement.references):
+            needed = _MOST * max(len(port), len(reference))
+            if other == photo or (port_counts & class_counts[other]).total() <= needed:
+                continue
+            reference_rows, port_rows = pair_boxes(reference, port, loosely=True)
+            score_gaps = abs(reference.confidence[reference_rows] - port.confidence[port_rows])
+            tolerance = rows["tolerance"][rows["photo"] == other][reference_rows, 1]
+            if (score_gaps <= tolerance + measurement.noise.rounding.score).sum() > needed:
+                text = f"{names[photo]} has the boxes of {names[other]}."
+                yield Difference("stale", text, int(num_errors[photo]), "photo", names[photo])
+                measurement.rows = measurement.rows[measurement.rows["photo"] != photo]
+                break
+
+
+def _clipping(measurement: Measurement) -> Iterator[Difference]:
+    """Find corners that stop exactly at the photo's edge in one result but not in the other."""
+    rows, rounding = measurement.rows, measurement.noise.rounding
+    corners = {"reference": rows["xyxy"], "port": rows["xyxy"] + rows["residual"][:, :4]}
+    limits = np.tile(rows["photo_size"], 2)
+    epsilon = 1e-3
+    # A corner that is printed as a whole number can also land on the edge by chance.
+    margin = rounding.box + (rows["tolerance"][:, :1] if rounding.box == 1 else epsilon)
+    is_described = np.zeros(len(rows), bool)
+    for clipped_name, free_name in (("port", "reference"), ("reference", "port")):
+        clipped, free = corners[clipped_name], corners[free_name]
+        at_start = abs(clipped) < epsilon
+        at_end = (abs(clipped - limits) < epsilon) | (abs(clipped - (limits - 1)) < epsilon)
+        is_cut = (at_start & (free < -margin)) | (at_end & (free > clipped + margin))
+        is_outside = (free < -margin) | (free > limits + margin)
+        differs = is_cut.any(axis=1) & is_paired(rows)
+        if differs.sum() > _MOST * (is_outside.any(axis=1) & is_paired(rows)).sum():
+            text = (
+                f"{differs.sum()} box(es) stop at the photo's edge in the {clipped_name}, and go "
+                f"further in the {free_name}."
+            )
+            yield Difference("clipping", text, int(differs.sum()))
+            is_described |= differs
+    measurement.rows = rows[~is_described]
+
+
+def _deviating_groups(measurement: Measurement) -> Iterator[Difference]:
+    """Find groups of pairs that deviate in one direction, or that scatter more than the rest."""
+    rows, noise = measurement.rows, measurement.noise
+    pair_indices = np.flatnonzero(is_comparable(rows))
+    pairs = rows[pair_indices]
+    errors, from_noise, from_rounding = noise.errors_and_stds(pairs, noise.allowed_level)
+    stds = np.hypot(from_noise, from_rounding)
+    z_scores = errors / stds
+    is_described = np.zeros(len(pairs), bool)
+
+    for column, (kind, too_high, too_low) in enumerate(_QUANTITIES):
+        values = z_scores[:, column].clip(-_MAX_Z_SCORE, _MAX_Z_SCORE)
+        for group in _find_groups(measurement, pairs, values):
+            if _rest_may_share_error(group, errors[:, column], stds[:, column]):
+                group = _Group("all", "", "", np.ones(len(pairs), bool))
+            sign = np.sign(values[group.members].mean())
+            amount = _amount(
+                measurement, pairs[group.members], errors[group.members, column], column
+            )
+            predicate = f"are {too_high if sign > 0 else too_low}, typically by {amount}"
+            yield group.difference(kind, values * sign > 1, predicate)
+            is_described |= group.members
+            if group.scope == "all":
+                break
+
+    # With plain noise, the largest of a pair's five z_scores is usually below 2.
+    excess = (abs(z_scores).max(axis=1, initial=0) - 2).clip(0, _MAX_Z_SCORE) * ~is_described
+    for group in _find_groups(measurement, pairs, excess):
+        sizes = abs(errors[group.members])
+        pixels, score = np.median(sizes[:, :4].max(axis=1)), np.median(sizes[:, 4])
+        predicate = f"scatter more than the rest, by {pixels:.3g} px and by {score:.2g} in score"
+        yield group.difference("scatter", excess > 0, predicate)
+        is_described |= group.members
+    measurement.rows = np.delete(rows, pair_indices[is_described])
+
+
+def _rest_may_share_error(group: _Group, errors: Array, stds: Array) -> bool:
+    """Return whether the boxes outside a group may have its error too, hidden by their noise."""
+    z_scores = ((errors - np.median(errors[group.members])) / stds)[~group.members]
+    return bool(abs(z_scores.sum()) <= _MIN_SIGNIFICANCE / 2 * len(z_scores) ** 0.5)
+
+
+def _wrong_boxes(measurement: Measurement) -> Iterator[Difference]:
+    """Describe each kind of wrong box, and the group that those boxes are concentrated in."""
+    for status, (kind, predicate) in _ERROR_KINDS.items():
+        rows = measurement.rows
+        if status != Status.EXTRA:  # The other errors are counted among the reference's boxes.
+            rows = rows[(rows["reference_index"] >= 0) | (rows["status"] == status)]
+        is_wrong = rows["status"] == status
+        if not is_wrong.any():
+            continue
+        # The best group has the most wrong boxes and the fewest right ones.
+        groups = list(_groups(measurement, rows, is_wrong))
+        group = max(groups, key=lambda one: is_wrong[one.members].sum() ** 2 / one.members.sum())
+        elsewhere = int(is_wrong[~group.members].sum())
+        is_concentrated = is_wrong.sum() > 1 and elsewhere <= is_wrong.sum() / 4
+        if not is_concentrated:
+            group = groups[0]  # This is the group of all boxes.
+        elif elsewhere:
+            predicate += f", besides {elsewhere} elsewhere"
+        example = rows[is_wrong][rows["score"][is_wrong].argmax()]
+        corners = ", ".join(f"{value:.0f}" for value in example["xyxy"])
+        predicate += f", such as [{corners}] in {measurement.names[example['photo']]}"
+        yield group.difference(kind, is_wrong, predicate)
+
+
+def _find_groups(measurement: Measurement, rows: Array, values: Array) -> Iterator[_Group]:
+    """Yield the groups whose mean value is both large and significant, the clearest first."""
+    values = values.copy()
+    for _ in range(_MAX_SENTENCES):
+        best_group, best_significance = None, float(_MIN_SIGNIFICANCE)
+        for group in _groups(measurement, rows, abs(values) > _MIN_MEAN):
+            mean = abs(values[group.members].mean())
+            significance = mean * group.members.sum() ** 0.5
+            num_photos = len(np.unique(rows["photo"][group.members]))
+            num_independent_parts = 1 if group.scope == "class" else num_photos
+            shared_noise = min(measurement.noise.level, 1) / num_independent_parts**0.5
+            min_mean = _MIN_MEAN if measurement.is_precise else _MIN_MEAN_AT_LOW_PRECISION
+            min_mean = max(min_mean, _MIN_MEAN_WITH_SHARED_NOISE * shared_noise)
+            if mean >= min_mean and significance > best_significance:
+                best_group, best_significance = group, significance
+        if best_group is None:
+            return
+        yield best_group
+        values[best_group.members] = 0
+
+
+def _groups(measurement: Measurement, rows: Array, is_suspicious: Array) -> Iterator[_Group]:
+    """Yield the groups that contain a suspicious row. Of equal groups, the first is preferred."""
+    if not is_suspicious.any():
+        return
+    width, height = rows["photo_size"].T
+    x1, y1, x2, y2 = rows["xyxy"].T
+    scores = np.nan_to_num(rows["score"])
+    sizes = np.nan_to_num(np.sqrt(abs((x2 - x1) * (y2 - y1))))
+    # These two limits find faults that affect just the boxes below some size or score.
+    size_limit = np.floor(sizes[is_suspicious].max()) + 1
+    score_limit = (np.floor(scores[is_suspicious].max() * 100) + 1) / 100
+    labellings = (
+        ("all", "", np.full(len(rows), "")),
+        ("level", " of stride {}", rows["stride"]),
+        ("orientation", " in {} photos", np.where(height > width, "portrait", "landscape")),
+        ("photo", " in {}", rows["photo"]),
+        ("class", " of class {}", rows["class_id"]),
+        ("score", " with a score {} 0.5", np.where(scores < 0.5, "below", "above")),
+        ("score", " with a score {}", np.where(scores < score_limit, f"below {score_limit:g}", "")),
+        ("size", " {} than 96 px", np.where(sizes < 96, "smaller", "larger")),  # As in COCO.
+        ("size", " {} px", np.where(sizes < size_limit, f"smaller than {size_limit:g}", "")),
+        ("position", " in the {} half", np.where(x1 + x2 < width, "left", "right")),
+        ("position", " in the {} half", np.where(y1 + y2 < height, "top", "bottom")),
+    )
+    class_names = dict(enumerate(measurement.references[0].names or ()))
+    for scope, phrase, labels in labellings:
+        # On a large folder, only the labels with the most suspicious rows are worth testing.
+        for label, _ in Counter(labels[is_suspicious].tolist()).most_common(30):
+            name = measurement.names[label] if scope == "photo" else str(label)
+            shown_name = class_names.get(label, name) if scope == "class" else name
+            if (scope, label) != ("level", 0):  # A stride of 0 means that it is unknown.
+                yield _Group(scope, name, phrase.format(shown_name), labels == label)
+
+
+def _amount(measurement: Measurement, rows: Array, errors: Array, column: int) -> str:
+    """Return the median of the errors in one of `_QUANTITIES`, with its unit."""
+    kind, median = _QUANTITIES[column][0], float(np.median(errors))
+    if kind == "score":
+        return f"{abs(median):.2g}"
+    if kind == "size":
+        x1, y1, x2, y2 = rows["xyxy"].T
+        sides = x2 - x1 if _QUANTITIES[column][1] == "too wide" else y2 - y1
+        return f"{abs(np.median(errors / np.maximum(abs(sides), 1))):.1%} ({abs(median):.3g} px)"
+    if measurement.noise.rounding.box == 1:  # Whole corners do not show how they were rounded.
+        if_rounded = median + measurement.noise.corner_offset
+        return f"{abs(if_rounded + 0.5):.1f} px if the port truncates, or {abs(if_rounded):.1f} px"
+    return f"{abs(median):.3g} px"
