@@ -7,6 +7,7 @@ if the program is killed.
 
 from __future__ import annotations
 
+import io
 import os
 from fractions import Fraction
 from typing import Any
@@ -51,6 +52,15 @@ def open_mp4_for_writing(av: Any, path: PathLike, live: bool) -> Any:
     """Create an MP4 file, and return its PyAV container."""
     options = _LIVE_MP4_OPTIONS if live else _MP4_OPTIONS
     return av.open(os.path.abspath(path), "w", "mp4", options)
+
+
+def check_live_encoding(av: Any, pixels: Array, frame_rate: Fraction) -> None:
+    """Encode uint8 RGB ``[H, W, 3]`` pixels in memory, and raise `ImageError` if that fails."""
+    height, width = pixels.shape[:2]
+    with av.open(io.BytesIO(), "w", "mp4", _LIVE_MP4_OPTIONS) as container:
+        encoder = H264Encoder(av, container, (height, width), frame_rate, live=True)
+        encoder.write_frame(pixels, Fraction(0), 1 / frame_rate)
+        encoder.flush()
 
 
 class H264Encoder:

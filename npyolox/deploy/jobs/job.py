@@ -22,7 +22,7 @@ from npyolox.deploy.jobs.segments import Segments
 from npyolox.deploy.jobs.sources import FileSources, StreamSources
 from npyolox.deploy.jobs.stream_journal import StreamJournal
 from npyolox.deploy.jobs.summary import JobSummary
-from npyolox.deploy.jobs.videos import draw_video_file
+from npyolox.deploy.jobs.videos import check_recording, draw_video_file
 from npyolox.deploy.jobs.writer import ResultWriter
 from npyolox.deploy.streaming import SkipPredicate
 from npyolox.errors import ImageError, InputError
@@ -96,7 +96,13 @@ class Job:
             # The folder is changed only once the job has shown that it works. But a new or resumed
             # job on files must open its journal first, to learn which sources are left to do.
             waits_for_result = self.reads_streams or self.output.overwrite
-            first_results = list(itertools.islice(results, 1 if waits_for_result else 0))
+            first_results = []
+            if waits_for_result:
+                # `results` is a generator, so this first request is what opens the sources and
+                # connects to the cameras. It returns nothing if they all fail or are stopped.
+                first_results = list(itertools.islice(results, 1))
+            if first_results and self.reads_streams and self.output.overwrite:
+                _refuse_to_overwrite_without_pictures(first_results[0])
             # A shard goes on even without results, because the other shards need it to be complete.
             if waits_for_result and not first_results and not self.plan.shard_tag:
                 self.summary.left_folder_unchanged = True
@@ -202,3 +208,18 @@ class Job:
     def _report_error(self, error: InputError) -> None:
         self.summary.num_errors += 1
         self.on_error(error)
+
+
+def _refuse_to_overwrite_without_pictures(first_result: Result) -> None:
+    """Raise `InputError` if a stream's first frame cannot be drawn, cropped or encoded as video.
+
+    An earlier recording cannot be made again, so it is deleted only if the new one can be written.
+    """
+    outcome = "the output folder is left as it was"
+    if first_result.picture_error:
+        raise InputError(f"{first_result.picture_error}; {outcome}")
+    if first_result.drawn_frame is not None:
+        try:
+            check_recording(first_result.drawn_frame, first_result.frame_rate)
+        except ImageError as error:
+            raise InputError(f"{first_result.detections.source}: {error}; {outcome}") from None

@@ -20,7 +20,7 @@ from npyolox.deploy.jobs.plan import DRAWN_FOLDER
 from npyolox.detections import Detections
 from npyolox.errors import ImageError
 from npyolox.io.results.writers import Record
-from npyolox.io.video_encoder import H264Encoder, open_mp4_for_writing
+from npyolox.io.video_encoder import H264Encoder, check_live_encoding, open_mp4_for_writing
 
 if TYPE_CHECKING:
     from npyolox.io.video import Frame
@@ -54,6 +54,11 @@ def draw_video_file(
                 yield frame, np.asarray(draw_boxes(frame.pixels(), detections, **style))
 
     write_video(path, drawn_frames())
+
+
+def check_recording(pixels: Array, frame_rate: Fraction | None) -> None:
+    """Raise `ImageError` if `StreamVideos` cannot encode this frame. No file is written."""
+    check_live_encoding(import_optional("av", "video"), pixels, frame_rate or _DEFAULT_FRAME_RATE)
 
 
 @dataclass

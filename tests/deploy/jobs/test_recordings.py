@@ -30,6 +30,7 @@ from npyolox.deploy.jobs.segments import Segments
 from npyolox.deploy.jobs.stream_journal import StreamJournal
 from npyolox.deploy.jobs.videos import StreamVideos
 from npyolox.deploy.jobs.writer import ResultWriter
+from npyolox.io import video_encoder
 from npyolox.io.results.run_files import RunFiles
 
 pytestmark = pytest.mark.usefixtures("working_folder")
@@ -117,6 +118,16 @@ def test_overwrite_replaces_a_killed_recording_that_nobody_has_edited(monkeypatc
     record_and_kill(monkeypatch, *BOTH_FORMATS)
     assert record("out", *BOTH_FORMATS, "--overwrite", name="yard")[0] == 0
     assert {record["source"] for record in read_records(JSONL)} == {"yard"}
+
+
+def test_overwrite_deletes_nothing_if_the_video_encoder_fails(monkeypatch):
+    record("out", "--draw")
+    files_before = read_visible_files("out")
+    monkeypatch.setitem(video_encoder._LIVE_X264_OPTIONS, "preset", "no such preset")
+    status, messages = record("out", "--draw", "--overwrite")
+    assert read_visible_files("out") == files_before
+    assert status == 2
+    assert "door: the video cannot be encoded" in messages
 
 
 def test_overwrite_never_deletes_the_crops_of_a_camera():
