@@ -16,9 +16,15 @@ _URL_START = re.compile(r"[A-Za-z][\w+]+://")
 _MISTYPED_URL = re.compile(
     r"""
     \w\w:// | \b(?:rtsps?|rtmps?|https?|srt)(?::[/\\]|//)  # text before it, or a missing character
-    | ^\w\w+:[^\s/\\]+@                                    # no scheme: user:password@camera
+    | (?<!^[a-z]):.+@                                      # user:password@camera, but not C:\a@b
+    | \?[\w.-]+=                                           # a query: camera/stream?token=abc
     """,
     re.VERBOSE | re.IGNORECASE,
+)
+
+NEITHER_FILE_NOR_ADDRESS = (
+    "neither a file nor a valid address; check the path, or write an address as rtsp://HOST/PATH "
+    "and pass it as a string"
 )
 
 
@@ -34,10 +40,7 @@ def is_mistyped_url(source: str) -> bool:
 
 def mistyped_url_error(name: str | None = None) -> ImageError:
     """Return the error for a mistyped URL. It does not quote the URL, which may hold secrets."""
-    return ImageError(
-        f"{name or 'a source'} is neither a file nor a valid address; write an address as "
-        "rtsp://HOST/PATH, and pass it as a string"
-    )
+    return ImageError(f"{name or 'a source'} is {NEITHER_FILE_NOR_ADDRESS}")
 
 
 def refuse_url(source: object) -> None:

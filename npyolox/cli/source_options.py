@@ -9,6 +9,7 @@ import re
 import sys
 from typing import TYPE_CHECKING, Any
 
+from npyolox._base.urls import is_mistyped_url
 from npyolox.cli.argument_types import parse_path
 from npyolox.cli.printing import print_message
 from npyolox.errors import InputError
@@ -170,7 +171,7 @@ def _print_status(status: SourceStatus) -> None:
 
 
 def _parse_sources_file(text: str) -> str:
-    if "://" in text:
+    if "://" in text or is_mistyped_url(text):
         raise argparse.ArgumentTypeError("expected a file that lists addresses, not an address")
     return parse_path(text)
 

@@ -14,7 +14,7 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import IO
 
-from npyolox._base.urls import is_url, refuse_url
+from npyolox._base.urls import is_mistyped_url, is_url, refuse_url
 from npyolox.errors import InputError
 from npyolox.io.file_search import CandidateFile, FileSearch, has_wildcard, split_glob
 from npyolox.io.results.run_pictures import RunPictureFilter
@@ -48,6 +48,14 @@ def is_video(path: str) -> bool:
     return path.lower().endswith(VIDEO_SUFFIXES)
 
 
+def is_matching_glob(source: str) -> bool:
+    """Return whether a source is a glob that matches at least one file, of any kind."""
+    if not has_wildcard(source) or "\0" in source:  # A search raises ValueError for a NUL.
+        return False
+    search = FileSearch(is_excluded=lambda file: False, skipped_counts=Counter())
+    return bool(search.list_glob(source))
+
+
 def expand_source(source: str, skipped_counts: Counter[str] | None = None) -> list[str]:
     """Return the paths that a file, a folder or a glob stands for, without duplicates.
 
@@ -64,7 +72,9 @@ def expand_source(source: str, skipped_counts: Counter[str] | None = None) -> li
     """
     if skipped_counts is None:
         skipped_counts = Counter()
-    refuse_url(source)
+    only_resembles_url = is_mistyped_url(source) and is_matching_glob(source)
+    if not only_resembles_url:
+        refuse_url(source)
     if os.path.isdir(source):
         return _expand_folder(source, skipped_counts)
     if os.path.lexists(source):

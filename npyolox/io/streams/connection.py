@@ -7,9 +7,11 @@ connection breaks. Nothing here tries again: `npyolox.io.streams.reader` decides
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterator
 from typing import Any
 
+from npyolox._base.urls import NEITHER_FILE_NOR_ADDRESS
 from npyolox.io.streams.decoding import Video, start_video
 from npyolox.io.streams.devices import open_device
 from npyolox.io.streams.failures import Retry, SourceFailure
@@ -41,8 +43,11 @@ def connect(
     elif source.kind is SourceKind.DEVICE:
         with open_device(av, source.address, options) as container:
             yield start_video(av, container, source, stop, is_live=True)
-    else:
+    elif os.path.lexists(source.address):
         yield start_live_file(source.address, options, stop)
+    else:
+        # The path is not quoted, because it may be a mistyped address with a secret.
+        raise SourceFailure(f"it is {NEITHER_FILE_NOR_ADDRESS}", Retry.IF_NO_TIMEOUT)
 
 
 @contextlib.contextmanager

@@ -17,7 +17,7 @@ from typing import Any
 from npyolox._base.files import PathLike, read_text
 from npyolox._base.urls import is_mistyped_url, is_url, mistyped_url_error
 from npyolox.errors import InputError
-from npyolox.io.sources import IMAGE_SUFFIXES
+from npyolox.io.sources import IMAGE_SUFFIXES, is_matching_glob
 from npyolox.io.streams.address import HTTP_SCHEMES, check_url, name_for_url
 
 STDIN_ADDRESS = "-"
@@ -93,12 +93,16 @@ def parse_source(address: PathLike, name: str | None = None, live: bool = False)
     address = os.fspath(address)
     if is_url(address):
         return _parse_url(address, name, live)
-    if is_mistyped_url(address):
+    if is_mistyped_url(address) and not is_matching_glob(address):
         raise mistyped_url_error(name)
     if address == STDIN_ADDRESS:
         return Source(SourceKind.PIPE, name or "stdin", address, live)
 
     kind = _kind_of_path(address)
+    # A missing file may be a mistyped address, so it is reported by its name if it has one. A live
+    # file may still appear, and is reported when it is opened.
+    if name and kind is SourceKind.PATH and not live and not os.path.lexists(address):
+        raise mistyped_url_error(name)
     if os.path.isdir(address) and (live or name):
         raise InputError(f"{address}: a folder cannot be live or have a name; give it by itself")
     return Source(kind, name or address, address, is_live=live or kind is SourceKind.DEVICE)
@@ -142,15 +146,15 @@ def parse_argument(argument: str, live: bool = False) -> Source:
     """Return the source for ``address`` or ``name=address``.
 
     The text before the first ``=`` is a name only if it is a valid name, and if it is not the start
-    of an existing path, such as ``date=2024/photo.jpg``, or of a glob.
+    of an existing path, such as ``date=2024/photo.jpg``, or of a glob that matches a file.
     """
     name, equals_sign, address = argument.partition("=")
     if not equals_sign or not _NAME.fullmatch(name.strip()) or os.path.lexists(argument):
         return parse_source(argument, live=live)
-    source = parse_source(address.strip(), name.strip(), live)
-    if source.kind is SourceKind.PATH and not os.path.lexists(source.address):
+    name, address = name.strip(), address.strip()
+    if not is_url(address) and not os.path.lexists(address) and is_matching_glob(argument):
         return parse_source(argument, live=live)
-    return source
+    return parse_source(address, name, live)
 
 
 def read_sources_file(path: PathLike, live: bool = False) -> list[Source]:

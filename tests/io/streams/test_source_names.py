@@ -169,11 +169,26 @@ def test_any_other_message_that_quotes_an_address_hides_its_password(address, sh
 
 def test_an_argument_may_start_with_a_name(photos):
     Path("date=photos").mkdir()
+    Path("date=photos/0.jpg").touch()
     assert parse_argument("door=rtsp://camera/v?a=b").name == "door"
     assert parse_argument("door=rtsp://camera/v?a=b").address == "rtsp://camera/v?a=b"
     assert parse_argument("first=photos/0.jpg").name == "first"
     for argument in ["rtsp://camera/v?a=b", "date=photos", "date=photos/*.jpg"]:
         assert parse_argument(argument).address == argument
+
+
+@pytest.mark.parametrize("live", [False, True])
+def test_a_named_source_that_is_no_file_is_reported_by_its_name(live, shapes_detector):
+    with pytest.raises(ImageError, match=r"door.* neither a file nor a valid address") as raised:
+        list(shapes_detector.stream({"door": f"camera/{SECRET}.mp4"}, live=live))
+    assert SECRET not in everything_in(raised.value)
+
+
+@pytest.mark.parametrize("pattern", ["day=*/*.jpg", "?ay=1/*.jpg", "*/12:00*@2x.jpg"])
+def test_a_glob_that_resembles_a_name_or_an_address_still_matches(pattern, working_folder):
+    Path("day=1").mkdir()
+    Path("day=1/12:00@2x.jpg").touch()
+    assert expand_source(parse_argument(pattern).address) == ["day=1/12:00@2x.jpg"]
 
 
 def test_a_sources_file_is_read_as_an_editor_saves_it(working_folder):
