@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
@@ -63,17 +64,40 @@ def check_recording(pixels: Array, frame_rate: Fraction | None) -> None:
 
 @dataclass
 class _OpenVideo:
-    """A video that is being recorded. The times are those of the stream, in seconds."""
+    """A video that is being recorded. The times are those of the stream, in seconds.
+
+    Attributes:
+        name: The file's name in the ledger.
+        inode: The number by which the file system knows the file, whatever its name.
+        size: The size of the file in bytes, after the last frame was added.
+    """
 
     name: str
+    path: Path
+    inode: int
     container: Any
     encoder: H264Encoder
     first_time: float
     last_time: float
+    size: int = 0
+
+    def size_at_path(self) -> int | None:
+        """Return the file's current size, or None if it has been moved, deleted or replaced."""
+        try:
+            status = os.lstat(self.path)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        return status.st_size if status.st_ino == self.inode else None
+
+    def is_untouched(self) -> bool:
+        """Return whether the file is still at its path, with the size that this job gave it."""
+        return self.size_at_path() == self.size
 
 
 class StreamVideos:
     """Records one video for each stream, frame by frame. A video stays playable after a kill.
+
+    If the user moves, deletes or replaces a video, the stream continues in a new one.
 
     Args:
         takes_digests: Whether a finished video is hashed, so that ``--overwrite`` may delete it.
@@ -88,13 +112,14 @@ class StreamVideos:
         """Add uint8 RGB ``[H, W, 3]`` pixels to ``drawn/STEM.mp4``. ``time`` is in seconds."""
         frame_rate = frame_rate or _DEFAULT_FRAME_RATE
         video = self._videos_by_stem.get(stem)
-        if video and time - video.last_time > _MAX_GAP_SECONDS:
+        if video and (time - video.last_time > _MAX_GAP_SECONDS or not video.is_untouched()):
             self._close_video(stem)
         if stem not in self._videos_by_stem:
             self._videos_by_stem[stem] = self._open_video(stem, pixels, time, frame_rate)
         video = self._videos_by_stem[stem]
         video.encoder.write_frame(pixels, Fraction(time - video.first_time), 1 / frame_rate)
         video.last_time = time
+        video.size = video.size_at_path() or 0
 
     def close(self) -> None:
         """Finish all videos. Any further frame starts a new video."""
@@ -114,14 +139,19 @@ class StreamVideos:
         container = open_mp4_for_writing(av, path, live=True)
         height, width = pixels.shape[:2]
         encoder = H264Encoder(av, container, (height, width), rate, live=True)
-        return _OpenVideo(name, container, encoder, first_time=time, last_time=time)
+        inode = path.stat().st_ino
+        return _OpenVideo(name, path, inode, container, encoder, first_time=time, last_time=time)
 
     def _close_video(self, stem: str) -> None:
         video = self._videos_by_stem.pop(stem)
+        # This is checked while the file is open, because its inode may be reused afterwards.
+        is_untouched = video.is_untouched()
         with video.container:
             video.encoder.flush()
-        path = self._ledger.run.folder / video.name
-        if self._takes_digests and path.is_file():
-            digest = digest_of(path)
+        if not is_untouched:
+            self._ledger.forget(video.name)  # Any file that has this name now is the user's.
+            self._ledger.save()
+        elif self._takes_digests and video.path.is_file():
+            digest = digest_of(video.path)
             self._ledger.log_file(video.name, digest)
             self._ledger.confirm_file(video.name, digest)

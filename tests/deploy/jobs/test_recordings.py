@@ -7,6 +7,7 @@ import itertools
 import json
 import os
 import shutil
+import subprocess
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
 
@@ -174,6 +175,45 @@ def test_log_rotation_while_the_job_runs_starts_new_files(monkeypatch, rotation)
     assert read_frame_numbers("detections.jsonl") == [0, 1]
     assert read_frame_numbers(JSONL) == [2]
     assert_csv_matches_jsonl()
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows cannot move a file that is open")
+@pytest.mark.parametrize("is_replaced", [False, True])
+@pytest.mark.parametrize("is_after_last_frame", [False, True])
+def test_a_video_that_is_moved_while_it_is_recorded_belongs_to_the_user(
+    monkeypatch, is_replaced, is_after_last_frame
+):
+    video = Path("out/drawn/door.mp4")
+    add_frame = StreamVideos.add_frame
+    frame_counts = itertools.count(1)
+
+    def add_frame_and_move_video(*arguments):
+        add_frame(*arguments)
+        if next(frame_counts) == (3 if is_after_last_frame else 2):
+            subprocess.run(["mv", video, "moved.mp4"], check=True)
+            if is_replaced:
+                video.write_bytes(b"the user's file")
+
+    monkeypatch.setattr(StreamVideos, "add_frame", add_frame_and_move_video)
+    assert record("out", "--draw")[0] == 0
+    assert count_video_frames("moved.mp4") == (3 if is_after_last_frame else 2)
+    if not is_after_last_frame:
+        assert count_video_frames("out/drawn/door-2.mp4" if is_replaced else video) == 1
+    assert record("out", "--overwrite")[0] == 0
+    expected_files = {"door.mp4": b"the user's file"} if is_replaced else {}
+    assert read_visible_files("out/drawn") == expected_files
+
+
+def test_a_video_that_is_overwritten_in_place_is_not_claimed(monkeypatch):
+    def overwrite_video(index, detections):
+        if index == 2:
+            Path("out/drawn/door.mp4").write_bytes(b"the user's file")
+
+    before_each_result(monkeypatch, overwrite_video)
+    assert record("out", "--draw")[0] == 0
+    assert count_video_frames("out/drawn/door-2.mp4") == 1
+    assert record("out", "--overwrite")[0] == 0
+    assert Path("out/drawn/door.mp4").read_bytes().startswith(b"the user's file")
 
 
 def test_a_restart_with_another_threshold_keeps_the_results_and_their_settings():
