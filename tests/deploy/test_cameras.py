@@ -178,16 +178,47 @@ def test_it_waits_past_the_connect_timeout_for_a_key_frame(shapes_detector):
             assert number_of(next(stream).pixels) == 100
 
 
-def test_data_that_never_decodes_is_reported(shapes_detector, monkeypatch):
+@pytest.fixture
+def frames_never_decode(monkeypatch):
+    def discard_packets(av, container, packets, name, damage_reports):
+        for _ in packets:
+            yield from ()
+
+    monkeypatch.setattr(decoding, "decode_frames", discard_packets)
+
+
+@pytest.mark.parametrize("hangs_up", [False, True])
+def test_data_that_never_decodes_fails(hangs_up, frames_never_decode, shapes_detector, monkeypatch):
+    if not hangs_up:
+        monkeypatch.setattr(decoding, "_MAX_KEY_FRAME_WAIT", 0.1)
+    statuses = []
+
+    def stop_endless_attempts(status):
+        statuses.append(status)
+        if events_of(statuses, "door").count("lost") == 2:
+            stream.stop()
+
+    with Camera([3] * 10 if hangs_up else [], rate=100) as camera:
+        options = {"connect_timeout": 1, "on_status": stop_endless_attempts}
+        stream = shapes_detector.stream({"door": camera.address}, **options)
+        with pytest.raises(
+            ImageError, match=r"door: no video within 1 s .*no frame can be decoded"
+        ):
+            list(stream)
+
+
+def test_with_no_connect_timeout_data_that_never_decodes_is_reported(shapes_detector, monkeypatch):
     monkeypatch.setattr(decoding, "_MAX_KEY_FRAME_WAIT", 0.1)
 
-    def stop_at_loss(status):
-        if status.event == "lost":
+    def stop_at_failure(status):
+        if status.cause:
             stream.stop()
 
     with CameraJoinedAfterKeyFrame(scheme="tcp") as camera:
-        stream = shapes_detector.stream({"door": camera.address}, on_status=stop_at_loss)
+        options = {"connect_timeout": None, "on_status": stop_at_failure}
+        stream = shapes_detector.stream({"door": camera.address}, **options)
         assert next(stream, None) is None
+    assert stream.status("door").event == "waiting"
     assert "no frame can be decoded" in stream.status("door").cause
 
 

@@ -26,6 +26,8 @@ _MAX_KEY_FRAME_WAIT = 120.0
 # If FFmpeg cannot find a live stream's rate, it reports the clock rate, such as 90000, instead.
 _MAX_LIVE_FRAME_RATE = 1000
 
+NO_DECODABLE_FRAME = "data arrives, but no frame can be decoded from it"
+
 
 class Video(NamedTuple):
     """An open connection that delivers frames.
@@ -135,7 +137,7 @@ def _decode_live(av: Any, container: Any, name: str, packets: Iterator[Any]) -> 
     def packets_while_frames_arrive() -> Iterator[Any]:
         for packet in packets:
             if time.monotonic() - last_frame_time > _MAX_KEY_FRAME_WAIT:
-                raise SourceFailure("data arrives, but no frame can be decoded from it")
+                raise SourceFailure(NO_DECODABLE_FRAME)
             damage_reports.clear()  # The list would otherwise grow without limit.
             yield packet
 

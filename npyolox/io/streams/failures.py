@@ -16,9 +16,9 @@ from npyolox.io.streams.address import advice_for_unreachable_host
 
 
 class Retry(Enum):
-    """Whether a source that has never been connected is tried again after a failure.
+    """Whether a source that has not yet given a frame is tried again after a failure.
 
-    A live source that has been connected once is tried again after any failure.
+    A live source that has given a frame is tried again after any failure.
     """
 
     UNTIL_TIMEOUT = "The source may be starting up."

@@ -7,6 +7,8 @@ the error that the last column names.
     CONNECTING     the source delivers data                     CONNECTED      "connected"
     CONNECTING     an attempt fails, and waiting may help       CONNECTING     "waiting", once
     CONNECTING     waiting cannot help, or the time is up       FINISHED       an error
+    CONNECTED      a live source fails before its first frame   CONNECTING     "waiting"
+    CONNECTED      the same, and the time is up                 FINISHED       an error
     CONNECTED      a live source breaks, ends or falls silent   RECONNECTING   "lost"
     CONNECTED      a file or a pipe ends                        FINISHED       "ended"
     CONNECTED      a file or a pipe breaks                      FINISHED       an error
@@ -31,7 +33,7 @@ from npyolox._base.extras import import_optional
 from npyolox.errors import ImageError
 from npyolox.io.stream_item import StreamItem
 from npyolox.io.streams.connection import connect
-from npyolox.io.streams.decoding import Video
+from npyolox.io.streams.decoding import NO_DECODABLE_FRAME, Video
 from npyolox.io.streams.failures import Retry, SourceFailure
 from npyolox.io.streams.inbox import Inbox
 from npyolox.io.streams.options import MAX_SILENCE, ReadOptions, StopFlag
@@ -122,14 +124,19 @@ class SourceReader:
                 self._report_error(f"no video for {time_limit:g} s; check what writes to the pipe")
                 self.stop()
         elif self._state is State.CONNECTING:
-            time_limit = self._options.connect_timeout
-            if now - self._start_time > time_limit:
-                cause = self._last_failure.cause if self._last_failure else "no answer"
-                self._report_error(
-                    f"no video within {time_limit:g} s ({cause}); to wait longer, raise "
-                    "--connect-timeout (connect_timeout)"
-                )
-                self.stop()
+            self._give_up_after_connect_timeout()
+
+    # Both threads call this method.
+
+    def _give_up_after_connect_timeout(self) -> None:
+        time_limit = self._options.connect_timeout
+        if time.monotonic() - self._start_time > time_limit:
+            cause = self._last_failure.cause if self._last_failure else "no answer"
+            self._report_error(
+                f"no video within {time_limit:g} s ({cause}); to wait longer, raise "
+                "--connect-timeout (connect_timeout)"
+            )
+            self.stop()
 
     # The remaining methods run on the reader's own thread.
 
@@ -185,7 +192,15 @@ class SourceReader:
             self._state = State.FINISHED
             return
 
-        if self._state is State.CONNECTED:
+        if self._state is State.CONNECTED and self.first_live_frame_time is None:
+            # A source that has never given a frame is still subject to the connect timeout.
+            if failure.cause != NO_DECODABLE_FRAME:
+                failure = SourceFailure(f"{NO_DECODABLE_FRAME}; then {failure.cause}")
+            self._last_failure = failure
+            self._give_up_after_connect_timeout()
+            self._state = State.CONNECTING
+            self._report("waiting", failure.cause)
+        elif self._state is State.CONNECTED:
             self._state = State.RECONNECTING
             self._report("lost", failure.cause)
         elif self._state is State.CONNECTING and self._last_failure is None:
