@@ -36,8 +36,18 @@ def clean_up_on_sigterm() -> Iterator[None]:
 
 @contextlib.contextmanager
 def stop_on_signals(stop: Callable[[], None]) -> Iterator[None]:
-    """Make Ctrl-C and SIGTERM call ``stop``, for work that has no other end."""
-    with _handling(signal.SIGINT, stop), _handling(signal.SIGTERM, stop):
+    """Make the first Ctrl-C or SIGTERM call ``stop``, for work that has no other end.
+
+    Any further signal goes to the previous handler, so that it can interrupt work that is stuck.
+    """
+    with contextlib.ExitStack() as handlers:
+
+        def restore_handlers_and_stop() -> None:
+            handlers.close()
+            stop()
+
+        for signal_number in (signal.SIGINT, signal.SIGTERM):
+            handlers.enter_context(_handling(signal_number, restore_handlers_and_stop))
         yield
 
 

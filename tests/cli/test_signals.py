@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from npyolox.cli.signals import stop_on_signals
+
 pytestmark = pytest.mark.skipif(os.name == "nt", reason="Windows cannot catch SIGTERM")
 
 EXIT_STATUS_AFTER_SIGTERM = 143
@@ -72,3 +74,17 @@ def test_a_command_restores_the_handler_that_it_found(detect):
     handler = signal.getsignal(signal.SIGTERM)
     assert detect("photos/1.jpg").status == 0
     assert signal.getsignal(signal.SIGTERM) is handler
+
+
+@pytest.mark.parametrize("first_signal", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("second_signal", [signal.SIGINT, signal.SIGTERM])
+def test_a_second_signal_reaches_the_handler_that_interrupts_a_command(first_signal, second_signal):
+    calls = []
+    original_handler = signal.signal(second_signal, lambda *_: calls.append("interrupt"))
+    try:
+        with stop_on_signals(lambda: calls.append("stop")):
+            signal.raise_signal(first_signal)
+            signal.raise_signal(second_signal)
+    finally:
+        signal.signal(second_signal, original_handler)
+    assert calls == ["stop", "interrupt"]
