@@ -109,7 +109,11 @@ class StreamVideos:
         self._videos_by_stem: dict[str, _OpenVideo] = {}
 
     def add_frame(self, stem: str, pixels: Array, time: float, frame_rate: Fraction | None) -> None:
-        """Add uint8 RGB ``[H, W, 3]`` pixels to ``drawn/STEM.mp4``. ``time`` is in seconds."""
+        """Add uint8 RGB ``[H, W, 3]`` pixels to ``drawn/STEM.mp4``. ``time`` is in seconds.
+
+        Raises:
+            ImageError: The frame cannot be encoded. The next frame then starts a new video.
+        """
         frame_rate = frame_rate or _DEFAULT_FRAME_RATE
         video = self._videos_by_stem.get(stem)
         if video and (time - video.last_time > _MAX_GAP_SECONDS or not video.is_untouched()):
@@ -117,7 +121,14 @@ class StreamVideos:
         if stem not in self._videos_by_stem:
             self._videos_by_stem[stem] = self._open_video(stem, pixels, time, frame_rate)
         video = self._videos_by_stem[stem]
-        video.encoder.write_frame(pixels, Fraction(time - video.first_time), 1 / frame_rate)
+        try:
+            video.encoder.write_frame(pixels, Fraction(time - video.first_time), 1 / frame_rate)
+        except ImageError:
+            self._close_video(stem)
+            if video.size_at_path() == 0:  # A lasting error must not leave a file for each frame.
+                video.path.unlink()
+                self._ledger.forget(video.name)
+            raise
         video.last_time = time
         video.size = video.size_at_path() or 0
 
@@ -146,7 +157,8 @@ class StreamVideos:
         video = self._videos_by_stem.pop(stem)
         # This is checked while the file is open, because its inode may be reused afterwards.
         is_untouched = video.is_untouched()
-        with video.container:
+        # A live encoder holds no frames back, so a failure to flush it loses none.
+        with video.container, contextlib.suppress(ImageError):
             video.encoder.flush()
         if not is_untouched:
             self._ledger.forget(video.name)  # Any file that has this name now is the user's.

@@ -125,7 +125,9 @@ class ResultWriter:
                 self._ledger.write(drawn_name, result.drawn_photo)
         elif result.drawn_frame is not None:
             stem = self._plan.stem_of(source)
-            self._videos.add_frame(stem, result.drawn_frame, record["timestamp"], result.frame_rate)
+            time = record["timestamp"]
+            with self._reporting_errors_of(source):
+                self._videos.add_frame(stem, result.drawn_frame, time, result.frame_rate)
         elif drawn_name in self._ledger.digests:
             # A video file has gained a result, so its earlier drawn version is outdated.
             self._ledger.delete([drawn_name])

@@ -23,7 +23,9 @@ from recordings import (
     read_records,
     record,
 )
+from videos import write_clip
 
+from npyolox import ImageError
 from npyolox.deploy.jobs import stream_journal
 from npyolox.deploy.jobs.growing_file import GrowingFile
 from npyolox.deploy.jobs.ledger import Ledger
@@ -129,6 +131,34 @@ def test_overwrite_deletes_nothing_if_the_video_encoder_fails(monkeypatch):
     assert read_visible_files("out") == files_before
     assert status == 2
     assert "door: the video cannot be encoded" in messages
+
+
+@pytest.mark.parametrize("options", [[], ["--segment", 3600]])
+def test_a_video_that_cannot_be_encoded_loses_no_record(monkeypatch, options):
+    monkeypatch.setitem(video_encoder._LIVE_X264_OPTIONS, "preset", "no such preset")
+    status, messages = record("out", "--draw", *options)
+    assert status == 1
+    assert "door: the video cannot be encoded" in messages
+    assert read_frame_numbers(*sorted(Path("out").rglob("*.jsonl"))) == [0, 1, 2]
+    assert list(Path("out").rglob("*.mp4")) == []
+
+
+def test_an_encoder_error_ends_only_one_video_of_one_camera(detect, monkeypatch):
+    write_frame = video_encoder.H264Encoder.write_frame
+    small_frame_indices = itertools.count()
+
+    def fail_on_second_small_frame(encoder, pixels, *timing):
+        if len(pixels) == 48 and next(small_frame_indices) == 1:
+            raise ImageError("the video cannot be encoded")
+        write_frame(encoder, pixels, *timing)
+
+    write_clip("small.mp4", [np.zeros((48, 64, 3), np.uint8)] * 4)
+    write_clip("large.mp4", [np.zeros((96, 64, 3), np.uint8)] * 4)
+    monkeypatch.setattr(video_encoder.H264Encoder, "write_frame", fail_on_second_small_frame)
+    assert detect("door=small.mp4", "yard=large.mp4", "-o", "out", "--draw").status == 1
+    assert len(read_records(JSONL)) == 8
+    frame_counts = {path.name: count_video_frames(path) for path in Path("out/drawn").iterdir()}
+    assert frame_counts == {"door.mp4": 1, "door-2.mp4": 2, "yard.mp4": 4}
 
 
 def test_overwrite_never_deletes_the_crops_of_a_camera():
