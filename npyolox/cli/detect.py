@@ -199,7 +199,7 @@ def _print_summary(job: Job) -> int:
     folder = job.output.folder
     for note in summary.notes():
         print_message(f"npyolox: note: {note}")
-    if summary.num_errors and not summary.num_results:
+    if summary.num_failed_sources and not summary.num_results:
         if len(job.sources.names) == 1:
             return 2  # The job's `on_error` callback has already printed the reason.
         if summary.left_folder_unchanged:
@@ -212,13 +212,12 @@ def _print_summary(job: Job) -> int:
         message += f", in {folder}"
     if summary.num_dropped_frames:
         message += f"; {summary.num_dropped_frames} frame(s) dropped"
-    if summary.num_errors:
-        message += (
-            f"; {summary.num_errors} {'source' if job.reads_streams else 'file'}(s) had errors"
-        )
-    if folder or summary.num_errors or job.reads_streams:
+    if summary.num_failed_sources:
+        noun = "source" if job.reads_streams else "file"
+        message += f"; {summary.num_failed_sources} {noun}(s) had errors"
+    if folder or summary.num_failed_sources or job.reads_streams:
         print_message(message)
-    return 1 if summary.num_errors else 0
+    return 1 if summary.num_failed_sources else 0
 
 
 @contextlib.contextmanager

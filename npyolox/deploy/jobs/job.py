@@ -39,7 +39,8 @@ class Job:
         output: The options that say what to write, and where.
         plan: The names of the output files.
         vid_stride: Only every n-th frame of a video or stream is used.
-        on_error: Receives each error that affects only one source. The job then continues.
+        on_error: Receives each error that affects only one source, unless it repeats that source's
+            previous error. The job then continues.
         on_note: Receives each sentence that tells the user how an earlier run is resumed.
         on_progress: Receives the number of images that have been dealt with since its last call.
         summary: The counts so far.
@@ -206,8 +207,25 @@ class Job:
         self._report_error(error)
 
     def _report_error(self, error: InputError) -> None:
-        self.summary.num_errors += 1
-        self.on_error(error)
+        """Count the error's source, and pass the error on unless it repeats that source's last."""
+        message = str(error)
+        source = self._find_source_of(message)
+        if self.summary.last_error_by_source.get(source) != message:
+            self.summary.last_error_by_source[source] = message
+            self.on_error(error)
+
+    def _find_source_of(self, message: str) -> str:
+        """Return the name in a message of the form ``NAME: cause``, or else the whole message."""
+        # A path may itself contain ": ", so every such position is tried, from the last one on.
+        name = message
+        while name := name.rpartition(": ")[0]:
+            if name in self._source_names:
+                return name
+        return message
+
+    @functools.cached_property
+    def _source_names(self) -> set[str]:
+        return set(self.sources.names)
 
 
 def _refuse_to_overwrite_without_pictures(first_result: Result) -> None:

@@ -20,7 +20,8 @@ class JobSummary:
     Attributes:
         num_results: The photos and frames that have a result. For files, this includes the results
             from before the job was resumed.
-        num_errors: The sources that could not be read, and the outputs that could not be written.
+        last_error_by_source: The message of the latest error of each source that could not be
+            read, or whose outputs could not be written.
         num_dropped_frames: The frames of live sources that were skipped to keep the delay low.
         num_empty_large_images: The images in which nothing was found, and which were scaled down
             so much that small objects were lost.
@@ -31,11 +32,15 @@ class JobSummary:
     """
 
     num_results: int = 0
-    num_errors: int = 0
+    last_error_by_source: dict[str, str] = field(default_factory=dict)
     num_dropped_frames: int = 0
     num_empty_large_images: int = 0
     passed_over: Counter[str] = field(default_factory=Counter)
     left_folder_unchanged: bool = False
+
+    @property
+    def num_failed_sources(self) -> int:
+        return len(self.last_error_by_source)
 
     def count_result(self, detections: Detections, detector: Detector) -> None:
         self.num_results += 1

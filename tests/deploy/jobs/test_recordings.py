@@ -143,6 +143,25 @@ def test_a_video_that_cannot_be_encoded_loses_no_record(monkeypatch, options):
     assert list(Path("out").rglob("*.mp4")) == []
 
 
+def test_an_error_in_every_frame_is_printed_and_counted_once(monkeypatch):
+    monkeypatch.setitem(video_encoder._LIVE_X264_OPTIONS, "preset", "no such preset")
+    _, messages = record("out", "--draw")
+    assert messages.count("cannot be encoded") == 1
+    assert "; 1 source(s) had errors" in messages
+
+
+def test_different_errors_of_one_source_are_all_printed_but_counted_once(monkeypatch):
+    numbers = itertools.count()
+
+    def fail(*arguments):
+        raise ImageError(f"problem {next(numbers)}")
+
+    monkeypatch.setattr(StreamVideos, "add_frame", fail)
+    _, messages = record("out", "--draw")
+    assert messages.count("door: problem") == 3
+    assert "; 1 source(s) had errors" in messages
+
+
 def test_an_encoder_error_ends_only_one_video_of_one_camera(detect, monkeypatch):
     write_frame = video_encoder.H264Encoder.write_frame
     small_frame_indices = itertools.count()
