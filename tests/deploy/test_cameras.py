@@ -143,6 +143,19 @@ def test_a_camera_that_fails_for_good_leaves_the_others_running(shapes_detector)
     assert str(errors[0]).startswith("locked: the server refused the login")
 
 
+def test_a_login_that_is_refused_while_reconnecting_is_reported_once(photos, shapes_detector):
+    photo = http_reply((photos / "0.jpg").read_bytes())
+    busy, refusal = http_reply(status="503 Busy"), http_reply(status="401 Unauthorized")
+    replies = itertools.chain([photo, busy, refusal, refusal], itertools.repeat(photo))
+    statuses = []
+    with Server(lambda request: next(replies)) as server:
+        options = {"live": True, "drop": False, "camera_rate": 50, "on_status": statuses.append}
+        with shapes_detector.stream({"door": server.address}, **options) as stream:
+            assert len(list(itertools.islice(stream, 2))) == 2
+    assert events_of(statuses, "door") == ["connected", "lost", "lost", "recovered"]
+    assert "refused the login" in statuses[2].message
+
+
 def test_the_connect_timeout_names_the_last_cause(shapes_detector):
     with closed_port() as port, pytest.raises(ImageError, match=r"within 0\.5 s .*was refused"):
         list(shapes_detector.stream(f"rtsp://127.0.0.1:{port}", connect_timeout=0.5))

@@ -34,6 +34,11 @@ class SourceFailure(Exception):
         self.cause = cause
         self.retry = retry
 
+    @property
+    def may_need_fix(self) -> bool:
+        """Whether the cause is probably a wrong setting, and not a source that is starting up."""
+        return self.retry is not Retry.UNTIL_TIMEOUT
+
 
 def silence_failure() -> SourceFailure:
     return SourceFailure("no data arrives")

@@ -15,6 +15,9 @@ the error that the last column names.
     RECONNECTING   an attempt fails                             RECONNECTING
     RECONNECTING   the source delivers data                     CONNECTED      "recovered"
     any            the stream is stopped, or its duration ends  FINISHED
+
+While attempts keep failing, "waiting" or "lost" is reported again for each new cause that the user
+may have to fix, such as a refused login.
 """
 
 from __future__ import annotations
@@ -77,6 +80,7 @@ class SourceReader:
         self._state = State.CONNECTING
         self._pause = _FIRST_PAUSE
         self._last_failure: SourceFailure | None = None
+        self._causes_since_connected: set[str] = set()
         self._frame_rate: Fraction | None = None
         self._next_live_frame_number = 0
         self._start_time = time.monotonic()
@@ -179,6 +183,7 @@ class SourceReader:
         event: StatusEvent = "connected" if self._state is State.CONNECTING else "recovered"
         self.is_live = is_live
         self._frame_rate = frame_rate
+        self._causes_since_connected.clear()
         self._state = State.CONNECTED
         self._report(event)
 
@@ -205,6 +210,9 @@ class SourceReader:
             self._report("lost", failure.cause)
         elif self._state is State.CONNECTING and self._last_failure is None:
             self._report("waiting", failure.cause)
+        elif failure.may_need_fix and failure.cause not in self._causes_since_connected:
+            self._report("waiting" if self._state is State.CONNECTING else "lost", failure.cause)
+        self._causes_since_connected.add(failure.cause)
         self._last_failure = failure
 
         self._stop.sleep(self._pause)
