@@ -13,7 +13,7 @@ import os
 
 from npyolox._base.outputs import LineAppender
 from npyolox.deploy.jobs.fingerprints import DIGEST_LENGTH
-from npyolox.deploy.jobs.ledger import Ledger
+from npyolox.deploy.jobs.ledger import DIGEST_OF_EDITED_FILE, Ledger
 
 # The file is hashed in chunks of this size. The size was chosen, not measured.
 _CHUNK_BYTES = 1024 * 1024
@@ -92,8 +92,8 @@ class GrowingFile:
         self._was_edited = self._digest_after(b"") not in self._ledger.digests.get(self._name, ())
         if self._was_edited:
             # The run keeps adding to the file, but without a digest it can never delete the file.
-            self._ledger.log_file(self._name, digest="")
-            self._ledger.confirm_file(self._name, digest="")
+            self._ledger.log_file(self._name, DIGEST_OF_EDITED_FILE)
+            self._ledger.confirm_file(self._name, DIGEST_OF_EDITED_FILE)
         return b"" if last_chunk.endswith(b"\n") else b"\n"
 
     def _digest_after(self, addition: bytes) -> str:

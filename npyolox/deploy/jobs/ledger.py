@@ -32,6 +32,11 @@ from npyolox.io.results.run_files import RunFiles, complete_json_lines
 # checked for that, which is one block of a common file system.
 _BLANK_CHECK_BYTES = 4096
 
+# These two stand in the place of a file's digest. No content matches them, so the run neither
+# replaces nor deletes the file. The ledger stores both as an empty digest.
+DIGEST_OF_UNFINISHED_FILE = ""
+DIGEST_OF_EDITED_FILE = ""
+
 
 class ForeignFileError(InputError):
     """A file is in the way that the run did not write, or that has been edited since."""
@@ -173,7 +178,7 @@ class Ledger:
     def temporary_file(self, name: str) -> Iterator[Path]:
         """Like `write`, for a file that is too large for memory: yield a path to write it to."""
         # With the name logged, a later run can find the temporary file that a kill leaves behind.
-        self.log_file(name, digest="")
+        self.log_file(name, DIGEST_OF_UNFINISHED_FILE)
         with atomic_write(self.run.folder / name) as temporary_path:
             yield temporary_path
             digest = digest_of(temporary_path)

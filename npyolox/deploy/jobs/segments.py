@@ -45,7 +45,8 @@ class Segments:
         period = int(time.timestamp() // self._seconds)
         # Frames of different cameras can be slightly out of order, so a result from the previous
         # period stays in the current segment. An even earlier time means that the clock was reset.
-        if self._current_period in (period, period + 1):
+        current_period = self._current_period
+        if current_period is not None and period in (current_period, current_period - 1):
             return False
         self._current_period = period
         return True

@@ -16,7 +16,7 @@ from npyolox._base.arrays import Array
 from npyolox._base.extras import import_optional
 from npyolox._base.outputs import find_unused_path
 from npyolox.deploy.jobs.fingerprints import digest_of
-from npyolox.deploy.jobs.ledger import Ledger
+from npyolox.deploy.jobs.ledger import DIGEST_OF_UNFINISHED_FILE, Ledger
 from npyolox.deploy.jobs.plan import DRAWN_FOLDER
 from npyolox.detections import Detections
 from npyolox.errors import ImageError
@@ -143,7 +143,7 @@ class StreamVideos:
         path = find_unused_path(self._ledger.run.folder / DRAWN_FOLDER / f"{stem}.mp4")
         name = f"{DRAWN_FOLDER}/{path.name}"
         self._ledger.forget(name)  # The user may have moved an earlier video with this name.
-        self._ledger.log_file(name, digest="")
+        self._ledger.log_file(name, DIGEST_OF_UNFINISHED_FILE)
         path.parent.mkdir(exist_ok=True)
         # PyAV creates the file only when it first writes. No other stream may take the name before.
         path.touch()

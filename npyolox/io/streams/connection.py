@@ -47,7 +47,7 @@ def connect(
         yield start_live_file(source.address, options, stop)
     else:
         # The path is not quoted, because it may be a mistyped address with a secret.
-        raise SourceFailure(f"it is {NEITHER_FILE_NOR_ADDRESS}", Retry.IF_NO_TIMEOUT)
+        raise SourceFailure(f"it is {NEITHER_FILE_NOR_ADDRESS}", Retry.AT_START_IF_NO_TIMEOUT)
 
 
 @contextlib.contextmanager
@@ -88,5 +88,5 @@ def _open_file_object(av: Any, file: Any, is_live: bool, video_format: str | Non
         raise SourceFailure(
             f"not a video that can be opened ({error.strerror}); web pages and playlists, such as "
             "HLS, are not read",
-            Retry.IF_NO_TIMEOUT if is_live else Retry.NEVER,
+            Retry.AT_START_IF_NO_TIMEOUT if is_live else Retry.NOT_AT_START,
         ) from None

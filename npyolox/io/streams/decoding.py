@@ -59,11 +59,14 @@ def start_video(
     """
     if not container.streams.video:
         raise SourceFailure(
-            "it sends no video stream", Retry.UNTIL_TIMEOUT if is_live else Retry.NEVER
+            "it sends no video stream",
+            Retry.AT_START_UNTIL_TIMEOUT if is_live else Retry.NOT_AT_START,
         )
     stream = container.streams.best("video")
     if stream.codec_context is None:
-        raise SourceFailure("FFmpeg cannot decode its codec; set the camera to H.264", Retry.NEVER)
+        raise SourceFailure(
+            "FFmpeg cannot decode its codec; set the camera to H.264", Retry.NOT_AT_START
+        )
     frame_rate = nominal_frame_rate(stream)
 
     if not is_live:

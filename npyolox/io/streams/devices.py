@@ -62,7 +62,7 @@ def _find_directshow_name(av: Any, camera: str) -> str:
     choices = [f"camera:{index} ({device.description})" for index, device in enumerate(cameras)]
     raise SourceFailure(
         f"there is no such camera; this computer has {', '.join(choices) or 'none'}",
-        Retry.IF_NO_TIMEOUT,
+        Retry.AT_START_IF_NO_TIMEOUT,
     )
 
 
@@ -83,4 +83,4 @@ def describe_device_error(av: Any, error: Any) -> SourceFailure:
             "exists, that this program may use it, and that it supports the --camera-size and "
             "--camera-rate (camera_size, camera_rate)"
         )
-    return SourceFailure(cause, Retry.IF_NO_TIMEOUT)
+    return SourceFailure(cause, Retry.AT_START_IF_NO_TIMEOUT)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import errno
 import socket
-from enum import Enum
+from enum import Enum, auto
 from http import HTTPStatus
 from typing import Any
 
@@ -21,15 +21,18 @@ class Retry(Enum):
     A live source that has given a frame is tried again after any failure.
     """
 
-    UNTIL_TIMEOUT = "The source may be starting up."
-    IF_NO_TIMEOUT = "This is probably a mistake in the address, but waiting can help."
-    NEVER = "Another attempt cannot succeed, and repeated logins can lock a camera's account."
+    # The source may be starting up, so it is tried until the connect timeout has passed.
+    AT_START_UNTIL_TIMEOUT = auto()
+    # The address is probably wrong, so it is tried again only if the connect timeout is unlimited.
+    AT_START_IF_NO_TIMEOUT = auto()
+    # Another attempt cannot succeed, and repeated logins can lock a camera's account.
+    NOT_AT_START = auto()
 
 
 class SourceFailure(Exception):
     """A connection could not be made, or has broken. The text contains no secret."""
 
-    def __init__(self, cause: str, retry: Retry = Retry.UNTIL_TIMEOUT) -> None:
+    def __init__(self, cause: str, retry: Retry = Retry.AT_START_UNTIL_TIMEOUT) -> None:
         super().__init__(cause)
         self.cause = cause
         self.retry = retry
@@ -37,7 +40,7 @@ class SourceFailure(Exception):
     @property
     def may_need_fix(self) -> bool:
         """Whether the cause is probably a wrong setting, and not a source that is starting up."""
-        return self.retry is not Retry.UNTIL_TIMEOUT
+        return self.retry is not Retry.AT_START_UNTIL_TIMEOUT
 
 
 def silence_failure() -> SourceFailure:
@@ -47,7 +50,7 @@ def silence_failure() -> SourceFailure:
 def login_failure(server_reply: str) -> SourceFailure:
     return SourceFailure(
         f"the server refused the login ({server_reply}); check the user name and the password",
-        Retry.NEVER,
+        Retry.NOT_AT_START,
     )
 
 
@@ -59,13 +62,13 @@ def describe_status_code(code: int) -> SourceFailure:
         return SourceFailure(
             "the server has nothing at this path (status 404); check the path, and that the "
             "camera is publishing",
-            Retry.IF_NO_TIMEOUT,
+            Retry.AT_START_IF_NO_TIMEOUT,
         )
     if code >= HTTPStatus.INTERNAL_SERVER_ERROR or code == HTTPStatus.TOO_MANY_REQUESTS:
         return SourceFailure(f"the server is busy or has failed (status {code})")
     return SourceFailure(
         f"the server refused the request (status {code}); check the path and its parameters",
-        Retry.IF_NO_TIMEOUT,
+        Retry.AT_START_IF_NO_TIMEOUT,
     )
 
 
@@ -103,12 +106,12 @@ def describe_ffmpeg_error(av: Any, error: Any, url: str) -> SourceFailure:
         return SourceFailure(
             "this build of PyAV lacks the protocol; pipe the video in from a program that has it: "
             "ffmpeg -i ADDRESS -c copy -f mpegts - | npyolox detect - --live",
-            Retry.NEVER,
+            Retry.NOT_AT_START,
         )
     if isinstance(error, errors.InvalidDataError):
         return SourceFailure(
             "the reply is not a video that can be opened; check the scheme, the port and the path",
-            Retry.IF_NO_TIMEOUT,
+            Retry.AT_START_IF_NO_TIMEOUT,
         )
     if isinstance(error, OSError):
         return describe_socket_error(error, url)

@@ -106,7 +106,7 @@ class HttpReply:
                 raise SourceFailure(
                     f"the photo is larger than {_MAX_PHOTO_BYTES // 2**20} MB; download it, and "
                     "give its path",
-                    Retry.NEVER,
+                    Retry.NOT_AT_START,
                 )
         if self.failure:
             raise self.failure
@@ -221,18 +221,21 @@ def _send_request(url: str, insecure: bool, first_byte: int) -> Any:
     except urllib.error.URLError as error:
         if isinstance(error.reason, OSError):
             raise describe_connection_error(error.reason, url) from None
-        raise SourceFailure("it redirects to an address that is not HTTP", Retry.NEVER) from None
+        raise SourceFailure(
+            "it redirects to an address that is not HTTP", Retry.NOT_AT_START
+        ) from None
     except OSError as error:
         raise describe_connection_error(error, url) from None
     except http.client.HTTPException:
         raise SourceFailure(
-            "the server does not reply in HTTP; check the scheme and the port", Retry.IF_NO_TIMEOUT
+            "the server does not reply in HTTP; check the scheme and the port",
+            Retry.AT_START_IF_NO_TIMEOUT,
         ) from None
     except ValueError:
         raise SourceFailure(
             "the server sent an invalid redirect, or asks for a kind of login that is not "
             "supported; set the camera to Basic or Digest",
-            Retry.NEVER,
+            Retry.NOT_AT_START,
         ) from None
 
 

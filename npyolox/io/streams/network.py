@@ -79,7 +79,7 @@ def _open_rtmp(av: Any, url: str, options: dict[str, str]) -> Any:
     raise SourceFailure(
         "the server refused to play the stream; check the password, the path and the stream key, "
         "and that the camera is publishing",
-        Retry.IF_NO_TIMEOUT,
+        Retry.AT_START_IF_NO_TIMEOUT,
     )
 
 

@@ -27,7 +27,7 @@ def open_pipe(source: Source, stop: StopFlag) -> Iterator[Any]:
             # A normal open would wait for a writer, and could not be stopped.
             fifo = io.FileIO(os.open(source.address, os.O_RDONLY | os.O_NONBLOCK))
         except OSError as error:
-            raise SourceFailure(str(error.strerror), Retry.NEVER) from None
+            raise SourceFailure(str(error.strerror), Retry.NOT_AT_START) from None
         with fifo:
             os.set_blocking(fifo.fileno(), True)
             yield _PipeReader(b"", fifo, stop)

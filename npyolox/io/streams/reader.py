@@ -226,9 +226,9 @@ class SourceReader:
             return self._can_reconnect()
         if self._source.kind is SourceKind.PIPE:
             return False
-        if failure.retry is Retry.IF_NO_TIMEOUT:
+        if failure.retry is Retry.AT_START_IF_NO_TIMEOUT:
             return self._options.connect_timeout == math.inf
-        return failure.retry is Retry.UNTIL_TIMEOUT
+        return failure.retry is Retry.AT_START_UNTIL_TIMEOUT
 
     def _deliver_frames(self, video: Video) -> None:
         for frame in video.frames:

@@ -96,4 +96,4 @@ def _image_errors_as_failures() -> Iterator[None]:
     try:
         yield
     except ImageError as error:
-        raise SourceFailure(str(error), Retry.IF_NO_TIMEOUT) from None
+        raise SourceFailure(str(error), Retry.AT_START_IF_NO_TIMEOUT) from None

@@ -40,7 +40,7 @@ def tls_context(insecure: bool) -> ssl.SSLContext:
     except OSError:
         raise SourceFailure(
             f"no certificates can be read from {ca_file()}; set SSL_CERT_FILE to a PEM file",
-            Retry.NEVER,
+            Retry.NOT_AT_START,
         ) from None
 
 
@@ -71,7 +71,7 @@ def describe_connection_error(error: OSError, url: str) -> SourceFailure:
         return SourceFailure(
             f"its TLS certificate is not trusted ({reason}); set SSL_CERT_FILE to the certificate "
             "of its authority, or accept any certificate with --insecure (insecure=True)",
-            Retry.NEVER,
+            Retry.NOT_AT_START,
         )
     if isinstance(error, ssl.SSLError):
         return SourceFailure(
