@@ -18,8 +18,9 @@ class SourceStatus:
 
     Attributes:
         source: The source's name, as in ``Detections.source``.
-        event: ``waiting`` if the first attempt to connect failed and more will follow;
-            ``connected``; ``lost``; ``recovered`` after a loss; or ``ended``.
+        event: ``waiting`` if an attempt failed before the first frame and more will follow;
+            ``connected``; ``lost``; ``recovered`` after a loss; or ``ended``. ``waiting`` and
+            ``lost`` come again for each new cause that may need a fix, such as a refused login.
         cause: For ``waiting`` and ``lost``, what went wrong.
         is_live: Whether the source is live, or None if an HTTP address has not replied yet.
         frame_rate: The frames per second that the source states, once it is connected.
