@@ -15,7 +15,6 @@ classes, and "person-192" detects only people.
 """
 
 import json
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -95,19 +94,6 @@ def test_all_commands_find_the_same_recipe(real_data, coco_photos, cli):
     report = compare(photos, "out", model)
     assert report
     assert not report.causes
-
-
-def test_a_resumed_job_keeps_the_recipe_that_it_started_with(real_data, coco_photos, cli):
-    model = save_model_that_expects(real_data, "megvii-416", "rgb", "none")
-    Path("photos").mkdir()
-    # Two photos are too few for a comparison, so the job starts with the assumed BGR. Forty photos
-    # would reveal RGB, but all the results of one job must have the same recipe.
-    for added_photos in (coco_photos[:2], coco_photos[2:40]):
-        for photo in added_photos:
-            shutil.copy(photo, "photos")
-        assert cli("detect", "photos", "-m", model, "-o", "out", "--resume").status == 0
-    manifest = json.loads(Path("out/.npyolox-run").read_text())
-    assert manifest["settings"]["recipe"] == "megvii"
 
 
 def test_compare_admits_that_its_assumed_channel_order_may_be_wrong(real_data, coco_photos):

@@ -26,6 +26,7 @@ from npyolox.validate.compare.detection_stage import check_detections
 from npyolox.validate.compare.hypothesis import Hypothesis
 from npyolox.validate.compare.input_stage import check_input
 from npyolox.validate.compare.layer_stage import check_layers
+from npyolox.validate.compare.measure import HIGH_NOISE
 from npyolox.validate.compare.output_stage import check_outputs
 from npyolox.validate.compare.port import PortResults, open_port
 from npyolox.validate.compare.replay import ComparedPhoto, ComparisonContext
@@ -188,7 +189,10 @@ def _conclude(
         if unexplained[0] == "detections" and report.stages[-1].judged_from == "their outputs":
             advice = "check the port's decoding and NMS against the cases of `npyolox vectors`"
         subject = "the rest" if report.causes else "this"
-        report.next_step = f"No known cause explains {subject}. Next, {advice}."
+        suspicion = ""
+        if report.noise and report.noise["level"] > HIGH_NOISE:
+            suspicion = " So much scatter points to the port's network, or its input."
+        report.next_step = f"No known cause explains {subject}.{suspicion} Next, {advice}."
         return
 
     # A stage that differs for a known cause may have low precision as well.

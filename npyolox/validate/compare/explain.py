@@ -19,6 +19,7 @@ from npyolox.validate.compare import faults
 from npyolox.validate.compare.describe import Difference, describe
 from npyolox.validate.compare.hypothesis import Fault, Hypothesis
 from npyolox.validate.compare.measure import (
+    HIGH_NOISE,
     MAX_AGREEING_NOISE,
     MAX_NUMERIC_NOISE,
     Measurement,
@@ -134,7 +135,7 @@ class Explainer:
             return all_faults if is_noisy else decoding_faults
 
         # Looking ahead is slow, and faults hide each other only where the errors are large.
-        is_far_off = self._estimate_noise(start, start).level > MAX_NUMERIC_NOISE / 3
+        is_far_off = self._estimate_noise(start, start).level > HIGH_NOISE
         return search.run(start, faults_to_try, MIN_GAIN, look_ahead=is_far_off)
 
     def find_alternatives(self, start: Hypothesis, best: Hypothesis) -> dict[Fault, Fault]:

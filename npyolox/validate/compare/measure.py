@@ -24,6 +24,8 @@ from npyolox.validate.compare.sensitivity import NUM_RUNS, Borderline, NoisyRuns
 
 # On four networks, TF32 and fp16 had noise levels of 0.3 to 0.9, and bf16 had 2.2 to 6.3.
 MAX_AGREEING_NOISE = 1.5
+# Above this level, the noise is more than bf16 caused on any of those networks.
+HIGH_NOISE = 8
 # Healthy int8 models stay below this level. Above it, the network or its input is another one.
 MAX_NUMERIC_NOISE = 25
 # Below this level a result is exact up to float32, so noise can hardly change which boxes it has.

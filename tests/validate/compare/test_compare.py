@@ -238,8 +238,8 @@ def test_a_data_set_sums_up(cli, photos):
         1,
         3,
     )
-    # Replaying the half cell would make the first photo wrong, so it is not named as the cause.
-    assert report["causes"] == []
+    assert [cause["id"] for cause in report["causes"]] == ["half-cell-offset"]
+    assert report["next_step"]  # The first photo lacks the fault, which no cause explains.
     assert {difference["kind"] for difference in report["differences"]} == {"shift"}
     Path("all.csv").write_text("1,2,3,4,0.5,0")
     assert cli("compare", photos, "all.csv", "-m", "shapes").refused("source column")

@@ -148,11 +148,11 @@ def test_swapped_focus_slices_are_found_in_the_first_layer(paths, shapes_detecto
 
 
 def test_the_detections_of_a_wrong_network_blame_no_rule(folder, nano, cli):
+    save_with_swapped_focus_slices(nano)
     for photo in sorted(folder.iterdir())[:8]:
         shutil.copy(photo, ".")
-    save_with_swapped_focus_slices(nano)
     cli("detect", ".", "-m", "swapped.onnx", "--recipe", "megvii", "-o", "out")
-    report = npyolox.compare(".", "out", nano, min_agreement=0.9)
+    report = npyolox.compare(".", "out", nano, preset="default", min_agreement=0.9)
     assert report.verdict == "differs"
     assert report.causes == []
     assert "the port's network, or its input" in str(report)
