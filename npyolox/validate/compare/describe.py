@@ -36,6 +36,7 @@ _MIN_MEAN, _MIN_MEAN_AT_LOW_PRECISION = 1.5, 2.2
 _MIN_MEAN_WITH_SHARED_NOISE = 3.5
 # The mean must also be this many standard errors from 0, because hundreds of groups are tested.
 _MIN_SIGNIFICANCE = 6
+_SAME_PLACE_PIXELS = 8  # Boxes of one class whose corners agree this well show the same object.
 # This share of the boxes counts as "most" of them.
 _MOST = 0.6
 _MAX_SENTENCES = 3  # This limits the sentences for each kind of difference.
@@ -243,7 +244,9 @@ def _find_groups(measurement: Measurement, rows: Array, values: Array) -> Iterat
         best_group, best_significance = None, float(_MIN_SIGNIFICANCE)
         for group in _groups(measurement, rows, abs(values) > _MIN_MEAN):
             mean = abs(values[group.members].mean())
-            significance = mean * group.members.sum() ** 0.5
+            if mean < _MIN_MEAN:
+                continue
+            significance = mean * _count_objects(rows[group.members]) ** 0.5
             num_photos = len(np.unique(rows["photo"][group.members]))
             num_independent_parts = 1 if group.scope == "class" else num_photos
             shared_noise = min(measurement.noise.level, 1) / num_independent_parts**0.5
@@ -255,6 +258,15 @@ def _find_groups(measurement: Measurement, rows: Array, values: Array) -> Iterat
             return
         yield best_group
         values[best_group.members] = 0
+
+
+def _count_objects(rows: Array) -> int:
+    """Count the boxes, but only once if similar photos, such as video frames, repeat an object.
+
+    The repeats have the same error, so they are no further evidence of a pattern.
+    """
+    coarse_corners = np.round(rows["xyxy"] / _SAME_PLACE_PIXELS)
+    return len(np.unique(np.column_stack([coarse_corners, rows["class_id"]]), axis=0))
 
 
 def _groups(measurement: Measurement, rows: Array, is_suspicious: Array) -> Iterator[_Group]:

@@ -4,6 +4,8 @@ Each file in the folder ``planted`` of the test data holds the detections of a p
 implementation of YOLOX) for 24 photos. Its name gives the port's precision and its fault.
 """
 
+import shutil
+
 import pytest
 from noisy import noisy_port
 from opencv_port import write_detections_csv
@@ -88,3 +90,14 @@ def test_a_sensitive_anchor_may_move_far_but_another_may_not(real_data, nano, de
     most_confident = rows[:, 4].argmax()
     rows[most_confident, 0] += largest_move
     assert compare(photo, rows, detector).verdict == "differs"
+
+
+def test_many_copies_of_a_photo_do_not_turn_its_noise_into_a_pattern(
+    folder, nano, detector, tmp_path
+):
+    photo, copies = folder / "000000000139.jpg", tmp_path / "copies"
+    copies.mkdir()
+    names = [shutil.copy(photo, copies / f"{index}.jpg").name for index in range(24)]
+    rows = noisy_port(nano, "bf16")(photo)["detections"]
+    write_detections_csv(tmp_path / "port.csv", dict.fromkeys(names, rows))
+    assert compare(copies, tmp_path / "port.csv", detector).verdict == "low-precision"
