@@ -1,3 +1,9 @@
+"""Tests of the verdicts and causes of `compare`, on the embedded model.
+
+`PORT` is an independent implementation of YOLOX, in which faults are planted by the id of their
+cause. The fixtures `busy` (a crowded picture) and `megvii` (a detector) are in conftest.py.
+"""
+
 import json
 from pathlib import Path
 from xml.etree import ElementTree

@@ -1,4 +1,8 @@
-"""What ports really write, and how their tensors differ."""
+"""Tests of the forms in which a port may save its results, and of faults in its tensors.
+
+A port is another implementation of YOLOX. The fixtures `busy` (a crowded picture) and `megvii` (a
+detector) are in conftest.py.
+"""
 
 import json
 from pathlib import Path
@@ -204,30 +208,30 @@ def test_all_zero_raw_tensors_do_not_agree(busy, flat, result, port):
     assert compare(busy, port, flat).first_divergence == "input"
 
 
-@pytest.mark.parametrize("spoilt", [False, True])
-def test_the_first_layer_that_departs(busy, megvii, result, port, spoilt):
+@pytest.mark.parametrize("has_wrong_layer", [False, True])
+def test_the_first_layer_that_departs(busy, megvii, result, port, has_wrong_layer):
     model = onnx.load(SHAPES_MODEL)
     convolutions = [node for node in model.graph.node if node.op_type == "Conv"]
     names = [node.output[0] for node in convolutions[::2]]
-    if spoilt:
+    if has_wrong_layer:
         weights = next(
-            own for own in model.graph.initializer if own.name == convolutions[6].input[1]
+            tensor for tensor in model.graph.initializer if tensor.name == convolutions[6].input[1]
         )
         flipped = onnx.numpy_helper.to_array(weights)[::-1].copy()
         weights.CopyFrom(onnx.numpy_helper.from_array(flipped, weights.name))
-    model.graph.output.extend(onnx.ValueInfoProto(name=own) for own in names)
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
     values = onnxruntime.InferenceSession(model.SerializeToString()).run(
         names, {"images": result["input"]}
     )
     (port / "layers").mkdir()
-    for own, value in zip(names, values, strict=True):
+    for name, value in zip(names, values, strict=True):
         value.transpose(0, 2, 3, 1).astype("f2").tofile(
-            port / "layers" / f"{own.replace('/', '_')}.raw"
+            port / "layers" / f"{name.replace('/', '_')}.raw"
         )
     report = compare(busy, port, megvii)
     assert (report.match, report.stages[0].details["first"]) == (
-        not spoilt,
-        names[3] if spoilt else None,
+        not has_wrong_layer,
+        names[3] if has_wrong_layer else None,
     )
 
 
