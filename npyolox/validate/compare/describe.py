@@ -116,7 +116,11 @@ def describe(measurement: Measurement) -> list[Difference]:
         differences.insert(0, Difference("scatter", text, len(measurement.rows)))
     if not is_error(measurement.rows).any():
         for name in measurement.user_tolerances:
-            differences = [one for one in differences if one.kind not in _KINDS_BY_TOLERANCE[name]]
+            differences = [
+                difference
+                for difference in differences
+                if difference.kind not in _KINDS_BY_TOLERANCE[name]
+            ]
     return sorted(differences, key=lambda difference: -difference.boxes)
 
 
@@ -224,7 +228,10 @@ def _wrong_boxes(measurement: Measurement) -> Iterator[Difference]:
             continue
         # The best group has the most wrong boxes and the fewest right ones.
         groups = list(_groups(measurement, rows, is_wrong))
-        group = max(groups, key=lambda one: is_wrong[one.members].sum() ** 2 / one.members.sum())
+        group = max(
+            groups,
+            key=lambda candidate: is_wrong[candidate.members].sum() ** 2 / candidate.members.sum(),
+        )
         elsewhere = int(is_wrong[~group.members].sum())
         is_concentrated = is_wrong.sum() > 1 and elsewhere <= is_wrong.sum() / 4
         if not is_concentrated:

@@ -68,12 +68,16 @@ def check_detections(
     stage = _stage_report(comparison, found)
     report.stages.append(stage)
     report.differences += found.differences
-    report.preset = next(name for name, one in hypotheses.items() if one == found.intended)
+    report.preset = next(
+        name for name, hypothesis in hypotheses.items() if hypothesis == found.intended
+    )
     _add_causes(report, found, stage.explained)
     if stage.verdict == "agrees":
         fits_as_well = found.explainer.fits_as_well
         report.follows = [
-            name for name, one in hypotheses.items() if fits_as_well(one, found.intended)
+            name
+            for name, hypothesis in hypotheses.items()
+            if fits_as_well(hypothesis, found.intended)
         ]
         if len(names) <= SAMPLE_SIZE:
             report.cannot_tell += found.explainer.find_untested_causes(found.intended)
@@ -99,7 +103,9 @@ def _run_steps(
         worst = [row["source"] for row in _worst_photos(as_given)]
         chosen = dict.fromkeys([*worst, *sample_evenly(names, SAMPLE_SIZE - len(worst))])
         explainer = Explainer(explainer.photos[0].comparison.map(load, chosen))
-    with_causes = explainer.explain(intended, [one.intended_preset for one in with_each_preset])
+    with_causes = explainer.explain(
+        intended, [hypothesis.intended_preset for hypothesis in with_each_preset]
+    )
     if with_causes.intended_preset != intended.intended_preset:  # A fault had hidden the preset.
         intended = replace(intended, intended_preset=with_causes.intended_preset)
         as_given = _measure_all(explainer, intended, names, load)

@@ -42,7 +42,7 @@ from npyolox.validate.compare.search import (
 _MAX_SHARE_LEFT = 0.05
 # Two estimates of the same noise level differ by less than this factor.
 _SAME_NOISE_FACTOR = 1.25
-# With N boxes, the best of many wrong faults can divide the noise by this value over sqrt(N).
+# With N boxes, a wrong fault can by chance divide the noise by up to (this value / sqrt(N)).
 _CHANCE_REDUCTION = 9
 _FIRST_SEARCH_PHOTOS = 6  # This only saves time.
 
@@ -65,7 +65,9 @@ class Assessment(NamedTuple):
     @property
     def widespread_boxes(self) -> int:
         """Like `boxes`, but without the differences of single photos, which have other causes."""
-        return sum(one.boxes for one in self.differences if one.scope != "photo")
+        return sum(
+            difference.boxes for difference in self.differences if difference.scope != "photo"
+        )
 
 
 class Explainer:
@@ -82,7 +84,9 @@ class Explainer:
             lambda hypothesis: describe_photo_change(photos, hypothesis, self.measure(hypothesis))
         )
         # If the port gave its tensors, an earlier stage has checked its input.
-        self._input_is_given = all(one.port_input is not None or one.port_outputs for one in photos)
+        self._input_is_given = all(
+            photo.port_input is not None or photo.port_outputs for photo in photos
+        )
 
     def explain(self, start: Hypothesis, presets: Sequence[Preset]) -> Hypothesis:
         """Return ``start`` with the confirmed faults added, under the nearest of the presets."""
@@ -212,7 +216,7 @@ class Explainer:
         """Return what step 2 finds in a measurement, which may cover more than the sample."""
         differences = describe(measurement)
         # Testing for a change of the photos is slow, and a large pattern would distort that test.
-        num_described = sum(one.boxes for one in differences)
+        num_described = sum(difference.boxes for difference in differences)
         has_large_pattern = num_described > len(measurement.rows) / 10
         if has_large_pattern or measurement.is_precise or self._input_is_given:
             return differences

@@ -306,9 +306,9 @@ def _truncation_faults() -> Iterator[Fault]:
 
 
 def _editing(
-    cause: str, description: str, stage: str, edit: Edit, exclusive_group: str = ""
+    cause: str, description: str, step: str, edit: Edit, exclusive_group: str = ""
 ) -> Fault:
-    return Fault(cause, description, exclusive_group, edits={stage: edit})
+    return Fault(cause, description, exclusive_group, edits={step: edit})
 
 
 def _changing_results(

@@ -90,7 +90,9 @@ class Hypothesis:
         """Return a step's result as the port would have it."""
         state[step] = value
         # Apply resize faults first: they rebuild the input tensor and would overwrite other edits.
-        for fault in sorted(self.sorted_faults, key=lambda one: one.exclusive_group != "resize"):
+        for fault in sorted(
+            self.sorted_faults, key=lambda fault: fault.exclusive_group != "resize"
+        ):
             if step in fault.edits:
                 value = fault.edits[step](value, state)
         return value

@@ -22,7 +22,7 @@ from npyolox.validate.compare.pairing import Rounding, box_scales, pair_boxes, s
 from npyolox.validate.compare.replay import ComparedPhoto
 from npyolox.validate.compare.sensitivity import NUM_RUNS, Borderline, NoisyRuns
 
-# On four networks, TF32 and fp16 had noise levels of 0.3 to 0.9, and bf16 had 2.2 to 6.3.
+# On four networks, TF32 and fp16 had noise levels of 0.2 to 0.9, and bf16 had 2.2 to 6.3.
 MAX_AGREEING_NOISE = 1.5
 # Above this level, the noise is more than bf16 caused on any of those networks.
 HIGH_NOISE = 8
@@ -82,7 +82,7 @@ class Noise:
 
     Attributes:
         level: Its typical residual, in spreads.
-        highest_level: The same for just position, size or score, whichever is the least precise.
+        highest_level: The highest of the three separate levels of position, size and score.
         typical_spread: ``[2]`` the median spread of corners and of scores, relative to their scale.
         rounding: The step between the numbers that it prints.
         corner_offset: -0.5 if its corners are truncated to whole numbers, and otherwise 0.

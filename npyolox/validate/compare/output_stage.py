@@ -24,7 +24,7 @@ from npyolox.validate.compare.detection_stage import SAMPLE_SIZE
 from npyolox.validate.compare.faults import input_faults
 from npyolox.validate.compare.hypothesis import Fault, Hypothesis, ReplayState
 from npyolox.validate.compare.measure import measure
-from npyolox.validate.compare.port import transpositions
+from npyolox.validate.compare.port_tensors import transpositions
 from npyolox.validate.compare.replay import ComparedPhoto, ComparisonContext
 from npyolox.validate.compare.report import (
     Cause,

@@ -35,7 +35,9 @@ class Rounding(NamedTuple):
     @classmethod
     def of(cls, results: Iterable[Detections]) -> Rounding:
         """Read the steps from the number of decimals that the results have."""
-        rows = np.concatenate([np.column_stack([one.xyxy, one.confidence]) for one in results])
+        rows = np.concatenate(
+            [np.column_stack([result.xyxy, result.confidence]) for result in results]
+        )
         rows = rows[np.isfinite(rows).all(axis=1)].astype(np.float64)
 
         def find_step(values: Array, min_decimals: int) -> float:

@@ -26,10 +26,7 @@ from npyolox.io.results.form import PortFormat
 from npyolox.photos.images import ImageLike
 from npyolox.validate.compare import port_tensors
 from npyolox.validate.compare.port_files import MODEL_SUFFIXES, PortFiles
-from npyolox.validate.compare.port_tensors import transpositions
 from npyolox.validate.compare.second_model import SecondModel
-
-__all__ = ["Port", "PortResults", "open_port", "transpositions"]
 
 # This is what users pass as `theirs`. Megvii's postprocess returns None for an empty image.
 PortResults = PathLike | Mapping[str, Any] | Detections | Array | Detector | None

@@ -84,7 +84,7 @@ class PortFiles:
         if path.is_dir():
             self._add_folder(path)
         elif not is_tensor:
-            self._add_results(path, self.photos)
+            self._add_results(path)
         elif self.is_single_photo:
             self._add_tensors(self.photos[0], path)
         else:
@@ -108,7 +108,7 @@ class PortFiles:
     def _add_folder(self, folder: Path) -> None:
         shared_results = readers.find_results(folder)  # These cover all the photos.
         if shared_results:
-            self._add_results(folder, self.photos)
+            self._add_results(folder)
         if folder.name == "labels" or RunFiles.all_in(folder):
             return
 
@@ -129,7 +129,7 @@ class PortFiles:
                 covering_name = shared_results[0].name
                 self.notes.append(f"{path.name} was not read, since {covering_name} covers it.")
             else:
-                self._add_results(path, [photo])
+                self._add_results(path, only_photo=photo)
 
         if self.detections:  # A port may write no file for a photo without detections.
             no_detections = readers.as_detections([])
@@ -141,7 +141,7 @@ class PortFiles:
         if results:
             if photo in self.detections:
                 raise InputError(f"{folder}: the detections of {photo} are given twice; remove one")
-            self._add_results(folder, [photo])
+            self._add_results(folder, only_photo=photo)
         for path in _list(folder, skip=results):
             self._add_tensors(photo, path)
 
@@ -173,8 +173,9 @@ class PortFiles:
         layers = self.layers.setdefault(photo, {})
         layers[name] = _prefer_npy(path, layers.get(name))
 
-    def _add_results(self, path: Path, photos: list[str]) -> None:
-        """Add the detections of these photos. A photo that the results do not mention has none."""
+    def _add_results(self, path: Path, only_photo: str | None = None) -> None:
+        """Add the detections of all photos, or of one. A photo that is not mentioned has none."""
+        photos = self.photos if only_photo is None else [only_photo]
         results = readers.read_results(path, self.format, self.class_names, allow_megvii_rows=True)
         self.has_megvii_rows |= results.has_megvii_rows
         if not results.has_megvii_rows and any(len(rows) for rows in results.rows.values()):
@@ -183,8 +184,7 @@ class PortFiles:
             raise InputError(f"{path}: only some of the results have seven columns; use one form")
 
         keys: dict[str, str | None] = dict(results.image_keys_for(photos, self.coco_ids))
-        is_for_whole_folder = photos is self.photos and not self.is_single_photo
-        if not is_for_whole_folder:
+        if only_photo is not None or self.is_single_photo:
             if not keys and len(results.rows) == 1:  # Any name will do, except another photo's.
                 (key,) = results.rows
                 if not key or not readers.is_different_file(key, photos[0]):

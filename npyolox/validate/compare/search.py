@@ -17,8 +17,8 @@ from npyolox.validate.compare.causes import RANK
 from npyolox.validate.compare.hypothesis import Fault, Hypothesis
 from npyolox.validate.compare.replay import ComparedPhoto
 
-# These three save time. Every fault is tried on the worst few photos, with fewer photos for those
-# that need an inference, and only the best few faults are then tried on all photos.
+# These three limits save time. Every fault is tried on the worst few photos, with fewer photos for
+# those that need an inference, and only the best few faults are then tried on all photos.
 _SCREENING_PHOTOS, _SCREENING_PHOTOS_FOR_INFERENCE, _FINALISTS = 4, 1, 5
 # Noise makes a wrong fault fit better by chance, but by less than this share of the distance.
 MIN_GAIN = 0.02

@@ -382,7 +382,10 @@ def test_allow_does_not_pass_a_wrong_layer_or_an_exceeded_tolerance(busy, megvii
     assert not report
     assert "layer" in report.next_step
 
-    given = {"input": swapped["input"], "outputs": [one + 0.002 for one in swapped["outputs"]]}
+    given = {
+        "input": swapped["input"],
+        "outputs": [output + 0.002 for output in swapped["outputs"]],
+    }
     assert not compare(busy, given, megvii, allow=["channel-order"], output_tol=1e-4)
 
 

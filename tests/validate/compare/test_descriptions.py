@@ -52,7 +52,9 @@ def assert_described(report, kind, scope="all", group=""):
     assert report.verdict == "differs"
     assert not report.match
     assert report.causes == []
-    assert (kind, scope, group) in [(one.kind, one.scope, one.group) for one in report.differences]
+    assert (kind, scope, group) in [
+        (difference.kind, difference.scope, difference.group) for difference in report.differences
+    ]
     assert "input.npy" in report.next_step
 
 
